@@ -300,13 +300,21 @@ async def test_a_run_from_a_linked_worktree(bench, tmp_path, isolated):
     bench.git("commit", "--allow-empty", "-m", "first")
     bench.git("worktree", "add", "-b", "side", linked := tmp_path / "linked")
     commit = "git -c user.name=t -c user.email=t@example.com commit -q --allow-empty -m made"
-    name = bench.save(ask("a"), sh("commit", f"{commit} && git branch --show-current", "a"))
-    run = await bench.settled(bench.start(name, bench.call(linked), worktree=isolated))
+    nodes = ask("a"), sh("commit", f"{commit} && git branch --show-current", "a")
+    name = bench.save(*nodes, worktree={"enabled": isolated})
+    run = await bench.settled(bench.start(name, bench.call(linked)))
     await bench.restart()
     run = await bench.answer(run)  # From the main checkout, which is the same project.
     branch = f"keelson/{name}/{run.id[:8]}" if isolated else "side"
     assert (run.error, outputs(run)["commit"]) == (None, f"{branch}\n")
     assert bench.git("log", "--format=%s", branch).stdout.split() == ["made", "first"]
+
+
+async def test_a_run_that_an_older_host_stored_goes_on(bench):
+    run = await bench.run(ask("a"), sh("b", "echo b", "a"))
+    older = "CAST(json_set(CAST(body AS TEXT), '$.worktree', NULL) AS BLOB)"
+    bench.host.ledger.db.execute(f"UPDATE run_origins SET body = {older}")
+    assert outputs(await bench.answer(run))["b"] == "b\n"
 
 
 async def test_a_worktree_that_cannot_be_made_fails_the_run(bench):

@@ -146,8 +146,7 @@ async def test_forge_is_gh_without_verbs_of_its_own(bench):
 
 
 def test_lock_mode():
-    assert lock_mode(workflow(), None) == "exclusive"
-    assert lock_mode(workflow(), True) is None
-    assert lock_mode(workflow(worktree={"enabled": True}), False) == "exclusive"
-    assert lock_mode(workflow(mutates_checkout=False), None) is None
-    assert lock_mode(workflow(mutates_checkout=False, locking="shared"), None) == "shared"
+    assert lock_mode(workflow()) == "exclusive"
+    assert lock_mode(workflow(worktree={"enabled": True})) is None
+    assert lock_mode(workflow(mutates_checkout=False)) is None
+    assert lock_mode(workflow(mutates_checkout=False, locking="shared")) == "shared"

@@ -9,11 +9,12 @@ from keelson_mcp.workflows.site import Leases
 from tests.support.sites import executable, workflow
 
 COMMIT = "touch new && git add new && git commit -qm new"
+ISOLATED = workflow(worktree={"enabled": True})
 
 
 async def test_a_clean_worktree_leaves_nothing(bench):
     bench.commit()
-    site = await bench.open(id="0123456789", worktree=True)
+    site = await bench.open(ISOLATED, id="0123456789")
     source = "git branch --show-current; touch ../../stray || true"
     assert await bench.bash(source, site) == "keelson/try/01234567\n"
     assert bench.git("status", "--porcelain") == ""
@@ -33,7 +34,7 @@ async def test_a_clean_worktree_leaves_nothing(bench):
 )
 async def test_work_is_never_removed(bench, source, note, kept):
     bench.commit()
-    site = await bench.open(worktree=True)
+    site = await bench.open(ISOLATED)
     await bench.bash(source, site)
     (said,) = await site.close(True)
     assert note in said and (site.place.cwd / "new").exists() == kept
@@ -44,7 +45,7 @@ async def test_work_is_never_removed(bench, source, note, kept):
 async def test_runs_commit_from_a_linked_worktree(bench, worktree):
     bench.commit()
     bench.git("worktree", "add", "-q", str(linked := bench.root / "linked"))
-    site = await bench.open(cwd=linked, worktree=worktree)
+    site = await bench.open(workflow(worktree={"enabled": worktree}), cwd=linked)
     await bench.bash(COMMIT, site)
     assert bench.git("log", "-1", "--format=%an %s", cwd=site.place.cwd) == "Test new"
     await site.close(True)
@@ -53,7 +54,7 @@ async def test_runs_commit_from_a_linked_worktree(bench, worktree):
 
 async def test_a_record_reopens_the_same_folders_from_anywhere(bench):
     bench.commit()
-    site = await bench.open(id="abc", worktree=True)
+    site = await bench.open(ISOLATED, id="abc")
     await bench.bash('echo a >a; echo b >"$ARTIFACTS_DIR/b"', site)
     await site.close(False)
     record = json.loads(json.dumps(site.record))
@@ -71,25 +72,25 @@ async def test_a_record_reopens_the_same_folders_from_anywhere(bench):
 async def test_a_worktree_whose_making_was_cut_off_is_made_anew(bench, cut):
     (bench.project / "file").touch()
     bench.commit()
-    site = await bench.open(id="abc", worktree=True)
+    site = await bench.open(ISOLATED, id="abc")
     await bench.bash(cut, site)
     await site.close(False)
-    site = await bench.open(id="abc", worktree=True)
+    site = await bench.open(ISOLATED, id="abc")
     assert await bench.bash("git branch --show-current; ls", site) == "keelson/try/abc\nfile\n"
 
 
 async def test_a_worktree_that_cannot_be_made_is_refused_and_leaves_nothing(bench):
-    async def refused(why, definition=None):
+    async def refused(why, definition=ISOLATED):
         with pytest.raises(Refusal, match=why):
-            await bench.open(definition, worktree=True)
+            await bench.open(definition)
         assert not [*bench.project.glob(".worktrees/try-*"), *bench.host.home.root.glob("runs/*")]
 
     await refused("needs a git repository")
     bench.git("init", "-q", "-b", "main")
     await refused("first commit")
     bench.commit()
-    await refused("main exists", workflow(worktree={"branch": "main"}))
-    await refused("cannot be a branch", workflow(worktree={"branch": "--force"}))
+    await refused("main exists", workflow(worktree={"enabled": True, "branch": "main"}))
+    await refused("cannot be a branch", workflow(worktree={"enabled": True, "branch": "--force"}))
     executable(bench.project / ".git/hooks/post-checkout", "#!/bin/sh\necho the hook says no; exit 1")
     await refused("the hook says no")
     assert bench.git("branch") == "* main"

@@ -155,9 +155,7 @@ class Run:
         if self._resumed:  # The node that waited for such a run will start another.
             await self._means.cancel_children(self.id, self.env)
             self._resumed = False
-        site = await self._means.sites.open(
-            self.id, self._workflow, self._caller, record=keeping.site, worktree=self._origin.worktree
-        )
+        site = await self._means.sites.open(self.id, self._workflow, self._caller, record=keeping.site)
         self._site, keeping.site = site, site.record
         self.journal.change(artifacts=str(site.artifacts))
         for note in (*site.notes, *await self._means.leases.restore(self.id, self._caller)):

@@ -28,7 +28,7 @@ from keelson_mcp.workflows.engine.journal import Journal
 from keelson_mcp.workflows.engine.recovery import prepare_resume, recover
 from keelson_mcp.workflows.engine.run import EXHAUST, Means, Run
 from keelson_mcp.workflows.engine.store import Keeping, Origin, Record, RunStore
-from keelson_mcp.workflows.engine.views import Decision, Event, NodeView, PauseView, RunStatus, RunView
+from keelson_mcp.workflows.engine.views import Decision, Event, NodeView, PauseView, RunView
 from keelson_mcp.workflows.format.conversion import as_text
 from keelson_mcp.workflows.format.definition import Workflow
 from keelson_mcp.workflows.format.loader import prepare
@@ -85,7 +85,6 @@ class Runs:
         arguments: str = "",
         inputs: Mapping[str, Any] | None = None,
         provider: str | None = None,
-        worktree: bool | None = None,
     ) -> RunView:
         """Commit a run and set it going. It outlives `call`, under whose intent its nodes are recorded."""
         caller, project = call.caller, call.caller.project
@@ -93,7 +92,7 @@ class Runs:
         given = workflow.bind({**(inputs or {}), **({"ARGUMENTS": arguments} if arguments else {})})
         bound = self._redactor.results.apply(dict(given))
         masked = bound != given
-        self._means.nodes.preflight(workflow, provider, caller)
+        self._means.nodes.preflight(workflow, provider)
         id, parent = secrets.token_hex(8), caller.seat if isinstance(caller.seat, Seat) else None
         view = RunView(
             id,
@@ -109,11 +108,11 @@ class Runs:
             inputs=bound,
             nodes=tuple(NodeView(node.id, node.kind, node.depends_on) for node in workflow.nodes),
         )
-        keeping = Keeping(parent.root if parent else id, lock_mode(workflow, worktree), callers=caller.chain)
+        keeping = Keeping(parent.root if parent else id, lock_mode(workflow), callers=caller.chain)
         self._check_lock(view, keeping)
         git_dirs = [str(path) for path in project.git_dirs] if project else []
         intent = call.intent or call.parent
-        origin = Origin(entry.text, dict(workflow.files), provider, worktree, git_dirs, intent, call.depth)
+        origin = Origin(entry.text, dict(workflow.files), provider, git_dirs, intent, call.depth)
         with self._store.commit():
             journal = self._journal(self._store.add(view, keeping, origin))
         self._launch(Run(self._means, journal, workflow, origin, caller.env))
@@ -128,20 +127,11 @@ class Runs:
         """The run with this id, or with the only id that starts so."""
         return self._view(self._find(id, caller))
 
-    def list(
-        self,
-        caller: Caller,
-        *,
-        workflow: str | None = None,
-        status: RunStatus | None = None,
-        limit: int = 50,
-        everywhere: bool = False,
-    ) -> Sequence[RunView]:
+    def list(self, caller: Caller, *, limit: int = 50, everywhere: bool = False) -> Sequence[RunView]:
         """The project's runs, newest first and without their nodes. `everywhere` is for the operator."""
         self._recover()
         everywhere = caller.is_operator and (everywhere or caller.project is None)
-        records = self._store.latest(caller.project_id, everywhere, workflow, status, max(limit, 0))
-        return [record.view for record in records]
+        return [record.view for record in self._store.latest(caller.project_id, everywhere, limit)]
 
     def events(self, id: str, caller: Caller, after: int = 0, limit: int = 200) -> Sequence[Event]:
         return self._store.events(self._find(id, caller), after, max(limit, 0))
@@ -308,7 +298,8 @@ class Runs:
                     "project_locked",
                     f"{view.checkout} is locked by the run {holder.id} of {holder.workflow}, "
                     f"which is {holder.status}.",
-                    f"Let it end, run `keelson-mcp workflow cancel {holder.id}`, or run in a worktree.",
+                    f"Let it end, run `keelson-mcp workflow cancel {holder.id}`, "
+                    f"or give {view.workflow} `worktree: {{enabled: true}}`.",
                 )
 
     def _find(self, id: str, caller: Caller | None = None) -> Record:

@@ -14,7 +14,7 @@ import apsw
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.payload import Json, decode, encode
 from keelson_mcp.store.database import refusal_for
-from keelson_mcp.workflows.engine.views import Event, NodeView, PauseView, RunStatus, RunView
+from keelson_mcp.workflows.engine.views import Event, NodeView, PauseView, RunView
 
 KEPT_PER_PROJECT = 200
 KEPT_IN_ALL = 2000
@@ -27,7 +27,6 @@ class Origin:
     text: str
     files: Mapping[str, str]
     provider: str | None
-    worktree: bool | None
     git_dirs: Sequence[str]
     intent: int | None
     depth: int
@@ -115,17 +114,8 @@ class RunStore:
         where = "id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3)"
         return self._records(f"{where} LIMIT 3", prefix, everywhere, _blob(project))
 
-    def latest(
-        self,
-        project: str | None,
-        everywhere: bool,
-        workflow: str | None,
-        status: RunStatus | None,
-        limit: int,
-    ) -> list[Record]:
-        where = "(?1 OR project IS ?2) AND (?3 IS NULL OR workflow = ?3) AND (?4 IS NULL OR status = ?4)"
-        order = "ORDER BY key DESC LIMIT ?5"
-        return self._records(f"{where} {order}", everywhere, _blob(project), workflow, status, limit)
+    def latest(self, project: str | None, everywhere: bool, limit: int) -> list[Record]:
+        return self._records("? OR project IS ? ORDER BY key DESC LIMIT ?", everywhere, _blob(project), limit)
 
     def unfinished(self) -> list[Record]:
         return self._records("status IN ('running', 'paused')")
@@ -138,7 +128,9 @@ class RunStore:
         return self._records(f"key IN ({here}) OR key IN ({anywhere})", _blob(project))
 
     def origin(self, key: int) -> Origin:
-        return Origin(**decode(self._db.execute("SELECT body FROM run_origins WHERE run = ?", (key,)).get))
+        body = decode(self._db.execute("SELECT body FROM run_origins WHERE run = ?", (key,)).get)
+        body.pop("worktree", None)  # Older rows have it, as null.
+        return Origin(**body)
 
     def nodes(self, key: int) -> list[NodeView]:
         rows = self._db.execute("SELECT body FROM run_nodes WHERE run = ? ORDER BY position", (key,))

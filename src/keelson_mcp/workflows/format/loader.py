@@ -42,9 +42,9 @@ def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, st
     return Loaded(None if errors else workflow, _in_order(errors), _in_order(warnings), name)
 
 
-def prepare(text: str, files: Mapping[str, str], origin: str = "workflow") -> Workflow:
+def prepare(text: str, files: Mapping[str, str]) -> Workflow:
     """The definition that a run follows, from what was stored with it. Or `invalid_workflow`."""
-    loaded = load(text, origin, lambda _: files)
+    loaded = load(text, "workflow", lambda _: files)
     if loaded.workflow is None:
         raise invalid(loaded.errors)
     return loaded.workflow

@@ -4,7 +4,6 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.memory import Memories
 from keelson_mcp.contract.payload import Json, decode, text_of, to_text
 from keelson_mcp.contract.provider import Turns
@@ -39,7 +38,7 @@ class Nodes:
         self._executor = executor
         self._registry = registry
 
-    def preflight(self, workflow: Workflow, provider: str | None, caller: Caller) -> None:
+    def preflight(self, workflow: Workflow, provider: str | None) -> None:
         """Refuse a run that is sure to stop at a model node, before its other nodes have any effect."""
         if provider is not None:
             self._turns.provider_for(provider)

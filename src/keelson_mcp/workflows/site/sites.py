@@ -39,15 +39,11 @@ _CACHES = {
 }
 
 
-def lock_mode(workflow: Workflow, worktree: bool | None) -> Literal["exclusive", "shared"] | None:
-    """How a run holds its checkout. `worktree` overrides the workflow's own choice."""
-    if _isolated(workflow, worktree):
+def lock_mode(workflow: Workflow) -> Literal["exclusive", "shared"] | None:
+    """How a run holds its checkout."""
+    if workflow.worktree.enabled:
         return None
     return workflow.locking or ("exclusive" if workflow.mutates_checkout else None)
-
-
-def _isolated(workflow: Workflow, worktree: bool | None) -> bool:
-    return workflow.worktree.enabled if worktree is None else worktree
 
 
 def repository_of(caller: Caller, who: str) -> Project:
@@ -67,16 +63,10 @@ class Sites:
     database: apsw.Connection
 
     async def open(
-        self,
-        run_id: str,
-        workflow: Workflow,
-        caller: Caller,
-        *,
-        record: Json | None = None,
-        worktree: bool | None = None,
+        self, run_id: str, workflow: Workflow, caller: Caller, *, record: Json | None = None
     ) -> RunSite:
         """With the `record` of an earlier site, the same folders again, wherever the caller now is."""
-        location = Location.from_record(record) if record else _locate(run_id, workflow, caller, worktree)
+        location = Location.from_record(record) if record else _locate(run_id, workflow, caller)
         tree = location.worktree
         if tree and record and not os.path.lexists(tree.path):
             raise gone(tree.path)
@@ -145,9 +135,7 @@ class Sites:
             own_write=(folders.artifacts, folders.scratch, caches),
             toolchains=True,
         )
-        cwd = (
-            location.worktree.path if location.worktree else project.checkout if project else folders.scratch
-        )
+        cwd = workspace.checkout if (workspace := location.workspace) else folders.scratch
         writable = tuple(dict.fromkeys((cwd, *sandbox.write, folders.artifacts)))
         return Grounds(
             location,
@@ -161,8 +149,8 @@ class Sites:
         )
 
 
-def _locate(run_id: str, workflow: Workflow, caller: Caller, worktree: bool | None) -> Location:
-    isolated = _isolated(workflow, worktree)
+def _locate(run_id: str, workflow: Workflow, caller: Caller) -> Location:
+    isolated = workflow.worktree.enabled
     if not (isolated or workflow.requiresProject):
         return Location(project_of(caller))
     project = repository_of(caller, f"The workflow {workflow.name}")
