@@ -144,6 +144,13 @@ def test_a_projects_link_cannot_bring_in_an_outside_file(world, tmp_path):
     assert "leaves the project" in error.message
 
 
+def test_a_pipe_or_a_huge_file_is_reported_unread(world):
+    put(world.home / "workflows/huge.yaml", "#" * (2**20 + 1))
+    os.mkfifo(world.home / "workflows/pipe.yaml")
+    assert "over the limit of 1 MiB" in refused(world.find, "huge").message
+    assert "not a regular file" in refused(world.find, "pipe").message
+
+
 def test_save(world):
     def save(name, text, overwrite=False):
         return world.catalog.save(name, text, "project", world.project, overwrite)

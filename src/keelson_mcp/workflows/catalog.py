@@ -41,10 +41,6 @@ class Entry:
     errors: tuple[Problem, ...] = ()
     warnings: tuple[Problem, ...] = ()
 
-    @property
-    def problems(self) -> tuple[Problem, ...]:
-        return self.errors + self.warnings
-
 
 @dataclass(eq=False)
 class _Source:
@@ -116,6 +112,11 @@ class Catalog:
         raise Refusal(
             "unknown_workflow", f"There is no workflow `{name}`.", f"{hint} {distrust or ''}".strip()
         )
+
+    def of_rib(self, id: str, name: str) -> Entry | None:
+        """A rib's own workflow, even if it is broken or another takes its name."""
+        entries = (source.entry for source in self._of_ribs() if source.path.startswith(f"rib:{id}/"))
+        return next((entry for entry in entries if entry.name == name), None)
 
     def ignored(self, project: Project | None) -> Refusal | None:
         """Why the project's workflows do not count, if it has some that do not."""
@@ -215,13 +216,16 @@ class Catalog:
         sources = [
             s for scope, shelf in self._shelves("workflows", project) for s in self._scan(scope, shelf)
         ]
+        return [*sources, *self._of_ribs(), *self._scan("bundled", Shelf(STARTERS, STARTERS))]
+
+    def _of_ribs(self) -> list[_Source]:
         known, now = self._seen.get(None, {}), {}
         for rib, texts in self._rib_workflows().items():
             for name, text in texts.items():
                 old = known.get(path := f"rib:{rib}/{name}")
                 now[path] = old if old and old.content == text else _Source("rib", path, None, text)
         self._seen[None] = now
-        return [*sources, *now.values(), *self._scan("bundled", Shelf(STARTERS, STARTERS))]
+        return list(now.values())
 
     def _scan(self, scope: Scope, shelf: Shelf) -> list[_Source]:
         known, now = self._seen.pop(shelf.folder, {}), {}

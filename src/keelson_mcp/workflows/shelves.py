@@ -4,6 +4,7 @@ The host does this unconfined, while confined code can write to a project. So a 
 if it really lies in the checkout, and nothing is ever written through a link.
 """
 
+import errno
 import os
 import secrets
 import stat
@@ -46,11 +47,11 @@ class Shelf:
             if not real.parent.is_relative_to(root):
                 return Problem(str(path), 1, "It is a link that leaves the project.", "Copy the file in.")
             with beneath.folder(real.parent, root) as folder:
-                data = _read(real.name, folder)
-            if len(data) > MAX_BYTES:
-                return too_large(str(path))
+                data, _ = beneath.read_in(folder, real.name, MAX_BYTES)
             return data.decode("utf-8-sig").replace("\r\n", "\n")
         except OSError as error:
+            if error.errno == errno.EFBIG:
+                return too_large(str(path))
             return Problem(str(path), 1, f"It cannot be read: {error.strerror}.", "Repair or remove it.")
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
@@ -73,13 +74,6 @@ class Shelf:
             raise Refusal(
                 "cannot_save", f"{path} cannot be saved: {cause}.", "Write the file yourself."
             ) from None
-
-
-def _read(name: str, folder: int) -> bytes:
-    # Without waiting, since it may be a pipe.
-    flags = os.O_NOFOLLOW | os.O_NONBLOCK
-    with open(name, "rb", opener=lambda path, mode: os.open(path, mode | flags, dir_fd=folder)) as file:
-        return file.read(MAX_BYTES + 1) or b""
 
 
 def _write(name: str, text: str, folder: int, overwrite: bool) -> None:

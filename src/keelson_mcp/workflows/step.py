@@ -17,6 +17,8 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.workflows.format.definition import Node, Workflow
 from keelson_mcp.workflows.format.substitution import Values
 
+Decision = Literal["approve", "reject"]
+
 
 @dataclass(frozen=True)
 class Done:
@@ -41,7 +43,7 @@ class Pause(Exception):
 
 @dataclass(frozen=True)
 class Answer:
-    decision: Literal["approve", "reject"]
+    decision: Decision
     text: str
     state: Json = field(default_factory=dict)
 

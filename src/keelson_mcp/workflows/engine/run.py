@@ -18,17 +18,17 @@ from keelson_mcp.workflows.engine.attempt import attempt, retry_delay
 from keelson_mcp.workflows.engine.journal import Journal
 from keelson_mcp.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
 from keelson_mcp.workflows.engine.store import Origin
-from keelson_mcp.workflows.engine.views import Decision, NodeStatus, PauseView
+from keelson_mcp.workflows.engine.views import NodeStatus, PauseView
+from keelson_mcp.workflows.format.blocks import EXHAUST
 from keelson_mcp.workflows.format.conditions import evaluate
 from keelson_mcp.workflows.format.definition import ModelNode, Node, Workflow
 from keelson_mcp.workflows.format.substitution import Values
 from keelson_mcp.workflows.nodes import Nodes
 from keelson_mcp.workflows.seat import Seat
 from keelson_mcp.workflows.site import Leases, RunSite, Sites
-from keelson_mcp.workflows.step import Answer, Done, Pause, Step
+from keelson_mcp.workflows.step import Answer, Decision, Done, Pause, Step
 
 MAX_PARALLEL = 32
-EXHAUST = "__converge_exhaust"
 logger = logging.getLogger(__name__)
 
 

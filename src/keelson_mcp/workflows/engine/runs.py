@@ -26,9 +26,10 @@ from keelson_mcp.tools.registry import Registry
 from keelson_mcp.workflows.catalog import Catalog, Entry
 from keelson_mcp.workflows.engine.journal import Journal
 from keelson_mcp.workflows.engine.recovery import prepare_resume, recover
-from keelson_mcp.workflows.engine.run import EXHAUST, Means, Run
+from keelson_mcp.workflows.engine.run import Means, Run
 from keelson_mcp.workflows.engine.store import Keeping, Origin, Record, RunStore
-from keelson_mcp.workflows.engine.views import Decision, Event, NodeView, PauseView, RunView
+from keelson_mcp.workflows.engine.views import Event, NodeView, PauseView, RunView
+from keelson_mcp.workflows.format.blocks import EXHAUST
 from keelson_mcp.workflows.format.conversion import as_text
 from keelson_mcp.workflows.format.definition import Workflow
 from keelson_mcp.workflows.format.loader import prepare
@@ -36,6 +37,7 @@ from keelson_mcp.workflows.format.problems import Problem, invalid
 from keelson_mcp.workflows.nodes import Nodes
 from keelson_mcp.workflows.seat import Seat
 from keelson_mcp.workflows.site import Leases, Sites, lock_mode
+from keelson_mcp.workflows.step import Decision
 
 Listener = Callable[[Event], object]
 logger = logging.getLogger(__name__)
@@ -191,7 +193,7 @@ class Runs:
         """Go on with a failed or cancelled run, in the same folders, reusing the nodes that succeeded."""
         record = self._find(id, call.caller)
         view = record.view
-        if view.status not in ("failed", "cancelled"):
+        if not view.resumable:
             remedy = f"Answer it with `keelson-mcp workflow respond {view.id}`." if view.pauses else ""
             message = f"The run {view.id} is {view.status}; only a failed or cancelled run can be resumed."
             raise Refusal("not_resumable", message, remedy)

@@ -8,7 +8,6 @@ from keelson_mcp.contract.payload import Json
 
 RunStatus = Literal["running", "paused", "succeeded", "failed", "cancelled"]
 NodeStatus = Literal["pending", "running", "paused", "succeeded", "failed", "skipped", "cancelled"]
-Decision = Literal["approve", "reject"]
 EventType = Literal[
     "run_started",
     "node_started",
@@ -82,6 +81,10 @@ class RunView:
     def over(self) -> bool:
         return self.status not in ("running", "paused")
 
+    @property
+    def resumable(self) -> bool:
+        return self.status in ("failed", "cancelled")
+
 
 @dataclass(frozen=True)
 class Event:
@@ -106,3 +109,8 @@ class Event:
     type: EventType
     node: str | None
     data: Json
+
+    @property
+    def spoken(self) -> bool:
+        """Whether its `text` belongs in its node's live output."""
+        return self.type in ("node_chunk", "node_log", "node_held")

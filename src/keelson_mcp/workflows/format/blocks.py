@@ -7,6 +7,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 from keelson_mcp.contract.memory import EntryType
 from keelson_mcp.contract.payload import Json
 
+EXHAUST = "__converge_exhaust"
+"""After a gate's id, it names the approval that `on_exhaust` asks for."""
+
 
 def check_schema(schema: Json) -> Json:
     from jsonschema import Draft202012Validator, SchemaError, validators

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from keelson_mcp.contract.refusal import nearest
+from keelson_mcp.workflows.format.blocks import EXHAUST
 from keelson_mcp.workflows.format.definition import LoopNode, ModelNode, Node, ScriptNode, Workflow
 from keelson_mcp.workflows.format.problems import Finding, Keys
 from keelson_mcp.workflows.format.substitution import env_name
@@ -89,7 +90,7 @@ def check_keys(workflow: Workflow) -> Iterator[Finding]:
 
 def _node(workflow: Workflow, node: Node, at: Keys) -> Iterator[Finding]:
     gate = workflow.converge.gate if workflow.converge else None
-    if node.id in RESERVED_IDS or (gate and node.id == f"{gate}__converge_exhaust"):
+    if node.id in RESERVED_IDS or (gate and node.id == gate + EXHAUST):
         yield Finding((*at, "id"), f"The id `{node.id}` is reserved.", "Rename the node.")
     if node.id == gate and (isinstance(node, LoopNode) or node.retry):
         message = "The gate cannot be a loop or have `retry`, since `converge` repeats it."

@@ -68,7 +68,7 @@ class Models:
         return reply
 
     async def prompt(self, step: Step, node: PromptNode | CommandNode) -> Done:
-        template = node.prompt if isinstance(node, PromptNode) else step.files[node.file]
+        template = node.prompt if isinstance(node, PromptNode) else step.workflow.files[node.file]
         prompt = substitute(template.strip(), step.values)
         if node.output_format is not None:
             prompt += f"\n\nReply with only JSON that meets this JSON Schema:\n{to_text(node.output_format)}"

@@ -62,13 +62,13 @@ class Location:
         """What it may read and write. Each was real when it was recorded, so a link there was planted."""
         if (project := self.project) is None:
             return (), ()
-        read, write = (), (project.checkout, *project.git_dirs)
+        write = (project.checkout, *project.git_dirs)
         own = [self.worktree.path] if self.worktree and os.path.lexists(self.worktree.path) else []
         for path in (*write, *own, Path(project.id)):
             if not os.path.isdir(path) or os.path.realpath(path) != str(path):
                 raise gone(path)
         # Tools look upward from a worktree for their settings, and fail on what they may not read.
-        return ((project.checkout,), (*own, Path(project.id))) if self.worktree else (read, write)
+        return ((project.checkout,), (*own, Path(project.id))) if self.worktree else ((), write)
 
 
 def gone(path: Path) -> Refusal:

@@ -2,23 +2,21 @@
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from keelson_mcp.contract.caller import Project, Ran, Workplace
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.tools.redaction import MaskedStream
 from keelson_mcp.workflows.format.definition import ScriptNode
 from keelson_mcp.workflows.format.substitution import substitute_round
 from keelson_mcp.workflows.site.channel import MAX_VALUE_BYTES, Channel, channel, offered
 from keelson_mcp.workflows.site.grounds import Grounds
+from keelson_mcp.workflows.site.log import Log
 from keelson_mcp.workflows.site.shell import MAX_OUTPUT_BYTES, Outcome
 from keelson_mcp.workflows.step import Done, Failed, Step
 
-MAX_LOG_LINES, MAX_LOG_LINE = 1000, 2000
-STREAM_SECONDS = 0.25
 _ERROR_TAIL = 400
 _SMALL = 64 * 1024
 
@@ -62,10 +60,7 @@ class RunSite:
     async def script(self, step: Step) -> Done:
         node = step.node
         assert isinstance(node, ScriptNode)
-        files = step.files or step.workflow.files
-        if (key := node.file(files)) is None and node.candidates:
-            remedy = "Put it in .keelson/scripts, or in the scripts folder of the keelson home."
-            raise Refusal("unknown_script", f"There is no {' or '.join(node.candidates)}.", remedy)
+        key = node.file(files := step.workflow.files)
         source = substitute_round(files[key] if key else node.script, step.values)
         given = channel(
             offered(step.values, step.workflow.waits_for[node.id]), source, self._given, bash=False
@@ -103,9 +98,9 @@ class RunSite:
         await self._write(given.files)
         for warning in given.warnings:
             step.say("warning", warning)
-        log = _Log(step, grounds.mask_log, grounds.log_stream)
+        log = Log(step, grounds.mask_log, grounds.log_stream)
         try:
-            outcome = await grounds.shell.run(argv, self.place.cwd, seconds, self._env | given.env, log)
+            outcome = await grounds.shell.run(argv, grounds.place.cwd, seconds, self._env | given.env, log)
         finally:
             log.flush()
         text = outcome.stdout.decode(errors="replace")
@@ -165,59 +160,3 @@ class RunSite:
 
 def _is_short(source: str) -> bool:
     return len(source.encode(errors="replace")) <= MAX_VALUE_BYTES
-
-
-class _Log:
-    """What a command prints, as events: whole lines, masked before they are cut, and only so many.
-
-    Each event is a commit, so stdout goes in batches, and not at all if the command ends before the first.
-    """
-
-    def __init__(self, step: Step, mask: Callable[[str], str], stream: Callable[[], MaskedStream]) -> None:
-        self._say, self._mask, self._stream, self._begun = step.say, mask, stream(), ""
-        self._chunks = stream()
-        self._partial, self._lines = b"", 0
-        self._unsent, self._streaming = bytearray(), False
-        self._timer: asyncio.TimerHandle | None = None
-
-    def stdout(self, data: bytes) -> None:
-        self._unsent += data
-        self._timer = self._timer or asyncio.get_running_loop().call_later(STREAM_SECONDS, self._batch)
-
-    def _batch(self) -> None:
-        self._timer = None
-        self._send(self._unsent.rfind(b"\n") + 1)
-
-    def _send(self, size: int, *, last: bool = False) -> None:
-        if size or last:
-            text, self._streaming = self._unsent[:size].decode(errors="replace"), True
-            del self._unsent[:size]
-            self._say("chunk", self._mask(self._chunks.feed(text) + (self._chunks.finish() if last else "")))
-
-    def stderr(self, data: bytes) -> None:
-        if self._lines <= MAX_LOG_LINES:
-            *lines, rest = (self._partial + data).split(b"\n")
-            self._partial = rest[:_SMALL]
-            self._tell(self._stream.feed("".join(f"{line.decode(errors='replace')}\n" for line in lines)))
-
-    def flush(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if self._streaming:
-            self._send(len(self._unsent), last=True)
-        self._tell(self._stream.feed(self._partial.decode(errors="replace")) + self._stream.finish())
-        if self._begun:
-            self._line(self._begun)
-
-    def _tell(self, text: str) -> None:
-        *lines, self._begun = (self._begun + text).split("\n")
-        for line in lines:
-            self._line(line)
-
-    def _line(self, line: str) -> None:
-        self._lines += 1
-        if self._lines <= MAX_LOG_LINES:
-            text = self._mask(line.removesuffix("\r"))
-            self._say("log", text if len(text) <= MAX_LOG_LINE else f"{text[:MAX_LOG_LINE]} [cut]")
-        elif self._lines == MAX_LOG_LINES + 1:
-            self._say("warning", f"Only the first {MAX_LOG_LINES:,} lines of stderr are logged.")

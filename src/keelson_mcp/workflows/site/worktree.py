@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.store import beneath
 from keelson_mcp.workflows.site.shell import Outcome, Shell
 
 FOLDER = ".worktrees"
@@ -51,17 +52,12 @@ class Worktree:
     def make_folder(self) -> None:
         """Earlier runs could write the checkout, so no link in it is followed."""
         try:
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(self.path.parent)
-            parent = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
+            with beneath.folder(self.path.parent, self.checkout, create=True) as parent:
                 with contextlib.suppress(FileExistsError):
                     ignore = os.open(".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
                     with open(ignore, "w") as file:
                         file.write("*\n")
                 os.mkdir(self.name, dir_fd=parent)
-            finally:
-                os.close(parent)
         except OSError as error:
             remedy = f"Check that {self.path.parent} is a folder that you can write, and no link."
             raise self._unmade(error.strerror or "", remedy) from error

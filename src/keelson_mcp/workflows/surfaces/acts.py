@@ -71,7 +71,7 @@ def declare(rib: Rib, desk: Desk) -> None:
         def hear(event: "Event") -> None:
             nonlocal after
             after = event.seq
-            if event.node and event.type in ("node_chunk", "node_log", "node_held"):
+            if event.node and event.spoken:
                 said[event.node] = " ".join(event.data["text"].rstrip().rpartition("\n")[2][-200:].split())
 
         seen = reports.whole(await desk.runs.wait(id, seconds, hear, after=after))

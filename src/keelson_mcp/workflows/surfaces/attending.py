@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from keelson_mcp.workflows.engine.runs import Runs
     from keelson_mcp.workflows.engine.views import Event, PauseView, RunView
 
+PROGRAMS = ("workflow", "rib")
+"""The callers that want only a run's end, however long it takes."""
 PATIENCE_SECONDS = 50.0
 """The shortest limit that clients commonly put on a call is a minute."""
 AFTER_ANSWER_SECONDS = 5.0
@@ -57,7 +59,7 @@ async def attend(
     when it stops waiting.
     """
     hear = narrator(call, run)
-    if call.caller.kind in ("workflow", "rib"):
+    if call.caller.kind in PROGRAMS:
         try:
             while not (run := await runs.wait(run.id, None, hear)).over:
                 await _until(runs, run.id, call, lambda now: now.status != "paused")

@@ -107,7 +107,7 @@ def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -
         "Took": _took(run),
         "Ledger": Text(text="Its calls", link=trace_link(run.trace)),
     }
-    verb = "resume" if run.status in ("failed", "cancelled") else None if run.over else "cancel"
+    verb = "resume" if run.resumable else None if run.over else "cancel"
     actions = [Action(name=f"controls/{verb}", arguments={"id": run.id})] if verb else []
     about = Card(title=run.workflow, badge=_badge(run.status), fields=fields, actions=actions)
     extras = [*_questions(run), *(_log(path, text) for path, text in files.items())]

@@ -7,18 +7,11 @@ from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.payload import Json, structured_result, text_result
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import (
-    ALL_CAPABILITIES,
-    MAX_MESSAGE_BYTES,
-    Bounds,
-    Call,
-    Offer,
-    Spec,
-)
+from keelson_mcp.contract.tool import ALL_CAPABILITIES, MAX_MESSAGE_BYTES, Bounds, Call, Offer, Spec
 from keelson_mcp.tools.names import mint
 from keelson_mcp.workflows.catalog import Entry
 from keelson_mcp.workflows.surfaces import reports
-from keelson_mcp.workflows.surfaces.attending import attend
+from keelson_mcp.workflows.surfaces.attending import PROGRAMS, attend
 from keelson_mcp.workflows.surfaces.desk import Desk
 
 POLL_SECONDS = 1.0
@@ -46,8 +39,8 @@ class Flow:
         if run.status == "succeeded":
             result = reports.result_of(run)
             return text_result(result) if isinstance(result, str) else structured_result(result)
-        if run.over and call.caller.kind in ("workflow", "rib"):
-            raise Refusal(f"run_{run.status}", f"The run {run.id} of {run.workflow}: {run.error}")
+        if run.over and call.caller.kind in PROGRAMS:
+            raise Refusal(f"run_{run.status}", reports.why_not(run))
         if run.over:
             return reports.for_model(run, failure=True)
         # Under one key, since clients check a result against `returns`.

@@ -61,8 +61,7 @@ def declare(rib: Rib, desk: Desk) -> None:
         found = desk.runs.get(id, ctx.caller)
         shown = boards.chosen(found, node)
         events = desk.runs.events(found.id, ctx.caller, limit=MAX_EVENTS) if shown.status == "running" else ()
-        spoken = ("node_chunk", "node_log", "node_held")
-        said = (e.data["text"] for e in events if e.node == shown.id and e.type in spoken)
+        said = (e.data["text"] for e in events if e.node == shown.id and e.spoken)
         streamed = "\n".join(text.removesuffix("\n") for text in said)
         return boards.detail(found, shown, streamed, await asyncio.to_thread(_named_files, found))
 

@@ -28,6 +28,11 @@ def result_of(run: "RunView") -> Any:
     return next((node.output for node in reversed(done) if node.id not in used), "")
 
 
+def why_not(run: "RunView") -> str:
+    """In place of the result of a run that failed or was cancelled."""
+    return f"The run {run.id} of {run.workflow}: {run.error}"
+
+
 def whole(run: "RunView") -> Json:
     parts = {"pauses": [vars(pause) for pause in run.pauses], "nodes": [vars(node) for node in run.nodes]}
     return vars(run) | parts | {"result": result_of(run)}

@@ -3,7 +3,6 @@
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from keelson_mcp.snapshots.keys import Snapshots
 from keelson_mcp.tools.causality import value_of
 from keelson_mcp.tools.names import mint
 from keelson_mcp.tools.services import Services, Serving
-from keelson_mcp.workflows.catalog import Entry
 from keelson_mcp.workflows.format.problems import invalid
 from keelson_mcp.workflows.surfaces import reports
 from keelson_mcp.workflows.surfaces.desk import Desk
@@ -42,14 +40,6 @@ class _Interest:
     starter: str | None
 
 
-@lru_cache(maxsize=256)
-def _entry(rib: str, file: str, text: str) -> Entry:
-    from keelson_mcp.workflows.format.loader import load
-
-    got = load(text, path := f"rib:{rib}/{file}")
-    return Entry(got.name or Path(file).stem, "rib", path, text, got.workflow, got.errors, got.warnings)
-
-
 class RibRuns:
     def __init__(self, desk: Desk, snapshots: Snapshots, services: Services) -> None:
         self._desk, self._snapshots = desk, snapshots
@@ -61,7 +51,7 @@ class RibRuns:
         @services.provide
         async def run_workflow(call: Serving, /, name: str, inputs: Json) -> Any:
             id = call.caller.name
-            if (entry := self._own(id, name)) is None:
+            if (entry := desk.catalog.of_rib(id, name)) is None:
                 tool = mint(Flows.id, [name])[name]
                 return value_of(await desk.executor.call(call.nested(tool, inputs)))
             if entry.errors:
@@ -72,17 +62,13 @@ class RibRuns:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _own(self, id: str | None, name: str) -> Entry | None:
-        rib = self._desk.registry.ribs().get(id or "")
-        entries = (_entry(rib.id, *file) for file in rib.manifest.workflows.items()) if rib else ()
-        return next((entry for entry in entries if entry.name == name), None)
-
     def _interest(self, id: str) -> _Interest:
         if id not in self._interests:
             run = self._desk.runs.get(id, _EVERY_PROJECT)
             project = Project(run.project, Path(run.checkout)) if run.project and run.checkout else None
             starter = run.actor.removeprefix("rib:") if run.actor.startswith("rib:") else None
-            owner = starter if self._own(starter, run.workflow) else self._owner(run.workflow, project)
+            own = starter and self._desk.catalog.of_rib(starter, run.workflow)
+            owner = starter if own else self._owner(run.workflow, project)
             self._interests[id] = _Interest(run.workflow, project, run.trace, owner, starter)
         return self._interests[id]
 
@@ -110,7 +96,7 @@ class RibRuns:
 
     def _feed(self, key: str, run: "RunView") -> None:
         if run.status != "succeeded":
-            self._snapshots.fail(key, f"The run {run.id} of {run.workflow}: {run.error}")
+            self._snapshots.fail(key, reports.why_not(run))
             return
         result = reports.result_of(run)
         if isinstance(result, str) and result.lstrip().startswith(("{", "[")):

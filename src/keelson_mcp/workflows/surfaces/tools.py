@@ -86,7 +86,7 @@ def _files(rib: Rib, desk: Desk) -> None:
 def _runs(rib: Rib, desk: Desk) -> None:
     async def attended(run: "RunView", call: Call, *, own: bool = False) -> Json:
         run = await attend(desk.runs, run, call, own=own)
-        return reports.for_model(run, failure=run.status in ("failed", "cancelled"))
+        return reports.for_model(run, failure=run.resumable)
 
     @rib.tool(**_RUNS)
     async def run(
