@@ -58,7 +58,7 @@ async def test_a_prompt_node_calls_a_confined_child(tmp_path, protocol):
 
 async def test_what_it_cannot_honour_is_refused(tmp_path):
     async with bench(tmp_path) as it:
-        assert "has no thinking" in await run_flow(it, thinking=True)
+        assert "cannot honour thinking" in await run_flow(it, thinking=True)
         assert it.server.paths == []
 
 
@@ -309,6 +309,8 @@ async def test_the_caller_s_proxy_is_used_and_no_key_goes_in_the_clear(tmp_path,
     async with bench(tmp_path, says("Proxied"), entry=entry) as it:
         monkeypatch.setenv("HTTP_PROXY", it.server.url)  # So the name below is never looked up.
         assert (await it.refusal()).code == "missing_variable"
+        monkeypatch.setenv("MODELS", "")
+        assert "should start with https://" in str(await it.refusal())
         monkeypatch.setenv("MODELS", "http://models.invalid/v1")
         assert (await it.turn()).text == "Proxied"
         monkeypatch.setenv("MODELS_KEY", KEY)

@@ -1,4 +1,4 @@
-"""Running a vendor's program: its environment, its process and its failures. It has no tools of its own.
+"""Running a vendor's program: its environment, its process and what it is told. It has no tools of its own.
 
 The program runs unconfined, in the caller's real home, since that is where its login is. The guardian still
 starts it, so it sees nothing of the host's environment and never outlives its turn or the host.
@@ -7,7 +7,6 @@ starts it, so it sees nothing of the host's environment and never outlives its t
 import asyncio
 import contextlib
 import os
-import re
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -19,16 +18,15 @@ from keelson_mcp.contract.provider import Turn
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
+from keelson_mcp.providers.refusals import MAX_QUOTED
 from keelson_mcp.providers.surroundings import Surroundings
+from keelson_mcp.providers.values import Values
 from keelson_mcp.settings.providers import ProviderEntry
-from keelson_mcp.settings.variables import Variable, fill, variables
 
 # The guardian adds HOME, PATH, the locale and certificates. These are a proxy with its login, and the way
 # to the desktop's keyring.
 _SHARED = ("*_PROXY", "*_proxy", "XDG_*_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "TMPDIR")
 _LONGEST_LINE = 256 * 1024 * 1024
-_LAST_WORDS = 600
-_LOST_SESSION = re.compile("No conversation found with session|Session not found")
 
 
 @dataclass(frozen=True)
@@ -49,35 +47,13 @@ async def set_up(
     id: str, entry: ProviderEntry, around: Surroundings, caller: Caller, logins: Iterable[str]
 ) -> Setup:
     """`logins` are patterns for the caller's variables that this vendor signs in with. No others pass."""
-    templates = (entry.command, entry.base_url, entry.api_key)
-    named = {v for text in (*templates, *entry.env.values()) if text for v in variables(text)}
-    secrets = {v.name: await around.vault.get(v.name, caller.env) for v in named if v.kind == "secret"}
-    folder = around.settings.home.root / "providers" / id
-
-    def value_of(variable: Variable) -> str:
-        match variable:
-            case Variable("secret", name):
-                return secrets[name]
-            case Variable("home"):
-                return str(folder)
-            case Variable("project") if caller.project:
-                return str(caller.project.checkout)
-            case Variable("project"):
-                raise Refusal("no_project", f"The provider {id} needs a project, and this caller has none.")
-            case Variable(_, name, default) if value := caller.env.get(name) or default:
-                return value
-            case Variable(_, name, default) if name in caller.env or default is not None:
-                return ""
-        raise Refusal(
-            "missing_variable",
-            f"The provider {id} needs ${{env:{variable.name}}}, which the caller's environment lacks.",
-            f"Set it, or run `keelson-mcp secret set {variable.name}` and write ${{secret:{variable.name}}}.",
-        )
-
+    values = Values(id, around, caller.env, caller.project)
     patterns = (*_SHARED, *logins)
     env = {name: value for name, value in caller.env.items() if any(fnmatchcase(name, p) for p in patterns)}
-    env |= {name: fill(template, value_of) for name, template in entry.env.items()}
-    command, base_url, api_key = (text and fill(text, value_of) for text in templates)
+    env |= {name: await values.text(template) for name, template in entry.env.items()}
+    command, base_url, api_key = [
+        text and await values.text(text) for text in (entry.command, entry.base_url, entry.api_key)
+    ]
     if command and command.startswith("~/") and "HOME" in caller.env:
         command = caller.env["HOME"] + command[1:]
     if command and "/" in command and not os.path.isabs(command):  # It would be the repository's to supply.
@@ -85,23 +61,18 @@ async def set_up(
         raise Refusal("bad_config", message, "Give its full path, or a name that is on PATH.")
     if api_key:
         around.vault.hold(api_key)
-    return Setup(id, caller, folder, command, base_url, api_key, env)
+    return Setup(id, caller, values.folder, command, base_url, api_key, env)
 
 
 async def spawn(
-    around: Surroundings,
-    setup: Setup,
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    cwd: Path | None = None,
-    install: str = "",
+    around: Surroundings, setup: Setup, argv: Sequence[str], env: Mapping[str, str], install: str = ""
 ) -> Process:
-    """The entry's `command` replaces `argv[0]`, its `env` lies under `env`, and `cwd` defaults to its folder.
+    """The entry's `command` replaces `argv[0]`, and its `env` lies under `env`.
 
     `install` is the remedy for a program that is not on the caller's PATH.
     """
     argv = (setup.command or argv[0], *argv[1:])
-    launch = Launch(argv, cwd, {**setup.env, **env}, setup.folder, None, setup.caller.env)
+    launch = Launch(argv, None, {**setup.env, **env}, setup.folder, None, setup.caller.env)
     try:
         return await around.guardian.spawn(launch)
     except Refusal as refusal:
@@ -121,7 +92,7 @@ class Program(asyncio.Protocol):
         self._said, self._silent = b"", asyncio.Event()
 
     def data_received(self, data: bytes) -> None:
-        self._said = (self._said + data)[-_LAST_WORDS:]
+        self._said = (self._said + data)[-MAX_QUOTED:]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._silent.set()
@@ -164,38 +135,13 @@ def briefing(turn: Turn) -> str:
 def parts_of(result: Json) -> Iterator[Json]:
     """An MCP result as text and image parts, which is what these programs can show a model."""
     for part in result.get("content") or ():
-        if part.get("type") == "image":
-            yield {"type": "image", "data": part.get("data"), "mimeType": part.get("mimeType")}
-        else:
-            inner = part.get("resource", part)
-            plain = {key: value for key, value in inner.items() if key not in ("data", "blob")}
-            yield {"type": "text", "text": inner["text"] if "text" in inner else to_text(plain)}
+        match part:
+            case {"type": "image", "data": str(data), "mimeType": str(kind)}:
+                yield {"type": "image", "data": data, "mimeType": kind}
+            case {"resource": {"text": str(text)}} | {"text": str(text)}:
+                yield {"type": "text", "text": text}
+            case {"resource": dict(described)} | dict(described):
+                plain = {key: value for key, value in described.items() if key not in ("data", "blob")}
+                yield {"type": "text", "text": to_text(plain)}
     if not result.get("content"):
         yield {"type": "text", "text": to_text(result.get("structuredContent", {}))}
-
-
-def refuse_options(id: str, turn: Turn) -> None:
-    if options := " or ".join(turn.request.options):
-        message = f"The provider {id} cannot honour {options}."
-        raise Refusal("unsupported_option", message, "Remove that, or use a provider of the kind claude.")
-
-
-def failure(id: str, said: str, status: int | None, login: str) -> Refusal:
-    """The refusal for a turn that the vendor's program gave up on. `login` says how to sign in."""
-    said = said.strip()[:_LAST_WORDS]
-    if _LOST_SESSION.search(said):
-        message = f"The provider {id} no longer has this session."
-        return Refusal("unknown_session", message, "Start with a fresh context.")
-    if status in (401, 403):
-        return Refusal("not_logged_in", f"The provider {id} is not logged in: {said}", login)
-    if status == 429:
-        return Refusal("rate_limited", f"The provider {id} is over its limit: {said}", "Try again later.")
-    remedy = f"Try again, or check it with `keelson-mcp provider test {id}`."
-    return Refusal("provider_failed", f"The provider {id} failed: {said}", remedy)
-
-
-def missing_sdk(kind: str) -> Refusal:
-    remedy = f"In keelson-mcp's checkout, run `uv tool install --force '.[{kind}]'`, then `keelson-mcp stop`."
-    return Refusal(
-        "missing_sdk", f"A provider of the kind {kind} needs its SDK, which is not installed.", remedy
-    )

@@ -19,24 +19,7 @@ from keelson_mcp.contract.provider import (
 )
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.spending import Account
-from keelson_mcp.tools.redaction import Redactor
-
-
-class _Masked:
-    """A stream under the latest mask. Secrets become known during a turn: its key, and its servers'."""
-
-    def __init__(self, redactor: Redactor) -> None:
-        self._redactor, self._mask = redactor, redactor.results
-        self._stream = self._mask.stream()
-
-    def feed(self, piece: str) -> str:
-        if (mask := self._redactor.results) is not self._mask:
-            piece = self._stream.finish() + piece
-            self._mask, self._stream = mask, mask.stream()
-        return self._stream.feed(piece)
-
-    def finish(self) -> str:
-        return self.feed("") + self._stream.finish()
+from keelson_mcp.tools.redaction import MaskedStream, Redactor
 
 
 class Watch:
@@ -47,9 +30,9 @@ class Watch:
         self.notices: list[Notice] = []
         self._seconds, self._redactor, self._account = seconds, redactor, account
         self._on_event = on_event
-        self._streams: dict[type[Text | Thinking], _Masked] = {
-            Text: _Masked(redactor),
-            Thinking: _Masked(redactor),
+        self._streams: dict[type[Text | Thinking], MaskedStream] = {
+            Text: redactor.results.stream(),
+            Thinking: redactor.results.stream(),
         }
         self._limit: asyncio.Timeout | None = None
         self._stopped: Refusal | None = None
@@ -118,7 +101,7 @@ class Watch:
             self._limit.reschedule(now if self._stopped else None if self._calls else now + self._seconds)
 
     async def follow(self, provider: Provider, turn: Turn) -> Finished:
-        events, mask = cast(AsyncGenerator[Event, None], provider.stream(turn)), self._redactor
+        events = cast(AsyncGenerator[Event, None], provider.stream(turn))
         limit = asyncio.timeout(self._seconds)
         try:
             async with contextlib.aclosing(events), limit as self._limit:
@@ -128,7 +111,7 @@ class Watch:
                             self.hear(event)
                         raise self._stopped
                     if isinstance(event, Finished):
-                        self.hear(event := replace(event, text=mask.results.apply(event.text)))
+                        self.hear(event := replace(event, text=self._redactor.results.apply(event.text)))
                         return event
                     self._wind()
                     self.hear(event)

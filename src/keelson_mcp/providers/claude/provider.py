@@ -16,6 +16,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers import vendor
 from keelson_mcp.providers.claude.lending import PATIENCE_SECONDS, SERVER, Pipes, sdk_options
 from keelson_mcp.providers.claude.options import parse
+from keelson_mcp.providers.refusals import failure
 from keelson_mcp.providers.surroundings import Surroundings
 from keelson_mcp.settings.providers import ProviderEntry
 
@@ -89,7 +90,7 @@ class Claude:
                 raise await self._died(program)
             if result.is_error:
                 said = result.result or " ".join(result.errors or [result.subtype])
-                raise vendor.failure(self.id, said, reading.status or result.api_error_status, _LOGIN)
+                raise failure(self.id, said, reading.status or result.api_error_status, _LOGIN)
             program.stdin.close()
             await asyncio.wait([process.ended], timeout=5)  # It saves the session as it leaves.
         yield Finished(result.result or "", result.session_id)
@@ -114,11 +115,11 @@ class Claude:
         if opening.cancelled():
             raise await self._died(program)
         if error := opening.exception():
-            raise vendor.failure(self.id, str(error), None, _LOGIN)
+            raise failure(self.id, str(error), None, _LOGIN)
 
     async def _died(self, program: vendor.Program) -> Refusal:
         said = await program.last_words()
-        return vendor.failure(self.id, f"Claude Code ended before the turn did. {said}", None, _LOGIN)
+        return failure(self.id, f"Claude Code ended before the turn did. {said}", None, _LOGIN)
 
 
 class _Reading:

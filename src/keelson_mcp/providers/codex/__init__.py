@@ -6,8 +6,8 @@ guardian, and stop reading while a tool runs.
 
 from keelson_mcp.contract.provider import Provider
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.providers.refusals import missing_sdk
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.vendor import missing_sdk
 from keelson_mcp.settings.providers import ProviderEntry
 
 # The SDK takes a second to load. That is done here, since this module is imported off the host's loop.

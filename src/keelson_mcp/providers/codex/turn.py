@@ -14,8 +14,9 @@ from keelson_mcp.protocol.errors import METHOD_NOT_FOUND
 from keelson_mcp.providers.codex.config import KEY_VARIABLE, NO_ENVIRONMENT, arguments
 from keelson_mcp.providers.codex.threads import PREFIX, open_thread
 from keelson_mcp.providers.dialogue import Dialogue, converse
+from keelson_mcp.providers.refusals import MAX_QUOTED, refuse_options
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.vendor import parts_of, refuse_options, set_up, spawn
+from keelson_mcp.providers.vendor import parts_of, set_up, spawn
 from keelson_mcp.settings.providers import ProviderEntry
 from keelson_mcp.version import VERSION
 
@@ -140,7 +141,7 @@ class _Run:
 
 
 def _account_of(error: Json) -> str:
-    return " ".join(filter(None, [error["message"], error.get("additionalDetails")]))[:600]
+    return " ".join(filter(None, [error["message"], error.get("additionalDetails")]))[:MAX_QUOTED]
 
 
 def _failure(error: Json) -> Refusal:

@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from keelson_mcp.contract.provider import Provider
+from keelson_mcp.providers.refusals import missing_sdk
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.vendor import missing_sdk
 from keelson_mcp.settings.providers import ProviderEntry
 
 if find_spec("copilot") is None:

@@ -21,6 +21,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers import vendor
 from keelson_mcp.providers.copilot.client import client_of
 from keelson_mcp.providers.copilot.lending import tool_settings
+from keelson_mcp.providers.refusals import failure, refuse_options
 from keelson_mcp.providers.surroundings import Surroundings
 from keelson_mcp.settings.providers import ProviderEntry
 
@@ -53,7 +54,7 @@ class Copilot:
                 yield event
 
     async def _run(self, turn: Turn) -> AsyncGenerator[Event, None]:
-        vendor.refuse_options(self.id, turn)
+        refuse_options(self.id, turn)
         logins = () if self._entry.base_url else _LOGINS
         setup = await vendor.set_up(self.id, self._entry, self._around, turn.request.call.caller, logins)
         env = {"COPILOT_GITHUB_TOKEN": setup.api_key} if setup.api_key else {}
@@ -97,7 +98,7 @@ class Copilot:
         try:
             await client.start()
             if not setup.base_url and not (status := await client.get_auth_status()).isAuthenticated:
-                raise vendor.failure(self.id, status.statusMessage or "it found no login.", 401, _LOGIN)
+                raise failure(self.id, status.statusMessage or "it found no login.", 401, _LOGIN)
             if request.session:
                 session = await client.resume_session(request.session, **settings)
             else:
@@ -106,7 +107,7 @@ class Copilot:
         except Refusal:
             raise
         except Exception as error:  # The SDK's errors have no public type.
-            raise vendor.failure(self.id, str(error), None, _LOGIN) from error
+            raise failure(self.id, str(error), None, _LOGIN) from error
         return session
 
     def _event(self, data: object) -> Event | None:
@@ -121,7 +122,7 @@ class Copilot:
                 return Usage(data.model, fresh, data.output_tokens or 0, read, written)
             case SessionErrorData():
                 status = data.status_code or {"authentication": 401, "rate_limit": 429}.get(data.error_type)
-                raise vendor.failure(self.id, data.message, status, _LOGIN)
+                raise failure(self.id, data.message, status, _LOGIN)
             case None:
-                raise vendor.failure(self.id, "Copilot ended before the turn did.", None, _LOGIN)
+                raise failure(self.id, "Copilot ended before the turn did.", None, _LOGIN)
         return None

@@ -15,10 +15,11 @@ from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.gateway.rejections import Rejected, retry_after, words_in
 from keelson_mcp.providers.surroundings import Surroundings
+from keelson_mcp.providers.values import Values
 from keelson_mcp.settings.connections import authorities, cause_of, trust
 from keelson_mcp.settings.providers import ProviderEntry, check_base_url
 from keelson_mcp.settings.proxies import proxy_for
-from keelson_mcp.settings.variables import Variable, fill, variables
+from keelson_mcp.settings.variables import variables
 from keelson_mcp.version import VERSION
 
 CONNECT_SECONDS = 10
@@ -26,21 +27,6 @@ MAX_ERROR_BYTES = 64 * 1024
 MAX_STREAM_BYTES = 64 * 1024 * 1024
 
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that, it logs whole URLs.
-
-
-async def _filled(id: str, template: str, around: Surroundings, env: Mapping[str, str]) -> str:
-    values: dict[Variable, str] = {}
-    for variable in variables(template):
-        if variable.kind == "secret":
-            values[variable] = await around.vault.get(variable.name, env)
-        elif (value := env.get(variable.name) or variable.default) is not None:
-            values[variable] = value
-        else:
-            message = (
-                f"The provider {id} needs ${{env:{variable.name}}}, which the caller's environment lacks."
-            )
-            raise Refusal("missing_variable", message, "Set it, or keep it with `keelson-mcp secret set`.")
-    return fill(template, values.__getitem__).strip()
 
 
 class Link:
@@ -56,7 +42,8 @@ class Link:
     async def open(
         cls, id: str, entry: ProviderEntry, around: Surroundings, env: Mapping[str, str]
     ) -> AsyncIterator[Self]:
-        key = await _filled(id, entry.api_key or "", around, env)
+        values = Values(id, around, env)
+        key = (await values.text(entry.api_key or "")).strip()
         around.vault.hold(key)
         if not (key.isascii() and key.isprintable()):
             message = f"The key of the provider {id} holds a line break or is not printable ASCII."
@@ -64,7 +51,7 @@ class Link:
         template = entry.base_url or ""
         keyed = bool(key) or any(variable.kind == "secret" for variable in variables(template))
         try:
-            base = check_base_url(await _filled(id, template, around, env), keyed=keyed)
+            base = check_base_url((await values.text(template)).strip(), keyed=keyed)
         except ValueError as error:
             raise Refusal("bad_config", f"The base_url of the provider {id}, filled in: {error}.") from None
         base = urlsplit(base).geturl()

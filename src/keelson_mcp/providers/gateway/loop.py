@@ -25,6 +25,7 @@ from keelson_mcp.providers.gateway.messages import (
 from keelson_mcp.providers.gateway.rejections import Rejected, words_of
 from keelson_mcp.providers.gateway.responses import Responses
 from keelson_mcp.providers.gateway.transcripts import Transcripts
+from keelson_mcp.providers.refusals import refuse_options
 from keelson_mcp.providers.surroundings import Surroundings
 from keelson_mcp.settings.providers import ProviderEntry
 
@@ -67,7 +68,7 @@ class Gateway:
 
     async def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
         request, toolbox = turn.request, turn.toolbox
-        self._refuse_what_it_lacks(turn)
+        refuse_options(self.id, turn)
         async with Link.open(self.id, self._entry, self._around, request.call.caller.env) as link:
             mask = self._around.redactor.records  # Only now is the key among what it masks.
             messages = self._transcripts.load(request.session)
@@ -90,11 +91,6 @@ class Gateway:
                 "session_not_saved", f"No turn can go on from this one, as it was not stored: {error}."
             )
         yield Finished(last.text, session)
-
-    def _refuse_what_it_lacks(self, turn: Turn) -> None:
-        if options := sorted(turn.request.options):
-            message = f"The provider {self.id} is a gateway, which has no {' or '.join(options)}."
-            raise Refusal("unsupported_option", message, "Take that out, or use a provider that has it.")
 
     def _refuse_a_server_that_hides_cuts(self, server: str | None) -> None:
         """Half an answer would pass for a whole one, and nothing in the stream tells them apart."""

@@ -10,8 +10,9 @@ from keelson_mcp.contract.payload import Json, decode, text_of, to_text
 from keelson_mcp.contract.provider import Event, Finished, Notice, Provider, Text, Thinking, Turn, Usage
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.dialogue import Dialogue, converse
+from keelson_mcp.providers.refusals import MAX_QUOTED, lost_session, refuse_options
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.vendor import Setup, briefing, parts_of, refuse_options, set_up, spawn
+from keelson_mcp.providers.vendor import Setup, briefing, parts_of, set_up, spawn
 from keelson_mcp.settings.providers import ProviderEntry
 
 INSTALL = "Pi needs Node 22.19 or newer, and `npm install -g @earendil-works/pi-coding-agent`."
@@ -61,7 +62,7 @@ class Pi:
         process = await spawn(self.around, setup, argv, self._endpoint(setup, turn), install=INSTALL)
         remedy = f"Check the entry's model with `pi --list-models`. {INSTALL}"
         async with converse(process, "Pi", remedy) as pi:
-            run = _Run(pi, turn)
+            run = _Run(self.id, pi, turn)
             pi.send({"type": "get_state"})
             while (record := await pi.receive())["type"] != "agent_settled":
                 for event in run.hear(record):
@@ -96,8 +97,8 @@ class Pi:
 class _Run:
     """Turns Pi's records into events, and answers those that ask."""
 
-    def __init__(self, pi: Dialogue, turn: Turn) -> None:
-        self._pi, self._turn = pi, turn
+    def __init__(self, id: str, pi: Dialogue, turn: Turn) -> None:
+        self._id, self._pi, self._turn = id, pi, turn
         self._last: Json = {}
         self._arguments: dict[str, object] = {}
 
@@ -132,7 +133,7 @@ class _Run:
     def _check(self, state: Json) -> None:
         """Pi would begin a new session, or think less, without a word."""
         if self._turn.request.session and not state["messageCount"]:
-            raise Refusal("unknown_session", "Pi no longer has this session.", "Start with a fresh context.")
+            raise lost_session(self._id)
         if _level(self._turn) not in (None, state["thinkingLevel"]):
             message = f"Pi's model cannot honour the effort {self._turn.request.effort}."
             raise Refusal("unsupported_option", message, "Remove `effort`, or choose another model.")
@@ -165,7 +166,7 @@ def _level(turn: Turn) -> str | None:
 
 
 def _failure(text: str) -> Refusal:
-    message = f"Pi's turn failed: {text[:600].strip()}"
+    message = f"Pi's turn failed: {text[:MAX_QUOTED].strip()}"
     for pattern, code, remedy in _FAILURES:
         if re.search(pattern, text, re.IGNORECASE):
             return Refusal(code, message, remedy)
