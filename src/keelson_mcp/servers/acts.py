@@ -13,7 +13,6 @@ from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Tool
 from keelson_mcp.servers.fleet import Servers
 from keelson_mcp.servers.log import Log
-from keelson_mcp.servers.server import Server
 from keelson_mcp.settings.loader import Settings
 
 # A listing is bounded by the server's own `startup_timeout`, which this must not cut short.
@@ -33,13 +32,6 @@ def declare(
     rib: Rib, settings: Settings, servers: Servers, other: Callable[[str], Supervised | None]
 ) -> None:
     one_edit_at_a_time = asyncio.Lock()
-
-    def current(id: str, caller: Caller) -> Server:
-        """The server as the file has it now. Acting on the last good config would hide a broken edit."""
-        settings.reload()
-        if settings.error:
-            raise Refusal(settings.error.code, settings.error.message, settings.error.remedy)
-        return servers.get(id, caller)
 
     @rib.tool(
         operator_only=True,
@@ -82,7 +74,7 @@ def declare(
         from keelson_mcp.settings import editing
 
         async with one_edit_at_a_time:
-            current(id, ctx.caller)
+            servers.current(id, ctx.caller)
             await asyncio.to_thread(editing.remove_server, settings.home.config, id)
             settings.reload()
         data = settings.home.server_home(id)
@@ -91,10 +83,8 @@ def declare(
     @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS)
     async def restart_server(ctx: RibContext, id: str) -> Json:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
-        return {
-            "id": id,
-            "tools": list(await (other(id) or current(id, ctx.caller)).restart(ctx.caller)),
-        }
+        server = other(id) or servers.current(id, ctx.caller)
+        return {"id": id, "tools": list(await server.restart(ctx.caller))}
 
     @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
     async def server_logs(ctx: RibContext, id: str, lines: Annotated[int, Field(ge=1)] = 100) -> Json:

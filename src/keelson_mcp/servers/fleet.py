@@ -48,6 +48,13 @@ class Servers:
             raise Refusal("unknown_server", f"There is no server {id[:100]!r}.", remedy)
         return known[id]
 
+    def current(self, id: str, caller: Caller) -> Server:
+        """The server as the file has it now. Acting on the last good config would hide a broken edit."""
+        self._settings.reload()
+        if error := self._settings.error:
+            raise Refusal(error.code, error.message, error.remedy)
+        return self.get(id, caller)
+
     def of(self, caller: Caller) -> Mapping[str, Server]:
         """The servers that a caller has, by id."""
         standing, view = self._trust.standing(caller.project), self._views.get(caller.project)

@@ -76,11 +76,15 @@ def _sandbox_of(id: str, settings: Settings) -> SandboxSettings:
     return entry.sandbox
 
 
+def _is_fixed(template: str) -> bool:
+    """Whether a grant names the same path in every project."""
+    return template.startswith(("/", "~")) and not any(variables(template))
+
+
 def _paths(held: list[str], named: Sequence[str], revoke: bool, values: Values) -> list[str]:
     def meaning(template: str) -> str:
         """`~/notes` and its full path are one grant. `${project}` and today's checkout are not."""
-        fixed = template.startswith(("/", "~")) and not any(variables(template))
-        return os.path.normpath(values.path(template) if fixed else template)
+        return os.path.normpath(values.path(template) if _is_fixed(template) else template)
 
     paths = list(held)
     for template in named:
@@ -118,9 +122,8 @@ async def _vet(
 
     def resolve(templates: list[str], earlier: list[str]) -> tuple[Path, ...]:
         # Earlier grants matter for the links in them. One that depends on the caller cannot be judged here.
-        fixed = [t for t in earlier if t.startswith(("/", "~")) and not any(variables(t))]
         return (
-            *(path for path in map(values.path, fixed) if os.path.exists(path)),
+            *(path for path in map(values.path, filter(_is_fixed, earlier)) if os.path.exists(path)),
             *(values.path(template) for template in templates if template not in earlier),
         )
 

@@ -23,14 +23,8 @@ _SECONDS = 3600
 
 
 def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
-    def current(id: str, caller: Caller) -> Server:
-        targets.settings.reload()
-        if error := targets.settings.error:
-            raise Refusal(error.code, error.message, error.remedy)
-        return servers.get(id, caller)
-
     async def pending(id: str, caller: Caller) -> tuple[Server, dict[str, Definitions], list[Json]]:
-        server = current(id, caller)
+        server = servers.current(id, caller)
         if not server.entry.pin:
             remedy = f"Add `pin = true` to [servers.{server.id}] to have changed tools withheld."
             raise Refusal("not_pinned", f"The server {id} is not pinned, so nothing is withheld.", remedy)
@@ -50,7 +44,7 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
     async def update_server(ctx: RibContext, id: str) -> Json:
         """Fetch the newest allowed version of a server's package, and say how its tools changed."""
         WAITING.set(ctx.call.channel)
-        server, caller = current(id, ctx.caller), ctx.caller
+        server, caller = servers.current(id, ctx.caller), ctx.caller
         if not server.entry.enabled:
             await server.require(caller)
         target = await targets.resolve(server.key, server.entry, caller, server.log)

@@ -32,10 +32,7 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
     @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
     async def login_begin(ctx: RibContext, id: str, port: int) -> Json:
         """Start a login that ends at a loopback port. Returns the address for the user to open."""
-        settings.reload()
-        if settings.error:
-            raise Refusal(settings.error.code, settings.error.message, settings.error.remedy)
-        server, caller = servers.get(id, ctx.caller), ctx.caller
+        server, caller = servers.current(id, ctx.caller), ctx.caller
         id = server.key
         entry, target = server.entry, await targets.resolve(id, server.entry, caller, server.log)
         if not isinstance(target, RemoteTarget) or target.endpoint.url.startswith("ws"):

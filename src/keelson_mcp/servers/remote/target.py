@@ -29,7 +29,7 @@ class RemoteTarget:
 
     @property
     def roots(self) -> list[Json]:
-        """None: no folder of this machine is granted to it."""
+        """No folder of this machine is granted to it."""
         return []
 
     async def connect(self, listener: Listener) -> Link:
