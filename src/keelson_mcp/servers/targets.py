@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import encode
@@ -24,11 +25,12 @@ from keelson_mcp.servers.packages.installs import Install, Installs
 from keelson_mcp.servers.packages.target import PackageTarget, package_command
 from keelson_mcp.servers.pins import Pins
 from keelson_mcp.servers.project_code import PROJECT, SCRIPTS, Place, ProjectCode, screen
-from keelson_mcp.servers.remote.endpoint import locate
+from keelson_mcp.servers.remote.endpoint import Endpoint, locate
 from keelson_mcp.servers.remote.mount import host_mark
 from keelson_mcp.servers.remote.target import RemoteTarget
-from keelson_mcp.servers.suspects import names_a_credential
+from keelson_mcp.servers.suspects import MIN_LENGTH, names_a_credential
 from keelson_mcp.settings.loader import Settings
+from keelson_mcp.settings.proxies import is_loopback
 from keelson_mcp.settings.section import SandboxSettings
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import Variable, fill, variables
@@ -84,11 +86,8 @@ class Values:
         follows = variable.kind == "project" or _FOLLOWS_THE_PROJECT.search(variable.name)
         if project and follows and os.path.isabs(value):
             with contextlib.suppress(ValueError):
-                return (
-                    f"{PROJECT}/{Path(os.path.realpath(value)).relative_to(project.checkout)}".removesuffix(
-                        "/."
-                    )
-                )
+                inside = Path(os.path.realpath(value)).relative_to(project.checkout)
+                return f"{PROJECT}/{inside}".removesuffix("/.")
         return value
 
     def of(self, variable: Variable) -> str:
@@ -178,16 +177,26 @@ class Targets:
             )
         return PackageTarget(child, command, self.installs)
 
-    def _suspect(self, credentials: Iterable[str]) -> None:
-        for value in credentials:
-            if len(value) >= 8:
-                self.redactor.suspect(value)
-
     def _remote(self, entry: ServerEntry, values: Values, log: Log) -> Target:
         env, mark = values.caller.env, host_mark(self.settings.home.root)
         endpoint = locate(values.id, entry, values.of, env)
-        self._suspect(endpoint.credentials)
+        for value in endpoint.credentials:
+            if len(value) >= MIN_LENGTH:
+                self.redactor.suspect(value)
+        if self._is_this_host(endpoint):  # Its list would wait for its own list, until that timed out.
+            raise Refusal(
+                "self_mount",
+                f"The server {values.id} at {endpoint.origin} is this very host, which cannot mount itself.",
+                f"Run `keelson-mcp remove {values.id}`, or give it the url and token of another host.",
+            )
         return RemoteTarget(endpoint, entry.transport == "sse", mark, self.vault, env, log)
+
+    def _is_this_host(self, endpoint: Endpoint) -> bool:
+        """The port is no proof, as a tunnel may have taken it. Nor is the token, as a home may be a copy."""
+        if is_loopback(endpoint.url) and self.settings.config.http.port in (0, urlsplit(endpoint.url).port):
+            with contextlib.suppress(OSError, UnicodeError):
+                return self.settings.home.token.read_text("utf-8-sig").strip() in endpoint.credentials
+        return False
 
     def _child(self, entry: ServerEntry, values: Values, log: Log) -> ChildTarget:
         id, caller, command = values.id, values.caller, entry.command or ""

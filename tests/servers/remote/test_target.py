@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import subprocess
 import threading
 from typing import Annotated
@@ -111,14 +112,23 @@ def test_one_host_mounts_another(keelson, tmp_path_factory, scheme):
             assert wire.call(wire.find("[a/echo]"), text=text)[:1000] == text[:1000]
 
 
+@pytest.mark.parametrize("scheme", ["http", "ws"])
+def test_a_host_refuses_to_mount_itself(keelson, scheme):
+    keelson.configure().data("start")
+    keelson.configure({"me": mount_of(keelson, scheme)})
+    assert json.loads(keelson.cli("restart", "me").stdout)["code"] == "self_mount"
+    assert "keelson-mcp remove me" in keelson.connect().refused("mcp__me__mcp__host__status")
+
+
 @pytest.mark.slow
-def test_a_host_that_mounts_itself_lists_itself_once(keelson):
-    keelson.configure({"a": faulty("a")}).data("start")
-    keelson.configure({"a": faulty("a"), "me": mount_of(keelson)})
-    wire = keelson.connect()
-    eventually(lambda: "mcp__me__mcp__a__echo" in wire.names())
-    assert wire.call("mcp__me__mcp__a__echo", text="hi") == "hi"
-    assert not any("me__mcp__me__" in name for name in keelson.data("restart", "me")["tools"] + wire.names())
-    for _ in range(3):
-        keelson.data("restart", "me")
-        assert keelson.connect().opening["instructions"].count("mcp__me__*") <= 1
+def test_a_cycle_of_mounts_goes_round_once(keelson, tmp_path_factory):
+    with contextlib.closing(Keelson(tmp_path_factory.mktemp("far"))) as far:
+        keelson.configure({"a": faulty("a")}).data("start")
+        far.configure({"near": mount_of(keelson)}).data("start")
+        keelson.configure({"a": faulty("a"), "far": mount_of(far)})
+        eventually(lambda: "mcp__far__mcp__near__mcp__a__echo" in keelson.data("restart", "far")["tools"])
+        wire = keelson.connect()
+        assert wire.call("mcp__far__mcp__near__mcp__a__echo", text="hi") == "hi"
+        names = keelson.data("restart", "far")["tools"] + wire.names()
+        assert not any("near__mcp__far__" in name for name in names)
+        assert keelson.connect().opening["instructions"].count("mcp__far__*") <= 1
