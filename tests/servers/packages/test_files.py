@@ -53,3 +53,17 @@ def test_files_follow_a_package_to_another_python_and_its_code_does_not(places):
     write(old / "env/lib/python3.11/a/data", "mine")
     write(new / "env/lib/python3.13/a/code.py", "new")
     assert files.carry(old, shipped, new) == ["env/lib/python3.13/a/data"]
+
+
+def test_what_was_set_aside_is_always_the_latest_versions(tmp_path):
+    old, shipped = tmp_path / "0", {}
+    write(old / "config", "mine")
+    for version in "123":
+        write((new := tmp_path / version) / "config", version)
+        fetched = files.inventory(new)
+        assert files.carry(old, shipped, new) == ["config"]
+        assert {path.name: path.read_text() for path in new.iterdir()} == {
+            "config": "mine",
+            "config.shipped": version,
+        }
+        old, shipped = new, fetched

@@ -16,6 +16,8 @@ from pathlib import Path
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _PYTHON_LIBRARY = re.compile(r"^env/lib/python[^/]+/")
+_ASIDE = re.compile(r"\.shipped(?=/|$)")
+"""What `_set_aside` adds to a name. Such a file is the old version's, and is not carried."""
 _MAX_READ_BYTES = 1024 * 1024
 
 
@@ -39,7 +41,7 @@ def carry(old: Path, shipped: Mapping[str, str], new: Path) -> list[str]:
     library = next((f"{path.relative_to(new)}/" for path in new.glob("env/lib/python*")), None)
     carried = []
     for path, mark, source in _walk(old):
-        if shipped.get(path) == mark:
+        if mark in (shipped.get(path), shipped.get(_ASIDE.sub("", path))):
             continue
         if library:
             path = _PYTHON_LIBRARY.sub(library, path)
