@@ -212,3 +212,9 @@ print([name for name in ("mcp", "opentelemetry.sdk") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program, keelson.home], env=keelson.env) == b"[]\n"
     assert issuer.bearers
+
+
+def test_a_proxy_that_cannot_be_used_is_named(keelson):
+    configure(keelson, "https://behind.invalid/mcp")
+    done = keelson.cli("login", "docs", "--no-browser", https_proxy="ftp://127.0.0.1")
+    assert "not a valid http:// or https:// URL" in done.stdout

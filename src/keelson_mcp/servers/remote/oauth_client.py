@@ -171,10 +171,15 @@ class _CallersRoute(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         env = self._env
         tls = await asyncio.to_thread(trust, *authorities(env))
-        proxy = None
-        if address := proxy_for(str(request.url), env):
-            proxy = httpx2.Proxy(address, ssl_context=tls if address.startswith("https:") else None)
-        transport = await self._opened.enter_async_context(httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy))
+        address = proxy_for(str(request.url), env)
+        try:
+            tunnel = tls if address and address.startswith("https:") else None
+            proxy = httpx2.Proxy(address, ssl_context=tunnel) if address else None
+            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy)
+        except (ValueError, ImportError, httpx2.InvalidURL):
+            message = f"The proxy for {origin_of(str(request.url))} is not a valid http:// or https:// URL."
+            raise Refusal("bad_config", message, "Correct HTTPS_PROXY or HTTP_PROXY.") from None
+        await self._opened.enter_async_context(transport)
         return await transport.handle_async_request(request)
 
     async def aclose(self) -> None:
@@ -205,7 +210,7 @@ def _refusing(id: str) -> Iterator[None]:
 
 def _refusal(id: str, error: sdk.OAuthError) -> Refusal:
     if isinstance(error.__cause__, Refusal):
-        return error.__cause__  # The vault's own.
+        return error.__cause__  # The vault's, or the route's.
     match error:
         case sdk.AuthorizationRequiredError():
             return login_required(id, f"its tokens no longer work ({error})")
