@@ -23,6 +23,7 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.host import Host
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store import audit, history
+from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.database import open_database, read
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.retention import MB, Retention
@@ -53,7 +54,7 @@ def grow(home: Home, rows: int) -> float:
             id = ledger.intent(
                 name, actor="client:a", project="/a", trace=trace, parent=None, payload=payload
             )
-            ledger.outcome(id, "ok", payload)
+            ledger.outcome(id, "ok", summarize(payload))
     return (time.thread_time() - start) / (rows // 2) * 1e6
 
 

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 WATCH_SECONDS = 1.0
 DRAIN_SECONDS = 0.02
 """How often a host that has been superseded looks for a moment with no call in flight."""
+SWITCH_SECONDS = 0.0002
+"""How long a busy thread may keep the loop waiting. A call waits so after each of its system calls."""
 
 Ready = Callable[[Json], None]
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
@@ -61,6 +63,7 @@ def run(home: str | os.PathLike[str], *, persistent: bool, ready: Ready | None =
 def _serve(home: Path, listener: socket.socket, persistent: bool, ready: Ready | None) -> None:
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(logging.INFO)
+    sys.setswitchinterval(SWITCH_SECONDS)
     with listener:
         try:
             uvloop.run(_live(home, listener, persistent, ready))

@@ -85,8 +85,8 @@ CONVERSATION = lines(
 @target(CONVERSATION)
 def framing(data):
     for noise in (None, lambda line: None):
-        whole, cut = Lines(noise).feed(data), Lines(noise)
-        pieces = [message for at in range(0, len(data), 97) for message in cut.feed(data[at : at + 97])]
+        whole, cut = list(map(parse, Lines(noise).feed(data))), Lines(noise)
+        pieces = [parse(line) for at in range(0, len(data), 97) for line in cut.feed(data[at : at + 97])]
         assert repr(pieces) == repr(whole)
     for message in whole:
         if not isinstance(message, Malformed):
@@ -121,7 +121,7 @@ def events(data):
         response = httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=chunks())
         response.request = httpx2.Request("GET", "http://127.0.0.1")
         try:
-            return [repr(message_of(event)) async for event in events_in(response)]
+            return [repr(await message_of(event)) async for event in events_in(response)]
         except UnicodeError:  # `Web.exchange` makes a refusal of it.
             return None
 

@@ -23,7 +23,8 @@ def test_messages_survive_any_split(payloads, size):
     messages = [{"id": n, "result": {"value": value}} for n, value in enumerate(payloads)]
     stream = b"".join(json.dumps(m, ensure_ascii=False).encode() + b"\r\n\n" for m in messages)
     lines = Lines()
-    assert [m for at in range(0, len(stream), size) for m in lines.feed(stream[at : at + size])] == messages
+    found = [line for at in range(0, len(stream), size) for line in lines.feed(stream[at : at + size])]
+    assert list(map(parse, found)) == messages
 
 
 @seeded
@@ -68,6 +69,6 @@ def test_an_oversize_line_costs_its_own_request_only():
     lines.feed(b'{"method":"tools/call","params":{"id":1,"text":"')
     for _ in range((MAX_MESSAGE_BYTES >> 20) + 1):
         assert lines.feed(b"x" * (1 << 20)) == []
-    refused, following = lines.feed(b'"},"jsonrpc":"2.0","id":7}\n{"id":8,"method":"ping"}\n')
+    refused, following = map(parse, lines.feed(b'"},"jsonrpc":"2.0","id":7}\n{"id":8,"method":"ping"}\n'))
     assert (refused.id, refused.is_reply, following["id"]) == (7, False, 8)
     assert "64 MiB" in refused.problem

@@ -17,7 +17,7 @@ from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store import acts, anchor, flusher
-from keelson_mcp.store.chain import LABEL_CHARACTERS, PREVIEW_BYTES, Row, label
+from keelson_mcp.store.chain import LABEL_CHARACTERS, PREVIEW_BYTES, Row, label, summarize
 from keelson_mcp.store.database import open_database
 from keelson_mcp.store.ledger import Ledger
 
@@ -45,7 +45,7 @@ def begin(ledger, name="mcp__a__echo", payload=b"{}", actor="client:a", trace="t
 
 def calls(ledger, count):
     for _ in range(count):
-        ledger.outcome(begin(ledger), "ok", b'"done"')
+        ledger.outcome(begin(ledger), "ok", summarize(b'"done"'))
 
 
 async def act(ledger, name, **arguments):
@@ -68,8 +68,8 @@ def edit(home, sql):
 
 async def test_list_joins_and_filters(ledger):
     first, second = begin(ledger, "mcp__git__log"), begin(ledger, actor="operator:cli", trace="u")
-    ledger.outcome(first, "error", b"{}")
-    ledger.outcome(first, "ok", b"{}")
+    ledger.outcome(first, "error", summarize(b"{}"))
+    ledger.outcome(first, "ok", summarize(b"{}"))
     event = ledger.event("config.reloaded", actor="host:config", project=None, trace="v", payload=b"{}")
 
     async def listed(**filters):
@@ -84,7 +84,7 @@ async def test_list_joins_and_filters(ledger):
 
 async def test_a_large_payload_is_hashed_whole_and_previewed_in_part(ledger):
     payload = b'"' + b"x" * 1_000_000 + b'"'
-    ledger.outcome(begin(ledger, payload=payload), "ok", b"{}")
+    ledger.outcome(begin(ledger, payload=payload), "ok", summarize(b"{}"))
     call = await act(ledger, "show", id=1)
     assert call == await act(ledger, "show", id=2)
     assert call["rows"][0]["payload_hash"] == hashlib.sha256(payload).hexdigest()
@@ -166,6 +166,7 @@ async def test_a_lost_file_is_found_until_the_operator_accepts_it(home, tmp_path
 WRITER = """
 import sys
 from keelson_mcp.settings.home import Home
+from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.database import open_database
 from keelson_mcp.store.ledger import Ledger
 home = Home.at(sys.argv[1])
@@ -174,7 +175,7 @@ begin = lambda: ledger.intent("a", actor="b", project=None, trace="c", parent=No
 begin()
 while True:
     print(id := begin(), flush=True)
-    ledger.outcome(id, "ok", b"{}")
+    ledger.outcome(id, "ok", summarize(b"{}"))
 """
 
 
@@ -251,7 +252,7 @@ async def test_a_full_disk_refuses_calls_and_loses_no_outcome(ledger):
         for _ in range(10):
             begin(ledger, payload=large)
     assert refused.value.code == "ledger_unavailable"
-    ledger.outcome(running, "ok", large)
+    ledger.outcome(running, "ok", summarize(large))
     assert (await act(ledger, "show", id=running))["status"] == "running"
     ledger.db.pragma("max_page_count", 10**6)
     calls(ledger, 1)
@@ -273,7 +274,7 @@ async def test_pruning_keeps_running_calls_and_excuses_no_later_row(ledger, home
 @pytest.mark.parametrize("previews_only", [True, False])
 async def test_what_is_erased_is_gone_from_the_files(ledger, home, previews_only):
     for _ in range(100):
-        ledger.outcome(begin(ledger, payload=b'"a private matter"'), "ok", b"{}")
+        ledger.outcome(begin(ledger, payload=b'"a private matter"'), "ok", summarize(b"{}"))
     await act(ledger, "prune", keep=0, previews_only=previews_only)
     # Another process reads, because closing the files here would drop SQLite's locks.
     assert subprocess.run(["grep", "-rq", "a private matter", home.root]).returncode == 1

@@ -11,6 +11,7 @@ from keelson_mcp.host import Host
 from keelson_mcp.servers import catalog
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store import audit
+from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.database import open_database
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.retention import MB, Retention
@@ -28,7 +29,7 @@ def begin(ledger, size=1500):
 
 def calls(ledger, count, size=1500):
     for _ in range(count):
-        ledger.outcome(begin(ledger, size), "ok", b"{}")
+        ledger.outcome(begin(ledger, size), "ok", summarize(b"{}"))
 
 
 def file_size(ledger):
@@ -80,7 +81,7 @@ async def test_a_running_call_holds_pruning_back_until_it_ends(ledger):
     calls(ledger, 600)
     await retention.enforce()
     assert "row 1 is still running" in retention.describe()["error"]
-    ledger.outcome(running, "ok", b"{}")
+    ledger.outcome(running, "ok", summarize(b"{}"))
     await retention.enforce()
     assert retention.error is None and prunings(ledger)
 

@@ -10,6 +10,7 @@ from keelson_mcp import Host
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.store import ledger
+from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.projects import find_project
 from tests.support.keelson import faulty
 
@@ -55,7 +56,7 @@ async def test_calls_are_counted_and_timed_to_within_two_percent(keelson, monkey
             monkeypatch.setattr(ledger, "time_ns", lambda: at - microseconds * 1000)
             id = host.ledger.intent(name, actor="client:c", project=None, trace="t", parent=None, payload=b"")
             monkeypatch.setattr(ledger, "time_ns", lambda: at)
-            host.ledger.outcome(id, status, b"")
+            host.ledger.outcome(id, status, summarize(b""))
 
         record("mcp__sea__tide", "ok", 1, at=now - 8 * 86400 * 10**9)
         for number, microseconds in enumerate(took):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from keelson_mcp.contract.payload import Json, decode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.protocol import bulk
 from keelson_mcp.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
 
 MAX_DEPTH = 128
@@ -36,6 +37,10 @@ class Malformed:
     def error(self) -> RpcError:
         """What its sender is told."""
         return RpcError(self.code, f"Refused: {self.problem}.")
+
+
+Line = bytes | bytearray | Malformed
+"""A message's JSON, or why it was not kept."""
 
 
 def _salvage(code: int, problem: str, start: bytes, end: bytes) -> Malformed:
@@ -82,14 +87,31 @@ def _fault(message: Json) -> str | None:
     return None if isinstance(message["result"], dict) else "its result is not an object"
 
 
-def parse(line: bytes | bytearray) -> Json | Malformed:
+def _decode(line: bytes | bytearray) -> object:
+    if len(line) > bulk.LONG_BYTES:
+        return bulk.decode(line, MAX_DEPTH)
+    message = decode(line)
+    # Counting spares most lines the walk.
+    if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
+        raise RecursionError
+    return message
+
+
+def is_long_line(line: Line) -> bool:
+    return not isinstance(line, Malformed) and len(line) > bulk.LONG_BYTES
+
+
+async def read(line: Line) -> Json | Malformed:
+    """`parse`, without holding up the event loop."""
+    return await bulk.aside(parse, line) if is_long_line(line) else parse(line)
+
+
+def parse(line: Line) -> Json | Malformed:
     """One whole message."""
+    if isinstance(line, Malformed):
+        return line
     try:
-        message = decode(line)
-        # Counting spares most lines the walk. A long one is mostly text, which the walk skips.
-        may_be_deep = len(line) > 64 * 1024 or line.count(b"{") + line.count(b"[") > MAX_DEPTH
-        if may_be_deep and isinstance(message, dict) and _is_too_deep(message):
-            raise RecursionError
+        message = _decode(line)
     except RecursionError:
         code, problem = INVALID_REQUEST, f"the message is nested too deep: the depth limit is {MAX_DEPTH}"
     except ValueError as error:
@@ -118,7 +140,7 @@ def _start_of_message(line: bytes | bytearray) -> int:
 
 
 class Lines:
-    """Splits a stream into messages. Of a line past the limit it keeps only the two ends."""
+    """Splits a stream into lines. Of a line past the limit it keeps only the two ends."""
 
     def __init__(self, noise: Callable[[bytes], object] | None = None) -> None:
         """`noise` takes the text that a server prints between its messages, or just before one."""
@@ -126,25 +148,25 @@ class Lines:
         self._held = bytearray()
         self._overflowed: bytes | None = None
 
-    def feed(self, data: bytes) -> list[Json | Malformed]:
+    def feed(self, data: bytes) -> list[Line]:
         *whole, rest = data.split(b"\n")
-        messages: list[Json | Malformed] = []
+        lines: list[Line] = []
         for piece in whole:
             line: bytes | bytearray = piece
             if self._held or len(piece) > MAX_MESSAGE_BYTES:
                 self._hold(piece)
                 line, self._held = self._held, bytearray()
             if self._overflowed is not None:
-                messages.append(too_large(self._overflowed, bytes(line)))
+                lines.append(too_large(self._overflowed, bytes(line)))
                 self._overflowed = None
             elif self._noise and (start := _start_of_message(line)):
                 self._noise(bytes(line[: min(start, EDGE_BYTES)]))
-                messages += [parse(line[start:])] if start < len(line) else []
+                lines += [line[start:]] if start < len(line) else []
             elif line and not line.isspace():
-                messages.append(parse(line))
+                lines.append(line)
         if rest:
             self._hold(rest)
-        return messages
+        return lines
 
     def _hold(self, piece: bytes) -> None:
         self._held += piece

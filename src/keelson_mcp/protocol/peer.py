@@ -12,6 +12,7 @@ from typing import Any
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.protocol import bulk
 from keelson_mcp.protocol.errors import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -142,9 +143,11 @@ class Peer:
     def _ours(self, id: object) -> int | None:
         """The request that a reply means. Some peers turn ids into text, and one that could not read a
         request answers with none."""
+        if type(id) is int:
+            return id
         if id is None:
             return next(iter(self._waiting)) if len(self._waiting) == 1 else None
-        return int(id) if isinstance(id, int | str) and str(id).isdecimal() and len(str(id)) < 20 else None
+        return int(id) if isinstance(id, str) and id.isdecimal() and len(id) < 20 else None
 
     def _settle(self, message: Json) -> None:
         id = self._ours(message.get("id"))
@@ -167,9 +170,12 @@ class Peer:
 
     async def _serve(self, request: Request) -> None:
         try:
-            reply = {"jsonrpc": "2.0", "id": request.id, "result": await self._on_request(request)}
+            result = await self._on_request(request)
+            reply = {"jsonrpc": "2.0", "id": request.id, "result": result}
+            if bulk.is_long(result):
+                reply = await bulk.aside(bulk.Encoded, reply)
         except Exception as error:
             reply = failure(request.id, _as_rpc_error(error))
-        if self.serving.get(request.id) is asyncio.current_task():
+        if self.serving.get(request.id) is asyncio.current_task(self._loop):
             del self.serving[request.id]
             request.send(reply)

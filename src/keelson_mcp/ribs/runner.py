@@ -17,12 +17,13 @@ from pydantic_core import to_jsonable_python
 
 from keelson_mcp.contract.caller import Caller, NoChannel, Project
 from keelson_mcp.contract.in_process import InProcess
-from keelson_mcp.contract.payload import Json, decode, encode
+from keelson_mcp.contract.payload import Json, decode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.protocol.bulk import json_of
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, RpcError
-from keelson_mcp.protocol.framing import Lines
+from keelson_mcp.protocol.framing import Lines, parse
 from keelson_mcp.protocol.peer import Peer, Request, notification
 from keelson_mcp.ribs.wire import from_refusal, to_refusal
 
@@ -50,15 +51,15 @@ class _Session(asyncio.Protocol):
         self._runner = InProcess(rib, self)
 
     def data_received(self, data: bytes) -> None:
-        for message in self._lines.feed(data):
-            self._peer.receive(message)
+        for line in self._lines.feed(data):
+            self._peer.receive(parse(line))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set()
 
     def _send(self, message: Json) -> None:
         # Not through the loop: progress must get out of a thread, or of a function that is about to block.
-        self._replies.write(encode(message) + b"\n")
+        self._replies.write(json_of(message) + b"\n")
         self._replies.flush()
 
     async def request(self, service: str, call: Call, params: Json) -> Any:

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import cast
 
-from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.guardian import Guardian, Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.protocol.framing import Lines, Malformed
+from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
 from keelson_mcp.servers.denials import Witness, denials_of
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log, Stderr
@@ -30,14 +31,15 @@ class _Reader(asyncio.Protocol):
 
     def __init__(self, consume: Callable[[bytes], None]) -> None:
         self._consume = consume
+        self.valve = Valve()
         self.ended = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.ReadTransport, transport)
+        self.valve.transport = cast(asyncio.ReadTransport, transport)
 
     def data_received(self, data: bytes) -> None:
         if len(data) > SIP_BYTES and data.count(b"\n") > FLOOD_LINES:
-            self._transport.pause_reading()
+            self.valve.shut()
             self._sip(data)
         else:
             self._consume(data)
@@ -46,8 +48,8 @@ class _Reader(asyncio.Protocol):
         if data:
             asyncio.get_running_loop().call_soon(self._sip, data[SIP_BYTES:])
             self._consume(data[:SIP_BYTES])
-        elif not self._transport.is_closing():
-            self._transport.resume_reading()
+        else:
+            self.valve.open()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set_result(None)
@@ -60,7 +62,6 @@ class ChildLink:
         self._log = log
         self._listener = listener
         self._noise: list[bytes] = []
-        self._lines = Lines(self._noise.append)
         self._stderr = Stderr(log)
         self._witness = Witness(id, process, denials_of(log))
         self._explaining: set[asyncio.Task[None]] = set()
@@ -72,30 +73,37 @@ class ChildLink:
     async def attach(self) -> None:
         loop, process = asyncio.get_running_loop(), self._process
         self._out, self._err = _Reader(self._read), _Reader(self._read_stderr)
+        self._inlet = Inlet(Lines(self._noise.append), self._out.valve, self._take)
         with (
             os.fdopen(process.stdin, "wb", 0) as stdin,
             os.fdopen(process.stdout, "rb", 0) as stdout,
             os.fdopen(process.stderr, "rb", 0) as stderr,
         ):
             self._stdin = await write_pipe(stdin)
+            self._outlet = Outlet(self._stdin)
             self._readers = await read_pipe(stdout, self._out), await read_pipe(stderr, self._err)
         self._exit = loop.create_task(process.wait())
         self._watch = loop.create_task(self._outlive())
 
     def _read(self, data: bytes) -> None:
-        for message in self._lines.feed(data):
-            if isinstance(message, Malformed) and not message.is_reply and b'"jsonrpc"' not in message.start:
-                self._noise.append(message.start)
-            elif not isinstance(message, Malformed) and (request := self._witness.failed(message)):
-                # A task even if there is nothing to explain: what came on stderr with it is read first.
-                task = asyncio.create_task(self._explain(message, *request))
-                self._explaining.add(task)
-                task.add_done_callback(self._explaining.discard)
-            else:
-                self._listener.receive(message)
+        self._inlet.feed(data)
         if self._noise:
             self._log.write(b"".join(b"[stdout] %s\n" % line.rstrip() for line in self._noise))
             self._noise.clear()
+
+    def _take(self, message: Json | Malformed) -> None:
+        if isinstance(message, Malformed):
+            if message.is_reply or b'"jsonrpc"' in message.start:
+                self._listener.receive(message)
+            else:
+                self._noise.append(message.start)
+        elif request := self._witness.failed(message):
+            # A task even if there is nothing to explain: what came on stderr with it is read first.
+            task = asyncio.create_task(self._explain(message, *request))
+            self._explaining.add(task)
+            task.add_done_callback(self._explaining.discard)
+        else:
+            self._listener.receive(message)
 
     def _read_stderr(self, data: bytes) -> None:
         self._stderr.feed(data)
@@ -123,8 +131,8 @@ class ChildLink:
             self._listener.fail(message["id"], Refusal("server_busy", problem, remedy))
         else:
             self._witness.sent(message)
-            self._stdin.write(line := encode(message) + b"\n")
-            self._unread_answers += 0 if "method" in message else len(line)
+            size = self._outlet.send(message)
+            self._unread_answers += 0 if "method" in message else size
 
     async def _outlive(self) -> None:
         await asyncio.wait([self._exit, self._out.ended, self._deaf], return_when=asyncio.FIRST_COMPLETED)
@@ -132,11 +140,13 @@ class ChildLink:
         hung_up = not self._exit.done()
         await self._process.stop()
         code = await self._exit
+        await self._inlet.caught_up()  # The pipe is not read meanwhile.
         await asyncio.wait([self._out.ended, self._err.ended], timeout=GOODBYE_SECONDS)
         if not self._stdin.is_closing() or self._stdin.get_write_buffer_size():
             self._stdin.abort()
         for reader in self._readers:
             reader.close()
+        await self._inlet.caught_up()
         self._stderr.finish()
         how = "was stopped" if self._stopping else "closed its stdout" if hung_up else _ending(code)
         if self._deaf.done():
@@ -154,6 +164,7 @@ class ChildLink:
 
     async def close(self) -> None:
         self._stopping = True
+        self._outlet.flush()
         self._stdin.close()
         await asyncio.wait([self._exit], timeout=GOODBYE_SECONDS)
         await self._process.stop()

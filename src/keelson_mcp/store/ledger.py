@@ -77,10 +77,10 @@ class Ledger:
         """Commit that a call is about to run, or raise `Refusal`."""
         return self._record("intent", _subject(name, actor, project, trace, parent), None, payload)
 
-    def outcome(self, intent: int, status: Status, payload: bytes) -> None:
+    def outcome(self, intent: int, status: Status, kept: Summary) -> None:
         """Record how a call ended. It has already run, so a row that cannot be written now is kept."""
         if subject := self._running.get(intent):
-            self._backlog.append((time_ns() // 1000, "outcome", subject, intent, status, summarize(payload)))
+            self._backlog.append((time_ns() // 1000, "outcome", subject, intent, status, kept))
             try:
                 self._drain()
             except apsw.Error as error:

@@ -14,14 +14,15 @@ from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import RESULT, Ask, Call, Policy, Spec, Tool
+from keelson_mcp.protocol import bulk
 from keelson_mcp.protocol.errors import RpcError
-from keelson_mcp.store.chain import Status
+from keelson_mcp.store.chain import Status, Summary, summarize
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.tools.clock import Alarms, Clock, Expired
 from keelson_mcp.tools.plain import plainly_fits
 from keelson_mcp.tools.policy.approvals import Approvals
-from keelson_mcp.tools.redaction import Redactor, recordable
+from keelson_mcp.tools.redaction import Mask, Redactor, recordable
 from keelson_mcp.tools.registry import Registry
 
 if TYPE_CHECKING:
@@ -83,7 +84,11 @@ class Executor:
             self._open(call, spec)
         try:
             result = await self._run(tool, call)
-            encoded = self._measure(result, spec)
+            masks = self.redactor.results, self.redactor.records
+            if bulk.is_long(result):
+                shown, kept = await bulk.aside(_examine, result, spec, bulk.encode, *masks)
+            else:
+                shown, kept = _examine(result, spec, encode, *masks)
         except Refusal as refusal:
             raise self._close_refused(call, refusal, "error") from None
         except RpcError as error:
@@ -97,12 +102,9 @@ class Executor:
             failed = Refusal("tool_failed", f"{spec.name} failed: {type(error).__name__}: {error}")
             failed = self._ledger.explain(error) or failed
             raise self._close_refused(call, failed, "error") from None
-        recorded = (
-            ({"unrecorded_bytes": len(encoded)}, None) if RESULT in spec.unrecorded else (result, encoded)
-        )
-        self._close(call, "error" if result.get("isError") else "ok", *recorded)
-        mask = self.redactor.results
-        return mask.apply(result) if mask.finds(encoded) else result
+        if call.intent is not None:
+            self._ledger.outcome(call.intent, "error" if result.get("isError") else "ok", kept)
+        return shown
 
     async def _admit(self, tool: Tool, call: Call) -> None:
         spec = tool.spec
@@ -143,13 +145,6 @@ class Executor:
                 "timeout", message, "It may have taken effect; check before you call it again."
             ) from None
 
-    def _measure(self, result: Json, spec: Spec) -> bytes:
-        encoded = encode(result)
-        if len(encoded) > spec.bounds.output_bytes:
-            message = f"{spec.name} ran, but its output of {len(encoded)} bytes is over its limit of"
-            raise Refusal("output_too_large", f"{message} {spec.bounds.output_bytes}.", "Ask it for less.")
-        return encoded
-
     def _open(self, call: Call, spec: Spec | None) -> None:
         arguments = recordable(spec, call.arguments) if spec else call.arguments
         call.intent = self._ledger.intent(
@@ -161,9 +156,9 @@ class Executor:
             payload=self.redactor.record(arguments),
         )
 
-    def _close(self, call: Call, status: Status, payload: Json, encoded: bytes | None = None) -> None:
+    def _close(self, call: Call, status: Status, payload: Json) -> None:
         if call.intent is not None:
-            self._ledger.outcome(call.intent, status, self.redactor.record(payload, encoded))
+            self._ledger.outcome(call.intent, status, summarize(self.redactor.record(payload)))
 
     def _close_refused(self, call: Call, refusal: Refusal, status: Status) -> Refusal:
         self._close(
@@ -171,3 +166,18 @@ class Executor:
         )
         mask = self.redactor.results
         return Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy))
+
+
+def _examine(
+    result: Json, spec: Spec, encode: Callable[[object], bytes], results: Mask, records: Mask
+) -> tuple[Json, Summary]:
+    """What the caller gets of a result, and what the ledger keeps of it. Any thread may run this."""
+    encoded = encode(result)
+    if len(encoded) > spec.bounds.output_bytes:
+        message = f"{spec.name} ran, but its output of {len(encoded)} bytes is over its limit of"
+        raise Refusal("output_too_large", f"{message} {spec.bounds.output_bytes}.", "Ask it for less.")
+    if RESULT in spec.unrecorded:
+        recorded = encode({"unrecorded_bytes": len(encoded)})
+    else:
+        recorded = records.json(result, encoded)
+    return results.apply(result) if results.finds(encoded) else result, summarize(recorded)

@@ -10,6 +10,7 @@ from urllib.parse import quote, quote_plus
 
 from keelson_mcp.contract.payload import Json, encode, to_text
 from keelson_mcp.contract.tool import Spec
+from keelson_mcp.protocol import bulk
 from keelson_mcp.settings.patterns import finder, raw
 from keelson_mcp.tools.token_formats import Formats, Span, unfinished_key
 
@@ -82,6 +83,10 @@ class Mask:
     def apply(self, value: T) -> T:
         """Text or JSON with the secrets hidden."""
         return cast(T, self._walk(value)) if self._spellings or self._formats else value
+
+    def json(self, value: object, encoded: bytes) -> bytes:
+        """A value's JSON with the secrets hidden, given its JSON as it is."""
+        return bulk.encode(self.apply(value)) if self.finds(encoded) else encoded
 
     def stream(self) -> "MaskedStream":
         return MaskedStream(self._latest or (lambda: self))
@@ -226,10 +231,9 @@ class Redactor:
         self._refresh()
         return self._records
 
-    def record(self, value: object, encoded: bytes | None = None) -> bytes:
-        """A value as the ledger may hold it. Pass `encoded` if it is at hand."""
-        mask, encoded = self.records, encoded or encode(value)
-        return encode(mask.apply(value)) if mask.finds(encoded) else encoded
+    def record(self, value: object) -> bytes:
+        """A value as the ledger may hold it."""
+        return self.records.json(value, encode(value))
 
     def contains_secret(self, text: str) -> str | None:
         """The category of the first thing that a record would mask, such as `github`, or else `secret`."""

@@ -19,6 +19,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.protocol.framing import Lines, Malformed
+from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
 from keelson_mcp.store.projects import find_project
 from keelson_mcp.transports import launch
 from keelson_mcp.transports.backlog import DROP_BYTES, PAUSE_BYTES, is_expendable, log_drop
@@ -90,7 +91,8 @@ class Door:
 class Connection(asyncio.Protocol):
     def __init__(self, door: Door) -> None:
         self._door = door
-        self._lines = Lines()
+        self._valve = Valve()
+        self._inlet = Inlet(Lines(), self._valve, self._take)
         self._session: Session | None = None
         self._visit: Visit | None = None
         self._operator = False
@@ -101,7 +103,8 @@ class Connection(asyncio.Protocol):
         """A command counts from its hello to its end, since it cannot reconnect as a shim does."""
         if self._session is None:
             return False
-        return self._operator or self._session.busy or self._transport.get_write_buffer_size() > 0
+        in_transit = self._inlet.parsing is not None or self._transport.get_write_buffer_size() > 0
+        return self._operator or self._session.busy or in_transit
 
     @property
     def commanded(self) -> bool:
@@ -110,26 +113,29 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=PAUSE_BYTES)
+        self._valve.transport, self._outlet = self._transport, Outlet(self._transport)
         self._door.connections.add(self)
         if not launch.is_own_user(transport.get_extra_info("socket")):
             self._turn_away(refusal_line(Refusal("foreign_user", "This host serves only its own user.")))
 
     def data_received(self, data: bytes) -> None:
-        for message in self._lines.feed(data):
-            if self._transport.is_closing():
-                return
-            if self._session is None:
-                self._greet(message)
-                continue
-            if self._operator and self._visit:
-                self._visit.note(message)
-            self._session.receive(message)
+        self._inlet.feed(data)
+
+    def _take(self, message: Json | Malformed) -> None:
+        if self._transport.is_closing():
+            return
+        if self._session is None:
+            self._greet(message)
+            return
+        if self._operator and self._visit:
+            self._visit.note(message)
+        self._session.receive(message)
 
     def pause_writing(self) -> None:
-        self._transport.pause_reading()
+        self._valve.shut()
 
     def resume_writing(self) -> None:
-        self._transport.resume_reading()
+        self._valve.open()
 
     def connection_lost(self, exc: Exception | None) -> None:
         door = self._door
@@ -143,6 +149,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Hang up once what has been written is sent."""
+        self._outlet.flush()
         self._transport.close()
 
     def abort(self) -> None:
@@ -158,7 +165,7 @@ class Connection(asyncio.Protocol):
             log_drop()
             transport.abort()
             return
-        transport.write(encode(message) + b"\n")
+        self._outlet.send(message)
 
     def _greet(self, message: Json | Malformed) -> None:
         door = self._door

@@ -44,7 +44,7 @@ class SseLink(RemoteLink):
                 async for event in events_in(response):
                     if event.event == "endpoint" and not self._mailbox.done():
                         self._mailbox.set_result(self._web.within_origin(str(response.url), event.data))
-                    elif self._mailbox.done() and (message := message_of(event)) is not None:
+                    elif self._mailbox.done() and (message := await message_of(event)) is not None:
                         self._listener.receive(message)
             raise self._endpoint.cut_off("it ended its event stream")
         except Rejected as rejected:

@@ -217,7 +217,7 @@ class StreamableLink(RemoteLink):
         try:
             async for event in events:
                 position.advance(event)
-                if (message := message_of(event)) is None:
+                if (message := await message_of(event)) is None:
                     continue
                 if reply := _as_reply(request, message):
                     self._land(request, reply, headers)
@@ -335,7 +335,7 @@ class StreamableLink(RemoteLink):
                     failures, offered = 0, True
                     async for event in events_in(response):
                         position.advance(event)
-                        if (message := message_of(event)) is not None:
+                        if (message := await message_of(event)) is not None:
                             self._listener.receive(message)
             except Rejected as rejected:
                 if offered and await self._has_expired(session, rejected, posted=False):

@@ -13,7 +13,7 @@ from keelson_mcp.contract.payload import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol.errors import INVALID_REQUEST
-from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, parse, too_large
+from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, read, too_large
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS, Endpoint, origin_of, status_text
 from keelson_mcp.servers.remote.link import OPENINGS
 from keelson_mcp.settings.connections import cause_of, trust
@@ -155,7 +155,7 @@ async def _read(response: httpx2.Response, limit: int) -> bytearray:
 
 async def message_in(response: httpx2.Response) -> Json | Malformed:
     body = await _read(response, MAX_MESSAGE_BYTES)
-    return too_large(bytes(body[:EDGE_BYTES]), b"") if len(body) > MAX_MESSAGE_BYTES else parse(body)
+    return too_large(bytes(body[:EDGE_BYTES]), b"") if len(body) > MAX_MESSAGE_BYTES else await read(body)
 
 
 def events_in(response: httpx2.Response) -> AsyncIterator[httpx2.ServerSentEvent]:
@@ -163,6 +163,6 @@ def events_in(response: httpx2.Response) -> AsyncIterator[httpx2.ServerSentEvent
     return aiter(httpx2.EventSource(response, max_event_size=MAX_MESSAGE_BYTES + EDGE_BYTES))
 
 
-def message_of(event: httpx2.ServerSentEvent) -> Json | Malformed | None:
+async def message_of(event: httpx2.ServerSentEvent) -> Json | Malformed | None:
     """None for an event that only keeps a stream alive or makes it resumable."""
-    return parse(event.data.encode()) if event.event == "message" and event.data.strip() else None
+    return await read(event.data.encode()) if event.event == "message" and event.data.strip() else None

@@ -11,7 +11,7 @@ from websockets.frames import CloseCode
 
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
-from keelson_mcp.protocol.framing import parse, too_large
+from keelson_mcp.protocol.framing import read, too_large
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS, origin_of, status_text
 from keelson_mcp.servers.remote.link import GOODBYE_SECONDS, RemoteLink
 from keelson_mcp.settings.connections import cause_of, trust
@@ -89,7 +89,7 @@ class WebSocketLink(RemoteLink):
     async def _read(self) -> None:
         try:
             while True:
-                self._listener.receive(parse(await self._socket.recv(decode=False)))
+                self._listener.receive(await read(await self._socket.recv(decode=False)))
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG and not closed.rcvd_then_sent:
                 cause = too_large(b"", b"").problem

@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 
-from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.payload import Json
+from keelson_mcp.protocol.bulk import json_of
 from keelson_mcp.transports.backlog import DROP_BYTES, PAUSE_BYTES, is_expendable, log_drop
 
 
@@ -24,7 +25,7 @@ class Outbox:
             self.waiting.clear()
             self.close()
             return
-        self.waiting.append(encoded := encode(message))
+        self.waiting.append(encoded := json_of(message))
         self._size += len(encoded)
         self._wake()
 

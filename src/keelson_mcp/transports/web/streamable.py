@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.protocol.errors import INVALID_REQUEST, RpcError, id_in_use
-from keelson_mcp.protocol.framing import Malformed, parse
+from keelson_mcp.protocol.framing import Malformed, read
 from keelson_mcp.protocol.peer import failure
 from keelson_mcp.transports.web import stateless
 from keelson_mcp.transports.web.clients import Client, Clients
@@ -58,7 +58,7 @@ class Streamable:
             )
         _check_accept(headers, b"application/json", b"text/event-stream")
         revocations = self._clients.revocations
-        message = parse(await read_body(headers, receive))
+        message = await read(await read_body(headers, receive))
         if self._clients.revocations != revocations:
             raise Refusal("unauthorized", "Access was withdrawn while the request was arriving.")
         if isinstance(message, Malformed):

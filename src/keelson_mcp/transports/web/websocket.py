@@ -6,7 +6,7 @@ import contextlib
 from starlette.types import Receive, Scope, Send
 
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
-from keelson_mcp.protocol.framing import EDGE_BYTES, parse, too_large
+from keelson_mcp.protocol.framing import EDGE_BYTES, read, too_large
 from keelson_mcp.transports.web.clients import Clients
 from keelson_mcp.transports.web.outbox import Outbox
 
@@ -31,7 +31,7 @@ class WebSockets:
                     if len(frame) > MAX_MESSAGE_BYTES:
                         client.session.receive(too_large(frame[:EDGE_BYTES], frame[-EDGE_BYTES:]))
                     else:
-                        client.session.receive(parse(frame))
+                        client.session.receive(await read(frame))
             finally:
                 writer.cancel()
 
