@@ -19,6 +19,8 @@ MAX_WARNINGS = 100
 MAX_STREAMED = 1024 * 1024
 """How many characters of its latest chunks and logs a run keeps. A node's output is kept whole besides."""
 EVENT_OVERHEAD = 100
+_OWN_WORDS = frozenset({"attempt", "round", "status"})
+"""What the engine alone puts in an event holds no secret, and every node would pay for the search."""
 
 
 class Journal:
@@ -149,7 +151,8 @@ class Journal:
     def tell(self, type: EventType, node: str | None, weight: int = 0, /, **data: object) -> None:
         with self.step() as untold:
             self._seq += 1
-            masked = self._redactor.records.apply(data)
+            mask = self._redactor.records.apply
+            masked = {key: value if key in _OWN_WORDS else mask(value) for key, value in data.items()}
             untold.append(Event(self.record.view.id, self._seq, time.time(), type, node, masked))
             self._store.add_event(self.record.key, untold[-1], weight)
 

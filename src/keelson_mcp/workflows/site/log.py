@@ -46,7 +46,8 @@ class Log:
             self._timer.cancel()
         if self._streaming:
             self._send(len(self._unsent), last=True)
-        self._tell(self._stream.feed(self._partial.decode(errors="replace")) + self._stream.finish())
+        rest = self._stream.feed(self._partial.decode(errors="replace")) if self._partial else ""
+        self._tell(rest + self._stream.finish())
         if self._begun:
             self._line(self._begun)
 
