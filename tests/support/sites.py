@@ -59,9 +59,7 @@ class Bench:
         def say(kind, text):
             self.said.append((kind, text))
 
-        return Step(
-            "run", definition, definition.nodes[-1], Values(**values), site, None, say, definition.files
-        )
+        return Step("run", definition, definition.nodes[-1], Values(**values), site, None, say)
 
     async def bash(self, source, site=None, seconds=60, **values):
         """Run it as a node that depends on each of `outputs`."""

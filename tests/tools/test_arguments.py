@@ -162,3 +162,10 @@ def test_an_ordinary_call_gets_the_quick_yes():
     assert plainly_fits(
         of({"anyOf": [{"type": "null"}, {"type": "integer", "minimum": 1}]}, required=["x"]), {"x": 1}
     )
+
+
+def test_items_are_unique_as_json_counts_them_however_many():
+    unique = Arguments({"uniqueItems": True})
+    many = [{"n": n} for n in range(20_000)]
+    assert not unique.faults([*many, 1, True, [1], [True], "1", {}, []])
+    assert "non-unique" in unique.faults([*many, {"n": 7.0}])

@@ -21,7 +21,8 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 
 BUDGET_SECONDS = 0.2
-MAX_COMPARED_ITEMS = 200
+FINAL_BUDGET_SECONDS = 5
+"""For a check on which a pass depends."""
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]
 
 _DRAFTS = {
@@ -43,6 +44,8 @@ class _Run:
 
     deadline = 0.0
     undecided = False
+    final = False
+    """Whether nobody checks after this, so that nothing may be left to a server."""
 
 
 def _matches(pattern: str, text: str) -> bool:
@@ -54,7 +57,7 @@ def _matches(pattern: str, text: str) -> bool:
 def _pattern(validator: Any, pattern: str, value: object, schema: Json) -> Iterator[ValidationError]:
     if not isinstance(value, str):
         return
-    if not value.isascii() and _DIALECTAL.search(pattern):
+    if not (_Run.final or value.isascii()) and _DIALECTAL.search(pattern):
         _Run.undecided = True  # JavaScript's `\w` is ASCII and Python's is not. The server's may be either.
     elif not _matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
@@ -69,6 +72,21 @@ def _pattern_properties(
                 yield from validator.descend(inner, patterns[pattern], path=name)
 
 
+def _unique_items(validator: Any, wanted: object, value: object, schema: Json) -> Iterator[ValidationError]:
+    """The library compares every pair."""
+    if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError(f"{value!r} has non-unique elements")
+
+
+def _hashable(value: object) -> object:
+    """Equal where JSON Schema has two values equal: 1 is 1.0, but is not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(inner)) for key, inner in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return (bool, value) if isinstance(value, bool) else value
+
+
 def _bounded(name: str, keyword: Keyword) -> Keyword:
     def check(validator: Any, rule: Any, value: Any, schema: Json) -> Iterable[ValidationError] | None:
         if time.monotonic() > _Run.deadline:
@@ -79,10 +97,7 @@ def _bounded(name: str, keyword: Keyword) -> Keyword:
                 key: inner for key, inner in value.items() if not any(_matches(p, key) for p in patterns)
             }
             schema = {"properties": schema.get("properties", {})}
-        elif name == "uniqueItems" and isinstance(value, list) and len(value) > MAX_COMPARED_ITEMS:
-            _Run.undecided = True
-            return None
-        elif name == "required" and isinstance(rule, list):
+        elif name == "required" and isinstance(rule, list) and not _Run.final:
             # Zod lists a property that has a default as required, and then does without it.
             known = schema.get("properties", {})
             rule = [key for key in rule if not (isinstance(known.get(key), dict) and "default" in known[key])]
@@ -95,7 +110,8 @@ def _bounded(name: str, keyword: Keyword) -> Keyword:
 
 @cache
 def _guarded(draft: Any) -> Any:
-    keywords = {**draft.VALIDATORS, "pattern": _pattern, "patternProperties": _pattern_properties}
+    ours = {"pattern": _pattern, "patternProperties": _pattern_properties, "uniqueItems": _unique_items}
+    keywords = draft.VALIDATORS | ours
     return validators.extend(draft, {name: _bounded(name, keyword) for name, keyword in keywords.items()})  # type: ignore[no-untyped-call]
 
 
@@ -132,11 +148,12 @@ class Arguments:
     def __init__(self, schema: object) -> None:
         self._validator = _compile(schema)
 
-    def _errors(self, value: object) -> list[ValidationError] | None:
+    def _errors(self, value: object, *, final: bool = False) -> list[ValidationError] | None:
         """None if the schema cannot be evaluated."""
         if self._validator is None:
             return None
-        _Run.deadline, _Run.undecided = time.monotonic() + BUDGET_SECONDS, False
+        seconds = FINAL_BUDGET_SECONDS if final else BUDGET_SECONDS
+        _Run.deadline, _Run.undecided, _Run.final = time.monotonic() + seconds, False, final
         try:
             errors = list(islice(self._validator.iter_errors(value), 5))  # type: ignore[arg-type]
         except Exception:
@@ -150,7 +167,7 @@ class Arguments:
 
     def faults(self, value: object) -> str:
         """What is wrong with a value that nobody else will check, or "". Here no verdict is no pass."""
-        errors = self._errors(value)
+        errors = self._errors(value, final=True)
         return "the schema cannot be evaluated" if errors is None else _describe_all(errors)
 
 

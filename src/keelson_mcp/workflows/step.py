@@ -81,8 +81,6 @@ class Step:
     """The node's own call in the ledger. What it calls is `call.nested(...)`."""
     say: Callable[[Literal["chunk", "log", "warning"], str], None]
     """Adds to the run's events."""
-    files: Mapping[str, str] = field(default_factory=dict)
-    """The commands and named scripts that the run started with, by `commands/NAME` and `scripts/NAME`."""
     provider: str | None = None
     """The run's override."""
     session: str | None = None

@@ -111,6 +111,21 @@ def test_inputs_and_returns():
         workflow.result(Values(outputs={"check": "many"}))
 
 
+@pytest.mark.parametrize(
+    ("spec", "value"),
+    [
+        ("pattern: '^(a|a)+$'", "a" * 40 + "!"),
+        (r"pattern: '^\d+$'", "é"),
+        ("type: array, items: {required: [a], properties: {a: {default: 1}}}", [{}]),
+        ("type: array, items: {uniqueItems: true}", [[1] * 201]),
+    ],
+)
+def test_an_input_that_is_not_known_to_fit_is_refused(spec, value):
+    workflow = prepare(HEAD + "- {id: a, bash: x}\ninputs: {n: {" + spec + "}}", {})
+    with pytest.raises(Refusal, match="The inputs of"):
+        workflow.bind({"n": value})
+
+
 def test_all_problems_come_at_once_with_their_lines():
     text = """\
 name: w

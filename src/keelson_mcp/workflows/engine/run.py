@@ -266,7 +266,6 @@ class Run:
             self._site,
             call,
             partial(self.journal.say, node.id),
-            self._origin.files,
             self._origin.provider,
             self._session_before(node),
             answer,

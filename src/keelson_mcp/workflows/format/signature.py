@@ -1,7 +1,8 @@
 """What a workflow takes and gives back: `inputs:` and `returns:`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +11,9 @@ from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.workflows.format.blocks import Part, Schema, Text, check_schema
 from keelson_mcp.workflows.format.conversion import as_text, convert
 from keelson_mcp.workflows.format.substitution import Values, substitute, substitute_value
+
+if TYPE_CHECKING:
+    from keelson_mcp.tools.arguments import Arguments
 
 
 class Typed(Part):
@@ -27,17 +31,15 @@ class Typed(Part):
     def json_schema(self) -> Json:
         return self.model_dump(include=set(Typed.model_fields), exclude_none=True)
 
-    def faults(self, value: Any) -> Iterator[str]:
-        from jsonschema import Draft202012Validator
-        from referencing import Registry
-        from referencing.exceptions import Unresolvable
+    def faults(self, value: Any) -> str:
+        """What is wrong with the value, if anything."""
+        return self._check.faults(value)
 
-        try:
-            # An empty registry, or a `$ref` would be fetched from the network.
-            for error in Draft202012Validator(self.json_schema(), registry=Registry()).iter_errors(value):
-                yield error.message.replace(repr(error.instance), f"{error.instance!r:.80}")
-        except Unresolvable as error:
-            yield f"its schema refers to {error.ref}, which it does not hold"
+    @cached_property
+    def _check(self) -> "Arguments":
+        from keelson_mcp.tools.arguments import Arguments
+
+        return Arguments(self.json_schema())
 
     @model_validator(mode="after")
     def _is_a_schema(self) -> Self:
@@ -60,7 +62,7 @@ class Input(Typed):
     @model_validator(mode="after")
     def _agrees_with_itself(self) -> Self:
         for value in (*(self.enum or ()), *(() if self.default is None else (self.default,))):
-            for fault in self.faults(value):
+            if fault := self.faults(value):
                 raise ValueError(f"its default or enum does not fit it: {fault}")
         return self
 
@@ -92,7 +94,8 @@ def bind(workflow: str, inputs: Mapping[str, Input], given: Mapping[str, Any]) -
     for name, spec in inputs.items():
         if given.get(name) is not None:
             bound[name] = convert(given[name], spec.json_schema())
-            faults += (f"{name}: {fault}." for fault in spec.faults(bound[name]))
+            if fault := spec.faults(bound[name]):
+                faults.append(f"{name}: {fault}.")
         elif spec.needed:
             faults.append(f"{name} is required.")
         else:
@@ -124,10 +127,9 @@ def result(returns: str | Mapping[str, str | Return], values: Values) -> str | J
     )
     for name in list(filled):
         filled[name] = convert(filled[name], entries[name].json_schema())
-        for fault in entries[name].faults(filled[name]):
+        if fault := entries[name].faults(filled[name]):
             if filled[name] is not None and as_text(filled[name]):
                 remedy = f"Make {entries[name].value} give that, or change the entry's type."
                 raise Refusal("bad_return", f"`returns.{name}` does not fit its type: {fault}.", remedy)
             del filled[name]
-            break
     return filled
