@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx2
 
@@ -13,8 +14,8 @@ from keelson_mcp.clients.plan import Planner
 from keelson_mcp.clients.survey import Survey
 from keelson_mcp.contract.payload import decode, encode
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.protocol import eras
-from keelson_mcp.protocol.framing import Lines, Malformed, parse
+from keelson_mcp.protocol import bulk, eras
+from keelson_mcp.protocol.framing import MAX_DEPTH, Lines, Malformed, parse
 from keelson_mcp.servers.remote.web import events_in, message_of
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import parse_config
@@ -93,6 +94,19 @@ def framing(data):
             assert not isinstance(parse(encode(message)), Malformed), "it cannot be passed on"
 
 
+@target('{"a": [1, -2.5e3, {"b": "\\"é😀\\ud83d\\ude00 and more text"}, [[], {}], null], "c": {"d": true}}')
+def pieces(data):
+    def judged(decode):
+        try:
+            return repr(decode(data))
+        except (ValueError, RecursionError):
+            return None
+
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        with patch.object(bulk, "PIECE_BYTES", 12 + len(data) % 20):
+            assert judged(lambda data: bulk.decode(data, MAX_DEPTH)) == judged(decode)
+
+
 @target(CONVERSATION)
 def shim(data):
     """The host is ours, so only what it would itself write comes from that side."""
@@ -103,7 +117,7 @@ def shim(data):
             if relay.linked and isinstance(message, dict) and "method" not in message:
                 relay.from_host(encode(message))
             else:
-                relay.from_client(line)
+                relay.from_client([line])
         relay.answer_from(opening)
         relay.host_found()
     relay.host_lost()

@@ -36,7 +36,7 @@ def linked():
 
 
 def exchange(relay, method, params=None, result=None):
-    relay.from_client(line(id=1, method=method, params=params or {}))
+    relay.from_client([line(id=1, method=method, params=params or {})])
     relay.from_host(line(id=1, result=result or {}))
     relay.to_host.clear()
     relay.to_client.clear()
@@ -55,7 +55,7 @@ def test_repeated_constants_agree_with_their_owners():
 def test_a_new_host_is_told_the_opening_and_the_client_hears_none_of_it():
     relay = linked()
     exchange(relay, "initialize", HELLO)
-    relay.from_client(line(method="notifications/initialized"))
+    relay.from_client([line(method="notifications/initialized")])
     exchange(relay, "logging/setLevel", {"level": "debug"})
     exchange(relay, "logging/setLevel", {"level": "error"})
     exchange(relay, "resources/subscribe", {"uri": "a:"})
@@ -79,7 +79,7 @@ def test_a_listen_survives_with_one_acknowledgement_and_hears_of_a_changed_list(
     tag = {"_meta": {eras.SUBSCRIPTION_KEY: "L"}}
     acknowledgement = line(method="notifications/subscriptions/acknowledged", params=tag)
     wanted = {"notifications": {"toolsListChanged": True}, "_meta": ENVELOPE}
-    relay.from_client(line(id="L", method="subscriptions/listen", params=wanted))
+    relay.from_client([line(id="L", method="subscriptions/listen", params=wanted)])
     relay.from_host(acknowledgement)
     assert len(take(relay.to_client)) == 1
     exchange(relay, "tools/list", {"_meta": ENVELOPE}, {"tools": []})
@@ -95,7 +95,7 @@ def test_a_lost_hosts_question_is_withdrawn():
     relay = linked()
     for id in (7, 8):
         relay.from_host(line(id=id, method="elicitation/create", params={}))
-    relay.from_client(line(id=7, result={}))
+    relay.from_client([line(id=7, result={})])
     relay.to_client.clear()
     relay.host_lost()
     assert [(m["method"], m["params"]["requestId"]) for m in take(relay.to_client)] == [
@@ -105,22 +105,22 @@ def test_a_lost_hosts_question_is_withdrawn():
 
 def test_without_a_host_only_a_live_request_wants_one():
     relay = Relay()
-    relay.from_client(line(id=1, method="ping"))
-    relay.from_client(line(method="notifications/roots/list_changed"))
-    relay.from_client(line(id=2, method="tools/call"))
+    relay.from_client([line(id=1, method="ping")])
+    relay.from_client([line(method="notifications/roots/list_changed")])
+    relay.from_client([line(id=2, method="tools/call")])
     assert relay.waiting
-    relay.from_client(line(method="notifications/cancelled", params={"requestId": 2}))
+    relay.from_client([line(method="notifications/cancelled", params={"requestId": 2})])
     assert not relay.waiting
     assert take(relay.to_client) == [{"jsonrpc": "2.0", "id": 1, "result": {}}]
 
 
 def test_saved_answers_are_exact_and_only_for_plain_requests():
     relay = Relay()
-    relay.from_client(line(id=1, method="initialize", params=HELLO | {"protocolVersion": "2025-06-18"}))
-    relay.from_client(line(method="notifications/initialized"))
-    relay.from_client(line(id=2, method="tools/list"))
-    relay.from_client(line(id=3, method="tools/list", params={"cursor": "x"}))
-    relay.from_client(line(id=4, method="tools/list", params={"_meta": ENVELOPE | {eras.VERSION_KEY: "1"}}))
+    relay.from_client([line(id=1, method="initialize", params=HELLO | {"protocolVersion": "2025-06-18"})])
+    relay.from_client([line(method="notifications/initialized")])
+    relay.from_client([line(id=2, method="tools/list")])
+    relay.from_client([line(id=3, method="tools/list", params={"cursor": "x"})])
+    relay.from_client([line(id=4, method="tools/list", params={"_meta": ENVELOPE | {eras.VERSION_KEY: "1"}})])
     relay.answer_from(OPENING)
     assert b"1e400" in relay.to_client
     first, second = take(relay.to_client)
@@ -138,13 +138,13 @@ def test_every_call_is_sent_at_most_once_and_answered_once_unless_cancelled(step
     for number, step in enumerate([*steps, "find", "lose"]):
         if step == "call":
             open_calls.append(number if number % 2 else f'"é{number}')
-            relay.from_client(line(id=open_calls[-1], method="tools/call"))
+            relay.from_client([line(id=open_calls[-1], method="tools/call")])
         elif step == "answer" and at_host:
             if (id := at_host.pop()) not in cancelled:
                 relay.from_host(line(id=id, result={}))
         elif step == "cancel" and (live := [id for id in open_calls if id not in answered]):
             cancelled.add(live[0])
-            relay.from_client(line(method="notifications/cancelled", params={"requestId": live[0]}))
+            relay.from_client([line(method="notifications/cancelled", params={"requestId": live[0]})])
         elif step == "lose" and relay.linked:
             relay.host_lost()
             at_host.clear()

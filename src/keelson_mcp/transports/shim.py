@@ -140,8 +140,7 @@ class Shim:
             return
         if not data:
             self._leave_by = time.monotonic() + LINGER_SECONDS
-        for line in self._from_client.feed(data or b"\n"):
-            self._relay.from_client(line)
+        self._relay.from_client(self._from_client.feed(data or b"\n"), self._flush)
 
     def _read_host(self) -> None:
         assert self._link
