@@ -81,9 +81,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def is_label(text: str) -> bool:
+    return len(text) <= LABEL_CHARACTERS and text.isprintable()
+
+
 def label(text: str) -> str:
     """Text from a client, made safe to store and print. A cut text ends in a hash of the whole."""
-    if len(text) <= LABEL_CHARACTERS and text.isprintable():
+    if is_label(text):
         return text
     shown = printable(text[: LABEL_CHARACTERS + 1])
     if len(shown) <= LABEL_CHARACTERS:

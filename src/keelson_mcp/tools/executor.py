@@ -16,6 +16,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import RESULT, Ask, Call, Policy, Spec, Tool
 from keelson_mcp.protocol import bulk
 from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.settings.section import RESERVED_IDS
 from keelson_mcp.store.chain import Status, Summary, summarize
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.vault import Vault
@@ -32,6 +33,7 @@ MAX_DEPTH = 16
 Tracer = Callable[[Call, Callable[[], Awaitable[Json]]], Awaitable[Json]]
 """Is given a call and the means to make it, and returns its result."""
 _STATUS_OF: dict[str, Status] = {"denied": "denied", "timeout": "timeout"}
+_OWN = tuple(f"mcp__{id}__" for id in RESERVED_IDS)
 logger = logging.getLogger(__name__)
 
 
@@ -79,12 +81,16 @@ class Executor:
             self._open(call, tool.spec if tool else None)
             raise self._close_refused(call, refusal, "refused") from None
         spec = tool.spec
+        # Whatever reads the ledger is the host's own, and must find every row there.
+        hurried = call.caller.kind == "client" and not spec.name.startswith(_OWN)
         # The operator's looking is no act. Recording it would have the ledger grow by being read.
-        if not (spec.operator_only and spec.read_only):
-            self._open(call, spec)
+        if spec.operator_only and spec.read_only:
+            self._ledger.settle()
+        else:
+            self._open(call, spec, hurried)
         try:
             result = await self._run(tool, call)
-            masks = self.redactor.results, self.redactor.records
+            masks = self.redactor.masks()
             if bulk.is_long(result):
                 shown, kept = await bulk.aside(_examine, result, spec, bulk.encode, *masks)
             else:
@@ -103,7 +109,8 @@ class Executor:
             failed = self._ledger.explain(error) or failed
             raise self._close_refused(call, failed, "error") from None
         if call.intent is not None:
-            self._ledger.outcome(call.intent, "error" if result.get("isError") else "ok", kept)
+            status: Status = "error" if result.get("isError") else "ok"
+            self._ledger.outcome(call.intent, status, kept, hurried=hurried)
         return shown
 
     async def _admit(self, tool: Tool, call: Call) -> None:
@@ -145,7 +152,7 @@ class Executor:
                 "timeout", message, "It may have taken effect; check before you call it again."
             ) from None
 
-    def _open(self, call: Call, spec: Spec | None) -> None:
+    def _open(self, call: Call, spec: Spec | None, hurried: bool = False) -> None:
         arguments = recordable(spec, call.arguments) if spec else call.arguments
         call.intent = self._ledger.intent(
             call.name if spec else self.redactor.records.apply(call.name),
@@ -154,6 +161,7 @@ class Executor:
             trace=call.trace,
             parent=call.parent,
             payload=self.redactor.record(arguments),
+            hurried=hurried,
         )
 
     def _close(self, call: Call, status: Status, payload: Json) -> None:

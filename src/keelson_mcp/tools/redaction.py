@@ -205,31 +205,33 @@ class Redactor:
         self._known: frozenset[str] | None = None
         self._own = _NO_PATTERNS
         self._suspected: frozenset[str] = frozenset()
-        self._results = self._records = Mask(())
+        self._masks = Mask(()), Mask(())
 
     def suspect(self, value: str) -> None:
         if value not in self._suspected:
             self._suspected |= {value}
             self._known = None
 
-    def _refresh(self) -> None:
+    def masks(self) -> tuple[Mask, Mask]:
+        """`results` and `records`."""
         held, own = self._held(), self._patterns()
         if held is not self._known or own is not self._own:
-            self._results = Mask(held, None, lambda: self.results)
-            self._records = Mask(held | self._suspected, Formats(own), lambda: self.records)
+            self._masks = (
+                Mask(held, None, lambda: self.results),
+                Mask(held | self._suspected, Formats(own), lambda: self.records),
+            )
             self._known, self._own = held, own
+        return self._masks
 
     @property
     def results(self) -> Mask:
         """For whatever goes back to a caller."""
-        self._refresh()
-        return self._results
+        return self.masks()[0]
 
     @property
     def records(self) -> Mask:
         """For the ledger, the logs and whatever goes to a provider."""
-        self._refresh()
-        return self._records
+        return self.masks()[1]
 
     def record(self, value: object) -> bytes:
         """A value as the ledger may hold it."""
