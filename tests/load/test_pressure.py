@@ -145,3 +145,12 @@ def test_huge_results_pass_at_once(keelson, site, count):
             for client in clients:
                 client.wait_for_bytes()
         assert [len(web.text(client.reply())) for client in clients] == [size] * count
+
+
+@pytest.mark.skipif(not FULL, reason="a figure for the docs; tests/protocol has the behaviour")
+def test_a_huge_result_of_small_objects_passes(keelson, site):
+    with crowd.Socket(keelson, site, False) as client:
+        with bystander(keelson, "60 MB of rows", 600):
+            client.open().start("mcp__a__rows", size=60_000_000)
+            client.wait_for_bytes()
+        assert len(client.reply()["result"]["structuredContent"]["rows"]) > 800_000

@@ -18,9 +18,9 @@ class Project:
 
     id: str
     """The git common directory, else the folder. A repository's worktrees have the same id."""
-    checkout: Path
+    checkout: Path = field(hash=False)
     """The top of the caller's own working tree: what `${project}` stands for."""
-    git_dirs: tuple[Path, ...] = ()
+    git_dirs: tuple[Path, ...] = field(default=(), hash=False)
     """Git's directories outside the checkout (a linked worktree, a submodule), granted along with it."""
 
     @property

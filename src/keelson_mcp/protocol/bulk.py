@@ -39,12 +39,12 @@ def is_long(value: object, room: int = LONG_BYTES) -> bool:
     """Whether a value's JSON would outgrow `room`, roughly. It looks no further than that."""
     found: list[Any] = [value]
     for item in found:
-        if isinstance(item, str):
+        if (kind := type(item)) is str:
             room -= len(item)
-        elif isinstance(item, (dict, list, tuple)):
+        elif kind is dict or kind is list or kind is tuple:
             if (room := room - _MEMBER_BYTES * len(item)) < 0:
                 return True
-            found += item.values() if isinstance(item, dict) else item
+            found += item.values() if kind is dict else item
     return room < 0
 
 

@@ -87,16 +87,6 @@ def _fault(message: Json) -> str | None:
     return None if isinstance(message["result"], dict) else "its result is not an object"
 
 
-def _decode(line: bytes | bytearray) -> object:
-    if len(line) > bulk.LONG_BYTES:
-        return bulk.decode(line, MAX_DEPTH)
-    message = decode(line)
-    # Counting spares most lines the walk.
-    if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
-        raise RecursionError
-    return message
-
-
 def is_long_line(line: Line) -> bool:
     return not isinstance(line, Malformed) and len(line) > bulk.LONG_BYTES
 
@@ -111,7 +101,13 @@ def parse(line: Line) -> Json | Malformed:
     if isinstance(line, Malformed):
         return line
     try:
-        message = _decode(line)
+        if len(line) > bulk.LONG_BYTES:
+            message = bulk.decode(line, MAX_DEPTH)
+        else:
+            message = decode(line)
+            # Counting spares most lines the walk.
+            if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
+                raise RecursionError
     except RecursionError:
         code, problem = INVALID_REQUEST, f"the message is nested too deep: the depth limit is {MAX_DEPTH}"
     except ValueError as error:

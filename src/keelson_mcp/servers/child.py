@@ -130,8 +130,8 @@ class ChildLink:
             remedy = f"Call again later, or run `keelson-mcp restart {self._id}`."
             self._listener.fail(message["id"], Refusal("server_busy", problem, remedy))
         else:
-            self._witness.sent(message)
             size = self._outlet.send(message)
+            self._witness.sent(message)
             self._unread_answers += 0 if "method" in message else size
 
     async def _outlive(self) -> None:

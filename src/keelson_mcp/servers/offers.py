@@ -23,7 +23,7 @@ class ServerTool:
         params = {"name": self.spec.definition["name"], "arguments": call.arguments}
         result = await self.forward("tools/call", params, call)
         content = result.get("content", [])
-        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        if not isinstance(content, list) or not {*map(type, content)} <= {dict}:
             raise Refusal("bad_reply", f"{self.spec.name} ran, but its `content` is not a list of objects.")
         return result
 

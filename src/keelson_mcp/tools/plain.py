@@ -39,9 +39,12 @@ def _fits(schema: Any, value: Any, steps: Iterator[int]) -> bool:
         elif keyword in _NOTES:
             continue
         elif keyword == "properties":
-            holds = all(_fits(rule[name], inner, steps) for name, inner in value.items() if name in rule)
+            for name, inner in value.items():
+                if name in rule and not _fits(rule[name], inner, steps):
+                    return False
+            continue
         elif keyword == "required":
-            holds = type(value) is dict and all(name in value for name in rule)
+            holds = type(value) is dict and value.keys() >= set(rule)
         elif keyword == "additionalProperties":
             holds = rule is True or value.keys() <= schema["properties"].keys()
         elif keyword == "items":

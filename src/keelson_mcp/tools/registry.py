@@ -99,7 +99,8 @@ class Registry:
         return self.exposes(spec)
 
     def exposes(self, spec: Spec) -> bool:
-        return (spec.read_only or not self.settings.config.expose.read_only) and not self._hides(spec)
+        expose = self.settings.config.expose
+        return (not expose.read_only or spec.read_only) and not (expose.hide and self._hides(spec))
 
     def _hides(self, spec: Spec) -> bool:
         return any(matches(pattern, spec) for pattern in self.settings.config.expose.hide)
@@ -137,7 +138,7 @@ class Registry:
         if tool is None and source and (relisting := source.explore(caller)):
             await asyncio.wait([relisting])  # It may have announced this very tool a moment ago.
             tool = source.offer(caller).tools.get(name)
-        if tool is not None and (caller.is_operator or self.lists(tool.spec, caller)):
+        if tool is not None and (self.lists(tool.spec, caller) or caller.is_operator):
             return tool
         known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
         remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."

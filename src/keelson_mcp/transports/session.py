@@ -173,11 +173,13 @@ class Session:
     async def _run(
         self, request: Request, exchange: Exchange, name: str, arguments: Json, tool: Tool | None = None
     ) -> Json:
-        extra = {key: request.params[key] for key in _RELAYED if request.params.get(key) is not None}
-        call = Call(name, arguments, self._caller, exchange, extra)
-        if not extra.get("_meta"):
-            extra.pop("_meta", None)  # PHP and Lua write an empty object as `[]`.
-        elif found := _TRACEPARENT.match(str(extra["_meta"].get("traceparent"))):
+        call = Call(name, arguments, self._caller, exchange)
+        for key in _RELAYED:
+            if (value := request.params.get(key)) is not None:
+                call.extra[key] = value
+        if not (meta := call.extra.get("_meta")):
+            call.extra.pop("_meta", None)  # PHP and Lua write an empty object as `[]`.
+        elif found := _TRACEPARENT.match(str(meta.get("traceparent"))):
             call.trace = found[1]
         executor, parking = self._gateway.executor, self._gateway.parking
         if not (exchange.stateless and exchange.capabilities):

@@ -1,0 +1,95 @@
+"""While a long result is handled, the host serves others, and the result arrives as a short one would."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from keelson_mcp import Host
+from keelson_mcp.contract.payload import encode
+from keelson_mcp.protocol import bulk
+from keelson_mcp.protocol.peer import Peer
+from tests.support import crowd, web
+from tests.support.keelson import child
+
+SIZE = 3 * bulk.LONG_BYTES
+TOKEN = "ghp_" + "a" * 36
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Makes a function of `bulk` wait. Gives the events that say it has begun, and let it go on."""
+    begun, go_on = threading.Event(), threading.Event()
+
+    def hold(name):
+        def waiting(*arguments):
+            begun.set()
+            assert go_on.wait(20), "the loop was held up"
+            return work(*arguments)
+
+        work = getattr(bulk, name)
+        monkeypatch.setattr(bulk, name, waiting)
+        return begun, go_on
+
+    yield hold
+    go_on.set()
+
+
+@pytest.mark.parametrize("stage", ["decode", "encode"])
+async def test_another_call_is_served_meanwhile(keelson, held, stage):
+    keelson.configure({"a": child("load_server.py"), "b": child("load_server.py")})
+    begun, go_on = held(stage)
+    async with Host(keelson.home) as host:
+        long = asyncio.create_task(host.call("mcp__a__echo", {"size": SIZE}, cwd=keelson.project))
+        assert await asyncio.to_thread(begun.wait, 20)
+        short = await host.call("mcp__b__echo", {"tag": "here"}, cwd=keelson.project)
+        assert (short["content"][0]["text"], long.done()) == ("here", False)
+        go_on.set()
+        assert (await long)["content"][0]["text"] == "." * SIZE
+
+
+async def test_a_long_reply_lets_a_short_one_pass_and_can_still_be_cancelled(held):
+    async def answer(request):
+        return {"text": "." * request.params["size"]}
+
+    sent, (begun, go_on) = asyncio.Queue(), held("encode")
+    peer = Peer(sent.put_nowait, answer, None)
+    for id, size in enumerate([SIZE, SIZE, 1]):
+        peer.receive({"id": id, "method": "m", "params": {"size": size}})
+    assert await asyncio.to_thread(begun.wait, 20)
+    assert (await sent.get())["id"] == 2
+    peer.cancel(0)
+    go_on.set()
+    reply = await sent.get()
+    assert bulk.json_of(reply) == encode({"jsonrpc": "2.0", "id": 1, "result": {"text": "." * SIZE}})
+    assert sent.empty()
+
+
+def test_it_arrives_whole_on_every_transport_and_is_masked_in_the_ledger(keelson):
+    keelson.configure({"a": child("load_server.py")})
+    site, tag = web.Web(keelson), f"é😀 {TOKEN} "
+    for kind in (crowd.Stdio, crowd.Http, crowd.WebSocket):
+        with kind(keelson, site, True) as client:
+            assert client.open().call("mcp__a__echo", tag=tag, size=SIZE) == tag.ljust(SIZE, ".")
+    exported = keelson.run("ledger", "export").stdout
+    assert exported.count("[REDACTED:github]") == 6
+    assert TOKEN not in exported
+
+
+def test_requests_keep_their_order_behind_a_long_one(keelson):
+    keelson.configure({"a": child("load_server.py")})
+    wire, tags = keelson.connect(), ["first", "x" * SIZE, "last"]
+    wire.call("mcp__a__echo", tag="started")
+    for id in [wire.send("tools/call", {"name": "mcp__a__echo", "arguments": {"tag": tag}}) for tag in tags]:
+        wire.reply(id)
+    assert (keelson.home / "servers" / "a" / "seen").read_text().split() == ["started", *tags]
+
+
+def test_the_last_words_of_a_server_may_be_long(keelson):
+    keelson.configure({"a": child("load_server.py")})
+    reply = keelson.connect().request(
+        "tools/call", {"name": "mcp__a__rows", "arguments": {"size": 4_000_000, "last": True}}
+    )
+    rows = reply["structuredContent"]["rows"]
+    assert len(rows) == 4_000_000 // len(json.dumps(rows[0]))
