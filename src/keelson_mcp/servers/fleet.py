@@ -49,10 +49,8 @@ class Servers:
         return known[id]
 
     def current(self, id: str, caller: Caller) -> Server:
-        """The server as the file has it now. Acting on the last good config would hide a broken edit."""
-        self._settings.reload()
-        if error := self._settings.error:
-            raise Refusal(error.code, error.message, error.remedy)
+        """The server as the file has it now."""
+        self._settings.reload_or_refuse()
         return self.get(id, caller)
 
     def of(self, caller: Caller) -> Mapping[str, Server]:

@@ -60,9 +60,7 @@ def declare(rib: Rib, targets: Targets) -> None:
 
 
 def _sandbox_of(id: str, settings: Settings) -> SandboxSettings:
-    settings.reload()
-    if error := settings.error:
-        raise Refusal(error.code, error.message, error.remedy)
+    settings.reload_or_refuse()
     if (entry := settings.config.servers.get(id)) is None:
         remedy = nearest(id, settings.config.servers) or (
             "For a project's own server, edit its .keelson/config.toml and run `keelson-mcp trust`."

@@ -170,6 +170,12 @@ class Settings:
         if (self.digest, str(self.error)) != before:
             self.changed.fire()
 
+    def reload_or_refuse(self) -> None:
+        """For the operator's acts: acting on the last good config would hide a broken edit."""
+        self.reload()
+        if error := self.error:
+            raise Refusal(error.code, error.message, error.remedy)
+
     async def refresh(self) -> None:
         """Apply any edit. This costs one `stat`, so each call does it and none runs under outdated rules."""
         while (stamp := stamp_of(self._path)) != self._stamp:

@@ -55,9 +55,7 @@ def declare(
         from keelson_mcp.clients.connect.journal import Connection
         from keelson_mcp.clients.connect.registration import Address
 
-        settings.reload()
-        if settings.error:
-            raise Refusal(settings.error.code, settings.error.message, settings.error.remedy)
+        settings.reload_or_refuse()
         entries = {
             id: server.entry for id, server in servers.of(ctx.caller).items()
         } | settings.config.servers
