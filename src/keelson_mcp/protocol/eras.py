@@ -43,6 +43,13 @@ def negotiate(requested: object) -> str:
     return requested if isinstance(requested, str) and requested in HANDSHAKE_VERSIONS else HANDSHAKE
 
 
+def server_info(result: "Json") -> "Json | None":
+    """What a server says of itself in a result of either era."""
+    meta = result.get("_meta")
+    info = result.get("serverInfo") or (meta.get(SERVER_KEY) if isinstance(meta, dict) else None)
+    return info if isinstance(info, dict) else None
+
+
 def kind_of_list(method: str) -> str:
     """Whose `list_changed` outdates a list. Templates count as resources."""
     return method.partition("/")[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import apsw
 
 from keelson_mcp.contract.payload import Json, decode, encode
-from keelson_mcp.protocol.eras import SERVER_KEY
+from keelson_mcp.protocol.eras import server_info
 from keelson_mcp.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError
 
 MAX_PAGES = 1000
@@ -44,8 +44,7 @@ async def fetch_catalog(ask: Ask, opening: Json) -> Catalog:
                 raise
             return []
 
-    meta = opening.get("_meta")
-    info = opening.get("serverInfo") or (meta.get(SERVER_KEY) if isinstance(meta, dict) else None)
+    info = server_info(opening)
     told = opening.get("instructions")
     return Catalog(
         await fetch("tools/list", "tools", "name"),
@@ -55,7 +54,7 @@ async def fetch_catalog(ask: Ask, opening: Json) -> Catalog:
         {
             "capabilities": {name: value for name, value in declared.items() if isinstance(value, dict)},
             "instructions": told if isinstance(told, str) else None,
-            "serverInfo": _INFO | info if isinstance(info, dict) else None,
+            "serverInfo": None if info is None else _INFO | info,
         },
     )
 

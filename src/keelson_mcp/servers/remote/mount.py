@@ -32,8 +32,7 @@ class Mount:
 
     def receive(self, message: Json | Malformed, related: int | None = None) -> None:
         if isinstance(message, dict) and isinstance(result := message.get("result"), dict):
-            server = _object(result.get("serverInfo") or _object(result.get("_meta")).get(eras.SERVER_KEY))
-            self._is_host |= server.get("name") == "keelson-mcp"
+            self._is_host |= (eras.server_info(result) or {}).get("name") == "keelson-mcp"
             if self._is_host:
                 self._take(result)
         self._listener.receive(message, related)
