@@ -1,11 +1,13 @@
-"""Which parts of a stateless request are repeated in HTTP headers, for routers that read no JSON."""
+"""Which parts of a stateless request are repeated in HTTP headers, and how their values are written."""
 
+import base64
 import re
 from collections.abc import Iterator
 
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 """The parameter that `Mcp-Name` repeats, by method."""
+_WRAPPED = re.compile(rb"=\?base64\?(.*)\?=")
 
 
 def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, object]]:
@@ -19,3 +21,28 @@ def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, obje
                 yield from mirrored(inner, value)
             elif inner.get("type") in ("string", "integer", "boolean"):
                 yield f"Mcp-Param-{field}", key, value
+
+
+def header_value(text: str) -> str:
+    """A text as a header can carry it: wrapped in base64, unless it would arrive unchanged."""
+    if (
+        text.isascii()
+        and text.isprintable()
+        and text == text.strip()
+        and not _WRAPPED.fullmatch(text.encode())
+    ):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="
+
+
+def header_text(header: bytes | None) -> str | None:
+    """What a header says, unwrapped from base64 if need be. None if it is absent, repeated or malformed."""
+    if header is None or b"\n" in header:
+        return None
+    try:
+        if not (wrapped := _WRAPPED.fullmatch(header)):
+            return header.decode("ascii")
+        raw = base64.b64decode(wrapped[1], validate=True)
+        return raw.decode() if base64.b64encode(raw) == wrapped[1] else None
+    except ValueError:
+        return None

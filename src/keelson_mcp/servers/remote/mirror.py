@@ -1,26 +1,16 @@
 """The headers in which a stateless request repeats parts of its body, for routers that read no JSON."""
 
-import base64
-import re
 from decimal import Decimal
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.protocol import eras
-from keelson_mcp.protocol.headers import NAMED_BY, mirrored
-
-_ENCODED = re.compile(r"=\?base64\?.*\?=")
+from keelson_mcp.protocol.headers import NAMED_BY, header_value, mirrored
 
 
 def version_of(request: Json) -> str | None:
     """The version in a request's envelope. A request of the handshake era has none."""
     version: str | None = request.get("params", {}).get("_meta", {}).get(eras.VERSION_KEY)
     return version
-
-
-def header_value(text: str) -> str:
-    if text.isascii() and text.isprintable() and text == text.strip() and not _ENCODED.fullmatch(text):
-        return text
-    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="
 
 
 class Mirror:

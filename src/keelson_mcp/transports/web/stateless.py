@@ -3,7 +3,6 @@
 A proxy may route or allow a request by those headers, so one that disagrees with its body is refused.
 """
 
-import base64
 import re
 from decimal import Decimal
 
@@ -19,7 +18,7 @@ from keelson_mcp.protocol.errors import (
     no_envelope,
     unsupported_version,
 )
-from keelson_mcp.protocol.headers import NAMED_BY, mirrored
+from keelson_mcp.protocol.headers import NAMED_BY, header_text, mirrored
 from keelson_mcp.transports.web.messages import Headers
 
 STATUSES = {METHOD_NOT_FOUND: 404, HEADER_MISMATCH: 400, MISSING_CAPABILITY: 400, UNSUPPORTED_VERSION: 400}
@@ -27,7 +26,6 @@ STATUSES = {METHOD_NOT_FOUND: 404, HEADER_MISMATCH: 400, MISSING_CAPABILITY: 400
 
 _VERSION = b"mcp-protocol-version"
 _HANDSHAKES = {None, *(version.encode() for version in eras.HANDSHAKE_VERSIONS)}
-_WRAPPED = re.compile(rb"=\?base64\?(.*)\?=")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -56,7 +54,7 @@ def check(headers: Headers, message: Json) -> None:
         if headers.get(b"mcp-method", b"").decode("latin-1") != method:
             raise _mismatch("Mcp-Method", "the method")
         name = message["params"].get(NAMED_BY[method]) if method in NAMED_BY else None
-        if name is not None and _text(headers.get(b"mcp-name")) != name:
+        if name is not None and header_text(headers.get(b"mcp-name")) != name:
             raise _mismatch("Mcp-Name", f"the parameter {NAMED_BY[method]!r}")
     if version != eras.STATELESS:
         raise unsupported_version(version)
@@ -68,7 +66,7 @@ def check_arguments(headers: Headers, schema: Json | None, arguments: object) ->
     """Each argument that a tool marks with `x-mcp-header` must equal its header, or both must be absent."""
     for name, key, value in mirrored(schema, arguments):
         header = headers.get(name.lower().encode())
-        if not (_agree(_text(header), value) if header is not None else not _is_scalar(value)):
+        if not (_agree(header_text(header), value) if header is not None else not _is_scalar(value)):
             raise _mismatch(name, f"the argument {key!r}")
 
 
@@ -84,19 +82,6 @@ def _agree(text: str | None, value: object) -> bool:
     if isinstance(value, str):
         return text == value
     return bool(_NUMBER.fullmatch(text)) and Decimal(text) == Decimal(str(value))
-
-
-def _text(header: bytes | None) -> str | None:
-    """What a header says, unwrapped from base64 if need be. None if it is absent, repeated or malformed."""
-    if header is None or b"\n" in header:
-        return None
-    try:
-        if not (wrapped := _WRAPPED.fullmatch(header)):
-            return header.decode("ascii")
-        raw = base64.b64decode(wrapped[1], validate=True)
-        return raw.decode() if base64.b64encode(raw) == wrapped[1] else None
-    except ValueError:
-        return None
 
 
 def _meta(message: Json) -> Json:
