@@ -102,8 +102,7 @@ class Server:
         return {project: held for project, held in found.items() if held}
 
     def _edition(self, caller: Caller) -> Edition:
-        project = caller.project.id if caller.project else ""
-        return project, self._around.targets.fingerprint(self.key, self.entry, caller)
+        return caller.project_id or "", self._around.targets.fingerprint(self.key, self.entry, caller)
 
     def explore(self, caller: Caller) -> asyncio.Future[None] | None:
         if (copy := self._seats.get(caller.seat)) and copy.offer:
@@ -204,8 +203,8 @@ class Server:
         except Refusal as refusal:
             self._health.error = refusal
             raise
-        project = caller.project.id if caller.project else None
-        key = ({"none": caller.seat, "project": project, "user": None}[self.entry.share], target.identity)
+        sharers = {"none": caller.seat, "project": caller.project_id, "user": None}
+        key = (sharers[self.entry.share], target.identity)
         if (copy := self._seats.get(caller.seat)) and copy.key != key:
             for subscriber in copy.instance.watches.seated_at(caller.seat):
                 subscriber.on_dropped(self.id)
