@@ -38,6 +38,10 @@ class Request:
     """Where this request's reply goes, and whatever is said about it before that."""
 
 
+def is_request(message: Json) -> bool:
+    return "method" in message and "id" in message
+
+
 def notification(method: str, params: Json | None = None) -> Json:
     return {"jsonrpc": "2.0", "method": method} | ({} if params is None else {"params": params})
 

@@ -14,6 +14,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.guardian import Guardian, Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.protocol.framing import Lines, Malformed
+from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
 from keelson_mcp.servers.denials import Witness, denials_of
 from keelson_mcp.servers.link import Listener
@@ -123,7 +124,7 @@ class ChildLink:
         if self._unread_answers > MAX_UNREAD_BYTES:
             self._stdin.abort()
             self._deaf.set_result(None)
-        elif unread > MAX_UNREAD_BYTES and "method" in message and "id" in message:
+        elif unread > MAX_UNREAD_BYTES and is_request(message):
             problem = (
                 f"The server {self._id} is not reading: {unread >> 20} MiB wait for it. This was not sent."
             )

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.guardian import Process
+from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.servers.log import Log
 
 MAX_REMEMBERED = 10
@@ -64,7 +65,7 @@ class Witness:
             return
         if message.get("method") == "notifications/cancelled":
             self._open.pop(message["params"]["requestId"], None)
-        elif "method" in message and "id" in message:
+        elif is_request(message):
             self._open[message["id"]] = time.monotonic(), message.get("params") or {}
 
     def heard(self, stderr: bytes) -> None:

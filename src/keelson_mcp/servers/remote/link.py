@@ -14,10 +14,6 @@ GOODBYE_SECONDS = 2
 OPENINGS = ("initialize", "server/discover")
 
 
-def is_request(message: Json) -> bool:
-    return "method" in message and "id" in message
-
-
 class RemoteLink(ABC):
     transport: str
 

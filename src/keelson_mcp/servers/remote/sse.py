@@ -4,10 +4,11 @@ import asyncio
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS, status_text
-from keelson_mcp.servers.remote.link import RemoteLink, is_request
+from keelson_mcp.servers.remote.link import RemoteLink
 from keelson_mcp.servers.remote.web import EVENTS, Rejected, Web, events_in, kind_of, message_of
 
 

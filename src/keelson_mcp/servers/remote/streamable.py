@@ -18,11 +18,11 @@ from keelson_mcp.protocol import eras
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION
 from keelson_mcp.protocol.framing import Malformed, too_large
 from keelson_mcp.protocol.headers import header_value
-from keelson_mcp.protocol.peer import notification
+from keelson_mcp.protocol.peer import is_request, notification
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS
-from keelson_mcp.servers.remote.link import GOODBYE_SECONDS, RemoteLink, is_request
+from keelson_mcp.servers.remote.link import GOODBYE_SECONDS, RemoteLink
 from keelson_mcp.servers.remote.mirror import Mirror, version_of
 from keelson_mcp.servers.remote.sse import SseLink
 from keelson_mcp.servers.remote.web import (
