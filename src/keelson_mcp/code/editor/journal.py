@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from keelson_mcp.code.workspace import refusing
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.settings.files import sync
 from keelson_mcp.store import beneath
 
 KEPT, KEPT_BYTES = 200, 256 << 20
@@ -266,7 +267,7 @@ def _save(record: Path, transaction: Transaction) -> None:
         file.write(marshal.dumps((id, root, [tuple(change) for change in changes], [*made], [*emptied]), 4))
         file.flush()
         os.fsync(file.fileno())
-    _sync(record.parent)
+    sync(record.parent)
 
 
 def _load(record: Path) -> Transaction:
@@ -276,13 +277,5 @@ def _load(record: Path) -> Transaction:
 
 def _moved(record: Path, to: Path) -> Path:
     os.rename(record, to)
-    _sync(to.parent)
+    sync(to.parent)
     return to
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
