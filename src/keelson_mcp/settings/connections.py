@@ -1,14 +1,28 @@
-"""What every outgoing connection shares: whose certificates a caller trusts, and why one failed."""
+"""What every outgoing connection shares: a caller's proxy and certificates, and why one failed."""
 
+import asyncio
+import logging
 import os
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from keelson_mcp.contract.refusal import Refusal
 
+if TYPE_CHECKING:
+    import httpx2
 
-def authorities(env: Mapping[str, str]) -> tuple[str | None, str | None]:
+logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that, it logs whole URLs.
+
+Authorities = tuple[str | None, str | None]
+
+
+class BadProxy(Refusal):
+    """The proxy that an environment names cannot be used."""
+
+
+def authorities(env: Mapping[str, str]) -> Authorities:
     """The file and the folder of certificates that an environment names."""
     return env.get("SSL_CERT_FILE") or None, env.get("SSL_CERT_DIR") or None
 
@@ -32,6 +46,25 @@ def trust(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
         message = f"The certificates in {ca_file or ca_folder} cannot be read: {error.strerror}."
         raise Refusal("bad_config", message, "Correct SSL_CERT_FILE where the agent starts.") from None
     return context
+
+
+async def route(
+    to: str, proxy: str | None, trusted: Authorities, *, encrypted: bool, **options: Any
+) -> "httpx2.AsyncHTTPTransport":
+    """An HTTP client's transport, which takes nothing from the host's environment. `to` is for a refusal."""
+    import httpx2
+
+    if encrypted or proxy:
+        context = await asyncio.to_thread(trust, *trusted)
+    else:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody, and so reads no files.
+    try:
+        tunnel = context if proxy and proxy.startswith("https:") else None
+        through = httpx2.Proxy(proxy, ssl_context=tunnel) if proxy else None
+        return httpx2.AsyncHTTPTransport(verify=context, proxy=through, trust_env=False, **options)
+    except (ValueError, ImportError, httpx2.InvalidURL):
+        message = f"The proxy for {to} is not a valid http:// or https:// URL."
+        raise BadProxy("bad_config", message, "Correct HTTPS_PROXY or HTTP_PROXY.") from None
 
 
 def cause_of(error: BaseException) -> str:

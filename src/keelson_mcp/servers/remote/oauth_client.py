@@ -18,7 +18,7 @@ from mcp.client import oauth as sdk
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.servers.remote.endpoint import origin_of
 from keelson_mcp.servers.remote.oauth import Client, Login, login_required, read_login, refreshes, secret_name
-from keelson_mcp.settings.connections import authorities, trust
+from keelson_mcp.settings.connections import authorities, route
 from keelson_mcp.settings.proxies import proxy_for
 from keelson_mcp.store.vault import Vault
 
@@ -169,16 +169,8 @@ class _CallersRoute(httpx2.AsyncBaseTransport):
         self._opened = AsyncExitStack()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        env = self._env
-        tls = await asyncio.to_thread(trust, *authorities(env))
-        address = proxy_for(str(request.url), env)
-        try:
-            tunnel = tls if address and address.startswith("https:") else None
-            proxy = httpx2.Proxy(address, ssl_context=tunnel) if address else None
-            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy)
-        except (ValueError, ImportError, httpx2.InvalidURL):
-            message = f"The proxy for {origin_of(str(request.url))} is not a valid http:// or https:// URL."
-            raise Refusal("bad_config", message, "Correct HTTPS_PROXY or HTTP_PROXY.") from None
+        url, env = str(request.url), self._env
+        transport = await route(origin_of(url), proxy_for(url, env), authorities(env), encrypted=True)
         await self._opened.enter_async_context(transport)
         return await transport.handle_async_request(request)
 

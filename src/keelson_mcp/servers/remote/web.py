@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
-import ssl
 from collections.abc import AsyncIterator, Mapping
 from urllib.parse import urljoin
 
@@ -16,7 +14,7 @@ from keelson_mcp.protocol.errors import INVALID_REQUEST
 from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, read, too_large
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS, Endpoint, origin_of, status_text
 from keelson_mcp.servers.remote.link import OPENINGS
-from keelson_mcp.settings.connections import cause_of, trust
+from keelson_mcp.settings.connections import BadProxy, cause_of, route
 from keelson_mcp.version import VERSION
 
 JSON = "application/json"
@@ -25,8 +23,6 @@ MAX_REDIRECTS = 5
 MAX_ERROR_BYTES = 1024 * 1024
 KEEP_ALIVE_SECONDS = 4
 """Under the 5 s of Node and uvicorn: a request that meets a closing connection cannot be sent again."""
-
-logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that, it logs whole URLs.
 
 
 class Rejected(Exception):
@@ -45,24 +41,20 @@ class Web:
 
     @classmethod
     async def create(cls, endpoint: Endpoint, auth: httpx2.Auth | None) -> "Web":
-        proxy = endpoint.proxy
-        if endpoint.encrypted or proxy or auth:
-            context = await asyncio.to_thread(trust, endpoint.ca_file, endpoint.ca_folder)
-        else:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
-            tunnel = context if proxy and proxy.startswith("https:") else None
-            client = httpx2.AsyncClient(
-                auth=auth,
-                verify=context,
-                proxy=httpx2.Proxy(proxy, ssl_context=tunnel) if proxy else None,
-                trust_env=False,
-                timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
+            transport = await route(
+                endpoint.origin,
+                endpoint.proxy,
+                (endpoint.ca_file, endpoint.ca_folder),
+                encrypted=endpoint.encrypted or auth is not None,
                 limits=httpx2.Limits(max_keepalive_connections=8, keepalive_expiry=KEEP_ALIVE_SECONDS),
             )
-        except (ValueError, ImportError, httpx2.InvalidURL):
+        except BadProxy:
             raise endpoint.unreachable("the proxy is not a valid http:// or https:// URL") from None
-        return cls(endpoint, client)
+        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
+        return cls(
+            endpoint, httpx2.AsyncClient(auth=auth, transport=transport, trust_env=False, timeout=timeout)
+        )
 
     async def another(self) -> "Web":
         """The same, with connections of its own."""
