@@ -19,7 +19,6 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.guardian.kernel import Kernel, probe
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.servers.server import Server
-from keelson_mcp.servers.targets import Values
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config
 from keelson_mcp.settings.variables import variables
@@ -32,6 +31,7 @@ from keelson_mcp.store.vault import Vault
 from keelson_mcp.store.vault_files import VALUES
 from keelson_mcp.tools.auth import probe_auth
 from keelson_mcp.tools.executor import Executor
+from keelson_mcp.tools.values import Values
 
 CHECK_SECONDS = 120
 
@@ -189,7 +189,8 @@ class Doctor:
 
     async def _missing(self, server: Server, caller: Caller) -> list[Finding]:
         """Every secret and variable that is lacking. A start would stop at the first."""
-        values = Values(server.key, caller, self._status.settings.home.server_home(server.key), {})
+        home = self._status.settings.home.server_home(server.key)
+        values = Values(server.key, "server", home, caller.env, caller.project)
         missing = []
         for variable in dict.fromkeys(v for text in server.entry.templates() for v in variables(text)):
             try:

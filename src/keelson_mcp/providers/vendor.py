@@ -20,7 +20,6 @@ from keelson_mcp.guardian import Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.providers.refusals import MAX_QUOTED
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.values import Values
 from keelson_mcp.settings.providers import ProviderEntry
 
 # The guardian adds HOME, PATH, the locale and certificates. These are a proxy with its login, and the way
@@ -47,12 +46,13 @@ async def set_up(
     id: str, entry: ProviderEntry, around: Surroundings, caller: Caller, logins: Iterable[str]
 ) -> Setup:
     """`logins` are patterns for the caller's variables that this vendor signs in with. No others pass."""
-    values = Values(id, around, caller.env, caller.project)
+    values = around.values(id, caller.env, caller.project)
     patterns = (*_SHARED, *logins)
     env = {name: value for name, value in caller.env.items() if any(fnmatchcase(name, p) for p in patterns)}
-    env |= {name: await values.text(template) for name, template in entry.env.items()}
+    env |= {name: await values.read(around.vault, template) for name, template in entry.env.items()}
     command, base_url, api_key = [
-        text and await values.text(text) for text in (entry.command, entry.base_url, entry.api_key)
+        text and await values.read(around.vault, text)
+        for text in (entry.command, entry.base_url, entry.api_key)
     ]
     if command and command.startswith("~/") and "HOME" in caller.env:
         command = caller.env["HOME"] + command[1:]
@@ -61,7 +61,7 @@ async def set_up(
         raise Refusal("bad_config", message, "Give its full path, or a name that is on PATH.")
     if api_key:
         around.vault.hold(api_key)
-    return Setup(id, caller, values.folder, command, base_url, api_key, env)
+    return Setup(id, caller, values.private_home, command, base_url, api_key, env)
 
 
 async def spawn(

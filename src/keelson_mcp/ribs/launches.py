@@ -12,9 +12,9 @@ from keelson_mcp.contract.payload import encode
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.servers.child import ChildTarget
 from keelson_mcp.servers.log import Log
-from keelson_mcp.servers.targets import Values
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.section import SandboxSettings
+from keelson_mcp.tools.values import Values
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _LENT = (
@@ -41,7 +41,7 @@ def sandbox_of(id: str, needs: Needs, caller: Caller, private_home: Path) -> San
         for paths in (needs.read, needs.write)
     )
     network = needs.network if isinstance(needs.network, bool) else list(needs.network)
-    return Values(id, caller, private_home, {}, "rib").sandbox(
+    return Values(id, "rib", private_home, caller.env, caller.project).sandbox(
         SandboxSettings(read=read, write=write, network=network)
     )
 

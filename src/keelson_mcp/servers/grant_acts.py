@@ -10,11 +10,12 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.guardian import Launch, Sandbox
-from keelson_mcp.servers.targets import Targets, Values
+from keelson_mcp.servers.targets import Targets
 from keelson_mcp.settings.hosts import parse_host
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.section import SandboxSettings
 from keelson_mcp.settings.variables import variables
+from keelson_mcp.tools.values import Values
 
 
 def declare(rib: Rib, targets: Targets) -> None:
@@ -36,7 +37,7 @@ def declare(rib: Rib, targets: Targets) -> None:
 
         async with one_at_a_time:
             old = _sandbox_of(id, settings)
-            values = Values(id, ctx.caller, settings.home.server_home(id), {})
+            values = targets.values(id, ctx.caller)
             try:
                 new = SandboxSettings(
                     read=_paths(old.read, read, revoke, values),
@@ -127,7 +128,7 @@ async def _vet(
 
     network = tuple(new.network) if isinstance(new.network, list) else new.network
     sandbox = Sandbox(resolve(new.read, old.read), resolve(new.write, old.write), network)
-    launch = Launch((values.id,), None, {}, values.private_home, sandbox, values.caller.env)
+    launch = Launch((values.id,), None, {}, values.private_home, sandbox, values.env)
     missing = {values.path(template): template.endswith("/") for template in create}
     await targets.guardian.vet(launch, to_be_made=list(missing))
     await asyncio.to_thread(_create, missing)

@@ -7,13 +7,12 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.payload import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
@@ -31,90 +30,16 @@ from keelson_mcp.servers.remote.target import RemoteTarget
 from keelson_mcp.servers.suspects import MIN_LENGTH, names_a_credential
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.proxies import is_loopback
-from keelson_mcp.settings.section import SandboxSettings
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import Variable, fill, variables
 from keelson_mcp.store.projects import is_among
 from keelson_mcp.store.trust import Trust
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.tools.redaction import Redactor
+from keelson_mcp.tools.values import Values
 
 _FOLLOWS_THE_PROJECT = re.compile(r"PWD|CWD|PROJECT|WORKSPACE")
 _MAX_HASHED_BYTES = 4 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class Values:
-    """The values of one entry's variables, for one caller."""
-
-    id: str
-    caller: Caller
-    private_home: Path
-    secrets: Mapping[str, str]
-    kind: str = "server"
-    """What a refusal calls the entry."""
-
-    def text(self, template: str) -> str:
-        return fill(template, self.of)
-
-    def path(self, template: str) -> Path:
-        """A path. `~` is the caller's home, and a relative path starts at the caller's checkout."""
-        text = self.text(template)
-        if not text:
-            raise Refusal("bad_config", f"A path of the {self.kind} {self.id}, {template!r}, is empty.")
-        if text.partition("/")[0] == "~":
-            text = (self.caller.env.get("HOME") or os.path.expanduser("~")) + text[1:]
-        return Path(text) if os.path.isabs(text) else Path(self.of(Variable("project")), text)
-
-    def sandbox(self, settings: SandboxSettings) -> Sandbox:
-        read, write = self._grants(settings.read), self._grants(settings.write)
-        network = tuple(settings.network) if isinstance(settings.network, list) else settings.network
-        return Sandbox(read, write, network, settings.unix_sockets)
-
-    def _grants(self, templates: Iterable[str]) -> tuple[Path, ...]:
-        paths, project = [self.path(template) for template in templates], self.caller.project
-        return (*paths, *(project.git_dirs if project and project.checkout in paths else ()))
-
-    def public(self, variable: Variable) -> str:
-        """As `of`, but a credential is left out."""
-        secret = variable.kind == "secret" or (variable.kind == "env" and names_a_credential(variable.name))
-        return "" if secret else self.of(variable)
-
-    def marked(self, variable: Variable) -> str:
-        """As `public`, but the caller's checkout is `PROJECT` wherever a variable leads to it."""
-        value, project = self.public(variable), self.caller.project
-        follows = variable.kind == "project" or _FOLLOWS_THE_PROJECT.search(variable.name)
-        if project and follows and os.path.isabs(value):
-            with contextlib.suppress(ValueError):
-                inside = Path(os.path.realpath(value)).relative_to(project.checkout)
-                return f"{PROJECT}/{inside}".removesuffix("/.")
-        return value
-
-    def of(self, variable: Variable) -> str:
-        match variable:
-            case Variable("home"):
-                return str(self.private_home)
-            case Variable("secret", name):
-                return self.secrets.get(name, "")
-            case Variable("project"):
-                if self.caller.project is None:
-                    message = f"The {self.kind} {self.id} works on a project, and this connection has none."
-                    raise Refusal(
-                        "no_project", message, "Add ?project=NAME to the URL; see `keelson-mcp project`."
-                    )
-                return str(self.caller.project.checkout)
-        value = self.caller.env.get(variable.name)
-        if variable.default is not None:
-            return value or variable.default
-        if value is None:
-            raise Refusal(
-                "missing_variable",
-                f"The {self.kind} {self.id} needs ${{env:{variable.name}}}, "
-                "which the caller's environment lacks.",
-                f"Set it where the agent starts, or keep it with `keelson-mcp secret set {variable.name}` "
-                f"and write ${{secret:{variable.name}}}.",
-            )
-        return value
 
 
 @dataclass(frozen=True)
@@ -127,10 +52,11 @@ class Targets:
     pins: Pins
     trust: Trust
 
+    def values(self, id: str, caller: Caller) -> Values:
+        return Values(id, "server", self.settings.home.server_home(id), caller.env, caller.project)
+
     async def resolve(self, id: str, entry: ServerEntry, caller: Caller, log: Log) -> Target:
-        named = {v.name for template in entry.templates() for v in variables(template) if v.kind == "secret"}
-        secrets = {name: await self.vault.get(name, caller.env) for name in sorted(named)}
-        values = Values(id, caller, self.settings.home.server_home(id), secrets)
+        values = await self.values(id, caller).with_secrets(self.vault, entry.templates())
         if entry.command is None:
             return self._remote(entry, values, log)
         entry = self._screened(entry, self._child(entry, values, log).launch, values)
@@ -139,13 +65,13 @@ class Targets:
 
     def _screened(self, entry: ServerEntry, launch: Launch, values: Values) -> ServerEntry:
         """The entry as it may run in the caller's project, whose own code runs only once it is trusted."""
-        project = values.caller.project
+        project, marked = values.project, partial(_marked, values)
         if not project or self.trust.standing(project).trusted or is_among(project, entry.projects or ()):
             return entry
-        words = [fill(word, values.marked) for word in (entry.command or "", *entry.args)]
+        words = [fill(word, marked) for word in (entry.command or "", *entry.args)]
         argv = [words[0] if PROJECT in words[0] else launch.argv[0], *words[1:]]
-        env = {name: fill(value, values.marked) for name, value in entry.env.items()}
-        is_fixed = fill(entry.cwd or "", values.marked).startswith(("/", "~"))
+        env = {name: fill(value, marked) for name, value in entry.env.items()}
+        is_fixed = fill(entry.cwd or "", marked).startswith(("/", "~"))
         fetched = package_command(launch, own_folder=_has_own_folder(entry)) is not None
         try:
             safe_at = screen(
@@ -167,7 +93,7 @@ class Targets:
         own_folder = _has_own_folder(entry)
         if (command := package_command(child.launch, own_folder=own_folder)) is None:
             return None
-        argv = (child.launch.argv[0], *(fill(arg, values.public) for arg in entry.args))
+        argv = (child.launch.argv[0], *(fill(arg, partial(_public, values)) for arg in entry.args))
         public = package_command(replace(child.launch, argv=argv), own_folder=own_folder)
         if public is None or public.request != command.request:
             raise Refusal(
@@ -178,7 +104,7 @@ class Targets:
         return PackageTarget(child, command, self.installs)
 
     def _remote(self, entry: ServerEntry, values: Values, log: Log) -> Target:
-        env, mark = values.caller.env, host_mark(self.settings.home.root)
+        env, mark = values.env, host_mark(self.settings.home.root)
         endpoint = locate(values.id, entry, values.of, env)
         for value in endpoint.credentials:
             if len(value) >= MIN_LENGTH:
@@ -199,10 +125,10 @@ class Targets:
         return False
 
     def _child(self, entry: ServerEntry, values: Values, log: Log) -> ChildTarget:
-        id, caller, command = values.id, values.caller, entry.command or ""
+        id, command = values.id, entry.command or ""
         env = {name: values.text(template) for name, template in entry.env.items()}
         sandbox = values.sandbox(entry.sandbox) if entry.sandbox else None
-        project = _granted_project(entry, sandbox, caller)
+        project = _granted_project(entry, sandbox, values.project)
         command = str(values.path(command)) if command.startswith("~/") else values.text(command)
         launch = Launch(
             argv=(command, *map(values.text, entry.args)),
@@ -210,12 +136,12 @@ class Targets:
             env=env,
             private_home=values.private_home,
             sandbox=sandbox,
-            caller_env=caller.env,
+            caller_env=values.env,
             allow_unconfined=self.settings.config.unconfined,
         )
         # Agents differ in PATH, which matters only where it finds another program.
         program = (
-            shutil.which(command, path=caller.env.get("PATH", os.defpath)) if "/" not in command else None
+            shutil.which(command, path=values.env.get("PATH", os.defpath)) if "/" not in command else None
         )
         identity = (program, launch.argv, launch.cwd, frozenset(env.items()), sandbox)
         roots = [{"uri": project.as_uri(), "name": project.name}] if project else []
@@ -227,7 +153,7 @@ class Targets:
 
     def fingerprint(self, id: str, entry: ServerEntry, caller: Caller) -> str:
         """Changes with the entry, its variables or its local script: whenever a catalog may be outdated."""
-        values = Values(id, caller, self.settings.home.server_home(id), {})
+        values = self.values(id, caller)
         digest = hashlib.sha256(entry.model_dump_json(exclude_defaults=True).encode())
         named = {v.name for template in entry.templates() for v in variables(template) if v.kind == "env"}
         # A variable may decide which tools there are. Of a key, not even a hash is stored.
@@ -244,6 +170,23 @@ class Targets:
         return digest.hexdigest()
 
 
+def _public(values: Values, variable: Variable) -> str:
+    """As `values.of`, but a credential is left out."""
+    secret = variable.kind == "secret" or (variable.kind == "env" and names_a_credential(variable.name))
+    return "" if secret else values.of(variable)
+
+
+def _marked(values: Values, variable: Variable) -> str:
+    """As `_public`, but the caller's checkout is `PROJECT` wherever a variable leads to it."""
+    value, project = _public(values, variable), values.project
+    follows = variable.kind == "project" or _FOLLOWS_THE_PROJECT.search(variable.name)
+    if project and follows and os.path.isabs(value):
+        with contextlib.suppress(ValueError):
+            inside = Path(os.path.realpath(value)).relative_to(project.checkout)
+            return f"{PROJECT}/{inside}".removesuffix("/.")
+    return value
+
+
 @lru_cache(maxsize=1024)
 def _contents(path: Path, size: int, modified: int) -> bytes:
     """By content, so that a repository's worktrees agree."""
@@ -256,13 +199,13 @@ def _has_own_folder(entry: ServerEntry) -> bool:
     return entry.cwd is not None and os.path.isabs(os.path.expanduser(entry.cwd))
 
 
-def _granted_project(entry: ServerEntry, sandbox: Sandbox | None, caller: Caller) -> Path | None:
+def _granted_project(entry: ServerEntry, sandbox: Sandbox | None, project: Project | None) -> Path | None:
     """The caller's checkout, if the server may work on it."""
-    if caller.project is None:
+    if project is None:
         return None
     if entry.share == "user" and not any(Variable("project") in variables(t) for t in entry.templates()):
         return None  # One copy serves every project, so it belongs to none.
-    checkout = caller.project.checkout
+    checkout = project.checkout
     granted = sandbox is None or any(
         checkout.is_relative_to(p.resolve()) for p in sandbox.read + sandbox.write
     )

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
-import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Self
@@ -15,8 +13,7 @@ from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.gateway.rejections import Rejected, retry_after, words_in
 from keelson_mcp.providers.surroundings import Surroundings
-from keelson_mcp.providers.values import Values
-from keelson_mcp.settings.connections import authorities, cause_of, trust
+from keelson_mcp.settings.connections import authorities, cause_of, route
 from keelson_mcp.settings.providers import ProviderEntry, check_base_url
 from keelson_mcp.settings.proxies import proxy_for
 from keelson_mcp.settings.variables import variables
@@ -25,8 +22,6 @@ from keelson_mcp.version import VERSION
 CONNECT_SECONDS = 10
 MAX_ERROR_BYTES = 64 * 1024
 MAX_STREAM_BYTES = 64 * 1024 * 1024
-
-logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that, it logs whole URLs.
 
 
 class Link:
@@ -42,8 +37,8 @@ class Link:
     async def open(
         cls, id: str, entry: ProviderEntry, around: Surroundings, env: Mapping[str, str]
     ) -> AsyncIterator[Self]:
-        values = Values(id, around, env)
-        key = (await values.text(entry.api_key or "")).strip()
+        values = around.values(id, env)
+        key = (await values.read(around.vault, entry.api_key or "")).strip()
         around.vault.hold(key)
         if not (key.isascii() and key.isprintable()):
             message = f"The key of the provider {id} holds a line break or is not printable ASCII."
@@ -51,29 +46,21 @@ class Link:
         template = entry.base_url or ""
         keyed = bool(key) or any(variable.kind == "secret" for variable in variables(template))
         try:
-            base = check_base_url((await values.text(template)).strip(), keyed=keyed)
+            base = check_base_url((await values.read(around.vault, template)).strip(), keyed=keyed)
         except ValueError as error:
             raise Refusal("bad_config", f"The base_url of the provider {id}, filled in: {error}.") from None
         base = urlsplit(base).geturl()
-        if (proxy := proxy_for(base, env)) or base.startswith("https:"):
-            context = await asyncio.to_thread(trust, *authorities(env))
-        else:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        transport = await route(
+            f"the provider {id}", proxy_for(base, env), authorities(env), encrypted=base.startswith("https:")
+        )
         headers = {"user-agent": f"keelson-mcp/{VERSION}", "accept-encoding": "identity"}
-        try:
-            tunnel = context if proxy and proxy.startswith("https:") else None
-            client = httpx2.AsyncClient(
-                headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
-                verify=context,
-                proxy=httpx2.Proxy(proxy, ssl_context=tunnel) if proxy else None,
-                trust_env=False,
-                follow_redirects=False,
-                timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # The turn's watch times silence.
-            )
-        except (ValueError, ImportError, httpx2.InvalidURL):
-            message = f"The proxy for the provider {id} is not a valid http:// or https:// URL."
-            raise Refusal("bad_config", message, "Correct HTTPS_PROXY or HTTP_PROXY.") from None
-        async with client:
+        async with httpx2.AsyncClient(
+            headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
+            transport=transport,
+            trust_env=False,
+            follow_redirects=False,
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # The turn's watch times silence.
+        ) as client:
             yield cls(id, base, client, around)
 
     @contextlib.asynccontextmanager

@@ -3,15 +3,13 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.servers.fleet import Servers
 from keelson_mcp.servers.remote import oauth
 from keelson_mcp.servers.remote.target import RemoteTarget
-from keelson_mcp.servers.targets import Targets, Values
-from keelson_mcp.settings.variables import variables
+from keelson_mcp.servers.targets import Targets
 
 if TYPE_CHECKING:
     from keelson_mcp.servers.remote.oauth_client import Attempt
@@ -21,13 +19,8 @@ _SECONDS = 3600
 
 
 def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
-    settings, vault = targets.settings, targets.vault
+    vault = targets.vault
     attempts: dict[str, Attempt] = {}
-
-    async def filled(id: str, template: str, caller: Caller) -> str:
-        named = [variable.name for variable in variables(template) if variable.kind == "secret"]
-        secrets = {name: await vault.get(name, caller.env) for name in named}
-        return Values(id, caller, settings.home.server_home(id), secrets).text(template)
 
     @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
     async def login_begin(ctx: RibContext, id: str, port: int) -> Json:
@@ -60,10 +53,11 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
                     f"A client secret goes only to an issuer named in the config; {id} says {issuer!r}.",
                     f"If you registered the client there, add that as `issuer` to `oauth` in [servers.{id}].",
                 )
+            values = targets.values(id, caller)
             client = oauth.Client(
                 issuer=issuer,
-                client_id=await filled(id, own.client_id, caller),
-                client_secret=own.client_secret and await filled(id, own.client_secret, caller),
+                client_id=await values.read(vault, own.client_id),
+                client_secret=own.client_secret and await values.read(vault, own.client_secret),
             )
         request = await attempt.begin(client, port)
         attempts[id] = attempt

@@ -15,12 +15,11 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.servers.suspects import MIN_LENGTH, names_a_credential
-from keelson_mcp.servers.targets import Values
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import Settings
-from keelson_mcp.settings.variables import variables
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.tools.redaction import Mask, Redactor
+from keelson_mcp.tools.values import Values
 from keelson_mcp.workflows.format.definition import ModelNode, Workflow
 from keelson_mcp.workflows.site.folders import Folders
 from keelson_mcp.workflows.site.grants import grants_for
@@ -108,10 +107,9 @@ class Sites:
     ) -> Grounds:
         config, folders, project = self.settings.config, Folders.of(self.home, id), location.project
         grants = grants_for(config.workflows, workflow, project)
-        named = {v.name for template in grants.templates() for v in variables(template) if v.kind == "secret"}
-        secrets = {name: await self.vault.get(name, caller.env) for name in sorted(named)}
         name, kind = (workflow.name, "workflow") if workflow else (id, "worktree")
-        values = Values(name, replace(caller, project=project), folders.home, secrets, kind)
+        values = Values(name, kind, folders.home, caller.env, project)
+        values = await values.with_secrets(self.vault, grants.templates())
         env = {name: values.text(template) for name, template in grants.env.items()}
         passed = Mask(v for name, v in env.items() if names_a_credential(name) and len(v) >= MIN_LENGTH)
 
