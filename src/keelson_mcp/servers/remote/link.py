@@ -12,6 +12,8 @@ from keelson_mcp.servers.remote.endpoint import Endpoint
 
 GOODBYE_SECONDS = 2
 OPENINGS = ("initialize", "server/discover")
+LINK_FAULTS = ("server_unreachable", "login_required")
+"""The refusals that end a link, not only the request that met them."""
 
 
 class RemoteLink(ABC):

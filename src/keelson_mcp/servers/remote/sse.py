@@ -8,7 +8,7 @@ from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS, status_text
-from keelson_mcp.servers.remote.link import RemoteLink
+from keelson_mcp.servers.remote.link import LINK_FAULTS, RemoteLink
 from keelson_mcp.servers.remote.web import EVENTS, Rejected, Web, events_in, kind_of, message_of
 
 
@@ -76,7 +76,7 @@ class SseLink(RemoteLink):
         except Refusal as refusal:
             if is_request(message):
                 self._listener.fail(message["id"], refusal)
-            if refusal.code in ("server_unreachable", "login_required"):
+            if refusal.code in LINK_FAULTS:
                 # Other requests were delivered, so they must not be told that nothing ran.
                 self._lose(Refusal("server_exited", refusal.message, refusal.remedy))
 

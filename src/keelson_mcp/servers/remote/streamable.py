@@ -22,7 +22,7 @@ from keelson_mcp.protocol.peer import is_request, notification
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.remote.endpoint import CONNECT_SECONDS
-from keelson_mcp.servers.remote.link import GOODBYE_SECONDS, RemoteLink
+from keelson_mcp.servers.remote.link import GOODBYE_SECONDS, LINK_FAULTS, RemoteLink
 from keelson_mcp.servers.remote.mirror import Mirror, version_of
 from keelson_mcp.servers.remote.sse import SseLink
 from keelson_mcp.servers.remote.web import (
@@ -44,7 +44,6 @@ STREAM_GRACE_SECONDS = 0.25
 """How long a stream has to open, or to end after its reply. Some servers do neither promptly."""
 _SESSION = "mcp-session-id"
 _LISTEN = "subscriptions/listen"
-_LINK_FAULTS = ("server_unreachable", "login_required")
 Session = dict[str, str]
 """The headers that place a message in a session. It is compared by identity."""
 
@@ -139,7 +138,7 @@ class StreamableLink(RemoteLink):
                     self._land(request, self._web.answer_to(request, rejected))
         except Refusal as refusal:
             self._listener.fail(request["id"], refusal)
-            if refusal.code in _LINK_FAULTS:
+            if refusal.code in LINK_FAULTS:
                 self._fault = refusal
         except Exception as error:
             self._listener.fail(request["id"], self._endpoint.cut_off(f"it caused a {type(error).__name__}"))
@@ -349,7 +348,7 @@ class StreamableLink(RemoteLink):
                 failures += 1
             except Refusal as refusal:
                 failures += 1
-                if offered and refusal.code in _LINK_FAULTS and failures > MAX_RESUMPTIONS:
+                if offered and refusal.code in LINK_FAULTS and failures > MAX_RESUMPTIONS:
                     self._fault = refusal
                     self._review()
             finally:
