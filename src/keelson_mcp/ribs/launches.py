@@ -11,6 +11,7 @@ from keelson_mcp.contract.manifest import Needs
 from keelson_mcp.contract.payload import encode
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.servers.child import ChildTarget
+from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.log import Log
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.section import SandboxSettings
@@ -71,4 +72,4 @@ class Launcher:
             # The release, not the venv in it: its build could have left a link in the venv's place.
             own_read=(release, *packages, *libraries),
         )
-        return ChildTarget(id, launch, sandbox, [], self.guardian, log)
+        return ChildTarget(id, launch, sandbox, [], self.guardian, log, Denials())

@@ -16,7 +16,7 @@ from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.protocol.framing import Lines, Malformed
 from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
-from keelson_mcp.servers.denials import Witness, denials_of
+from keelson_mcp.servers.denials import Denials, Witness
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log, Stderr
 
@@ -57,14 +57,14 @@ class _Reader(asyncio.Protocol):
 
 
 class ChildLink:
-    def __init__(self, id: str, process: Process, log: Log, listener: Listener) -> None:
+    def __init__(self, id: str, process: Process, log: Log, denials: Denials, listener: Listener) -> None:
         self._id = id
         self._process = process
         self._log = log
         self._listener = listener
         self._noise: list[bytes] = []
         self._stderr = Stderr(log)
-        self._witness = Witness(id, process, denials_of(log))
+        self._witness = Witness(id, process, denials)
         self._explaining: set[asyncio.Task[None]] = set()
         self._advice = ""
         self._stopping = False
@@ -193,13 +193,14 @@ class ChildTarget:
     roots: list[Json] | None
     guardian: Guardian
     log: Log
+    denials: Denials
 
     async def connect(self, listener: Listener) -> ChildLink:
         return await self.adopt(await self.guardian.spawn(self.launch), listener)
 
     async def adopt(self, process: Process, listener: Listener) -> ChildLink:
         self.log.note(f"process {process.pid} started")
-        link = ChildLink(self.id, process, self.log, listener)
+        link = ChildLink(self.id, process, self.log, self.denials, listener)
         try:
             await link.attach()
         except BaseException:

@@ -6,12 +6,10 @@ import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from weakref import WeakKeyDictionary
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.guardian import Process
 from keelson_mcp.protocol.peer import is_request
-from keelson_mcp.servers.log import Log
 
 MAX_REMEMBERED = 10
 _MAX_TEXT, _MAX_STRINGS = 16 * 1024, 64
@@ -40,14 +38,6 @@ class Denials:
 
     def describe(self, mask: Callable[[str], str]) -> list[Json]:
         return [{"what": mask(what), "grant": grant and mask(grant)} for what, grant in self._recent.items()]
-
-
-_BESIDE: WeakKeyDictionary[Log, Denials] = WeakKeyDictionary()
-
-
-def denials_of(log: Log) -> Denials:
-    """They last as long as a server's log does, which every one of its processes is handed."""
-    return _BESIDE.setdefault(log, Denials())
 
 
 class Witness:

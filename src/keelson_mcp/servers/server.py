@@ -15,9 +15,10 @@ from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call, Offer, Tool
 from keelson_mcp.protocol.peer import notification
 from keelson_mcp.servers.catalog import Catalog, Catalogs, fetch_catalog
-from keelson_mcp.servers.denials import denials_of
+from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.editions import Edition, Editions
 from keelson_mcp.servers.instance import Health, Instance
+from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.listings import Listings
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.offers import make_offer
@@ -59,6 +60,7 @@ class Server:
         self.log = Log(around.targets.settings.home.server_log(self.key), around.targets.redactor)
         self._around = around
         self._health = Health()
+        self._denials = Denials()
         self._copies: dict[object, _Copy] = {}
         self._seats: dict[object, _Copy] = {}
         self._unsure: set[object] = set()
@@ -195,11 +197,14 @@ class Server:
         pinned = self.entry.pin and method == "tools/call"
         return await copy.instance.forward(method, params, call, admit if pinned else None)
 
+    async def target(self, caller: Caller) -> Target:
+        return await self._around.targets.resolve(self.key, self.entry, caller, self.log, self._denials)
+
     async def _bind(self, caller: Caller) -> _Copy:
         """Seat the caller at the copy that it may use."""
         self._suspect(caller)
         try:
-            target = await self._around.targets.resolve(self.key, self.entry, caller, self.log)
+            target = await self.target(caller)
         except Refusal as refusal:
             self._health.error = refusal
             raise
@@ -325,6 +330,6 @@ class Server:
             "share": entry.share,
             "sandbox": None if entry.url else entry.sandbox.model_dump() if entry.sandbox else False,
             "error": error and self._around.targets.redactor.records.apply(str(error)),
-            "denied": denials_of(self.log).describe(self._around.targets.redactor.records.apply),
+            "denied": self._denials.describe(self._around.targets.redactor.records.apply),
             "processes": processes,
         }

@@ -17,6 +17,7 @@ from keelson_mcp.contract.payload import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.servers.child import ChildTarget
+from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.packages.commands import parse
@@ -55,12 +56,14 @@ class Targets:
     def values(self, id: str, caller: Caller) -> Values:
         return Values(id, "server", self.settings.home.server_home(id), caller.env, caller.project)
 
-    async def resolve(self, id: str, entry: ServerEntry, caller: Caller, log: Log) -> Target:
+    async def resolve(
+        self, id: str, entry: ServerEntry, caller: Caller, log: Log, denials: Denials
+    ) -> Target:
         values = await self.values(id, caller).with_secrets(self.vault, entry.templates())
         if entry.command is None:
             return self._remote(entry, values, log)
-        entry = self._screened(entry, self._child(entry, values, log).launch, values)
-        child = self._child(entry, values, log)
+        entry = self._screened(entry, self._child(entry, values, log, denials).launch, values)
+        child = self._child(entry, values, log, denials)
         return self._package(child, entry, values) or child
 
     def _screened(self, entry: ServerEntry, launch: Launch, values: Values) -> ServerEntry:
@@ -124,7 +127,7 @@ class Targets:
                 return self.settings.home.token.read_text("utf-8-sig").strip() in endpoint.credentials
         return False
 
-    def _child(self, entry: ServerEntry, values: Values, log: Log) -> ChildTarget:
+    def _child(self, entry: ServerEntry, values: Values, log: Log, denials: Denials) -> ChildTarget:
         id, command = values.id, entry.command or ""
         env = {name: values.text(template) for name, template in entry.env.items()}
         sandbox = values.sandbox(entry.sandbox) if entry.sandbox else None
@@ -145,7 +148,7 @@ class Targets:
         )
         identity = (program, launch.argv, launch.cwd, frozenset(env.items()), sandbox)
         roots = [{"uri": project.as_uri(), "name": project.name}] if project else []
-        return ChildTarget(id, launch, identity, roots if entry.roots else None, self.guardian, log)
+        return ChildTarget(id, launch, identity, roots if entry.roots else None, self.guardian, log, denials)
 
     def installed(self, id: str, entry: ServerEntry) -> Install | None:
         is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])

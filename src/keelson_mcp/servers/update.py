@@ -47,7 +47,7 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
         server, caller = servers.current(id, ctx.caller), ctx.caller
         if not server.entry.enabled:
             await server.require(caller)
-        target = await targets.resolve(server.key, server.entry, caller, server.log)
+        target = await server.target(caller)
         package = target if isinstance(target, PackageTarget) else None
         old = targets.installs.current(server.key)
         if package and old and old.request == package.command.request.digest:

@@ -27,7 +27,7 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
         """Start a login that ends at a loopback port. Returns the address for the user to open."""
         server, caller = servers.current(id, ctx.caller), ctx.caller
         id = server.key
-        entry, target = server.entry, await targets.resolve(id, server.entry, caller, server.log)
+        entry, target = server.entry, await server.target(caller)
         if not isinstance(target, RemoteTarget) or target.endpoint.url.startswith("ws"):
             message = f"The server {id} is not reached over HTTP, and MCP has logins only there."
             raise Refusal("bad_arguments", message, "Give it its key with `keelson-mcp secret set NAME`.")
