@@ -38,7 +38,6 @@ class Session:
     def __init__(self, gateway: Gateway, caller: Caller, send: Send, *, only: str | None = None) -> None:
         self._gateway = gateway
         self._caller = caller
-        self._only = only
         self._face = Face(gateway.registry, caller, only)
         self._peer = Peer(send, self._answer, self._on_notification)
         self._channel = caller.channel = Exchange(
