@@ -10,6 +10,7 @@ from keelson_mcp import Host
 from keelson_mcp.contract.payload import encode
 from keelson_mcp.protocol import bulk
 from keelson_mcp.protocol.peer import Peer
+from keelson_mcp.transports.web.streamable import Streamable
 from tests.support import crowd, web
 from tests.support.keelson import child
 
@@ -84,6 +85,19 @@ def test_requests_keep_their_order_behind_a_long_one(keelson):
     for id in [wire.send("tools/call", {"name": "mcp__a__echo", "arguments": {"tag": tag}}) for tag in tags]:
         wire.reply(id)
     assert (keelson.home / "servers" / "a" / "seen").read_text().split() == ["started", *tags]
+
+
+async def test_over_http_nothing_of_a_session_overtakes_its_long_request(held):
+    begun, go_on = held("decode")
+    parse, short = Streamable(None)._parse, encode({"method": "notifications/cancelled"})
+    long = asyncio.create_task(parse(encode({"id": 1, "method": "." * SIZE}), b"one"))
+    assert await asyncio.to_thread(begun.wait, 20)
+    behind = asyncio.create_task(parse(short, b"one"))
+    await asyncio.create_task(parse(short, b"another"))
+    assert not behind.done()
+    go_on.set()
+    await behind
+    assert long.done()
 
 
 def test_the_last_words_of_a_server_may_be_long(keelson):

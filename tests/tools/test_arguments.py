@@ -1,4 +1,6 @@
+import itertools
 import socket
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -162,6 +164,14 @@ def test_an_ordinary_call_gets_the_quick_yes():
     assert plainly_fits(
         of({"anyOf": [{"type": "null"}, {"type": "integer", "minimum": 1}]}, required=["x"]), {"x": 1}
     )
+
+
+def test_a_check_of_uniqueness_that_runs_out_of_time_is_left_to_the_server(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=0.01).__next__)
+    check = Arguments({"properties": {"a": {"uniqueItems": True}}}).check
+    check("t", {"a": [*range(100), 0]})
+    with pytest.raises(Refusal, match="non-unique"):
+        check("t", {"a": [0, 0]})
 
 
 def test_items_are_unique_as_json_counts_them_however_many():

@@ -78,8 +78,10 @@ def _pieces(value: Any, whole: Callable[[object], bytes]) -> Iterator[bytes]:
         yield b'"'
     else:
         keyed = isinstance(value, dict)
+        yield b"{" if keyed else b"["
         for number, members in enumerate(_batches(value.items() if keyed else value)):
-            yield b"," if number else b"{" if keyed else b"["
+            if number:
+                yield b","
             if len(members) > 1:
                 yield whole(dict(members) if keyed else members)[1:-1]
             elif keyed:
@@ -93,7 +95,8 @@ def _pieces(value: Any, whole: Callable[[object], bytes]) -> Iterator[bytes]:
 def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
     """The members in order, as many at a time as fit in a piece. One that fits in none comes alone."""
     rest = iter(members)
-    while waiting := [batch] if (batch := list(islice(rest, _MEMBERS_AT_ONCE))) else []:
+    while batch := list(islice(rest, _MEMBERS_AT_ONCE)):
+        waiting = [batch]
         while waiting:
             batch = waiting.pop()
             if (half := len(batch) // 2) and is_long(batch, PIECE_BYTES):

@@ -55,6 +55,10 @@ class Inlet:
         try:
             while self._waiting:
                 self._deliver(await read(self._waiting.popleft()))
+        except Exception:
+            self._waiting.clear()
+            self._valve.transport.close()  # As the loop does when `feed` raises.
+            raise
         finally:
             self.parsing = None
             self._valve.open()

@@ -48,6 +48,11 @@ class _Run:
     """Whether nobody checks after this, so that nothing may be left to a server."""
 
 
+def _mind_deadline() -> None:
+    if time.monotonic() > _Run.deadline:
+        raise TimeoutError
+
+
 def _matches(pattern: str, text: str) -> bool:
     import regex  # Unlike `re`, it can be stopped, and it knows `\p{…}` as JSON Schema's patterns do.
 
@@ -74,8 +79,13 @@ def _pattern_properties(
 
 def _unique_items(validator: Any, wanted: object, value: object, schema: Json) -> Iterator[ValidationError]:
     """The library compares every pair."""
-    if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
-        yield ValidationError(f"{value!r} has non-unique elements")
+    seen = set()
+    for count, item in enumerate(value if wanted and isinstance(value, list) else ()):
+        _mind_deadline()
+        seen.add(_hashable(item))
+        if len(seen) == count:
+            yield ValidationError(f"{value!r} has non-unique elements")
+            return
 
 
 def _hashable(value: object) -> object:
@@ -89,8 +99,7 @@ def _hashable(value: object) -> object:
 
 def _bounded(name: str, keyword: Keyword) -> Keyword:
     def check(validator: Any, rule: Any, value: Any, schema: Json) -> Iterable[ValidationError] | None:
-        if time.monotonic() > _Run.deadline:
-            raise TimeoutError
+        _mind_deadline()
         if name == "additionalProperties" and isinstance(value, dict) and "patternProperties" in schema:
             patterns = schema["patternProperties"]
             value = {

@@ -6,13 +6,14 @@ A stateless client has none, and cancels by hanging up.
 """
 
 import asyncio
+from weakref import WeakValueDictionary
 
 from starlette.types import Receive, Scope, Send
 
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.protocol.errors import INVALID_REQUEST, RpcError, id_in_use
-from keelson_mcp.protocol.framing import Malformed, read
+from keelson_mcp.protocol.framing import Line, Malformed, is_long_line, read
 from keelson_mcp.protocol.peer import failure
 from keelson_mcp.transports.web import stateless
 from keelson_mcp.transports.web.clients import Client, Clients
@@ -31,6 +32,7 @@ _EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cach
 class Streamable:
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
+        self._parsing: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, method = scope["state"]["headers"], scope["method"]
@@ -58,7 +60,7 @@ class Streamable:
             )
         _check_accept(headers, b"application/json", b"text/event-stream")
         revocations = self._clients.revocations
-        message = await read(await read_body(headers, receive))
+        message = await self._parse(await read_body(headers, receive), headers.get(_SESSION))
         if self._clients.revocations != revocations:
             raise Refusal("unauthorized", "Access was withdrawn while the request was arriving.")
         if isinstance(message, Malformed):
@@ -74,6 +76,13 @@ class Streamable:
         except RpcError as error:
             status = stateless.STATUSES.get(error.code, 400)
             await respond(send, status, encode(failure(message.get("id"), error)))
+
+    async def _parse(self, body: Line, session: bytes | None) -> Json | Malformed:
+        """A session's messages keep their order, or a cancellation could overtake its long request."""
+        if session is None or not (is_long_line(body) or session in self._parsing):
+            return await read(body)
+        async with self._parsing.setdefault(session, asyncio.Lock()):
+            return await read(body)
 
     async def _post_stateless(
         self, scope: Scope, headers: Headers, message: Json, receive: Receive, send: Send
