@@ -71,3 +71,14 @@ def test_a_refused_file_is_untouched(tmp_path, make, code):
         open_database(home)
     assert refused.value.code == code
     assert contents() == before
+
+
+def test_a_transaction_that_outgrows_the_disk_is_not_taken_for_damage(tmp_path):
+    with closing(open_database(Home(tmp_path))) as db:
+        db.execute("CREATE TABLE t (a)")
+        db.pragma("max_page_count", db.pragma("page_count"))
+        with pytest.raises(apsw.FullError), database.transaction(db), database.transaction(db):
+            db.execute("INSERT INTO t VALUES (zeroblob(100000))")
+        with pytest.raises(apsw.SQLError, match="no such table"), database.transaction(db):
+            db.execute("INSERT INTO t VALUES (1); INSERT INTO missing VALUES (1)")
+        assert db.execute("SELECT count(*) FROM t").get == 0

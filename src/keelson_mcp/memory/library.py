@@ -23,7 +23,7 @@ from keelson_mcp.retrieval.index import Index
 from keelson_mcp.retrieval.ranking import Hits
 from keelson_mcp.store import audit
 from keelson_mcp.store.chain import label
-from keelson_mcp.store.database import read
+from keelson_mcp.store.database import read, transaction
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.tools.redaction import Redactor
 
@@ -60,7 +60,7 @@ class Library:
             "", place, type, text, section, "evidence", *who, now, now, 0, tuple(sources), confidence
         )
         draft = self.checked(replace(draft, expires=stale_days and now + stale_days * DAY))
-        with self.store.db:
+        with transaction(self.store.db):
             twin = self._twin(draft, seen_from(project))
             entry = self._merge(twin, draft) if twin else self._add(draft, call.caller)
             self.store.touch([entry], "wrote", call)
@@ -119,7 +119,7 @@ class Library:
         self._require_room([d for d in drafts if d.standing == "instruction" and not self._twin(d, ())])
         added: list[Entry] = []
         for start in range(0, len(drafts), _BATCH):
-            with self.store.db:
+            with transaction(self.store.db):
                 batch = drafts[start : start + _BATCH]
                 added += (self._add(draft, caller) for draft in batch if not self._twin(draft, ()))
             self.changes += 1
@@ -184,7 +184,7 @@ class Library:
         entry = self.store.find(id)
         if standing == "instruction" and entry.standing != standing:
             self._require_room([entry])
-        with self.store.db:
+        with transaction(self.store.db):
             self.store.update(entry, standing=standing)
             if standing not in RECALLED:
                 self._index.delete(entry.id)

@@ -13,6 +13,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.memory.entries import Entry, gist, iso, visible
 from keelson_mcp.store.chain import label
+from keelson_mcp.store.database import transaction
 
 _NAMES = [field.name for field in fields(Entry)]
 _SELECT = f"SELECT {', '.join(_NAMES)} FROM memories"
@@ -90,7 +91,7 @@ class Store:
 
     def touch(self, entries: Sequence[Entry], how: Literal["wrote", "recalled"], call: Call) -> None:
         who = (how, call.intent, label(call.caller.actor), label(call.trace), int(time.time()))
-        with self.db:
+        with transaction(self.db):
             for entry in entries:
                 self.db.execute("INSERT INTO memory_touches VALUES (?, ?, ?, ?, ?, ?)", (entry.key, *who))
                 self.db.execute(

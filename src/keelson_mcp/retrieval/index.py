@@ -23,7 +23,7 @@ from keelson_mcp.retrieval.choice import Evidence
 from keelson_mcp.retrieval.embedder import BATCH, NO_ENV, Embedder, Env, Model, lexical_note
 from keelson_mcp.retrieval.ranking import Hits
 from keelson_mcp.retrieval.vectors import with_vectors
-from keelson_mcp.store.database import read
+from keelson_mcp.store.database import read, transaction
 
 CANDIDATES = 400
 """About how many of a partition's nearest, by the signs of their vectors, are scored exactly."""
@@ -62,7 +62,7 @@ class Index:
     def put(self, id: str, text: str, partition: str, *, env: Env = NO_ENV) -> None:
         """Add or replace an entry, inside the caller's transaction if there is one. It waits for no model."""
         text = well_formed(text)
-        with self._db as db:
+        with transaction(self._db) as db:
             self.delete(id)
             db.execute("INSERT INTO search_entries (id, part) VALUES (?, ?)", (id, partition))
             row = (db.last_insert_rowid(), " ".join(_within(partition, words.terms(text))), text)
@@ -71,7 +71,7 @@ class Index:
 
     def delete(self, id: str) -> None:
         """Erase an entry's text, terms and vectors, inside the caller's transaction if there is one."""
-        with self._db as db:
+        with transaction(self._db) as db:
             gone = db.execute("DELETE FROM search_entries WHERE id = ? RETURNING key, generation", (id,))
             for key, generation in gone.fetchall():
                 db.execute("DELETE FROM search_words WHERE rowid = ?", (key,))
@@ -150,7 +150,7 @@ class Index:
                 self._store(generation, zip((key for key, _ in rows), vectors, strict=True))
 
     def _store(self, generation: int, vectors: Iterable[tuple[int, bytes]]) -> None:
-        with with_vectors(self._db) as db:
+        with transaction(with_vectors(self._db)) as db:
             for key, vector in vectors:
                 # No key is used twice, so an entry that was replaced or deleted meanwhile is not found.
                 stamp = "UPDATE search_entries SET generation = ? WHERE key = ? RETURNING part"
@@ -167,7 +167,7 @@ class Index:
         generation, fingerprint = _current(self._db)
         if fingerprint == model.fingerprint:
             return generation
-        with with_vectors(self._db) as db:
+        with transaction(with_vectors(self._db)) as db:
             db.execute("INSERT INTO search_models VALUES (?, ?)", (generation + 1, model.fingerprint))
             db.execute(
                 "DROP TABLE IF EXISTS search_signs; CREATE VIRTUAL TABLE search_signs USING vec0"

@@ -18,7 +18,7 @@ from keelson_mcp.retrieval import ranking, words
 from keelson_mcp.retrieval.embedder import BATCH, NO_ENV, Embedder, Env, Model, Progress, lexical_note
 from keelson_mcp.retrieval.ranking import Hit, Hits
 from keelson_mcp.retrieval.vectors import with_vectors
-from keelson_mcp.store.database import read
+from keelson_mcp.store.database import read, transaction
 
 WAIT_SECONDS = 45.0
 """The longest that a search waits for vectors. Some clients give a call only a minute."""
@@ -76,7 +76,7 @@ class Catalog:
             "CREATE VIRTUAL TABLE words USING fts5(name, description, parameters,"
             " tokenize = 'porter ascii', content = '')"
         )
-        with self._db:
+        with transaction(self._db):
             self._db.executemany(
                 "INSERT INTO words (rowid, name, description, parameters) VALUES (?, ?, ?, ?)",
                 ((at, *(" ".join(words.terms(part)) for part in each)) for at, each in enumerate(documents)),
@@ -179,7 +179,7 @@ class ToolSearch:
                 self._keep({_key(model, prose[at]): listing.vectors[at] for at in places}, len(prose))
 
     def _keep(self, vectors: Mapping[bytes, bytes], listed: int) -> None:
-        with self._db as db:
+        with transaction(self._db) as db:
             db.executemany("INSERT OR IGNORE INTO tool_vectors VALUES (?, ?)", vectors.items())
             db.execute(
                 "DELETE FROM tool_vectors WHERE rowid <= (SELECT max(rowid) FROM tool_vectors) - ?",

@@ -13,7 +13,7 @@ import apsw
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.store.chain import COLUMNS, ORIGIN, Link, Row
-from keelson_mcp.store.database import NO_ROOM, connect, read, refusal_for
+from keelson_mcp.store.database import NO_ROOM, connect, read, refusal_for, transaction
 from keelson_mcp.store.ledger import Ledger
 
 SHOWN_FAULTS = 10
@@ -154,7 +154,7 @@ async def _in_batches(ledger: Ledger, change: str, through: int) -> int:
 
 
 def _change(db: apsw.Connection, change: str, first: int, last: int) -> int:
-    with db:
+    with transaction(db):
         db.execute(change, (first, last))
         changed = db.changes()
         db.execute(f"PRAGMA incremental_vacuum({2 * BATCH_ROWS})").fetchall()

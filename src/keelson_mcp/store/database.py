@@ -4,8 +4,8 @@ import asyncio
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,6 +81,20 @@ def connect(path: Path) -> apsw.Connection:
     db = apsw.Connection(path.absolute().as_uri(), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
     db.set_busy_timeout(BUSY_MILLISECONDS)
     return db
+
+
+@contextmanager
+def transaction(db: apsw.Connection) -> Iterator[apsw.Connection]:
+    """As `with db`. But on a full disk SQLite may roll back by itself, and then apsw's own rollback fails
+    with an error that would pass for damage. This raises the first."""
+    try:
+        with db:
+            yield db
+    except apsw.SQLError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, apsw.SQLError):
+            cause = cause.__context__
+        raise cause if isinstance(cause, NO_ROOM) else error from None
 
 
 def log_of(path: Path) -> Path:
@@ -166,7 +180,7 @@ def _version(db: apsw.Connection, path: Path) -> int:
 def _migrate(db: apsw.Connection, version: int) -> None:
     if version == len(MIGRATIONS):
         return
-    with db:
+    with transaction(db):
         for migration in MIGRATIONS[version:]:
             db.execute(migration.sql)
         db.pragma("application_id", APPLICATION_ID)

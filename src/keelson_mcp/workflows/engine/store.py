@@ -13,7 +13,7 @@ import apsw
 
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.payload import Json, decode, encode
-from keelson_mcp.store.database import refusal_for
+from keelson_mcp.store.database import refusal_for, transaction
 from keelson_mcp.workflows.engine.views import Event, NodeView, PauseView, RunView
 
 KEPT_PER_PROJECT = 200
@@ -72,7 +72,7 @@ class RunStore:
     @contextmanager
     def commit(self) -> Iterator[None]:
         try:
-            with self._db:
+            with transaction(self._db):
                 yield
         except apsw.Error as error:
             raise refusal_for(Path(self._db.filename), error) from error
