@@ -76,6 +76,9 @@ def test_a_full_disk_refuses_calls_serves_the_operator_and_recovers(keelson, dis
     ran = 300 + until_refused(client)
     status = keelson.data("status")
     assert "disk is full" in status["ledger"]["error"]
+    assert len(keelson.data("ledger", "list", "--tool", "mcp__a__echo", "-n", 10_000)["calls"]) == ran
+    fill(disk)
+    ran += until_refused(client)
     assert "disk is full" in client.refused("mcp__mem__remember", text="The tide is high.")
     assert keelson.cli("add", "b", "--", "true").returncode == 1
     assert (disk / "config.toml").read_text() == config.read_text()

@@ -1,4 +1,4 @@
-"""Rows that are on record behind the head, and wait for their commit."""
+"""Rows that are on record in the spool, and wait for their commit."""
 
 import asyncio
 import random
@@ -17,16 +17,17 @@ from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.ledger import Ledger
 from tests.support.keelson import child
 
-# With no timer to commit them, it is killed with up to fifteen rows waiting.
+# With no timer to commit them, it is killed with rows waiting.
 WRITER = """
 import asyncio, os, sys
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.database import open_database
-from keelson_mcp.store.ledger import Ledger
+from keelson_mcp.store import ledger as writing
 
 async def main(home, rows):
-    ledger = Ledger(open_database(home), home)
+    writing.BURST_SECONDS = 60
+    ledger = writing.Ledger(open_database(home), home)
     for n in range(rows):
         if n % 2:
             ledger.outcome(id, "ok", summarize(b'"result %d"' % n), hurried=True)
@@ -46,7 +47,8 @@ def home(tmp_path):
 
 
 @pytest.fixture
-def reopen(home):
+def reopen(home, monkeypatch):
+    monkeypatch.setattr(writing, "BURST_SECONDS", 60)
     opened = []
 
     def open_ledger():
@@ -71,7 +73,7 @@ def stored(ledger):
     return ledger.db.execute("SELECT status, preview FROM ledger ORDER BY id").fetchall()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 16, 17, 18, *random.Random(1).sample(range(19, 80), 2)])
+@pytest.mark.parametrize("rows", [1, 2, 32, 33, 34, *random.Random(1).sample(range(3, 200), 2)])
 async def test_a_killed_host_loses_none_of_them(home, reopen, rows):
     killed_after(home, rows)
     found = stored(ledger := reopen())
@@ -93,9 +95,9 @@ async def test_cutting_the_row_that_they_follow_is_seen(home, reopen):
 @pytest.mark.parametrize(("true", "forged"), [(b'"ok"', b'"error"'), (b"result 1", b"result 2")])
 async def test_one_that_was_altered_is_not_taken_up(home, reopen, true, forged):
     killed_after(home, 2)
-    head = home.root / "ledger.head"
-    assert head.read_bytes().count(true) == 1
-    head.write_bytes(head.read_bytes().replace(true, forged))
+    spool = home.root / "ledger.spool"
+    assert spool.read_bytes().count(true) == 1
+    spool.write_bytes(spool.read_bytes().replace(true, forged))
     assert [status for status, _ in stored(reopen())] == [None, "interrupted"]
 
 
@@ -107,7 +109,7 @@ async def test_they_are_committed_unasked_and_leave_no_copy(home, reopen):
     async with asyncio.timeout(20):
         while len(stored(ledger)) < 6:
             await asyncio.sleep(0.01)
-    assert b"private" not in (home.root / "ledger.head").read_bytes()
+    assert b"private" not in (home.root / "ledger.spool").read_bytes()
     assert ledger.anchor.stored().latest.id == 6
 
 
@@ -122,16 +124,17 @@ async def test_a_database_that_takes_no_more_stops_a_burst_and_loses_nothing(hom
             with pytest.raises(Refusal, match="the ledger cannot record it"):
                 begin(ledger)
     ran.append(begin(ledger))
-    ledger.settle()
+    ledger.catch_up()
     assert ran == ledger.running == [id for (id,) in ledger.db.execute("SELECT id FROM ledger")]
     assert (await audit.verify(ledger))["ok"]
 
 
 async def test_a_call_on_its_own_waits_for_the_database(home, reopen, monkeypatch):
     monkeypatch.setattr(database, "BUSY_MILLISECONDS", 0)
+    monkeypatch.setattr(writing, "BURST_SECONDS", 0.01)
     ledger = reopen()
     slow = begin(ledger)
-    await asyncio.sleep(4 * writing.LAG_SECONDS)
+    await asyncio.sleep(4 * writing.BURST_SECONDS)
     with closing(apsw.Connection(str(home.database))) as other:
         other.execute("BEGIN IMMEDIATE")
         ledger.outcome(slow, "ok", summarize(b"{}"), hurried=True)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing, contextmanager
+from hashlib import blake2b
 
 import apsw
 import pytest
@@ -17,7 +18,7 @@ from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store import acts, anchor, flusher
-from keelson_mcp.store.chain import LABEL_CHARACTERS, PREVIEW_BYTES, Row, label, summarize
+from keelson_mcp.store.chain import LABEL_CHARACTERS, PREVIEW_BYTES, Row, label, seal, summarize
 from keelson_mcp.store.database import open_database
 from keelson_mcp.store.ledger import Ledger
 
@@ -243,6 +244,11 @@ async def test_verifying_and_pruning_while_calls_go_on(ledger):
         await asyncio.sleep(0.001)
     assert work.result()[-1] == {"through": 900, "pruned": 900}
     assert (await act(ledger, "verify"))["pruned_through"] == 900
+
+
+def test_a_seal_is_made_of_the_bytes_that_the_format_states():
+    packed = b"\x95\x01\xcd\x01\x00\xa2\xc3\xa9\xc0\xc4\x01x"
+    assert seal(b"key", (1, 256, "é", None, b"x")) == blake2b(packed, key=b"key", digest_size=32).digest()
 
 
 async def test_a_full_disk_refuses_calls_and_loses_no_outcome(ledger):

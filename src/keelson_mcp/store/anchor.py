@@ -1,33 +1,27 @@
 """The ledger's key and head. They lie outside the database, so that whoever can edit only the database
 can neither forge a row nor cut the tail unseen.
 
-The head names two rows. The *latest* is noted after a commit, and binds for as long as the machine
+The head names two rows. The *latest* is noted after each commit, and binds for as long as the machine
 stays up. The *durable* one is noted once the disk has it, and binds after a power loss too. Either may
 lag behind the database, and neither is ever ahead of what it promises.
-
-Behind the head, a line each, stand the rows that wait for a commit. There they outlive a killed host.
 """
 
 import os
 import struct
 import threading
-from collections.abc import Iterator
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from keelson_mcp.settings.files import replace_file, sync
 from keelson_mcp.settings.home import Home
-from keelson_mcp.store.chain import ORIGIN, Link, Row
+from keelson_mcp.store.chain import ORIGIN, Link
 
 HEAD = "ledger.head"
 KEY_BYTES = 32
 
 # Well under one sector, so a single write replaces it whole.
 _RECORD = struct.Struct("<36sq32sq32s")
-_HEAD_BYTES = _RECORD.size + 32
 
 
 class Head(NamedTuple):
@@ -53,10 +47,6 @@ class Anchor:
         self._boot = boot_id()
         self._lock = threading.Lock()
         self._file: int | None = None
-        self._kept = len(_contents(self._head_path))
-        """Where the waiting rows end, or 0 if there are none. The last host's wait until the first commit."""
-        self._used = self._kept
-        """Where the file's rows end, counting those that wait no longer."""
         stored = _contents(self._key_path)
         self._key_is_new = len(stored) != KEY_BYTES
         self.key = os.urandom(KEY_BYTES) if self._key_is_new else stored
@@ -67,21 +57,11 @@ class Anchor:
         """The head on disk, if it is there and sealed by our key."""
         with self._lock:
             record = _contents(self._head_path)
-        body, mark = record[: _RECORD.size], record[_RECORD.size : _HEAD_BYTES]
+        body, mark = record[: _RECORD.size], record[_RECORD.size :]
         if mark != self._mark(body):
             return None
         boot, *links = _RECORD.unpack(body)
         return Head(boot, Link(*links[:2]), Link(*links[2:]))
-
-    def waiting(self) -> Iterator[Row]:
-        """The whole rows behind the head. Some may have been committed since."""
-        for line in _contents(self._head_path)[_HEAD_BYTES:].split(b"\n"):
-            try:
-                row = msgspec.json.decode(line, type=Row)
-            except ValueError:
-                continue
-            if row.is_sealed_by(self.key) and row.preview_is_true():
-                yield row
 
     def promised(self, head: Head) -> Link:
         """The row that the database must hold, whatever crashed since `head` was written."""
@@ -105,29 +85,15 @@ class Anchor:
             _create(self._key_path, self.key)
             self._key_is_new = False
         self._file = os.open(self._head_path, os.O_WRONLY)
-        self._write(0)
+        self._save()
 
     def advance(self, latest: Link) -> None:
-        """All that waited is committed, up to this row. The file follows at `keep` or `save`."""
-        self.latest, self._kept = latest, 0
-
-    def keep(self, row: Row) -> bool:
-        """Put a row behind the head, after those that wait there. Returns whether it was written."""
-        line, at = msgspec.json.encode(row) + b"\n", self._kept
-        self._kept = (at or _HEAD_BYTES) + len(line)
-        self._used = max(self._used, self._kept)
-        return self._write(at, line)
-
-    def save(self) -> None:
-        """Write the head. Rows that wait no longer are wiped, since a preview must be erasable."""
-        if self._kept or self._used <= _HEAD_BYTES:
-            self._write(0)
-        elif self._write(0, b"\n" * (self._used - _HEAD_BYTES)):
-            self._used = 0
+        self.latest = latest
+        self._save()
 
     def harden(self, durable: Link) -> None:
         self.durable = durable
-        self._write(0)
+        self._save()
 
     def close(self) -> None:
         with self._lock:
@@ -144,14 +110,13 @@ class Anchor:
         mark.update(body)
         return mark.digest()
 
-    def _write(self, at: int, data: bytes = b"") -> bool:
-        """At the file's start, the head goes before the data."""
+    def _save(self) -> None:
         with self._lock:
-            data = data if at else self._record() + data
             try:
-                return self._file is not None and os.pwrite(self._file, data, at) == len(data)
+                if self._file is not None:
+                    os.pwrite(self._file, self._record(), 0)
             except OSError:
-                return False  # What is committed stands all the same, and the next write catches up.
+                pass  # The row is committed all the same, and the next write catches up.
 
 
 def _contents(path: Path) -> bytes:

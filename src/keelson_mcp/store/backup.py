@@ -27,6 +27,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.store import reserve
 from keelson_mcp.store.anchor import HEAD
 from keelson_mcp.store.database import connect, refusal_for
+from keelson_mcp.store.spool import SPOOL
 from keelson_mcp.store.steady import steady_copy
 from keelson_mcp.store.vault_files import VALUES
 
@@ -37,7 +38,7 @@ SECONDS = 24 * 3600
 _TYPESCRIPT_KEELSON = ("keelson.db*", "config.json*", "node_modules")
 _PASSING = ("*.lock", "*.new", ".*.json.*", ".config.toml.*", "logs", "openings", "results", "caches", FOLDER)
 _TAKEN_FIRST = ("host.db*", HEAD)
-_LEFT_OUT = (*_TYPESCRIPT_KEELSON, *_PASSING, *_TAKEN_FIRST, reserve.NAME)
+_LEFT_OUT = (*_TYPESCRIPT_KEELSON, *_PASSING, *_TAKEN_FIRST, reserve.NAME, SPOOL)
 _CACHES = ("tmp", ".npm/_cacache", ".npm/_logs")
 _BROWSERS = ("ms-playwright", "puppeteer")
 """These lie in `.cache`, but hold logins, and programs that only a package's install fetches."""

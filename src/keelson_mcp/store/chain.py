@@ -3,6 +3,8 @@
 from hashlib import blake2b, sha256
 from typing import Literal, NamedTuple
 
+import msgspec
+
 Kind = Literal["intent", "outcome", "event", "checkpoint", "damage"]
 Status = Literal["ok", "error", "denied", "refused", "cancelled", "timeout", "interrupted"]
 
@@ -64,9 +66,12 @@ Summary = tuple[int, bytes, bytes | None, str]
 """All that is kept of a payload: its size, its hash, its preview's hash and its preview."""
 
 
+_pack = msgspec.msgpack.Encoder().encode
+
+
 def seal(key: bytes, columns: tuple[object, ...]) -> bytes:
-    # `ascii` keeps types and boundaries apart, and unlike `repr` does not vary with the Unicode version.
-    return blake2b(ascii(columns).encode(), key=key, digest_size=32).digest()
+    """MessagePack keeps types and boundaries apart, and each value has one shortest form in it."""
+    return blake2b(_pack(columns), key=key, digest_size=32).digest()
 
 
 def summarize(payload: bytes) -> Summary:

@@ -1,14 +1,14 @@
 """Writing the ledger: intents, outcomes and events, and taking up the chain where the last host left it.
 
 Every call passes through here twice, on the event loop, and a commit is the dearest step of a call. So a
-*hurried* row may go on record behind the head, in one small write, and share a commit a moment later.
+*hurried* row may go on record in the spool, with one small write, and share a commit a moment later.
 """
 
 import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import chain
-from time import time_ns
+from time import monotonic, time_ns
 from typing import TypeVar
 
 import apsw
@@ -34,20 +34,19 @@ from keelson_mcp.store.chain import (
 )
 from keelson_mcp.store.database import NO_ROOM, refusal_for, save_log
 from keelson_mcp.store.flusher import Flusher
+from keelson_mcp.store.spool import Spool
 
 T = TypeVar("T")
 
 LAG_SECONDS = 0.005
-"""The longest that a row waits for its commit, and a committed one for the head to be written."""
-ROWS_AT_ONCE = 16
+"""The longest that a row waits in the spool."""
+BURST_SECONDS = 2 * LAG_SECONDS
+"""An intent's commit shows that the database can be written. For this long after, others may be spooled."""
+ROWS_AT_ONCE = 32
 
 _RESCUES = frozenset({"mcp__host__stop", "mcp__host__doctor", "mcp__host__ledger_prune"})
 """The operator's ways out of a full disk, which may draw on the reserve."""
 _VALUES = f"({', '.join('?' * len(Row._fields))})"
-_INSERTS = {
-    count: f"INSERT INTO ledger ({COLUMNS}) VALUES {', '.join([_VALUES] * count)}"
-    for count in range(1, ROWS_AT_ONCE + 1)
-}
 _CUT_OFF = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
 
 
@@ -60,14 +59,12 @@ class Ledger:
         self.fault: Refusal | None = None
         """Why the last row could not be written, until an ordinary one is."""
         self._home = home
-        self._insert = db.cursor().execute
         self._backlog: list[Row] = []
         """Rows that have their place in the chain, and are not in the database yet."""
         self._lag: asyncio.TimerHandle | None = None
-        self._in_burst = False
-        """An intent was committed a moment ago."""
+        self._burst_ends = 0.0
         try:
-            self.anchor = Anchor(home)
+            self.anchor, self._spool = Anchor(home), Spool(home)
             self._running = _unfinished(db)
             self._resume()
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
@@ -94,32 +91,25 @@ class Ledger:
         payload: bytes,
         hurried: bool = False,
     ) -> int:
-        """Record that a call is about to run, or raise `Refusal`.
-
-        It is hurried only on the heels of another, whose commit has shown that the database can be written.
-        """
+        """Record that a call is about to run, or raise `Refusal`."""
         subject = _subject(name, actor, project, trace, parent)
         row = self._queue("intent", subject, None, None, summarize(payload))
-        if not (hurried and self._in_burst and self._hold(row)):
+        if not (hurried and monotonic() < self._burst_ends and self._spooled(row)):
             self._commit_or_refuse(row)
-            self._in_burst = True
-            self._settle_soon()
         self._running[row.id] = subject
         return row.id
 
-    def outcome(self, intent: int, status: Status, kept: Summary, *, hurried: bool = False) -> None:
+    def outcome(self, intent: int, status: Status, summary: Summary, *, hurried: bool = False) -> None:
         """Record how a call ended. It has already run, so a row that cannot be written now is kept."""
         if not (subject := self._running.pop(intent, None)):
             return  # A call has one outcome: the first.
-        row = self._queue("outcome", subject, intent, status, kept)
-        if hurried and self._hold(row):
-            self._settle_soon()
+        row = self._queue("outcome", subject, intent, status, summary)
+        if hurried and self._spooled(row):
             return
-        self.settle()
-        if not self._backlog:
-            self._recover(row)
-        elif _is_rescue(row):
-            self._catch_up()
+        if _is_rescue(row):
+            self.catch_up()
+        elif self._try_commit():
+            self._clear_fault(row)
 
     def event(
         self,
@@ -138,13 +128,10 @@ class Ledger:
         """Commit that the rows up to `through` may be absent from now on."""
         return self._record("checkpoint", _own("ledger.pruned"), through, payload)
 
-    def settle(self) -> None:
-        """Bring the database and the head up to date, if they can be written."""
-        try:
-            self._commit()
-        except apsw.Error as error:
-            self.fault = refusal_for(self.path, error)
-        self.anchor.save()
+    def catch_up(self) -> None:
+        """Commit every row that waits, so that a reader finds them all. It may draw on the reserve."""
+        with suppress(apsw.Error):
+            self.insist(self._commit)
 
     def insist(self, write: Callable[[], T]) -> T:
         """Make a write that a full disk must not stop. It may be tried twice. Raises `apsw.Error`."""
@@ -167,25 +154,39 @@ class Ledger:
         self._interrupt()
         self._flusher.close()
         self.anchor.close()
+        self._spool.close()
 
     def _record(self, kind: Kind, subject: Subject, closes: int | None, payload: bytes) -> int:
         self._commit_or_refuse(row := self._queue(kind, subject, closes, None, summarize(payload)))
-        self.anchor.save()
         return row.id
 
     def _queue(
-        self, kind: Kind, subject: Subject, closes: int | None, status: Status | None, kept: Summary
+        self, kind: Kind, subject: Subject, closes: int | None, status: Status | None, summary: Summary
     ) -> Row:
         last = self._backlog[-1] if self._backlog else self.anchor.latest
         running = len(self._running) + (kind == "intent")
         at = time_ns() // 1000
-        columns = (last.id + 1, at, kind, *subject, closes, status, running, *kept[:3], last.seal)
-        self._backlog.append(row := Row._make((*columns, seal(self.anchor.key, columns), kept[3])))
+        columns = (last.id + 1, at, kind, *subject, closes, status, running, *summary[:3], last.seal)
+        self._backlog.append(row := Row._make((*columns, seal(self.anchor.key, columns), summary[3])))
         return row
 
-    def _hold(self, row: Row) -> bool:
-        """Put the newest row behind the head in place of committing it, if that can be done."""
-        return not self.fault and len(self._backlog) < ROWS_AT_ONCE and self.anchor.keep(row)
+    def _spooled(self, newest: Row) -> bool:
+        """Put the row in the spool in place of committing it, if that can be done."""
+        if self.fault or len(self._backlog) >= ROWS_AT_ONCE or not self._spool.add(newest):
+            return False
+        self._lag = self._lag or asyncio.get_running_loop().call_later(LAG_SECONDS, self._end_lag)
+        return True
+
+    def _end_lag(self) -> None:
+        self._lag = None
+        self._try_commit()
+
+    def _try_commit(self) -> bool:
+        try:
+            self._commit()
+        except apsw.Error as error:
+            self.fault = refusal_for(self.path, error)
+        return not self._backlog
 
     def _commit_or_refuse(self, newest: Row) -> None:
         try:
@@ -198,40 +199,28 @@ class Ledger:
             cause = self.fault = refusal_for(self.path, error)
             message = f"{newest.name} was refused because the ledger cannot record it. {cause.message}"
             raise Refusal("ledger_unavailable", message, cause.remedy) from error
-        self._recover(newest)
+        self._clear_fault(newest)
 
     def _commit(self) -> None:
         while rows := self._backlog[:ROWS_AT_ONCE]:
-            self._insert(_INSERTS[len(rows)], tuple(chain.from_iterable(rows)))
+            values = ", ".join([_VALUES] * len(rows))
+            self.db.execute(f"INSERT INTO ledger ({COLUMNS}) VALUES {values}", [*chain.from_iterable(rows)])
             del self._backlog[:ROWS_AT_ONCE]
             self.anchor.advance(Link(rows[-1].id, rows[-1].seal))
             self._flusher.wake()
+            if any(row.kind == "intent" for row in rows):
+                self._burst_ends = monotonic() + BURST_SECONDS
+        self._spool.clear()
 
-    def _settle_soon(self) -> None:
-        if self._lag is None:
-            try:
-                self._lag = asyncio.get_running_loop().call_later(LAG_SECONDS, self._end_lag)
-            except RuntimeError:  # There is no loop.
-                self._end_lag()
-
-    def _end_lag(self) -> None:
-        self._lag, self._in_burst = None, False
-        self.settle()
-
-    def _recover(self, committed: Row) -> None:
+    def _clear_fault(self, committed: Row) -> None:
         if self.fault and not _is_rescue(committed):
             self.fault = None
             reserve.fill(self._home)
 
-    def _catch_up(self) -> None:
-        with suppress(apsw.Error):
-            self.insist(self._commit)
-        self.anchor.save()
-
     def _interrupt(self) -> None:
         for intent in self.running:
             self._queue("outcome", self._running.pop(intent), intent, "interrupted", summarize(_CUT_OFF))
-        self._catch_up()
+        self.catch_up()
 
     def _resume(self) -> None:
         """Choose the link to go on from. After damage it leaves a gap, which later rows cannot heal."""
@@ -258,7 +247,7 @@ class Ledger:
 
     def _take_up(self, tail: Link) -> None:
         """Queue the rows that the last host put on record, and did not live to commit."""
-        for row in self.anchor.waiting():
+        for row in self._spool.rows(self.anchor.key):
             if row.previous == tail.seal:
                 self._backlog.append(row)
                 tail = Link(row.id, row.seal)

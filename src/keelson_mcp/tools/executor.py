@@ -85,16 +85,16 @@ class Executor:
         hurried = call.caller.kind == "client" and not spec.name.startswith(_OWN)
         # The operator's looking is no act. Recording it would have the ledger grow by being read.
         if spec.operator_only and spec.read_only:
-            self._ledger.settle()
+            self._ledger.catch_up()
         else:
             self._open(call, spec, hurried)
         try:
             result = await self._run(tool, call)
             masks = self.redactor.masks()
             if bulk.is_long(result):
-                shown, kept = await bulk.aside(_examine, result, spec, bulk.encode, *masks)
+                shown, summary = await bulk.aside(_examine, result, spec, masks, bulk.encode)
             else:
-                shown, kept = _examine(result, spec, encode, *masks)
+                shown, summary = _examine(result, spec, masks, encode)
         except Refusal as refusal:
             raise self._close_refused(call, refusal, "error") from None
         except RpcError as error:
@@ -110,7 +110,7 @@ class Executor:
             raise self._close_refused(call, failed, "error") from None
         if call.intent is not None:
             status: Status = "error" if result.get("isError") else "ok"
-            self._ledger.outcome(call.intent, status, kept, hurried=hurried)
+            self._ledger.outcome(call.intent, status, summary, hurried=hurried)
         return shown
 
     async def _admit(self, tool: Tool, call: Call) -> None:
@@ -177,10 +177,10 @@ class Executor:
 
 
 def _examine(
-    result: Json, spec: Spec, encode: Callable[[object], bytes], results: Mask, records: Mask
+    result: Json, spec: Spec, masks: tuple[Mask, Mask], to_json: Callable[[object], bytes]
 ) -> tuple[Json, Summary]:
     """What the caller gets of a result, and what the ledger keeps of it. Any thread may run this."""
-    encoded = encode(result)
+    encoded, (results, records) = to_json(result), masks
     if len(encoded) > spec.bounds.output_bytes:
         message = f"{spec.name} ran, but its output of {len(encoded)} bytes is over its limit of"
         raise Refusal("output_too_large", f"{message} {spec.bounds.output_bytes}.", "Ask it for less.")
