@@ -7,6 +7,7 @@ from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.transports.exchange import Parking
+from keelson_mcp.transports.vigil import Vigil
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Gateway:
     registry: Registry
     executor: Executor
     parking: Parking = field(default_factory=Parking)
+    vigil: Vigil = field(default_factory=Vigil)
     tasks: Tasks = field(default_factory=Tasks)
     """Work that outlives the session that began it."""
 
