@@ -44,7 +44,7 @@ def test_the_shim_imports_only_the_standard_library():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     roots = {name.partition(".")[0] for name in loaded}
     assert roots - sys.stdlib_module_names == {"keelson_mcp"}
-    assert not roots & {"asyncio", "typing", "subprocess", "hashlib", "pathlib", "dataclasses"}
+    assert not roots & {"asyncio", "typing", "subprocess", "hashlib", "pathlib", "dataclasses", "socket"}
 
 
 def test_a_call_in_flight_fails_with_its_host_and_the_next_works(keelson):

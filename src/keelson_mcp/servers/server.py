@@ -17,6 +17,7 @@ from keelson_mcp.protocol.peer import notification
 from keelson_mcp.servers.catalog import Catalog, Catalogs, fetch_catalog
 from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.editions import Edition, Editions
+from keelson_mcp.servers.fingerprint import Fingerprint
 from keelson_mcp.servers.instance import Health, Instance
 from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.listings import Listings
@@ -59,6 +60,7 @@ class Server:
         self.entry = entry
         self.log = Log(around.targets.settings.home.server_log(self.key), around.targets.redactor)
         self._around = around
+        self._fingerprint = Fingerprint(entry)
         self._health = Health()
         self._denials = Denials()
         self._copies: dict[object, _Copy] = {}
@@ -104,7 +106,7 @@ class Server:
         return {project: held for project, held in found.items() if held}
 
     def _edition(self, caller: Caller) -> Edition:
-        return caller.project_id or "", self._around.targets.fingerprint(self.key, self.entry, caller)
+        return caller.project_id or "", self._fingerprint.take(self._around.targets.values(self.key, caller))
 
     def explore(self, caller: Caller) -> asyncio.Future[None] | None:
         if (copy := self._seats.get(caller.seat)) and copy.offer:

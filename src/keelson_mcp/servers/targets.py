@@ -2,18 +2,16 @@
 folder or environment."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shlex
 import shutil
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from keelson_mcp.contract.caller import Caller, Project
-from keelson_mcp.contract.payload import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.servers.child import ChildTarget
@@ -24,7 +22,7 @@ from keelson_mcp.servers.packages.commands import parse
 from keelson_mcp.servers.packages.installs import Install, Installs
 from keelson_mcp.servers.packages.target import PackageTarget, package_command
 from keelson_mcp.servers.pins import Pins
-from keelson_mcp.servers.project_code import PROJECT, SCRIPTS, Place, ProjectCode, screen
+from keelson_mcp.servers.project_code import PROJECT, Place, ProjectCode, screen
 from keelson_mcp.servers.remote.endpoint import Endpoint, locate
 from keelson_mcp.servers.remote.mount import host_mark
 from keelson_mcp.servers.remote.target import RemoteTarget
@@ -40,7 +38,6 @@ from keelson_mcp.tools.redaction import Redactor
 from keelson_mcp.tools.values import Values
 
 _FOLLOWS_THE_PROJECT = re.compile(r"PWD|CWD|PROJECT|WORKSPACE")
-_MAX_HASHED_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -154,24 +151,6 @@ class Targets:
         is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
         return self.installs.current(id) if is_package else None
 
-    def fingerprint(self, id: str, entry: ServerEntry, caller: Caller) -> str:
-        """Changes with the entry, its variables or its local script: whenever a catalog may be outdated."""
-        values = self.values(id, caller)
-        digest = hashlib.sha256(entry.model_dump_json(exclude_defaults=True).encode())
-        named = {v.name for template in entry.templates() for v in variables(template) if v.kind == "env"}
-        # A variable may decide which tools there are. Of a key, not even a hash is stored.
-        digest.update(encode({n: caller.env.get(n) for n in sorted(named) if not names_a_credential(n)}))
-        scripts = [arg for arg in entry.args if os.path.splitext(arg)[1] in SCRIPTS]
-        for template in [entry.command, *scripts] if entry.command and "/" in entry.command else scripts:
-            try:
-                relative = entry.cwd and not template.startswith(("/", "~", "$"))
-                path = values.path(f"{entry.cwd}/{template}" if relative else template)
-                found = path.stat()
-                digest.update(_contents(path, found.st_size, found.st_mtime_ns))
-            except (OSError, Refusal):
-                digest.update(b"absent")
-        return digest.hexdigest()
-
 
 def _public(values: Values, variable: Variable) -> str:
     """As `values.of`, but a credential is left out."""
@@ -188,14 +167,6 @@ def _marked(values: Values, variable: Variable) -> str:
             inside = Path(os.path.realpath(value)).relative_to(project.checkout)
             return f"{PROJECT}/{inside}".removesuffix("/.")
     return value
-
-
-@lru_cache(maxsize=1024)
-def _contents(path: Path, size: int, modified: int) -> bytes:
-    """By content, so that a repository's worktrees agree."""
-    if not 0 < size <= _MAX_HASHED_BYTES:
-        return f"{size} {modified}".encode()
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _has_own_folder(entry: ServerEntry) -> bool:

@@ -39,13 +39,16 @@ class Values:
         return fill(template, self.of)
 
     def path(self, template: str) -> Path:
-        """A path. `~` is the caller's home, and a relative path starts at the caller's checkout."""
+        return Path(self.place(template))
+
+    def place(self, template: str) -> str:
+        """A path, as text. `~` is the caller's home, and a relative path starts at the caller's checkout."""
         text = self.text(template)
         if not text:
             raise Refusal("bad_config", f"A path of the {self.kind} {self.id}, {template!r}, is empty.")
         if text.partition("/")[0] == "~":
             text = (self.env.get("HOME") or os.path.expanduser("~")) + text[1:]
-        return Path(text) if os.path.isabs(text) else Path(self.of(Variable("project")), text)
+        return text if os.path.isabs(text) else os.path.join(self.of(Variable("project")), text)
 
     def sandbox(self, settings: SandboxSettings) -> Sandbox:
         read, write = self._grants(settings.read), self._grants(settings.write)

@@ -143,14 +143,14 @@ class Face:
             for item in (offer.resources if member == "resources" else offer.templates)
         ]
 
-    def state(self) -> dict[str, object]:
-        """By kind of list, a value that differs when that list does."""
+    def state(self, kind: str) -> object:
+        """A value that differs when that kind of list does."""
+        if kind == "tools":
+            return [(spec.name, spec.definition) for spec in self._specs()]
+        if kind == "prompts":
+            return [offer.prompts for _, offer in self._allowing("prompts/get") if offer.prompts]
         readable = self._allowing("resources/read")
-        return {
-            "tools": [(spec.name, spec.definition) for spec in self._specs()],
-            "prompts": [offer.prompts for _, offer in self._allowing("prompts/get") if offer.prompts],
-            "resources": [(id, o.resources, o.templates) for id, o in readable if o.resources or o.templates],
-        }
+        return [(id, o.resources, o.templates) for id, o in readable if o.resources or o.templates]
 
     async def tool_name(self, name: str) -> str:
         """The registry's name for the tool that the client calls so."""

@@ -9,10 +9,10 @@ A connection opens with one line each way. The caller's hello is answered by a w
 host that is making way for a successor. Different versions meet here, so fields may only be added.
 """
 
+import _socket  # `socket` would be a tenth of the shim's start.
 import fcntl
 import json
 import os
-import socket
 import sys
 import time
 
@@ -21,6 +21,7 @@ from keelson_mcp.version import VERSION
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
+    from socket import socket
     from typing import Any, Literal
 
 SOCKET = "host.sock"
@@ -72,7 +73,7 @@ def connect(
     role: "Literal['client', 'operator']",
     only: str | None = None,
     start: bool = True,
-) -> socket.socket:
+) -> "socket":
     """A blocking socket to the host, ready for JSON-RPC lines. A host that is booting is waited for."""
     return Approach(home, role=role, only=only, start=start).complete()
 
@@ -82,13 +83,13 @@ def start_host(home: "str | os.PathLike[str]", *, persistent: bool) -> None:
     Approach(home, role="operator", start=True, persistent=persistent).complete().close()
 
 
-def take_over(home: str) -> tuple[int, socket.socket]:
+def take_over(home: str) -> "tuple[int, socket]":
     """Claim the socket for this process, once a host that was started on demand has made way."""
     approach = Approach(home, role="operator", start=False, persistent=True)
     while True:
         try:
             if claimed := _claim(home):
-                return claimed
+                return claimed[0], _whole(claimed[1])
         except OSError as error:
             raise _unusable(home, error) from None
         try:
@@ -121,10 +122,11 @@ class Approach:
         self._only = only
         self._hangups = 0
 
-    def complete(self) -> socket.socket:
+    def complete(self) -> "socket":
         """Take all the steps, waiting as needed."""
         while True:
-            if link := self.knock():
+            if bare := self.knock():
+                link = _whole(bare)
                 try:
                     if self.welcomed(self._read_answer(link)):
                         link.settimeout(None)
@@ -135,7 +137,7 @@ class Approach:
                 link.close()
             time.sleep(RETRY_SECONDS)
 
-    def knock(self) -> socket.socket | None:
+    def knock(self) -> _socket.socket | None:
         """Connect and say hello. None means that a host is just coming or going: knock again shortly."""
         self.check_deadline()
         try:
@@ -186,7 +188,7 @@ class Approach:
         log = os.path.join(self.home, LOG)
         raise HostFailed("host_silent", f"The host did not answer in {PATIENCE_SECONDS} s. See {log}.")
 
-    def _read_answer(self, link: socket.socket) -> bytes:
+    def _read_answer(self, link: "socket") -> bytes:
         with link.makefile("rb", buffering=0) as stream:  # Unbuffered, to take nothing past the line.
             try:
                 return stream.readline()
@@ -196,7 +198,7 @@ class Approach:
                 self.check_deadline()
                 raise
 
-    def _found_nobody(self) -> socket.socket | None:
+    def _found_nobody(self) -> _socket.socket | None:
         if not self.start:
             if _is_owned(self.home):
                 return None
@@ -214,21 +216,21 @@ class Approach:
         return link
 
 
-def _claim(home: str) -> tuple[int, socket.socket] | None:
+def _claim(home: str) -> tuple[int, _socket.socket] | None:
     """Become the owner of the home's socket: its lock and its listener. None if it has an owner."""
     os.makedirs(home, mode=0o700, exist_ok=True)
     lock = os.open(os.path.join(home, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     if not _try_lock(lock, fcntl.LOCK_EX):
         os.close(lock)
         return None
-    listener = socket.socket(socket.AF_UNIX)
+    listener = _socket.socket(_socket.AF_UNIX)
     path = os.path.join(home, SOCKET)
     try:
         if os.path.lexists(path):
             os.unlink(path)
         _at_socket(home, listener.bind)
         os.chmod(path, 0o600)
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(_socket.SOMAXCONN)
     except OSError:
         listener.close()
         os.close(lock)
@@ -236,10 +238,18 @@ def _claim(home: str) -> tuple[int, socket.socket] | None:
     return lock, listener
 
 
-def is_own_user(link: socket.socket) -> bool:
+def _whole(bare: _socket.socket) -> "socket":
+    from socket import socket
+
+    timeout, whole = bare.gettimeout(), socket(fileno=bare.detach())
+    whole.settimeout(timeout)
+    return whole
+
+
+def is_own_user(link: _socket.socket) -> bool:
     """Whether the process at the other end runs as this user."""
     # Linux's `ucred` and the BSDs' `xucred` (LOCAL_PEERCRED) both have the uid as their second word.
-    level, option = (socket.SOL_SOCKET, socket.SO_PEERCRED) if sys.platform == "linux" else (0, 1)
+    level, option = (_socket.SOL_SOCKET, _socket.SO_PEERCRED) if sys.platform == "linux" else (0, 1)
     return int.from_bytes(link.getsockopt(level, option, 128)[4:8], sys.byteorder) == os.geteuid()
 
 
@@ -283,8 +293,8 @@ def _at_socket(home: str, use: "Callable[[str], None]") -> None:
         os.close(folder)
 
 
-def _dial(home: str) -> socket.socket | None:
-    link = socket.socket(socket.AF_UNIX)
+def _dial(home: str) -> _socket.socket | None:
+    link = _socket.socket(_socket.AF_UNIX)
     link.settimeout(PATIENCE_SECONDS)
     try:
         _at_socket(home, link.connect)

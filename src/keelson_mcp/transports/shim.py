@@ -14,7 +14,7 @@ from keelson_mcp.transports.relay import MAX_LINE_BYTES, Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from socket import socket
+    from _socket import socket
 
 STDIN, STDOUT = 0, 1
 CHUNK_BYTES = 64 * 1024

@@ -57,11 +57,14 @@ class Subscriptions:
 
     def open_session(self) -> None:
         """After `initialize`, changes to the lists are announced unasked."""
-        self._session.kinds, self._shown = KINDS, self._face.state()
+        self._session.kinds, self._shown = KINDS, self._states()
 
     def listed(self, kind: str) -> None:
         if self._shown:
-            self._shown[kind] = self._face.state()[kind]
+            self._shown[kind] = self._face.state(kind)
+
+    def _states(self) -> dict[str, object]:
+        return {kind: self._face.state(kind) for kind in KINDS}
 
     async def subscribe(self, uri: object, stream: Stream | None = None) -> Json:
         stream = stream or self._session
@@ -94,7 +97,7 @@ class Subscriptions:
         early: list[Json] = []  # The acknowledgement must come first.
         kinds = tuple(kind for kind in KINDS if wanted.get(f"{kind}ListChanged") is True)
         stream = Stream(early.append, {"_meta": {eras.SUBSCRIPTION_KEY: request.id}}, kinds)
-        self._shown = self._shown or self._face.state()
+        self._shown = self._shown or self._states()
         self._streams.append(stream)
         try:
             for uri in wanted.get("resourceSubscriptions", ()):
@@ -145,7 +148,7 @@ class Subscriptions:
         """Tell the client of the lists that differ from what it knows."""
         self._announcing = False
         await self._face.explore(patience=0)
-        before, self._shown = self._shown, self._face.state()
+        before, self._shown = self._shown, self._states()
         for stream in self._streams:
             for kind in stream.kinds:
                 if before[kind] != self._shown[kind]:
