@@ -1,11 +1,12 @@
 """Times calls and starts over stdio, and weighs five clients, against FastMCP's proxy.
 
-    scripts/bench gateway [--rounds 3]
+    scripts/bench gateway [--rounds 5]
 
 Start and memory use ten child servers. Calls use one, which is the peer's best case.
 """
 
 import statistics
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,9 @@ from benchmarks.rounds import Figures, milliseconds
 from tests.support.wire import Wire, text_of
 
 CALLS, IN_FLIGHT, CLIENTS, SERVERS = 600, 32, 5, 10
+PAUSES, PAUSE_SECONDS = 100, 0.03
 CALL = "One call, ms"
+ALONE = "One call after a pause, ms"
 PIPELINED = f"A call with {IN_FLIGHT} in flight, ms"
 WARM = "Start, host running, ms"
 COLD = "Start, nothing running, ms"
@@ -27,6 +30,11 @@ TARGETS = {CALL: (5, 10), PIPELINED: (5, 12), WARM: (25, 60), COLD: (5, 20), MEM
 
 def echo(wire: Wire, name: str, text: str) -> None:
     assert wire.call(name, text=text) == text
+
+
+def after_a_pause(wire: Wire, name: str) -> float:
+    time.sleep(PAUSE_SECONDS)
+    return milliseconds(echo, wire, name, "alone")
 
 
 def pipeline(wire: Wire, name: str) -> None:
@@ -45,6 +53,7 @@ def measure(connect: Callable[[Scratch], Wire]) -> Figures:
         echo(wire, name, "warm up")
         figures = {CALL: statistics.median(milliseconds(echo, wire, name, str(n)) for n in range(CALLS))}
         figures[PIPELINED] = milliseconds(pipeline, wire, name) / CALLS
+        figures[ALONE] = statistics.median(after_a_pause(wire, name) for _ in range(PAUSES))
 
     with scratch(echoes(SERVERS)) as place:
 
@@ -68,13 +77,14 @@ def proxy(place: Scratch) -> Wire:
 
 
 def main() -> None:
-    count = rounds.rounds_asked(__doc__, 3)
+    count = rounds.rounds_asked(__doc__, 5)
     ours, peer = rounds.interleave(count, partial(measure, Scratch.connect), partial(measure, proxy))
     rows = []
-    for label, targets in TARGETS.items():
+    for label in (*TARGETS, ALONE):
         ratios = rounds.ratios(ours, peer, label)
         medians = rounds.median(ours, label), rounds.median(peer, label)
-        rows.append([label, *medians, rounds.spread(ratios), *(rounds.against(ratios, t) for t in targets)])
+        verdicts = [rounds.against(ratios, target) for target in TARGETS.get(label, ())] or ["", ""]
+        rows.append([label, *medians, rounds.spread(ratios), *verdicts])
     rounds.table(["Figure", "keelson-mcp", "FastMCP", "Times better", "Needed", "Aim"], rows)
 
 
