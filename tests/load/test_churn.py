@@ -43,8 +43,8 @@ def visit_project(keelson, site, number):
     ("step", "warming", "steps"),
     [
         (connect, 600 if FULL else 12, 3_000 if FULL else 60),
-        (edit, 30 if FULL else 6, 300 if FULL else 6),
-        pytest.param(visit_project, 100, 1_000, marks=pytest.mark.skipif(not FULL, reason="LOAD=full")),
+        (edit, 300 if FULL else 6, 300 if FULL else 6),
+        pytest.param(visit_project, 600, 1_000, marks=pytest.mark.skipif(not FULL, reason="LOAD=full")),
     ],
 )
 @pytest.mark.slow
@@ -60,5 +60,4 @@ def test_memory_and_descriptors_are_flat(keelson, step, warming, steps):
     eventually(lambda: descriptors(pid) <= files + SLACK_DESCRIPTORS, "descriptors were left open")
     print(f"\n{steps} x {step.__name__}: {memory:.1f} to {megabytes(pid):.1f} MB")
     print(f"{files} to {descriptors(pid)} descriptors")
-    # New projects' openings are saved in batches, whose size moves the heap by several MB.
-    assert megabytes(pid) <= memory + SLACK_MB * (3 if step is visit_project else 1)
+    assert megabytes(pid) <= memory + SLACK_MB

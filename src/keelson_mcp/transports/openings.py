@@ -24,6 +24,8 @@ MAX_FILES = 64
 SETTLE_SECONDS = 0.1
 """Saving waits this long, to gather changes and to stay out of the way of a client's start."""
 LAST_SAVE_SECONDS = 1.0
+SAVES_AT_ONCE = 4
+"""Each holds every list in memory, and may wait for a server."""
 
 _ONLY_LOOKING = tuple(f"mcp__host__{act}" for act in ("status", "overview", "stop", "server_logs", "ledger"))
 
@@ -95,8 +97,10 @@ class Openings:
     async def _save_due(self) -> None:
         while self._due:
             await asyncio.sleep(SETTLE_SECONDS)
-            due, self._due = self._due, {}
-            await asyncio.gather(*(self._save(caller, *view) for view, caller in due.items()))
+            due, self._due = list(self._due.items())[-MAX_FILES:], {}
+            for at in range(0, len(due), SAVES_AT_ONCE):
+                batch = due[at : at + SAVES_AT_ONCE]
+                await asyncio.gather(*(self._save(caller, *view) for view, caller in batch))
 
     async def _save(self, like: Caller, checkout: str | None, only: str | None) -> None:
         # A caller of its own, since closing the session releases the caller's servers.
