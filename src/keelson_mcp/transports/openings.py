@@ -24,8 +24,6 @@ MAX_FILES = 64
 SETTLE_SECONDS = 0.1
 """Saving waits this long, to gather changes and to stay out of the way of a client's start."""
 LAST_SAVE_SECONDS = 1.0
-SAVES_AT_ONCE = 4
-"""Each holds every list in memory, and may wait for a server."""
 
 _ONLY_LOOKING = tuple(f"mcp__host__{act}" for act in ("status", "overview", "stop", "server_logs", "ledger"))
 
@@ -58,6 +56,8 @@ class Openings:
         self._visits: set[Visit] = set()
         self._due: dict[tuple[str | None, str | None], Caller] = {}
         self._saver: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+        """An opening holds every list, so one at a time is in memory."""
 
     def enter(self, caller: Caller, folder: str | None, only: str | None) -> Visit:
         visit = Visit(caller, saved.checkout_of(folder), only)
@@ -98,9 +98,7 @@ class Openings:
         while self._due:
             await asyncio.sleep(SETTLE_SECONDS)
             due, self._due = list(self._due.items())[-MAX_FILES:], {}
-            for at in range(0, len(due), SAVES_AT_ONCE):
-                batch = due[at : at + SAVES_AT_ONCE]
-                await asyncio.gather(*(self._save(caller, *view) for view, caller in batch))
+            await asyncio.gather(*(self._save(caller, *view) for view, caller in due))
 
     async def _save(self, like: Caller, checkout: str | None, only: str | None) -> None:
         # A caller of its own, since closing the session releases the caller's servers.
@@ -108,15 +106,19 @@ class Openings:
         digest = self._config_digest()
         try:
             with contextlib.closing(Session(self._gateway, caller, lambda _: None, only=only)) as session:
-                answers = await session.opening()
-            if digest != self._config_digest():
-                self._due.setdefault((checkout, only), like)
-                return
-            opening = {(era, m): encode(result) for era in answers for m, result in answers[era].items()}
-            path = Path(saved.path_of(str(self._home), digest, checkout, only))
-            await asyncio.to_thread(_write, path, saved.dump(opening))
+                await session.explore()
+                async with self._writing:
+                    if digest != self._config_digest():
+                        self._due.setdefault((checkout, only), like)
+                        return
+                    path = Path(saved.path_of(str(self._home), digest, checkout, only))
+                    await asyncio.to_thread(_write, path, _dump(session.opening()))
         except Exception as error:  # The next cold start is slower, and that is all.
             logger.warning("Could not save the opening for %s: %r", checkout, error)
+
+
+def _dump(answers: Json) -> bytes:
+    return saved.dump({(era, m): encode(result) for era in answers for m, result in answers[era].items()})
 
 
 def _write(path: Path, contents: bytes) -> None:

@@ -72,10 +72,12 @@ class Session:
             return tool.spec.definition.get("inputSchema")
         return None
 
-    async def opening(self) -> Json:
+    async def explore(self) -> None:
+        await self._face.explore()
+
+    def opening(self) -> Json:
         """How a fresh client would be answered, in each era, for the shim to use while a host boots."""
         face = self._face
-        await face.explore()
 
         def answers(version: str, opener: str) -> Json:
             results = {opener: face.opening(version)} | {
