@@ -15,6 +15,7 @@ from keelson_mcp.store import audit, database
 from keelson_mcp.store import ledger as writing
 from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.ledger import Ledger
+from keelson_mcp.store.spool import Spool
 from tests.support.keelson import child
 
 # With no timer to commit them, it is killed with rows waiting.
@@ -127,6 +128,21 @@ async def test_a_database_that_takes_no_more_stops_a_burst_and_loses_nothing(hom
     ledger.catch_up()
     assert ran == ledger.running == [id for (id,) in ledger.db.execute("SELECT id FROM ledger")]
     assert (await audit.verify(ledger))["ok"]
+
+
+async def test_outcomes_that_the_database_would_not_take_are_spooled_and_end_the_burst(
+    home, reopen, monkeypatch
+):
+    monkeypatch.setattr(database, "BUSY_MILLISECONDS", 0)
+    ledger, who = reopen(), {"actor": "operator:cli", "project": None, "trace": "c", "parent": None}
+    intents = [ledger.intent(name, **who, payload=b"{}") for name in ("mcp__host__doctor", "a", "a")]
+    with closing(apsw.Connection(str(home.database))) as other:
+        other.execute("BEGIN IMMEDIATE")
+        for intent in intents:
+            ledger.outcome(intent, "ok", summarize(b"{}"), hurried=intent == intents[-1])
+            with pytest.raises(Refusal, match="the ledger cannot record it"):
+                begin(ledger)
+        assert [row.closes for row in Spool(home).rows(ledger.anchor.key)] == intents
 
 
 async def test_a_call_on_its_own_waits_for_the_database(home, reopen, monkeypatch):

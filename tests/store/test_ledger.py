@@ -129,6 +129,10 @@ async def test_an_edit_to_any_column_is_found(ledger, home, column):
         ("UPDATE ledger SET id = 0 WHERE id = 2", "row 0 was edited"),
         ("UPDATE ledger SET name = CAST(x'ff' AS TEXT) WHERE id = 2", "row 2 was edited"),
         (
+            "UPDATE ledger SET kind = 'checkpoint', name = CAST(x'ff' AS TEXT) WHERE id = 2",
+            "row 2 was edited",
+        ),
+        (
             "UPDATE ledger SET kind = 'checkpoint', closes = 2 WHERE id = 5; DELETE FROM ledger WHERE id < 3",
             "rows 1 to 2 are missing",
         ),
@@ -244,6 +248,14 @@ async def test_verifying_and_pruning_while_calls_go_on(ledger):
         await asyncio.sleep(0.001)
     assert work.result()[-1] == {"through": 900, "pruned": 900}
     assert (await act(ledger, "verify"))["pruned_through"] == 900
+
+
+def test_a_last_row_that_none_could_follow_is_refused_as_damage(home):
+    with opened(home) as ledger:
+        calls(ledger, 1)
+    edit(home, f"UPDATE ledger SET id = {2**63 - 1} WHERE id = 1")
+    with pytest.raises(Refusal, match=r"host\.db is damaged: the ledger's last row"), opened(home):
+        pass
 
 
 def test_a_seal_is_made_of_the_bytes_that_the_format_states():

@@ -211,9 +211,14 @@ def _walk(db: apsw.Connection, key: bytes, head: Link, after: int, through: int 
 
 
 def _pruned_through(db: apsw.Connection, key: bytes) -> int:
-    query = f"SELECT {COLUMNS} FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC"
-    with closing(db.cursor()) as cursor:
-        return next((r.closes or 0 for r in map(Row._make, cursor.execute(query)) if r.is_sealed_by(key)), 0)
+    for (id,) in db.execute(
+        "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC"
+    ).fetchall():
+        with suppress(UnicodeDecodeError):  # The walk reports it.
+            row = Row._make(db.execute(f"SELECT {COLUMNS} FROM ledger WHERE id = ?", (id,)).get)
+            if row.is_sealed_by(key):
+                return row.closes or 0
+    return 0
 
 
 def _check(row: Row, found: Findings, key: bytes, head: Link, trust_last: bool) -> bool:

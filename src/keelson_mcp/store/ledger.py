@@ -47,6 +47,7 @@ ROWS_AT_ONCE = 32
 _RESCUES = frozenset({"mcp__host__stop", "mcp__host__doctor", "mcp__host__ledger_prune"})
 """The operator's ways out of a full disk, which may draw on the reserve."""
 _VALUES = f"({', '.join('?' * len(Row._fields))})"
+_UNREACHED_ID = 1 << 62
 _CUT_OFF = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
 
 
@@ -106,10 +107,10 @@ class Ledger:
         row = self._queue("outcome", subject, intent, status, summary)
         if hurried and self._spooled(row):
             return
-        if _is_rescue(row):
-            self.catch_up()
-        elif self._try_commit():
+        if self._try_commit(insist=_is_rescue(row)):
             self._clear_fault(row)
+        else:
+            self._spool.add(row)
 
     def event(
         self,
@@ -130,8 +131,7 @@ class Ledger:
 
     def catch_up(self) -> None:
         """Commit every row that waits, so that a reader finds them all. It may draw on the reserve."""
-        with suppress(apsw.Error):
-            self.insist(self._commit)
+        self._try_commit(insist=True)
 
     def insist(self, write: Callable[[], T]) -> T:
         """Make a write that a full disk must not stop. It may be tried twice. Raises `apsw.Error`."""
@@ -181,24 +181,23 @@ class Ledger:
         self._lag = None
         self._try_commit()
 
-    def _try_commit(self) -> bool:
+    def _try_commit(self, *, insist: bool = False) -> bool:
+        """Returns whether every row is committed. If not, `fault` says why."""
         try:
-            self._commit()
+            if insist:
+                self.insist(self._commit)
+            else:
+                self._commit()
         except apsw.Error as error:
             self.fault = refusal_for(self.path, error)
         return not self._backlog
 
     def _commit_or_refuse(self, newest: Row) -> None:
-        try:
-            if newest.kind == "checkpoint" or _is_rescue(newest):
-                self.insist(self._commit)
-            else:
-                self._commit()
-        except apsw.Error as error:
+        self._try_commit(insist=newest.kind == "checkpoint" or _is_rescue(newest))
+        if self._backlog and (cause := self.fault):
             self._backlog.pop()
-            cause = self.fault = refusal_for(self.path, error)
             message = f"{newest.name} was refused because the ledger cannot record it. {cause.message}"
-            raise Refusal("ledger_unavailable", message, cause.remedy) from error
+            raise Refusal("ledger_unavailable", message, cause.remedy)
         self._clear_fault(newest)
 
     def _commit(self) -> None:
@@ -226,6 +225,8 @@ class Ledger:
         """Choose the link to go on from. After damage it leaves a gap, which later rows cannot heal."""
         last = self.db.execute("SELECT id, seal FROM ledger ORDER BY id DESC LIMIT 1").fetchone()
         tail = Link(*last) if last else ORIGIN
+        if tail.id >= _UNREACHED_ID or not isinstance(tail.seal, bytes):
+            raise apsw.CorruptError(f"the ledger's last row, {tail.id}, is none that a host could write")
         head = self.anchor.stored()
         if head is None:
             if tail == ORIGIN and self.anchor.is_unused():
