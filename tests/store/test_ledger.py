@@ -283,6 +283,8 @@ async def test_pruning_keeps_running_calls_and_excuses_no_later_row(ledger, home
     running = begin(ledger)
     calls(ledger, 2)
     assert (await act(ledger, "prune", before="2001-01-01"))["pruned"] == 0
+    with pytest.raises(Refusal, match="There is no row 20010101"):
+        await act(ledger, "prune", before=20010101)
     assert (await act(ledger, "prune", before="2999-01-01"))["through"] == running - 1
     assert (await act(ledger, "verify"))["rows"] == 6
     edit(home, f"DELETE FROM ledger WHERE id = {running}")

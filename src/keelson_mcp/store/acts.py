@@ -15,6 +15,7 @@ from keelson_mcp.store.ledger import Ledger
 
 # These acts take as long as the ledger is large.
 SECONDS = 3600
+_DATES = "Write a date as 2025-01-31 or 2025-01-31T09:00."
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -71,7 +72,9 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         if keep is not None and before is None:
             through = last_row(ctx) - keep
         elif keep is None and isinstance(before, int):
-            through = before - 1
+            if (through := before - 1) > last_row(ctx):
+                message = f"There is no row {before}: the newest is {last_row(ctx)}."
+                raise Refusal("bad_arguments", message, f"{_DATES} To prune all, give `--keep 0`.")
         elif keep is None and isinstance(before, str):
             moment = _moment(before)
             through = await read(ledger.path, lambda db: history.last_before(db, moment))
@@ -85,4 +88,4 @@ def _moment(text: str) -> datetime:
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):
         message = f"{text[:80]!r} is neither a row's id nor a date."
-        raise Refusal("bad_arguments", message, "Write a date as 2025-01-31 or 2025-01-31T09:00.") from None
+        raise Refusal("bad_arguments", message, _DATES) from None
