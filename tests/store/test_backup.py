@@ -14,6 +14,9 @@ import pytest
 
 from keelson_mcp import Refusal
 from keelson_mcp.settings.home import Home
+from keelson_mcp.store import backup
+from keelson_mcp.store.database import open_database
+from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.restore import restore
 from keelson_mcp.store.steady import steady_copy
 from tests.support.keelson import faulty
@@ -139,6 +142,19 @@ def test_a_database_that_is_being_written_is_copied_between_transactions(tmp_pat
         finally:
             writer.kill()
             os.close(folder)
+
+
+def test_the_draft_of_a_killed_backup_goes_with_the_next(tmp_path, monkeypatch):
+    home, out = Home(tmp_path / "home"), tmp_path / "out"
+    (out / ".keelson-backup-00000000-another-home").mkdir(parents=True)
+    with closing(open_database(home)) as db, closing(Ledger(db, home)):
+        with monkeypatch.context() as killed:
+            killed.setattr(backup.tempfile.TemporaryDirectory, "_rmtree", lambda *_, **__: None)
+            for place in (None, str(out)):
+                os.remove(backup._write(home, place, threading.Event()).path)
+        assert len(list(tmp_path.rglob(".keelson-backup-*"))) == 2
+        backup._write(home, str(out), threading.Event())
+    assert [path.name for path in tmp_path.rglob(".keelson-*")] == [".keelson-backup-00000000-another-home"]
 
 
 def test_nothing_is_overwritten(keelson):

@@ -7,11 +7,13 @@ import asyncio
 import errno
 import io
 import os
+import shutil
 import stat
 import tarfile
 import tempfile
 import threading
 import time
+import zlib
 from contextlib import closing
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -72,8 +74,13 @@ def declare(rib: Rib, home: Home) -> None:
 
 def _write(home: Home, path: str | None, abandoned: threading.Event) -> Backup:
     target = _target(home, path)
+    # Named for the home, since another's backup may be under way in the same folder.
+    prefix = f".keelson-backup-{zlib.crc32(os.fsencode(home.root)):08x}-"
     try:
-        with tempfile.TemporaryDirectory(prefix=".keelson-backup-", dir=target.parent) as scratch:
+        for folder in (target.parent, home.root / FOLDER):
+            for left_by_a_killed_host in folder.glob(f"{prefix}*"):
+                shutil.rmtree(left_by_a_killed_host, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
             draft = Path(scratch, "draft")
             draft.touch(0o600)
             with tarfile.open(draft, "w:gz", compresslevel=3) as archive:
