@@ -18,7 +18,7 @@ def test_version(keelson):
     [
         (["--json"], "Name a command"),
         (["--json", "statsu"], "'status'"),
-        (["status", "--loud", "--json"], "--loud"),
+        (["status", "--loud", "--json"], "--loud. See"),
         (["--json", "logs", "x", "-n", "0"], "keelson-mcp logs --help"),
         (["--json", "stdio"], "--only"),
     ],

@@ -130,9 +130,14 @@ def _explain(error: BaseException) -> Refusal:
         case typer.TyperException():
             context = getattr(error, "ctx", None)
             remedy = f"See `{context.command_path if context else 'keelson-mcp'} --help`."
-            return Refusal("bad_arguments", error.format_message(), remedy)
+            message = error.format_message()
+            return Refusal(
+                "bad_arguments", message if message.endswith((".", "?")) else f"{message}.", remedy
+            )
         case KeyboardInterrupt() | typer.Abort():
             return Refusal("interrupted", "Interrupted.")
+        case OSError() if error.filename and error.strerror:
+            return Refusal("os_error", f"{error.filename}: {error.strerror}.")
         case OSError():
             return Refusal("os_error", str(error))
     return Refusal("internal_error", f"{type(error).__name__}: {error}.", "This is a fault in keelson-mcp.")

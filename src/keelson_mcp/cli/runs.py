@@ -138,5 +138,6 @@ def report_on(run: Json) -> None:
 
 def _why_stopped(run: Json) -> str:
     ending = "failed" if run["status"] == "failed" else "was cancelled"
-    remedy = f"`keelson-mcp workflow resume {run['id']}` runs what has not succeeded."
-    return f"The run {ending}. {run['error'] or ''}".strip() + f"\n{remedy}"
+    why = f"The run {ending}. {run['error'] or ''}".strip()
+    resume = f"`keelson-mcp workflow resume {run['id']}`"
+    return why if resume in why else f"{why}\n{resume} runs what has not succeeded."
