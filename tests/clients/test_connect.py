@@ -282,3 +282,39 @@ def test_add_and_import_say_what_a_connected_codex_will_not_pass_on(keelson):
     keelson.cli("connect", "codex", EARLY="1", LATE="1")
     write(keelson, CLAUDE, {"mcpServers": {"delta": server("delta", env={"A": "${LAST}"})}})
     assert told.replace("LATE", "LAST") in keelson.cli("import", "--yes", LAST="1").stderr
+
+
+def test_a_restriction_follows_a_twin_from_another_client_and_a_permission_does_not(keelson):
+    write(keelson, CLAUDE, {"mcpServers": {"alpha": server("one")}})
+    write(keelson, CODEX, {"mcp_servers": {"alpha": server("two", default_tools_approval_mode="prompt")}})
+    write(keelson, COPILOT, {"mcpServers": {"alpha": server("three", excludeTools=["echo"])}})
+    write(keelson, SETTINGS, {"permissions": {"deny": [ECHO], "allow": ["mcp__alpha"]}})
+    keelson.data("import", "--yes")
+
+    keelson.data("connect", "all", "--replace")
+
+    echoes = {ECHO, "mcp__alpha-codex__echo", "mcp__alpha-copilot__echo"}
+    rules = read(keelson, SETTINGS)["permissions"]
+    assert {*rules["deny"]} == {ECHO, *(f"mcp__keelson__{name}" for name in echoes)}
+    assert rules["allow"] == ["mcp__alpha", "mcp__keelson__mcp__alpha__*"]
+    assert read(keelson, CODEX)["mcp_servers"]["keelson"]["tools"][ECHO] == {"approval_mode": "prompt"}
+    assert {*read(keelson, COPILOT)["mcpServers"]["keelson"]["excludeTools"]} >= {
+        ECHO,
+        "mcp__alpha-codex__echo",
+    }
+
+    write(keelson, SETTINGS, {"deniedMcpServers": [{"serverName": "alpha"}]})
+    assert states(keelson)["claude"]["state"] == "broken"
+    keelson.data("connect", "claude")
+    assert "mcp__keelson__mcp__alpha-codex__*" in read(keelson, SETTINGS)["permissions"]["deny"]
+
+
+def test_a_projects_filter_leaves_another_projects_server_of_that_name_alone(keelson):
+    (other := keelson.root / "other").mkdir()
+    for folder, entry in ((keelson.project, server("one", disabled_tools=["echo"])), (other, server("two"))):
+        (folder / ".codex").mkdir()
+        (folder / CODEX).write_text(tomlkit.dumps({"mcp_servers": {"alpha": entry}}))
+        keelson.data("import", "--yes", cwd=folder)
+    keelson.data("connect", "codex")
+    assert "alpha-other" in keelson.config.read_text()
+    assert "alpha-other" not in (keelson.user_home / CODEX).read_text()

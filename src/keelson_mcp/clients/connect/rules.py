@@ -115,14 +115,19 @@ class Rules:
             if origin.client == client or (client == "copilot" and Path(origin.file).name == ".mcp.json")
             if not (project and origin.project) or _same_project(project, Path(origin.project or ""))
         ]
-        taken = {name for name, _, _ in pairs}
+        own = {(name, id) for name, id, _ in pairs}
         others = {(origin.name, origin.id) for origin in self.imported} | {(id, id) for id in self.servers}
-        pairs += [(name, id, None) for name, id in sorted(others) if name not in taken]
+        pairs += [(name, id, None) for name, id in sorted(others - own) if self._serves(id, project)]
         return [
             Alias(name, id, mint(id, self.tools[id]) if id in self.tools else None, origin)
             for name, id, origin in pairs
             if id in self.servers and name != NAME
         ]
+
+    def _serves(self, id: str, project: Path | None) -> bool:
+        """False for a server of other projects alone, which this one's rules must not take from them."""
+        only = self.servers[id].projects if id in self.servers else None
+        return not (project and only) or is_among(find_project(project), only)
 
     def _projects(self) -> list[Path]:
         """Every folder that is known to be one where the client works, and has the host."""
@@ -149,9 +154,11 @@ class Rules:
             aliases, target = self._aliases(project), own / names[0] if str(file) in _MANAGED else file
             for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
                 allows = verdict == "allow"
+                denied = _list(self.draft.get(file, "deniedMcpServers")) if verdict == "deny" else []
+                whole = [f"mcp__{_spelled(str(name))}" for each in denied if (name := at(each, "serverName"))]
                 carried = [
                     new
-                    for rule in _list(self.draft.get(file, "permissions", verdict))
+                    for rule in _list(self.draft.get(file, "permissions", verdict)) + whole
                     for alias in aliases
                     if alias.origin or not allows
                     for new in claude_rules(str(rule), alias, allows=allows)
