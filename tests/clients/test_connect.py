@@ -98,14 +98,14 @@ def test_disconnect_undoes_only_its_own_part_of_a_changed_file(keelson):
     write(keelson, CLAUDE, {"mcpServers": {"alpha": server("alpha")}})
     write(keelson, SETTINGS, {"permissions": {"deny": ["mcp__alpha__echo"]}})
     keelson.data("import", "--yes")
-    assert keelson.data("connect", "claude", "--replace")["clients"][0]["replaced"]
+    assert "Took out the server 'alpha'" in keelson.run("connect", "claude", "--replace").stdout
     state, rules = read(keelson, CLAUDE), read(keelson, SETTINGS)
     state["mcpServers"]["later"] = {"command": "x"}
     rules["permissions"]["deny"].append("Bash")
     write(keelson, CLAUDE, {"numStartups": 2} | state)
     write(keelson, SETTINGS, rules)
 
-    keelson.data("disconnect", "claude")
+    assert "Put the server 'alpha' back" in keelson.run("disconnect", "claude").stdout
 
     servers = {"alpha": server("alpha"), "later": {"command": "x"}}
     assert read(keelson, CLAUDE) == {"numStartups": 2, "mcpServers": servers}

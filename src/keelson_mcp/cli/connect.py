@@ -70,7 +70,7 @@ def disconnect(client: Annotated[Choice, typer.Argument()] = "all") -> None:
         gone = ", ".join(report["clients"])
         say(f"Disconnected {gone}." if gone else "`keelson-mcp connect` has left nothing to undo.")
         for row in report["restored"]:
-            say(f"  Put {row['name']} back in {row['file']}")
+            say(f"  Put the server {row['name']!r} back in {row['file']}")
         for line in report["notes"]:
             say(f"  {line}", color="yellow")
 
@@ -130,12 +130,12 @@ def _render(report: Json) -> None:
         for file in client["files"]:
             say(f"  Wrote {file}")
         for row in client["replaced"]:
-            say(f"  Took {row['name']} out; the host serves it as {row['id']}.")
+            say(f"  Took out the server {row['name']!r}; the host serves it as {row['id']!r}.")
         for row in client["kept"]:
-            say(f"  Kept {row['name']} in {row['file']}. {row['reason']}", color="yellow")
+            say(f"  Kept the server {row['name']!r} in {row['file']}. {row['reason']}", color="yellow")
         for line in client["notes"]:
             say(f"  {line}", color="yellow")
-    if failing := ", ".join(report["failing"]):
+    if failing := ", ".join(map(repr, report["failing"])):
         say(f"Not working yet: {failing}. `keelson-mcp doctor` says why.", color="yellow")
     if report["clients"][0]["http"]:
         say("The host runs until it is stopped. After that, or a reboot, run `keelson-mcp start`.")

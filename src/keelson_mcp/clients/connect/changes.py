@@ -120,7 +120,7 @@ async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: En
         if step.client not in clients:
             left.append(step)
             continue
-        where = f"{step.keys[-1]} in {step.file}" if step.keys else step.file
+        where = f"{step.keys[-1]!r} in {step.file}" if step.keys else step.file
         if step.secret:
             try:
                 step = replace(step, former=Former(**json.loads(await vault.get(step.secret, env))))

@@ -42,7 +42,7 @@ def _keys(origin: Imported) -> Keys:
 def _reason_to_stay(origin: Imported, entry: object, rules: Rules, failures: Mapping[str, str]) -> str:
     connection, server = rules.connection, rules.servers.get(origin.id)
     if server is None:
-        return f"The host no longer has {origin.id}."
+        return f"The host no longer has the server {origin.id!r}."
     if fingerprint(entry) != origin.fingerprint:
         return "It has changed since it was imported."
     if not server.enabled:

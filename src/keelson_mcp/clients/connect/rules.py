@@ -182,7 +182,7 @@ class Rules:
         default = entry.get("default_tools_approval_mode")
         if alias.tools is None and default not in (None, "auto", "approve"):
             self.notes.append(
-                f"{alias.id} could not be listed, so its approval mode is not carried over. "
+                f"The server {alias.id!r} could not be listed, so its approval mode is not carried over. "
                 f"Once it works, run `{self.connection.command}` again."
             )
         may_allow = not self.restrictions_only and alias.origin and alias.origin.file == str(file)
