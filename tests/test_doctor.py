@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import socket
 from contextlib import closing
 
@@ -51,6 +52,18 @@ def test_a_server_is_really_started_though_its_catalog_is_stored(keelson):
     assert "server a" in examine(keelson)["ok"]
     (keelson.home / "servers/a/broken").touch()
     assert list(examine(keelson)["problem"]) == ["server a"]
+
+
+def test_a_restriction_that_matches_no_tool_is_noted(keelson):
+    fine = ["mcp__a__ech?", "mcp__off__x", "mcp__*__x", "mcp__host__turn", "mcp__workflow__node/w/*"]
+    policy = {"deny": [*fine, "mcp__a__ecoh"], "rules": [{"decision": "ask", "tool": "mcp__aa__crash"}]}
+    servers = {"a": faulty("a"), "off": faulty("o", enabled=False)}
+    note = examine(keelson.configure(servers, policy=policy, expose={"hide": ["mcp__code__mpa"]}))["note"]
+    assert re.findall(r"'(\S+)', of .*? Did you mean (\S+)\?", note["policy"]) == [
+        ("mcp__a__ecoh", "mcp__a__echo"),
+        ("mcp__aa__crash", "mcp__a__crash"),
+        ("mcp__code__mpa", "mcp__code__map"),
+    ]
 
 
 def test_a_denied_path_comes_with_its_grant(keelson):

@@ -31,6 +31,7 @@ from keelson_mcp.store.vault import Vault
 from keelson_mcp.store.vault_files import VALUES
 from keelson_mcp.tools.auth import probe_auth
 from keelson_mcp.tools.executor import Executor
+from keelson_mcp.tools.policy.misses import miss, restrictions
 from keelson_mcp.tools.values import Values
 
 CHECK_SECONDS = 120
@@ -75,7 +76,7 @@ class Doctor:
         self._checks[name] = check
 
     async def examine(self, caller: Caller) -> list[Json]:
-        """Run every check at once. One that fails or stalls costs the others nothing."""
+        """Run the checks at once. One that fails or stalls costs the others nothing."""
         own = self._status.servers.of(caller).values()
         servers = [*own, *(server for server in self._status.servers if server not in own)]
         checks = self._checks | {
@@ -83,6 +84,7 @@ class Doctor:
         }
         checks |= {f"rib {rib['id']}": partial(self._rib, rib) for rib in self._status.ribs.describe()}
         found = await asyncio.gather(*(_run(name, check, caller) for name, check in checks.items()))
+        found.append(await _run("policy", self._patterns, caller))  # Now that the servers are listed.
         return [row for rows in found for row in rows]
 
     async def _kernel(self, caller: Caller) -> AsyncIterator[Finding]:
@@ -103,6 +105,19 @@ class Doctor:
             yield Finding("problem", project["error"], fix)
         elif project["trusted"]:
             yield Finding("ok", "This project is trusted.")
+
+    async def _patterns(self, caller: Caller) -> AsyncIterator[Finding]:
+        status = self._status
+        config, offers = status.settings.config, status.servers.registry.offers(caller)
+        ids = [*(server.id for server in status.servers), *(rib["id"] for rib in status.ribs.describe())]
+        unlisted = {id for id in ids if id not in offers or not offers[id].tools}
+        for pattern, place in [
+            *restrictions(config.policy, "config.toml"),
+            *restrictions(status.trust.standing(caller.project).config.policy, "the project's config"),
+            *((pattern, "[expose] hide in config.toml") for pattern in config.expose.hide),
+        ]:
+            if remedy := miss(pattern, offers, unlisted):
+                yield Finding("note", f"{pattern!r}, of {place}, matches no tool here.", remedy)
 
     async def _secrets(self, caller: Caller) -> AsyncIterator[Finding]:
         vault, names = self._vault, self._vault.names()

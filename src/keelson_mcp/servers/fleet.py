@@ -22,7 +22,7 @@ MAX_VIEWS = 1024
 
 class Servers:
     def __init__(self, registry: Registry, targets: Targets, catalogs: Catalogs, trust: Trust) -> None:
-        self._registry = registry
+        self.registry = registry
         self._settings = targets.settings
         self._trust = trust
         self._around = Surroundings(targets, catalogs, registry.changed, Tasks())
@@ -65,7 +65,7 @@ class Servers:
     def _view(self, project: Project | None, standing: Standing) -> dict[str, Server]:
         view = {id: server for id, server in self._servers.items() if _belongs(server.entry, project)}
         for id, entry in standing.config.servers.items():
-            if project and fold(id) not in map(fold, view) and not self._registry.has(id):
+            if project and fold(id) not in map(fold, view) and not self.registry.has(id):
                 view[id] = self._borrow(project, id, entry)
         return dict(sorted(view.items()))
 
@@ -84,7 +84,7 @@ class Servers:
         for id in [id for id, server in self._servers.items() if entries.get(id) != server.entry]:
             self._servers.pop(id).retire()
         for id in sorted(entries.keys() - self._servers.keys()):
-            if self._registry.has(id):
+            if self.registry.has(id):
                 self._settings.error = Refusal(
                     "duplicate_id", f"[servers.{id}]: a rib has that id.", "Rename it."
                 )
@@ -100,12 +100,12 @@ class Servers:
         for server in [server for server in self._borrowed if server not in kept]:
             self._borrowed.remove(server)
             server.retire()
-        self._registry.changed.fire()
+        self.registry.changed.fire()
 
     def _doubt_seats(self) -> None:
         for server in self:
             server.doubt_seats()
-        self._registry.changed.fire()
+        self.registry.changed.fire()
 
     async def close(self) -> None:
         await asyncio.gather(*(server.stop() for server in self))

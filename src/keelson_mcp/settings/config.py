@@ -10,7 +10,7 @@ from pydantic import (
 )
 
 from keelson_mcp.settings.patterns import compiled
-from keelson_mcp.settings.policy import PolicySettings
+from keelson_mcp.settings.policy import PolicySettings, ToolPattern
 from keelson_mcp.settings.providers import Budgets, ProviderEntry
 from keelson_mcp.settings.section import (
     Folder,
@@ -25,7 +25,7 @@ from keelson_mcp.settings.servers import ServerEntry
 
 
 class RibEntry(Section):
-    may_call: list[str] = []
+    may_call: list[ToolPattern] = []
     """Patterns for the tools of others that the rib may call."""
 
 
@@ -58,9 +58,9 @@ class HttpSettings(Section):
 
 class ExposeSettings(Section):
     read_only: bool = False
-    hide: list[str] = []
+    hide: list[ToolPattern] = []
     catalog: Literal["full", "search"] = "full"
-    favourites: list[str] = []
+    favourites: list[ToolPattern] = []
     """Patterns for the tools that are listed even when the catalog is searched."""
 
 

@@ -98,8 +98,9 @@ def _overrides(env: Mapping[str, str]) -> Iterator[tuple[str, tuple[str, str], o
 
 
 def _validate(kind: type[C], table: dict[str, Any], origin: str) -> C:
+    servers = table.get("servers")
     try:
-        return kind.model_validate(table)
+        return kind.model_validate(table, context=list(servers) if isinstance(servers, dict) else None)
     except ValidationError as error:
         problems = list(dict.fromkeys(_explain(found, table, kind) for found in error.errors()))
         lines = problems[0] if len(problems) == 1 else "".join(f"\n  {problem}" for problem in problems[:20])

@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -20,10 +21,21 @@ from keelson_mcp.settings.section import (
     Section,
 )
 
+_HOST = "keelson"
+"""What agents call the host. A server may have that id too."""
 
-def _check_tool_pattern(pattern: str) -> str:
+
+def _check_tool_pattern(pattern: str, info: ValidationInfo) -> str:
+    """An agent's own spellings would match nothing. The context is the ids of the file's servers."""
     if not pattern.startswith(("mcp__", "*")):
         raise ValueError(f"no tool is named so; write its whole name, as in 'mcp__*__{pattern}'")
+    meant = pattern
+    if _HOST not in (info.context or ()):
+        meant = re.sub(rf"^mcp__{_HOST}(?:__(?=mcp__|\*)|$)", "", pattern) or "*"
+    if whole := re.fullmatch(r"(mcp__[^\W_]+(?:[-_][^\W_]+)*)(?:__)?", meant):
+        meant = f"{whole[1]}__*"
+    if meant != pattern:
+        raise ValueError(f"no tool is named {pattern!r}; write {meant!r}")
     return pattern
 
 
@@ -40,6 +52,7 @@ def _check_selector(selector: str) -> str:
     return selector
 
 
+ToolPattern = Annotated[str, AfterValidator(_check_tool_pattern)]
 T = TypeVar("T")
 Some = Annotated[list[T], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 """One value, or a list of which any will do."""
@@ -64,7 +77,7 @@ class Rule(Section):
     """It applies to a call that meets all of its conditions."""
 
     decision: Literal["allow", "deny", "ask"]
-    tool: Some[Annotated[str, AfterValidator(_check_tool_pattern)]] = []
+    tool: Some[ToolPattern] = []
     capability: Some[Capability] = []
     caller: Some[Annotated[str, AfterValidator(_check_caller_pattern)]] = []
     project: Some[Folder] = []
@@ -85,7 +98,7 @@ class Rule(Section):
 
 
 class PolicySettings(Section):
-    deny: list[str] = []
+    deny: list[ToolPattern] = []
     ask_timeout: Seconds = 300
     rules: list[Rule] = []
 

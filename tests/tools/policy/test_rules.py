@@ -5,6 +5,7 @@ import pytest
 import tomlkit
 
 from keelson_mcp import Refusal
+from keelson_mcp.clients.connect.registration import NAME
 from keelson_mcp.contract.payload import text_of
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.settings.loader import parse_config
@@ -188,6 +189,37 @@ async def test_a_check_that_runs_out_of_time_denies(bench, monkeypatch):
 def test_a_rule_that_could_not_work_is_refused(rule, told):
     with pytest.raises(Refusal, match=told):
         parse_config(tomlkit.dumps({"policy": {"rules": [rule]}}), Path("config.toml"))
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("mcp__my_git", "mcp__my_git__*"),
+        ("mcp__git__", "mcp__git__*"),
+        (f"mcp__{NAME}__mcp__git__git_reset", "mcp__git__git_reset"),
+        (f"mcp__{NAME}__mcp__git", "mcp__git__*"),
+        (f"mcp__{NAME}__*", "*"),
+        (f"mcp__{NAME}", "*"),
+    ],
+)
+def test_an_agents_spelling_is_refused_with_the_right_one(written, meant):
+    def config(pattern):
+        return {
+            "policy": {"deny": [pattern], "rules": [deny(tool=pattern)]},
+            "expose": {"hide": [pattern], "favourites": [pattern]},
+            "ribs": {"a": {"may_call": [pattern]}},
+        }
+
+    with pytest.raises(Refusal) as refused:
+        parse_config(tomlkit.dumps(config(written)), Path("config.toml"))
+    assert refused.value.message.count(f"write {meant!r}") == 5
+    assert parse_config(tomlkit.dumps(config(meant)), Path("config.toml")).policy.deny == [meant]
+
+
+def test_a_mounted_host_may_have_the_name_that_agents_give_this_one():
+    name = f"mcp__{NAME}__mcp__git__git_reset"
+    config = {"servers": {NAME: {"command": "true"}}, "policy": {"deny": [name]}}
+    assert parse_config(tomlkit.dumps(config), Path("config.toml")).policy.deny == [name]
 
 
 def test_the_guides_examples_are_valid():
