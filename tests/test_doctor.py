@@ -15,9 +15,9 @@ from tests.support.keelson import child, faulty
 from tests.support.waiting import is_running
 
 
-def examine(keelson):
+def examine(keelson, **options):
     """The rows of a run, by status and then by check, with message and fix as one text."""
-    done = keelson.cli("doctor")
+    done = keelson.cli("doctor", **options)
     report, rows = json.loads(done.stdout)["data"], {"ok": {}, "note": {}, "problem": {}}
     for row in report["checks"]:
         assert row["fix"] or row["status"] != "problem"
@@ -64,6 +64,14 @@ def test_a_restriction_that_matches_no_tool_is_noted(keelson):
         ("mcp__aa__crash", "mcp__a__crash"),
         ("mcp__code__mpa", "mcp__code__map"),
     ]
+
+
+def test_outside_a_project_only_a_fixed_grant_is_a_problem(keelson):
+    grants = {"moves": ["${project}"], "relative": ["."], "fixed": ["${project}", "~"]}
+    keelson.configure({id: faulty(id, sandbox={"write": paths}) for id, paths in grants.items()})
+    rows = examine(keelson, cwd=keelson.user_home)
+    assert list(rows["problem"]) == ["server fixed"] and "narrower" in rows["problem"]["server fixed"]
+    assert all("from a project folder" in rows["note"][f"server {id}"] for id in ("moves", "relative"))
 
 
 def test_a_denied_path_comes_with_its_grant(keelson):

@@ -48,7 +48,10 @@ class Finding:
     def of(
         cls, refusal: Refusal, fix: str = "Correct that, and run `keelson-mcp doctor` again."
     ) -> "Finding":
-        return cls("problem", refusal.message, refusal.remedy or fix)
+        """To be asked from outside a project is no fault of the set-up."""
+        return cls(
+            "note" if refusal.code == "no_project" else "problem", refusal.message, refusal.remedy or fix
+        )
 
     def row(self, check: str) -> Json:
         return {"check": check} | asdict(self)

@@ -39,6 +39,8 @@ class Launch:
     own_write: tuple[Path, ...] = ()
     toolchains: bool = False
     """It may run every program on the caller's PATH, as a shell does."""
+    outside_project: tuple[Path, ...] = ()
+    """The grants that follow the caller's folder, where that is not known to be a project."""
 
     @property
     def user_home(self) -> Path:

@@ -72,7 +72,8 @@ def _confined(
     env |= {"HOME": private, "TMPDIR": temporary, **launch.env}
     for path in certificate_paths(env):
         runtime.need(path)
-    profile = decide([*asked, *system_grants(), *runtime.grants], protected, private, sandbox.network)
+    grants = [*asked, *system_grants(), *runtime.grants]
+    profile = decide(grants, protected, private, sandbox.network, [*map(str, launch.outside_project)])
     profile = replace(profile, unix_sockets=sandbox.unix_sockets)
     if not profile.can_read(cwd):
         raise Refusal(

@@ -1,6 +1,6 @@
 """Decides which paths a child gets. Pure: every path arrives with its links already followed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,6 +64,7 @@ def decide(
     protected: Sequence[Protected],
     private_home: str,
     network: bool | tuple[str, ...],
+    outside_project: Collection[str] = (),
 ) -> Profile:
     """Raise `Refusal` if a grant is dangerous."""
     grants = [Grant(private_home, private_home, "write", "host"), *grants]
@@ -76,7 +77,7 @@ def decide(
     for grant in kept:
         _check_links(grant, shared)
         if place := exposed(grant, protected):
-            raise _dangerous(grant, place)
+            raise _dangerous(grant, place, grant.named in outside_project)
     return Profile(tuple(kept), private_home, network)
 
 
@@ -105,15 +106,16 @@ def _check_links(grant: Grant, shared: Sequence[str]) -> None:
                 )
 
 
-def _dangerous(grant: Grant, place: Protected) -> Refusal:
+def _dangerous(grant: Grant, place: Protected, outside_project: bool) -> Refusal:
     name = grant.path if grant.named == grant.path else f"{grant.named} (really {grant.path})"
     harm = f"would expose {place.what} ({place.path})"
     if grant.source == "entry":
-        return Refusal(
-            "dangerous_grant",
-            f"Granting {grant.access} on {name} {harm}.",
-            "Grant a narrower folder, or set `sandbox = false` to run it unconfined.",
-        )
+        message = f"Granting {grant.access} on {name} {harm}."
+        if outside_project:
+            remedy = "That grant is of ${project}. Run this from a project folder, or start the agent in one."
+            return Refusal("no_project", message, remedy)
+        remedy = "Grant a narrower folder, or set `sandbox = false` to run it unconfined."
+        return Refusal("dangerous_grant", message, remedy)
     return Refusal(
         "dangerous_grant",
         f"The command needs {name}, but granting that {harm}.",

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian.launch import holds_user_home
 from keelson_mcp.servers.child import ChildTarget
 from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.link import Target
@@ -138,6 +139,7 @@ class Targets:
             sandbox=sandbox,
             caller_env=values.env,
             allow_unconfined=self.settings.config.unconfined,
+            outside_project=_outside_project(entry, values),
         )
         # Agents differ in PATH, which matters only where it finds another program.
         program = (
@@ -171,6 +173,18 @@ def _marked(values: Values, variable: Variable) -> str:
 
 def _has_own_folder(entry: ServerEntry) -> bool:
     return entry.cwd is not None and os.path.isabs(os.path.expanduser(entry.cwd))
+
+
+def _outside_project(entry: ServerEntry, values: Values) -> tuple[Path, ...]:
+    """The grants that move with the caller. In a repository, a refused one is the entry's own fault."""
+    project = values.project
+    if not (project and entry.sandbox):
+        return ()
+    if project.id != str(project.checkout) and not holds_user_home(project.checkout, values.env):
+        return ()
+    grants = [*entry.sandbox.read, *entry.sandbox.write]
+    elsewhere = replace(values, project=Project(os.devnull, Path(os.devnull)))
+    return tuple({*map(values.path, grants)} - {*map(elsewhere.path, grants)})
 
 
 def _granted_project(entry: ServerEntry, sandbox: Sandbox | None, project: Project | None) -> Path | None:
