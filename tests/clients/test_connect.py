@@ -318,3 +318,41 @@ def test_a_projects_filter_leaves_another_projects_server_of_that_name_alone(kee
     keelson.data("connect", "codex")
     assert "alpha-other" in keelson.config.read_text()
     assert "alpha-other" not in (keelson.user_home / CODEX).read_text()
+
+
+def test_disconnect_needs_no_valid_config(keelson):
+    keelson.configure(vault={"backend": "file"})
+    write(keelson, CLAUDE, {"mcpServers": {"alpha": server("alpha", env={"API_TOKEN": TOKEN})}})
+    before = snapshot(keelson)
+    keelson.data("import", "--yes")
+    keelson.data("connect", "claude", "--replace")
+    keelson.stop()
+    keelson.write_config("[broken")
+
+    assert [row["name"] for row in keelson.data("disconnect")["restored"]] == ["alpha"]
+
+    assert snapshot(keelson) == before
+    keelson.configure(vault={"backend": "file"})
+    assert keelson.data("secret", "list")["names"] == ["alpha.API_TOKEN"]
+    keelson.data("ledger", "verify")
+    assert len(recorded(keelson, "clients.disconnect")) == 1
+
+
+def test_a_home_from_before_connect_says_what_it_cannot_undo_and_the_later_home_can(keelson):
+    write(keelson, CLAUDE, {"mcpServers": {"alpha": server("alpha")}})
+    before = snapshot(keelson)
+    keelson.data("import", "--yes")
+    keelson.data("backup", archive := keelson.root / "early.tar.gz")
+    keelson.data("connect", "claude", "--replace")
+    keelson.stop()
+    later = keelson.home.rename(keelson.root / "later")
+    keelson.data("backup", "--restore", archive)
+
+    done = keelson.run("disconnect")
+
+    assert done.returncode == 1 and "nothing to undo" not in done.stdout
+    assert f"claude still has the host, as mcpServers.keelson in {keelson.user_home / CLAUDE}" in done.stdout
+    assert "The server 'alpha' is not in" in done.stdout and "KEELSON_HOME=" in done.stdout
+    keelson.data("disconnect", KEELSON_HOME=str(later))
+    assert snapshot(keelson) == before
+    assert "nothing to undo" in keelson.run("disconnect").stdout

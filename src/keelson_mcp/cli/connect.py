@@ -62,19 +62,26 @@ def connect(
 @app.command()
 def disconnect(client: Annotated[Choice, typer.Argument()] = "all") -> None:
     """Undo `connect`, in every project, and put back the entries that it replaced."""
+    import asyncio
+
+    from keelson_mcp.clients.connect import leftovers
     from keelson_mcp.clients.connect.journal import AGENTS
 
-    report = act("disconnect", clients=list(AGENTS) if client == "all" else [client])
+    home, clients = keelson_home(), list(AGENTS) if client == "all" else [client]
+    try:
+        report = act("disconnect", clients=clients)
+    except Refusal as refusal:
+        if refusal.code != "bad_config":
+            raise
+        from keelson_mcp.clients.connect import hostless
 
-    def render() -> None:
-        gone = ", ".join(report["clients"])
-        say(f"Disconnected {gone}." if gone else "`keelson-mcp connect` has left nothing to undo.")
-        for row in report["restored"]:
-            say(f"  Put the server {row['name']!r} back in {row['file']}")
-        for line in report["notes"]:
-            say(f"  {line}", color="yellow")
-
-    emit(report, render)
+        note(f"Going on without a host. {refusal.message}")
+        report = asyncio.run(hostless.disconnect(home, clients, os.environ))
+    folder = Path(launch.working_folder() or "/")
+    report |= asdict(leftovers.find(home, os.environ, folder, clients, report["clients"]))
+    emit(report, lambda: _render_undone(report))
+    if report["registered"]:
+        raise typer.Exit(1)
 
 
 def wirings() -> "list[Wiring]":
@@ -140,6 +147,28 @@ def _render(report: Json) -> None:
     if report["clients"][0]["http"]:
         say("The host runs until it is stopped. After that, or a reboot, run `keelson-mcp start`.")
     say("Restart any agent that is open. `keelson-mcp disconnect` undoes this.")
+
+
+def _render_undone(report: Json) -> None:
+    left = {row["client"] for row in report["registered"]}
+    if gone := ", ".join(client for client in report["clients"] if client not in left):
+        say(f"Disconnected {gone}.")
+    elif not left:
+        say("`keelson-mcp connect` has left nothing to undo.")
+    for row in report["restored"]:
+        say(f"  Put the server {row['name']!r} back in {row['file']}")
+    for line in report["notes"] + report["unchecked"]:
+        say(f"  {line}", color="yellow")
+    for row in report["registered"]:
+        say(f"{row['client']} still has the host, as {row['key']} in {row['file']}", color="red")
+    for row in report["missing"]:
+        say(f"The server {row['name']!r} is not in {row['file']}, where it came from.", color="yellow")
+    if left or report["missing"]:
+        say(
+            "This home has no record to undo that from. If another home made the change, such as the one "
+            "that a backup replaced, run `KEELSON_HOME=THAT-HOME keelson-mcp disconnect`. Otherwise edit "
+            f"those files by hand; the imported servers are in {keelson_home().config}."
+        )
 
 
 def _render_list(rows: list[Json]) -> None:

@@ -21,7 +21,7 @@ def take_out(rules: Rules, failures: Mapping[str, str]) -> Json:
     for origin in rules.imported:
         if origin.client != client or origin.file == "-":
             continue
-        file, keys = Path(origin.file), _keys(origin)
+        file, keys = Path(origin.file), keys_of(origin)
         if (entry := draft.get(file, *keys)) is None or origin.name == NAME:
             continue
         row = {"name": origin.name, "id": origin.id, "file": origin.file}
@@ -33,7 +33,7 @@ def take_out(rules: Rules, failures: Mapping[str, str]) -> Json:
     return {"replaced": replaced, "kept": kept}
 
 
-def _keys(origin: Imported) -> Keys:
+def keys_of(origin: Imported) -> Keys:
     keys = (servers_key(origin.client), origin.name)
     in_state = origin.project and Path(origin.file).name == ".claude.json"
     return ("projects", origin.project or "", *keys) if in_state else keys
