@@ -100,3 +100,14 @@ def test_secrets_are_taken_back_if_the_config_cannot_take_the_servers(keelson):
     done = keelson.cli("call", "mcp__host__import_servers", "--args", json.dumps(arguments))
     assert "Nothing was imported" in done.stdout
     assert keelson.data("secret", "list")["names"] == []
+
+
+def test_without_a_keyring_the_plan_says_what_to_do_before_it_asks(keelson):
+    file = save(keelson.root / "x.json", a=KEYED)
+    dry, asking = keelson.run("import", file, "--dry-run"), keelson.run("import", file)
+    assert (dry.returncode, asking.returncode) == (0, 1) and "a: new" in asking.stdout
+    for told in (dry.stdout, asking.stderr):
+        assert f"under `[vault]` in {keelson.config}" in told and "Then import again." in told
+        assert "secret set" not in told and "--yes" not in told
+    assert os.listdir(keelson.home) == ["config.toml"]
+    assert keelson.data("import", save(file, a=WORKS), "--dry-run")["vault_problem"] is None

@@ -20,6 +20,7 @@ from keelson_mcp.settings.home import Home
 
 if TYPE_CHECKING:
     from keelson_mcp.clients.plan import Step
+    from keelson_mcp.store.vault import Vault
 
 app = typer.Typer()
 
@@ -52,14 +53,21 @@ def import_(
         survey.file(Path(file).expanduser())
     if survey.unread and not survey.found:
         raise Refusal("bad_import", "\n".join(survey.unread))
-    steps = Planner(home, os.environ, folder).plan(survey.found)
+    planner = Planner(home, os.environ, folder)
+    steps = planner.plan(survey.found)
+    obstacle = _obstacle(planner.vault) if any(step.secrets for step in steps) else None
     servers = [step.describe() for step in steps]
     report = {"servers": servers, "files": survey.files, "unread": survey.unread, "written": False}
+    report["vault_problem"] = str(obstacle) if obstacle else None
     has_work = any(step.records for step in steps)
     asks = has_work and not (dry_run or yes)
     show: Callable[[str], None] = note if asks and as_json.get() else say
     for line in _plan(servers, survey.unread):
         show(line)
+    if obstacle and not dry_run:
+        raise Refusal(obstacle.code, f"Nothing was imported. {obstacle.message}", obstacle.remedy)
+    if obstacle:
+        say(str(obstacle), color="yellow")
     if dry_run or not has_work:
         emit(report, lambda: say("Nothing was written." if has_work else _nothing_new(bool(steps))))
         return
@@ -74,6 +82,17 @@ def import_(
         server |= listed.get(server["id"], {}) if server["action"] == "add" else {}
     emit(report | {"written": True}, lambda: say("\n".join(_outcome(servers, home))))
     warn_of_codex()
+
+
+def _obstacle(vault: "Vault") -> Refusal | None:
+    import asyncio
+
+    try:
+        asyncio.run(vault.check(os.environ))
+    except Refusal as fault:
+        message = f"This plan has tokens for the vault. {fault.message}"
+        return Refusal(fault.code, message, f"{fault.remedy} Then import again.")
+    return None
 
 
 def _nothing_new(found_any: bool) -> str:

@@ -91,7 +91,8 @@ class Planner:
     def __init__(self, home: Home, env: Env, folder: Path) -> None:
         self._home, self._env, self._folder = home, env, folder
         self.config = read_config(home.config)
-        self._secrets = set(Vault(home, lambda: self.config.vault.backend).names())
+        self.vault = Vault(home, lambda: self.config.vault.backend)
+        self._secrets = set(self.vault.names())
         self._known = [known for known in imports.load(home) if known.id in self.config.servers]
 
     def plan(self, found: list[Found]) -> list[Step]:

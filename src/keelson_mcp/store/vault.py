@@ -99,6 +99,11 @@ class Vault:
         """The names in the backend that is in use, sorted. This never touches the keyring."""
         return self._stores[self.backend].names()
 
+    async def check(self, env: Env) -> None:
+        """Refuse now if the keyring is the backend, and is locked or missing. Nothing is written."""
+        if self.backend == "keyring":
+            await self._keyring.check(env)
+
     async def get(self, name: str, env: Env) -> str:
         check_name(name)
         value = await self._stores[self.backend].get(name, env)

@@ -22,11 +22,6 @@ ANSWER_SECONDS = 5
 """How long the keyring has to answer. The worker keeps this time itself, so it never outlives a host."""
 _WORKER_SECONDS = 20
 
-_ALTERNATIVE = (
-    'put `backend = "file"` under `[vault]` in config.toml, which keeps secrets in a file that only '
-    "you can read (mode 0600, not encrypted), and set them again with `keelson-mcp secret set NAME`."
-)
-
 
 class Reply(NamedTuple):
     bus: str
@@ -41,7 +36,7 @@ class KeyringStore:
     """
 
     def __init__(self, home: Home, hold: Callable[[str], None]) -> None:
-        self._path = str(home.root)
+        self._path, self._config = str(home.root), str(home.config)
         self._index = PrivateFile(home.root / INDEX, Index)
         self._hold = hold
         self._tasks = Tasks()
@@ -66,6 +61,10 @@ class KeyringStore:
             self._loading[route] = self._tasks.start(self._load(index, route))
         return self._loading[route]
 
+    async def check(self, env: Env) -> None:
+        index = self._index.read()
+        await exchange(buses(env, index.bus), read=[_item(index, "check", self._path)], config=self._config)
+
     async def close(self) -> None:
         await self._tasks.close()
 
@@ -73,7 +72,7 @@ class KeyringStore:
         """Read every secret at once: starting the worker costs far more than a read."""
         try:
             items = [_item(index, name, path) for name, path in index.secrets.items()]
-            reply = await exchange(route, read=items)
+            reply = await exchange(route, read=items, config=self._config)
         finally:
             del self._loading[route]
         for name, value in zip(index.secrets, reply.values, strict=True):
@@ -85,7 +84,8 @@ class KeyringStore:
         index = self._index.read()
         item = _item(index, name, self._path)
         former = [other for other in self._owned(index, name) if other != item]
-        reply = await exchange(buses(env, index.bus), write=[(*item, value)], delete=former)
+        route = buses(env, index.bus)
+        reply = await exchange(route, write=[(*item, value)], delete=former, config=self._config)
         self._cache[name] = value
         updated = replace(index, bus=reply.bus, secrets=index.secrets | {name: self._path})
         if updated != index:
@@ -94,7 +94,7 @@ class KeyringStore:
     async def remove(self, name: str, env: Env) -> None:
         index = self._index.read()
         if owned := self._owned(index, name):
-            await exchange(buses(env, index.bus), delete=owned)
+            await exchange(buses(env, index.bus), delete=owned, config=self._config)
         await self._index.write(replace(index, secrets={n: p for n, p in index.secrets.items() if n != name}))
         self._cache.pop(name, None)
 
@@ -127,16 +127,26 @@ async def exchange(
     write: Sequence[tuple[str, str, str]] = (),
     delete: Sequence[tuple[str, str]] = (),
     read: Sequence[tuple[str, str]] = (),
+    config: str = "config.toml",
 ) -> Reply:
-    """Write, delete and read items, in that order. An item is a service and a name."""
+    """Write, delete and read items, in that order. An item is a service and a name.
+
+    `config` is the file that a refusal says to edit.
+    """
     request = {"buses": buses, "seconds": ANSWER_SECONDS, "write": write, "delete": delete, "read": read}
-    reply = json.loads(await _run_worker(json.dumps(request).encode()))
+    try:
+        reply = json.loads(await _run_worker(json.dumps(request).encode()))
+    except ChildProcessError as failure:
+        reply = {"cause": str(failure)}
+    alternative = (
+        f'put `backend = "file"` under `[vault]` in {config}, which keeps the secrets that you set from '
+        "then on in a file that only you can read (mode 0600, not encrypted)."
+    )
     if reply.get("locked"):
-        raise Refusal(
-            "keyring_locked", "The OS keyring is locked.", f"Unlock it and try again, or {_ALTERNATIVE}"
-        )
+        raise Refusal("keyring_locked", "The OS keyring is locked.", f"Unlock it, or {alternative}")
     if "cause" in reply:
-        raise _unavailable(reply["cause"])
+        message = f"The OS keyring cannot be used: {reply['cause']}."
+        raise Refusal("keyring_unavailable", message, f"Start one, or {alternative}")
     return Reply(reply["bus"], reply["values"])
 
 
@@ -149,28 +159,20 @@ async def _run_worker(request: bytes) -> bytes:
             *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, cwd="/"
         )
     except OSError as error:
-        raise _unavailable(f"{sys.executable} did not start: {error.strerror}") from None
+        raise ChildProcessError(f"{sys.executable} did not start: {error.strerror}") from None
     try:
         async with asyncio.timeout(_WORKER_SECONDS):
             output, errors = await worker.communicate(request)
     except TimeoutError:
-        raise _unavailable(f"it did not answer within {_WORKER_SECONDS} s") from None
+        raise ChildProcessError(f"it did not answer within {_WORKER_SECONDS} s") from None
     finally:
         if worker.returncode is None:
             with suppress(ProcessLookupError):
                 worker.kill()
             await worker.wait()
     if worker.returncode == -signal.SIGALRM:
-        raise _unavailable(f"it did not answer within {ANSWER_SECONDS} s")
+        raise ChildProcessError(f"it did not answer within {ANSWER_SECONDS} s")
     if worker.returncode:
         last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        raise _unavailable(last_line or f"its worker ended with status {worker.returncode}")
+        raise ChildProcessError(last_line or f"its worker ended with status {worker.returncode}")
     return output
-
-
-def _unavailable(cause: str) -> Refusal:
-    return Refusal(
-        "keyring_unavailable",
-        f"The OS keyring cannot be used: {cause}.",
-        f"Start one and try again, or {_ALTERNATIVE}",
-    )
