@@ -119,7 +119,7 @@ def test_each_problem_is_found_in_one_run(keelson):
 
 
 def test_an_edited_ledger_and_a_broken_edit_are_problems(keelson):
-    examine(keelson)
+    keelson.data("connect", "codex")
     with closing(apsw.Connection(str(keelson.home / "host.db"))) as db:
         db.set_busy_timeout(5000)
         db.execute("UPDATE ledger SET actor = 'someone' WHERE id = 1")

@@ -258,7 +258,8 @@ def agents(home: Home, env: Mapping[str, str], folder: Path, url: str | None) ->
     try:
         wirings = wiring(home, env, folder, url)
     except Refusal as refusal:
-        return [Finding.of(refusal).row("clients")]
+        unchecked = Finding("note", "They are not checked until the config loads.")
+        return [(unchecked if refusal.code == "bad_config" else Finding.of(refusal)).row("clients")]
     findings = {
         each: {
             "connected": Finding("ok", f"Connected by {each.transport}, in {each.file}."),

@@ -63,6 +63,11 @@ def declare(rib: Rib, state: Status, stopping: asyncio.Event) -> None:
         """The same report as an act, which no policy and no full disk can keep from the operator."""
         return await state.report(ctx.caller)
 
+    @rib.tool(operator_only=True, read_only=True)
+    async def config_error(ctx: RibContext) -> Any:
+        """Why the last edit of the config is not in force. Unlike the report, it costs next to nothing."""
+        return {"error": state.settings.error and str(state.settings.error)}
+
     @rib.tool(operator_only=True)
     async def stop(ctx: RibContext) -> None:
         """Stop the host."""

@@ -64,3 +64,13 @@ def test_progress_goes_to_stderr_and_ctrl_c_cancels_the_call(keelson):
     assert (cli.returncode, json.loads(stdout)["code"]) == (130, "interrupted")
     assert "Traceback" not in stderr
     eventually(lambda: agent.data("mcp__a__cancellations") == 1)
+
+
+def test_a_rejected_edit_is_told_on_stderr(keelson):
+    call = ("call", "mcp__a__echo", "--args", '{"text": "ahoy"}')
+    assert keelson.run(*call).stderr == ""
+    keelson.configure(policy={"rules": [{"decision": "deny", "tools": "mcp__a__echo"}]})
+    for done in (keelson.cli(*call), keelson.cli("tools")):
+        [warning] = done.stderr.splitlines()
+        assert "last good config" in warning and "Did you mean tool?" in warning
+        assert json.loads(done.stdout)["data"]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from keelson_mcp.cli.link import Link
-from keelson_mcp.cli.output import as_json, emit, say, table
+from keelson_mcp.cli.output import as_json, emit, note, say, table
 from keelson_mcp.contract.payload import Json, decode, to_text
 from keelson_mcp.contract.refusal import Refusal
 
@@ -20,6 +20,7 @@ def tools(
 ) -> None:
     """List the tools that an agent in this folder sees."""
     with Link() as link:
+        _warn_of_a_broken_edit(link)
         found = [tool for tool in link.tools() if fnmatchcase(tool["name"].lower(), f"*{pattern.lower()}*")]
 
     def render() -> None:
@@ -39,10 +40,17 @@ def call(
     """Call a tool, by the same path as an agent's call."""
     arguments = _arguments(args)
     with Link() as link:
+        _warn_of_a_broken_edit(link)
         result = link.call(name, arguments)
     if result.get("isError"):
         raise Refusal("tool_failed", _shown(result) or f"{name} failed, and gave no reason.")
     emit(result, lambda: say(_shown(result).removesuffix("\n")))
+
+
+def _warn_of_a_broken_edit(link: Link) -> None:
+    """Else a call that the user has just tried to deny would run without a word."""
+    if error := link.act("config_error")["error"]:
+        note(f"warning: The last good config is in use. {error}")
 
 
 def _summary(tool: Json) -> str:

@@ -84,6 +84,8 @@ def _examine(
         if draft.steps:
             raise Refusal("miswired", "A deny or ask rule does not cover its tool under the host's name.")
     except Refusal as fault:
+        if fault.code == "bad_config":  # The host's own, which no `connect` mends.
+            raise
         return replace(row, state="broken", problem=fault.message, fix=fault.remedy or again)
     return row
 
