@@ -1,4 +1,5 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,11 @@ from keelson_mcp.contract.payload import text_of
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.settings.loader import parse_config
 from keelson_mcp.tools.policy import values
+from tests.support.keelson import child
 from tests.support.policies import TOUCH
 
+GUIDE = Path(__file__).parents[3] / "docs" / "policies.md"
+EXAMPLES = re.findall(r"```toml\n(.*?)```", GUIDE.read_text(), re.S)
 LOOK = "mcp__files__look"
 REST = {"decision": "deny", "unless_allowed": True}
 
@@ -223,6 +227,12 @@ def test_a_mounted_host_may_have_the_name_that_agents_give_this_one():
 
 
 def test_the_guides_examples_are_valid():
-    guide = Path(__file__).parents[3] / "docs" / "policies.md"
-    examples = re.findall(r"```toml\n(.*?)```", guide.read_text(), re.S)
-    assert examples and all(parse_config(example, guide).policy.rules for example in examples)
+    assert EXAMPLES and all(parse_config(example, GUIDE).policy.rules for example in EXAMPLES)
+
+
+async def test_the_guides_allow_list_passes_a_servers_read_only_tool(bench):
+    example = tomllib.loads(EXAMPLES[1])
+    servers = {"books": child("library_server.py", "books")}
+    bench.configure(*example["policy"]["rules"], policy={"ask_timeout": 0.01}, servers=servers)
+    assert (await bench.call("mcp__books__link", "model:eager"))["content"][0]["name"] == "link"
+    assert "nobody approved" in await said(bench.call("mcp__books__touch", "model:eager"))
