@@ -42,7 +42,7 @@ def _show(waiting: list[Json]) -> None:
             "project": question["project"],
             "asked by": "; ".join(question["reasons"]),
             "findings": ", ".join(question["findings"]),
-            "denied at": f"{datetime.fromisoformat(question['expires']).astimezone():%X}",
+            "expires": f"{datetime.fromisoformat(question['expires']).astimezone():%X}",
         }
         for name, value in facts.items():
             if value:

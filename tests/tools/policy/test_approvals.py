@@ -32,8 +32,8 @@ async def test_an_approval_covers_those_arguments_once(bench):
     with pytest.raises(Refusal, match="No call waits"):
         await bench.act("approval_resolve", id=question["id"], decision="approve")
     again = asyncio.create_task(bench.call(path=f"\u202e{TOKEN}"))
-    await bench.act("approval_resolve", id=(await bench.asked())["id"], decision="reject", reason="Not now.")
-    with pytest.raises(Refusal, match=r"rejected by the user\. Not now\."):
+    await bench.act("approval_resolve", id=(await bench.asked())["id"], decision="reject", reason="not now")
+    with pytest.raises(Refusal, match=r"rejected by the user: not now\. Do without"):
         await again
     once = [("approval.asked", "client:claude-code"), ("approval.answered", "operator:cli")]
     assert bench.events() == once * 2

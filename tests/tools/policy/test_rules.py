@@ -51,7 +51,7 @@ async def test_one_rule_holds_for_a_client_a_node_a_rib_and_a_model(bench):
     bench.configure(deny(tool=TOUCH, arguments={"path": ".env"}, reason="It holds keys."))
     assert await every_way(bench, "client:codex", "notes") == ["touched"] * 4
     for told in await every_way(bench, "client:codex", "a/../.env"):
-        assert f"{TOUCH} is denied by rule 1 in config.toml. It holds keys." in told
+        assert f"{TOUCH} is denied by rule 1 in config.toml: It holds keys. Do without" in told
     assert bench.touched == ["notes"] * 4
     query = "SELECT actor FROM ledger WHERE name = ? AND status = 'denied' ORDER BY id"
     actors = [actor for (actor,) in bench.host.ledger.db.execute(query, (TOUCH,))]

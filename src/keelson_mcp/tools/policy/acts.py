@@ -64,7 +64,7 @@ def _page(questions: list[Question]) -> object:
             "Project": question.project,
             "Asked by": "\n".join(question.reasons),
             "Findings": ", ".join(question.findings),
-            "Denied at": Text(text=_expiry(question), style="time"),
+            "Expires": Text(text=_expiry(question), style="time"),
         }
         return Card(
             title=question.tool,

@@ -23,7 +23,7 @@ from keelson_mcp.settings.loader import Settings
 from keelson_mcp.store.chain import printable
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.tools import clock
-from keelson_mcp.tools.policy.rules import Rules
+from keelson_mcp.tools.policy.rules import Rules, with_reason
 from keelson_mcp.tools.redaction import Redactor, recordable
 
 MAX_PENDING = 64
@@ -114,7 +114,9 @@ class Approvals:
             raise Refusal("unknown_approval", message, "`keelson-mcp approval list` shows those that wait.")
         question = pending.question
         self._record("answered", pending, by, {"decision": decision, "reason": reason})
-        rejected = Refusal("denied", f"{question.tool} was rejected by the user. {reason}".strip(), _REMEDY)
+        rejected = Refusal(
+            "denied", with_reason(f"{question.tool} was rejected by the user", reason), _REMEDY
+        )
         self._settle(pending, None if decision == "approve" else rejected)
         return question
 

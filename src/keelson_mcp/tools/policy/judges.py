@@ -7,6 +7,7 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Ask, Call, Spec, Tool
 from keelson_mcp.tools.names import matches, owner
+from keelson_mcp.tools.policy.rules import with_reason
 from keelson_mcp.tools.redaction import Redactor, recordable
 from keelson_mcp.tools.registry import Registry
 
@@ -61,5 +62,5 @@ class RibPolicies:
                 return [Ask(source, self._redactor.records.apply(reason)[:500])]
             case {"decision": "deny", "reason": str(reason)}:
                 reason = self._redactor.results.apply(reason)[:500]
-                raise Refusal("denied", f"{denied}. {reason}".strip(), remedy)
+                raise Refusal("denied", with_reason(denied, reason), remedy)
         raise Refusal("denied", f"{denied}, which gave no verdict.", remedy)

@@ -61,9 +61,14 @@ def _apply(policy: PolicySettings, file: str, spec: Spec, call: Call) -> Iterato
             yield Ask(source, rule.reason, rule.elicit)
         else:
             behind = "" if call.caller.actor in whom else f", as the call is made for {whom[-1]}"
-            raise Refusal(
-                "denied", f"{spec.name} is denied by {source}{behind}. {rule.reason}".strip(), _REMEDY
-            )
+            message = with_reason(f"{spec.name} is denied by {source}{behind}", rule.reason)
+            raise Refusal("denied", message, _REMEDY)
+
+
+def with_reason(verdict: str, reason: str) -> str:
+    """One closed sentence, whether the reason is a sentence, a few words or nothing."""
+    text = f"{verdict}: {reason.strip()}" if reason.strip() else verdict
+    return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
 def _names(patterns: Sequence[str], actor: str) -> bool:
