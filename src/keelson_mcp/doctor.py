@@ -23,7 +23,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config
 from keelson_mcp.settings.variables import variables
 from keelson_mcp.status import Status
-from keelson_mcp.store import audit, vault_keyring
+from keelson_mcp.store import audit
 from keelson_mcp.store.database import connect, log_of, read, refusal_for, saved_logs
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.reserve import RESERVE_BYTES
@@ -126,8 +126,7 @@ class Doctor:
         vault, names = self._vault, self._vault.names()
         if vault.backend == "keyring" and not names:
             try:
-                buses = vault_keyring.buses(caller.env, None)
-                await vault_keyring.exchange(buses, read=[("keelson-mcp", "doctor")])
+                await vault.check(caller.env)
             except Refusal as refusal:
                 yield Finding("note", f"No secrets are stored. {refusal.message}", refusal.remedy)
                 return

@@ -1,4 +1,4 @@
-"""The CLI's connection to the host. Every command is a request on it; none runs in this process."""
+"""The CLI's connection to the host. A command is a request on it, unless it must work without a host."""
 
 import os
 from collections.abc import Callable, Iterator

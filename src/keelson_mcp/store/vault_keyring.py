@@ -127,7 +127,7 @@ async def exchange(
     write: Sequence[tuple[str, str, str]] = (),
     delete: Sequence[tuple[str, str]] = (),
     read: Sequence[tuple[str, str]] = (),
-    config: str = "config.toml",
+    config: str,
 ) -> Reply:
     """Write, delete and read items, in that order. An item is a service and a name.
 
