@@ -1,5 +1,6 @@
 """What all sessions share."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 from keelson_mcp.contract.caller import Caller
@@ -18,6 +19,15 @@ class Gateway:
     vigil: Vigil = field(default_factory=Vigil)
     tasks: Tasks = field(default_factory=Tasks)
     """Work that outlives the session that began it."""
+
+    def stay_awake(self) -> None:
+        """A call begins or ends."""
+        if self.vigil.note():
+            asyncio.get_running_loop().call_soon(self._poll)
+
+    def _poll(self) -> None:
+        if self.vigil.goes_on():  # A loop that has a callback to run only glances at its descriptors.
+            asyncio.get_running_loop().call_soon(self._poll)
 
     def release(self, caller: Caller) -> None:
         """End all that was kept for a caller's seat."""

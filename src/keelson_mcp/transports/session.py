@@ -96,9 +96,9 @@ class Session:
         version = eras.STATELESS if exchange.stateless else self._version
         match method, exchange.stateless:
             case "tools/call", _:
-                self._gateway.vigil.note()
+                self._gateway.stay_awake()
                 result = await self._call_tool(request, exchange)
-                self._gateway.vigil.note()
+                self._gateway.stay_awake()
             case "resources/read" | "prompts/get" | "completion/complete", _:
                 result = await self._operate(request, exchange)
             case _ if method in eras.LISTS:

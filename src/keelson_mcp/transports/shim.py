@@ -11,6 +11,7 @@ import time
 
 from keelson_mcp.transports import launch, saved
 from keelson_mcp.transports.relay import MAX_LINE_BYTES, Relay
+from keelson_mcp.transports.vigil import Vigil
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class Shim:
         self._leave_by: float | None = None
         self._wanted: object = None
         self._watching = select.poll()
+        self._vigil = Vigil()
 
     def run(self) -> None:
         relay = self._relay
@@ -121,7 +123,12 @@ class Shim:
             if from_client:
                 self._watching.register(STDIN, select.POLLIN)
             self._watching.register(STDOUT, wanted[-1])
-        return self._watching.poll(None if seconds is None else seconds * 1000)
+        ready: list[tuple[int, int]] = []
+        while not ready and self._vigil.goes_on():
+            ready = self._watching.poll(0)
+        if ready := ready or self._watching.poll(None if seconds is None else seconds * 1000):
+            self._vigil.note()
+        return ready
 
     def _flush(self) -> None:
         relay = self._relay
