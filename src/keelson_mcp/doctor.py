@@ -32,7 +32,6 @@ from keelson_mcp.store.vault_files import VALUES
 from keelson_mcp.tools.auth import probe_auth
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.policy.misses import miss, restrictions
-from keelson_mcp.tools.values import Values
 
 CHECK_SECONDS = 120
 
@@ -206,8 +205,7 @@ class Doctor:
 
     async def _missing(self, server: Server, caller: Caller) -> list[Finding]:
         """Every secret and variable that is lacking. A start would stop at the first."""
-        home = self._status.settings.home.server_home(server.key)
-        values = Values(server.key, "server", home, caller.env, caller.project)
+        values = server.values(caller)
         missing = []
         for variable in dict.fromkeys(v for text in server.entry.templates() for v in variables(text)):
             try:

@@ -39,7 +39,7 @@ def could_expand_to(template: str, uri: str) -> bool:
     return uri.startswith(first) and uri.endswith(others[-1]) if others else uri == first
 
 
-def is_only_text(result: Json) -> bool:
+def _is_only_text(result: Json) -> bool:
     """Most results are, and so have nothing to rename."""
     content = result.get("content")
     if type(content) is not list or len(content) != 1 or "contents" in result or "messages" in result:
@@ -49,6 +49,8 @@ def is_only_text(result: Json) -> bool:
 
 def renamed(result: Json, rename: Rename) -> Json:
     """A result with each resource that it holds or links to under another URI. Any other shape stays."""
+    if _is_only_text(result):
+        return result
     changed = {
         member: [rewrite(item, rename) for item in result[member]]
         for member, rewrite in _HOLDERS.items()

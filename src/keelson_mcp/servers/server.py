@@ -27,6 +27,7 @@ from keelson_mcp.servers.pins import Definitions, withheld
 from keelson_mcp.servers.suspects import suspects
 from keelson_mcp.servers.targets import Targets
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.tools.values import Values
 
 NOTHING = Offer()
 
@@ -106,7 +107,7 @@ class Server:
         return {project: held for project, held in found.items() if held}
 
     def _edition(self, caller: Caller) -> Edition:
-        return caller.project_id or "", self._fingerprint.take(self._around.targets.values(self.key, caller))
+        return caller.project_id or "", self._fingerprint.take(self.values(caller))
 
     def explore(self, caller: Caller) -> asyncio.Future[None] | None:
         if (copy := self._seats.get(caller.seat)) and copy.offer:
@@ -198,6 +199,9 @@ class Server:
 
         pinned = self.entry.pin and method == "tools/call"
         return await copy.instance.forward(method, params, call, admit if pinned else None)
+
+    def values(self, caller: Caller) -> Values:
+        return self._around.targets.values(self.key, caller)
 
     async def target(self, caller: Caller) -> Target:
         return await self._around.targets.resolve(self.key, self.entry, caller, self.log, self._denials)

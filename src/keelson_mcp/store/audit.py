@@ -211,9 +211,8 @@ def _walk(db: apsw.Connection, key: bytes, head: Link, after: int, through: int 
 
 
 def _pruned_through(db: apsw.Connection, key: bytes) -> int:
-    for (id,) in db.execute(
-        "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC"
-    ).fetchall():
+    newest_first = "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC"
+    for (id,) in db.execute(newest_first).fetchall():
         with suppress(UnicodeDecodeError):  # The walk reports it.
             row = Row._make(db.execute(f"SELECT {COLUMNS} FROM ledger WHERE id = ?", (id,)).get)
             if row.is_sealed_by(key):

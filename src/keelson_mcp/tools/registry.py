@@ -138,7 +138,7 @@ class Registry:
         if tool is None and source and (relisting := source.explore(caller)):
             await asyncio.wait([relisting])  # It may have announced this very tool a moment ago.
             tool = source.offer(caller).tools.get(name)
-        if tool is not None and (self.lists(tool.spec, caller) or caller.is_operator):
+        if tool is not None and (caller.is_operator or self.lists(tool.spec, caller)):
             return tool
         known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
         remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."

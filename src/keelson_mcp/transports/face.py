@@ -217,7 +217,7 @@ class Face:
 
     def qualified(self, id: str, result: Json) -> Json:
         """A source's result, with its resources named as this client can read them."""
-        if self._only or uris.is_only_text(result):
+        if self._only:
             return result
 
         def qualify(uri: str) -> str:

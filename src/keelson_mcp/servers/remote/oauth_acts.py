@@ -53,7 +53,7 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
                     f"A client secret goes only to an issuer named in the config; {id} says {issuer!r}.",
                     f"If you registered the client there, add that as `issuer` to `oauth` in [servers.{id}].",
                 )
-            values = targets.values(id, caller)
+            values = server.values(caller)
             client = oauth.Client(
                 issuer=issuer,
                 client_id=await values.read(vault, own.client_id),
