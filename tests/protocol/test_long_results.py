@@ -67,6 +67,24 @@ async def test_a_long_reply_lets_a_short_one_pass_and_can_still_be_cancelled(hel
     assert sent.empty()
 
 
+async def test_a_peers_long_replies_keep_their_order_and_wait_for_no_other_peers(monkeypatch):
+    async def answer(request):
+        return {"text": "." * SIZE}
+
+    def first_is_slow(reply):
+        assert reply["id"] or go_on.wait(20)
+        return encode(reply)
+
+    sent, go_on = asyncio.Queue(), threading.Event()
+    monkeypatch.setattr(bulk, "encode", first_is_slow)
+    one, other = Peer(sent.put_nowait, answer, None), Peer(sent.put_nowait, answer, None)
+    for id, peer in enumerate([one, one, other]):
+        peer.receive({"id": id, "method": "m"})
+    passed = await sent.get()
+    go_on.set()
+    assert [reply["id"] for reply in (passed, await sent.get(), await sent.get())] == [2, 0, 1]
+
+
 def test_it_arrives_whole_on_every_transport_and_is_masked_in_the_ledger(keelson):
     keelson.configure({"a": child("load_server.py")})
     site, tag = web.Web(keelson), f"é😀 {TOKEN} "

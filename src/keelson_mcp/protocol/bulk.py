@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import islice
 from typing import Any, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 from keelson_mcp.contract import payload
 from keelson_mcp.contract.payload import Json
@@ -28,11 +29,17 @@ _MEMBERS_AT_ONCE = 512
 _NESTING_AT_ONCE = 24
 # Its own, so that long messages cannot keep the host's other work from a thread.
 _THREADS = ThreadPoolExecutor(4, "bulk")
+_TURNS: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 def aside(work: Callable[[*Arguments], T], *arguments: *Arguments) -> asyncio.Future[T]:
     """Do the work of a long message off the loop."""
     return asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
+
+
+def turn(whose: object) -> asyncio.Lock:
+    """Threads finish in any order. Holding this keeps one peer's long messages in theirs."""
+    return _TURNS.setdefault(whose, asyncio.Lock())
 
 
 def is_long(value: object, room: int = LONG_BYTES) -> bool:

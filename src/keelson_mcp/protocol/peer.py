@@ -177,7 +177,8 @@ class Peer:
             result = await self._on_request(request)
             reply = {"jsonrpc": "2.0", "id": request.id, "result": result}
             if bulk.is_long(result):
-                reply = await bulk.aside(bulk.Encoded, reply)
+                async with bulk.turn(self):
+                    reply = await bulk.aside(bulk.Encoded, reply)
         except Exception as error:
             reply = failure(request.id, _as_rpc_error(error))
         if self.serving.get(request.id) is asyncio.current_task(self._loop):

@@ -92,7 +92,8 @@ class Executor:
             result = await self._run(tool, call)
             masks = self.redactor.masks()
             if bulk.is_long(result):
-                shown, summary = await bulk.aside(_examine, result, spec, masks, bulk.encode)
+                async with bulk.turn(call.caller):
+                    shown, summary = await bulk.aside(_examine, result, spec, masks, bulk.encode)
             else:
                 shown, summary = _examine(result, spec, masks, encode)
         except Refusal as refusal:
