@@ -35,7 +35,7 @@ def compare(every: int = 1) -> tuple[int, int, int]:
                 expected = set(definitions(ast.parse(path.read_bytes())))
         except (SyntaxError, ValueError):
             continue  # The library's tests hold files that are broken on purpose.
-        facts = read(str(path.parent), path.name, None).facts
+        facts = read(path.name, path.read_bytes()).facts
         symbols = [s for s in facts.symbols if s.kind not in ("variable", "type")] if facts else []
         found = {(s.qualified, s.line, s.kind == "class") for s in symbols}
         both += len(expected & found)

@@ -103,12 +103,16 @@ def test_serve_replaces_a_host_started_on_demand_and_ends_cleanly(keelson, numbe
         assert serve.wait(PATIENCE_S) == 0
 
 
-def test_start_replaces_a_host_started_on_demand_and_no_other(keelson):
-    keelson.connect()
+def test_start_makes_a_running_host_persistent_and_its_sessions_keep_their_servers(keelson):
+    wire = keelson.configure({"a": faulty("a")}).connect()
+    server, pid = wire.data("mcp__a__whoami")["pid"], keelson.pid()
+    assert json.loads(keelson.cli("start", KEELSON_LEDGER_MAX_MB="much").stdout)["code"] == "bad_config"
     assert not welcome(keelson)["persistent"]
-    pid = keelson.data("start")["pid"]
+    status = keelson.data("start", KEELSON_LEDGER_MAX_MB="77")
+    assert (status["pid"], status["ledger"]["max_mb"]) == (pid, 77)
     assert welcome(keelson)["persistent"]
     assert keelson.data("start")["pid"] == pid
+    assert wire.data("mcp__a__whoami")["pid"] == server
 
 
 def test_the_host_leaves_with_its_home(keelson):

@@ -79,7 +79,7 @@ def test_a_denied_path_comes_with_its_grant(keelson):
     data.write_text("")
     script.write_text(f"open({str(data)!r})")
     problem = examine(keelson.configure({"a": child(script)}))["problem"]["server a"]
-    assert f"If it should have that, run:\nkeelson-mcp grant a --read {data}" in problem
+    assert f"the user can run:\nkeelson-mcp grant a --read {data}" in problem
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,9 @@ import uvloop
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian import inheritance
 from keelson_mcp.host import Host
+from keelson_mcp.installation import Installation
 from keelson_mcp.tools.redaction import MaskedFormatter
 from keelson_mcp.transports import launch
 from keelson_mcp.transports.gateway import Gateway
@@ -39,6 +41,8 @@ DRAIN_SECONDS = 0.02
 SWITCH_SECONDS = 0.0002
 """How long a busy thread may keep the loop waiting. A call waits so after each of its system calls."""
 
+_SUPERSEDED, _UPGRADED = "another host is wanted", "its installation has changed"
+
 Ready = Callable[[Json], None]
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 logger = logging.getLogger("keelson_mcp.daemon")
@@ -55,18 +59,22 @@ def run(home: str | os.PathLike[str], *, persistent: bool, ready: Ready | None =
     except launch.HostFailed as failure:
         raise Refusal(failure.code, failure.message) from None
     try:
-        _serve(Path(home), listener, persistent, ready)
+        _serve(Path(home), lock, listener, persistent, ready)
     finally:
         os.close(lock)
 
 
-def _serve(home: Path, listener: socket.socket, persistent: bool, ready: Ready | None) -> None:
+def _serve(home: Path, lock: int, listener: socket.socket, persistent: bool, ready: Ready | None) -> None:
     logging.basicConfig(format=LOG_FORMAT)
     logger.setLevel(logging.INFO)
     sys.setswitchinterval(SWITCH_SECONDS)
+    installation = Installation()
     with listener:
         try:
-            uvloop.run(_live(home, listener, persistent, ready))
+            with inheritance.set_aside(chosen=persistent), installation.serving_imports():
+                env = uvloop.run(_live(home, listener, installation, persistent, ready))
+            if env is not None:
+                launch.become_host(str(home), (1, 2, lock, listener.fileno()), env, persistent=True)
         except Refusal as refusal:
             _tell_waiting(listener, refusal)
             raise
@@ -85,7 +93,10 @@ def _tell_waiting(listener: socket.socket, refusal: Refusal) -> None:
                 link.sendall(refusal_line(refusal))
 
 
-async def _live(home: Path, listener: socket.socket, persistent: bool, ready: Ready | None) -> None:
+async def _live(
+    home: Path, listener: socket.socket, installation: Installation, persistent: bool, ready: Ready | None
+) -> Mapping[str, str] | None:
+    """Returns the environment of a persistent host that has been upgraded: no caller would start it again."""
     bound = _identity(home / launch.SOCKET)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -99,9 +110,7 @@ async def _live(home: Path, listener: socket.socket, persistent: bool, ready: Re
         openings = Openings(gateway, home, lambda: host.settings.digest)
         async with (
             openings.kept(),
-            serve_socket(
-                gateway, listener, openings, persistent=persistent, working=lambda: host.busy
-            ) as door,
+            serve_socket(gateway, listener, openings, host, lambda: bool(installation.changes())) as door,
             _port(host, gateway) as port,
         ):
             # What exists now stays for good. The collector need never walk it again.
@@ -113,13 +122,17 @@ async def _live(home: Path, listener: socket.socket, persistent: bool, ready: Re
                 _once(signalled, "it was signalled"),
                 _stopped(host, door),
                 _superseded(door, port),
+                _upgraded(installation, door, port),
                 _unwanted(host, door, port, home, bound),
             ]
             watches = [asyncio.create_task(reason) for reason in reasons]
             done, pending = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
             for watch in pending:
                 watch.cancel()
-            logger.info("Leaving, because %s.", done.pop().result())
+            logger.info("Leaving, because %s.", (reason := done.pop().result()))
+    is_upgraded = reason in (_SUPERSEDED, _UPGRADED) and installation.changes() and installation.is_present
+    is_stopped = signalled.is_set() or host.stopping.is_set()
+    return host.env if host.persistent and is_upgraded and not is_stopped else None
 
 
 def _port(host: Host, gateway: Gateway) -> Port:
@@ -132,9 +145,8 @@ def _port(host: Host, gateway: Gateway) -> Port:
         return Routes(site, clients, host.passes, host.snapshots, host.ribs.describe)
 
     # A host that was started on demand has no environment that its user chose.
-    basics = {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
-    env = basics if host.env is None else host.env
-    return Port(Site(gateway, host.settings, host.token, host.projects, env, viewer), report)
+    host.env.update({name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ})
+    return Port(Site(gateway, host.settings, host.token, host.projects, host.env, viewer), report)
 
 
 async def _once(event: asyncio.Event, reason: str) -> str:
@@ -153,9 +165,24 @@ async def _stopped(host: Host, door: Door) -> str:
 
 async def _superseded(door: Door, port: Port) -> str:
     await door.superseded.wait()
+    await _drained(door, port)
+    return _SUPERSEDED
+
+
+async def _upgraded(installation: Installation, door: Door, port: Port) -> str:
+    """It waits for the installer to be done, or the next host would boot from half an installation."""
+    await asyncio.to_thread(installation.keep_sources)
+    before, changes = None, await asyncio.to_thread(installation.changes)
+    while not (changes and changes == before and installation.is_present):
+        await asyncio.sleep(WATCH_SECONDS)
+        before, changes = changes, await asyncio.to_thread(installation.changes)
+    await _drained(door, port)
+    return _UPGRADED
+
+
+async def _drained(door: Door, port: Port) -> None:
     while door.busy or port.busy:
         await asyncio.sleep(DRAIN_SECONDS)
-    return "a newer or a persistent host is wanted"
 
 
 async def _unwanted(host: Host, door: Door, port: Port, home: Path, bound: tuple[int, int] | None) -> str:
@@ -187,7 +214,13 @@ def _run_spawned(home: str, *flags: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Whatever the caller blocked is still blocked.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        _serve(Path(home), socket.socket(fileno=launch.LISTENER_FD), "--persistent" in flags, None)
+        _serve(
+            Path(home),
+            launch.LOCK_FD,
+            socket.socket(fileno=launch.LISTENER_FD),
+            "--persistent" in flags,
+            None,
+        )
     except Refusal as refusal:
         logger.error("Cannot start: %s", refusal)
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shlex
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -16,17 +17,18 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.guardian.disks import Disk, amount, size_on_disk
 from keelson_mcp.guardian.kernel import Kernel, probe
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.servers.server import Server
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config
-from keelson_mcp.settings.variables import variables
+from keelson_mcp.settings.variables import literal, variables
 from keelson_mcp.status import Status
 from keelson_mcp.store import audit
 from keelson_mcp.store.database import connect, log_of, read, refusal_for, saved_logs
 from keelson_mcp.store.ledger import Ledger
-from keelson_mcp.store.reserve import RESERVE_BYTES
+from keelson_mcp.store.reserve import NAME, RESERVE_BYTES, SPARE
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.store.vault_files import VALUES
 from keelson_mcp.tools.auth import probe_auth
@@ -34,6 +36,15 @@ from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.policy.misses import miss, restrictions
 
 CHECK_SECONDS = 120
+_WITHOUT_LISTENER = (
+    "Landlock still confines, but denials are not seen: nobody is asked, and a server may hide one. "
+    "Children have no /proc entry, no /tmp or /dev/shm by name and, before Linux 7.1, no unix sockets. "
+    "They can change the mode and times of any file of yours. "
+    "Before Linux 5.19 they cannot rename across folders, so uv cannot install."
+)
+_WITHOUT_LISTENER_FIX = (
+    "Grant each server its paths with `keelson-mcp grant`. Bun and browsers need `--read /proc`."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +79,7 @@ class Doctor:
             "config": self._config,
             "project": self._project,
             "vault": self._secrets,
+            "disk": self._disk,
             "store": self._store,
             "ledger": self._chain,
             "http": self._http,
@@ -91,7 +103,23 @@ class Doctor:
 
     async def _kernel(self, caller: Caller) -> AsyncIterator[Finding]:
         settings = self._status.settings
-        yield judge_kernel(await self._status.guardian.kernel(), settings.config.unconfined, settings.home)
+        kernel = await self._status.guardian.kernel()
+        yield judge_kernel(kernel, settings.config.unconfined, settings.home)
+        if not settings.config.guard_projects:
+            message = "Confined code that may write a project can write its git hooks and agents' config."
+            yield Finding("note", message, "Remove `guard_projects = false` from config.toml.")
+        elif kernel.no_listener:
+            message = (
+                "With no listener, a project is guarded by a narrower grant: only its files and folders that "
+                "exist can be written, so nothing can be added at its top, and git cannot commit."
+            )
+            yield Finding("note", message, "`guard_projects = false` at the top of config.toml lifts that.")
+        if kernel.no_listener:
+            yield Finding(
+                "note",
+                f"There is no seccomp listener here: {kernel.no_listener}. {_WITHOUT_LISTENER}",
+                _WITHOUT_LISTENER_FIX,
+            )
 
     async def _config(self, caller: Caller) -> AsyncIterator[Finding]:
         if error := self._status.settings.error:
@@ -135,13 +163,21 @@ class Doctor:
         place = file if vault.backend == "file" else "the OS keyring"
         yield Finding("ok", f"{_count(len(names), 'secret')} in {place}.")
 
+    def _is_short_of_room(self) -> bool:
+        disk = self._status.guardian.writers.disks[0]
+        return (free := disk.free()).bytes < RESERVE_BYTES or free.files < disk.short.files
+
+    async def _disk(self, caller: Caller) -> AsyncIterator[Finding]:
+        writers = self._status.guardian.writers
+        for refusal in writers.barred:
+            yield Finding.of(refusal)
+        if self._is_short_of_room():
+            yield await asyncio.to_thread(_what_fills, writers.disks[0], self._status.settings.home)
+
     async def _store(self, caller: Caller) -> AsyncIterator[Finding]:
         yield await read(self._ledger.path, partial(_integrity, self._status.settings.home))
-        if fault := self._ledger.fault:
+        if (fault := self._ledger.fault) and not self._is_short_of_room():
             yield Finding.of(fault)
-        elif (free := shutil.disk_usage(self._ledger.path).free) < RESERVE_BYTES:
-            message = f"Its disk is full but for {free >> 10} KiB. Without room, every call is refused."
-            yield Finding("problem", message, "Make room, as with `keelson-mcp ledger prune --keep 1000`.")
         for log in saved_logs(self._ledger.path):
             message = f"{log} is a write-ahead log that could not be replayed, so its changes are lost."
             yield Finding("note", message, "Restore a backup if you need them. Otherwise delete that file.")
@@ -181,8 +217,9 @@ class Doctor:
         if not server.entry.enabled:
             yield Finding("note", "It is disabled.")
             return
-        findings = await self._missing(server, caller) or await _try_out(server, caller)
-        for finding in findings:
+        home = self._status.settings.home
+        findings = await self._missing(server, caller) or await _try_out(server, caller, home)
+        for finding in [*findings, *_credentials(server, caller, home)]:
             yield finding
 
     async def _rib(self, described: Json, caller: Caller) -> AsyncIterator[Finding]:
@@ -301,27 +338,57 @@ async def _run(name: str, check: Check, caller: Caller) -> list[Json]:
     return [finding.row(name) for finding in findings]
 
 
-async def _try_out(server: Server, caller: Caller) -> list[Finding]:
+async def _try_out(server: Server, caller: Caller, home: Home) -> list[Finding]:
+    from keelson_mcp.clients import containers
+
+    container = containers.describe(server, caller, home)
     logs = f"`keelson-mcp logs {server.id}` has its log."
     try:
         offer, process = await server.probe(caller)
         is_confined = not server.entry.url and process["enforcement"]["confined"]
         how = "remote" if server.entry.url else "confined" if is_confined else "not confined"
+        if container and container["confined"]:
+            how = "confined by its container"
+            how += "".join(f", which can read {path}" for path in container["credentials"])
+        elif container:
+            how += f": {'; '.join(container['openings'])}"
         outcome = Finding("ok", f"{_count(len(offer.tools), 'tool')}, {how}.")
     except Refusal as refusal:
         outcome = Finding.of(refusal, logs)
     except RpcError as error:
         outcome = Finding("problem", f"It did not list its tools: {error.message[:500]}", logs)
-    return [outcome, *_held_back(server.id, server.describe(caller))]
+    described = server.describe(caller)
+    untold = [denial for denial in described["denied"] if denial["what"] not in outcome.message]
+    return [outcome, *_held_back(server.id, described | {"denied": untold})]
+
+
+def _credentials(server: Server, caller: Caller, home: Home) -> list[Finding]:
+    from keelson_mcp.clients.credential_places import ungranted
+    from keelson_mcp.clients.draft import Draft
+
+    folder = caller.project.checkout if caller.project else home.server_home(server.key)
+    pointers = ungranted(Draft.of(server.entry, server.key, folder, caller.env, home))
+    return [Finding("problem", pointer.warning, pointer.remedy(server.id)) for pointer in pointers]
 
 
 def _held_back(id: str, described: Json) -> Iterator[Finding]:
     for denial in described["denied"]:
-        message = f"Its sandbox denied {denial['what']}."
+        message = f"Its sandbox denied {denial['what']}. {denial['warning']}".strip()
         if denial["grant"]:
-            yield Finding("problem", message, f"If it should have that, run:\n{denial['grant']}")
+            fix = f"If it should have that, run this. If not, add --decline.\n{denial['grant']}"
         else:
-            yield Finding("note", message)
+            decline = shlex.join(["keelson-mcp", "grant", id, "--decline", "--read", literal(denial["path"])])
+            fix = f"No grant allows that. Set `sandbox = false`, or leave it denied with:\n{decline}"
+        yield Finding("problem", message, fix)
+    if names := described["earlier_data"]:
+        message = f"Its HOME is still its private home, as that holds its data: {', '.join(names[:5])}."
+        fix = (
+            'To give it yours, move that data there and set `sandbox.home = "user"`. Or set it to "private".'
+        )
+        yield Finding("note", message, fix)
+    if changed := described["changed"]:
+        fix = f"Read `keelson-mcp update {id} --diff`, then run `keelson-mcp update {id} --accept`."
+        yield Finding("note", f"These tools changed: {', '.join(changed)}.", fix)
     if withheld := described["withheld"]:
         message = f"It is pinned, and these tools changed, so they are withheld: {', '.join(withheld)}."
         fix = f"Read `keelson-mcp update {id} --diff`, then run `keelson-mcp update {id} --accept`."
@@ -330,6 +397,26 @@ def _held_back(id: str, described: Json) -> Iterator[Finding]:
 
 def _valid(home: Home) -> Finding:
     return Finding("ok", f"{home.config} {'is valid' if home.config.exists() else 'does not exist yet'}.")
+
+
+def _what_fills(disk: Disk, home: Home) -> Finding:
+    owned = [*home.root.glob("servers/*"), *home.root.glob("ribs/*")]
+    others = [path for path in home.root.iterdir() if path.name not in ("servers", "ribs", NAME, SPARE)]
+    sizes = {
+        path: sum(size_on_disk(found) for _, found in disk.files([str(path)], seconds=5))
+        for path in (*owned, *others)
+    }
+    largest, free = sorted(sizes, key=lambda path: -sizes[path])[:3], disk.free()
+    message = (
+        f"The home's disk is full but for {amount(free.bytes)} and {free.files} files. Without room, "
+        f"every call is refused. Of the {amount(shutil.disk_usage(home.root).used)} in use, the home has: "
+        f"{', '.join(f'{path} {amount(sizes[path])}' for path in largest)}."
+    )
+    if largest[0].name.startswith(home.database.name):
+        return Finding("problem", message, "Make room, as with `keelson-mcp ledger prune --keep 1000`.")
+    return Finding(
+        "problem", message, f"Delete what is not needed in {largest[0]}, or elsewhere on that disk."
+    )
 
 
 def _integrity(home: Home, db: apsw.Connection) -> Finding:

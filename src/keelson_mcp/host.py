@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from keelson_mcp import doctor, status
 from keelson_mcp.chat import acts as chat_acts
-from keelson_mcp.clients import import_acts
+from keelson_mcp.clients import import_acts, trials
 from keelson_mcp.clients.connect import acts as connect_acts
 from keelson_mcp.code import hands
 from keelson_mcp.code import tools as code_tools
@@ -41,11 +41,12 @@ from keelson_mcp.servers import grant_acts, update
 from keelson_mcp.servers.catalog import Catalogs
 from keelson_mcp.servers.fleet import Servers
 from keelson_mcp.servers.packages.installs import Installs
+from keelson_mcp.servers.permissions import Records
 from keelson_mcp.servers.pins import Pins
 from keelson_mcp.servers.remote import oauth, oauth_acts
 from keelson_mcp.servers.targets import Targets
 from keelson_mcp.settings.home import Home
-from keelson_mcp.settings.loader import Settings
+from keelson_mcp.settings.loader import Settings, parse_config, read_text
 from keelson_mcp.settings.section import check_id
 from keelson_mcp.snapshots.keys import Snapshots
 from keelson_mcp.snapshots.shelf import SnapshotShelf
@@ -59,6 +60,7 @@ from keelson_mcp.store.trust import Trust
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.tools.declared import RibSource
 from keelson_mcp.tools.definitions import presentable
+from keelson_mcp.tools.disk_watch import DiskWatch
 from keelson_mcp.tools.executor import Executor, new_trace
 from keelson_mcp.tools.policy import acts as approval_acts
 from keelson_mcp.tools.policy.approvals import Approvals
@@ -108,7 +110,9 @@ class Host:
         env: Mapping[str, str] | None = None,
     ) -> None:
         self.home = Home.at(home)
-        self.env = env
+        self.persistent = env is not None
+        self.env = dict(env or {})
+        """The parts share this one object, which `persist` fills."""
         self.stopping = asyncio.Event()
         self._ribs = list(ribs)
         self._providers = list(providers)
@@ -117,9 +121,15 @@ class Host:
         self._chats: Chats | None = None
         self._library: Library | None = None
 
-    @property
-    def persistent(self) -> bool:
-        return self.env is not None
+    def persist(self, env: Mapping[str, str]) -> None:
+        """Go on as if begun by `start` in this environment. Sessions go on. Raises `Refusal`."""
+        parse_config(read_text(self.home.config), self.home.config, env)
+        self.persistent = True
+        self.env.update(env)
+        self.settings.reload(changed=True)
+        self.ribs.narrow()
+        for server in self.servers:
+            server.doubt_seats_with(self.env)
 
     @property
     def busy(self) -> bool:
@@ -140,7 +150,7 @@ class Host:
     def embedder(self) -> "Embedder":
         from keelson_mcp.retrieval.embedder import Embedder
 
-        embedder = Embedder(self.home, lambda: self.settings.config.search.model)
+        embedder = Embedder(self.home, self.guardian, lambda: self.settings.config.search.model)
         self._retrieval.push_async_callback(embedder.close)
         return embedder
 
@@ -164,9 +174,14 @@ class Host:
     def library(self) -> "Library":
         """Memory's store, with the operator's powers. `memory` is the way that meets the policies."""
         if self._library is None:
+            from keelson_mcp.memory.erasure import Eraser
             from keelson_mcp.memory.library import Library
 
-            self._library = Library(self.ledger, self.index, self.redactor, Results(self.home))
+            erasers: dict[str, Eraser] = {
+                "runs": lambda passage, traces: self.runs.erase(passage, traces),
+                "turns": lambda passage, _: self.chats.store.erase(passage),
+            }
+            self._library = Library(self.ledger, self.index, self.redactor, Results(self.home), erasers)
         return self._library
 
     @cached_property
@@ -194,7 +209,7 @@ class Host:
             from keelson_mcp.chat.chats import Chats
             from keelson_mcp.chat.store import Conversations
 
-            store = Conversations(self.ledger.db, self.redactor)
+            store = Conversations(self.ledger, self.redactor)
             self._chats = Chats(store, self.providers, self.registry, self.guardian, self.memory)
         return self._chats
 
@@ -221,12 +236,12 @@ class Host:
 
     async def _open_home(self, parts: contextlib.AsyncExitStack) -> None:
         parts.enter_context(self.home.locked())
+        self.home.repair_modes()
         settings = self.settings = Settings(self.home, self.env)
         database = parts.enter_context(contextlib.closing(open_database(self.home)))
         self.ledger = parts.enter_context(contextlib.closing(Ledger(database, self.home)))
         self._retention = Retention(self.ledger, lambda: settings.config.ledger.max_mb)
         self._results = Results(self.home)
-        self._retrieval = await parts.enter_async_context(contextlib.AsyncExitStack())
         self.vault = Vault(self.home, lambda: settings.config.vault.backend)
         self.vault.hold_file()
         parts.push_async_callback(self.vault.close)
@@ -234,19 +249,24 @@ class Host:
         self.projects = project_names.ProjectNames(database)
         self.trust = Trust(database, self.home)
         self.redactor = Redactor(lambda: self.vault.held, lambda: settings.config.redact.patterns)
-        self.guardian = await parts.enter_async_context(Guardian(self.home))
+        self.guardian = await parts.enter_async_context(
+            Guardian(self.home, guards=lambda: settings.config.guard_projects)
+        )
+        await self.guardian.take_over()
+        self._retrieval = await parts.enter_async_context(contextlib.AsyncExitStack())
+        self._disks = DiskWatch(self.home, self.guardian.writers, self.ledger)
 
     async def _build_call_path(self, parts: contextlib.AsyncExitStack) -> None:
         """What every call passes through, and the services that a rib may use during one."""
         settings = self.settings
         self.registry = Registry(settings)
         judges = RibPolicies(self.registry, self.redactor, lambda call, hook: self.executor.call(call, hook))
-        rules = Rules(settings, self.trust)
+        rules = self._rules = Rules(settings, self.trust)
         self.approvals = Approvals(settings, rules, self.ledger, self.redactor)
         parts.callback(self.approvals.close)
         self._policies: list[Policy] = [rules, Reach(self.registry), judges]
         self.executor: Executor = Executor(
-            self.registry, self.ledger, self.redactor, self._policies, self.approvals, self.vault
+            self.registry, self.ledger, self.redactor, self._policies, self.approvals, self.vault, self._disks
         )
         self._telemetry = Telemetry(settings, self.vault, self.executor, self.env)
         await parts.enter_async_context(self._telemetry)
@@ -261,12 +281,13 @@ class Host:
         for rib in self._ribs:
             self._embed(_checked(rib), parts)
         launcher = Launcher(settings, self.guardian)
-        self.ribs = Ribs(Surroundings(launcher, self.registry, self.services, self.redactor, self.env or {}))
+        self.ribs = Ribs(Surroundings(launcher, self.registry, self.services, self.redactor, self.env))
         self._policies.append(self.ribs)
         installs = Installs(database, self.home)
         parts.push_async_callback(installs.close)
+        records = Records(settings, self.ledger, self.redactor)
         self._targets = Targets(
-            settings, self.guardian, self.vault, self.redactor, installs, Pins(database), self.trust
+            settings, self.guardian, self.vault, self.redactor, installs, Pins(database), self.trust, records
         )
         self.servers = Servers(self.registry, self._targets, Catalogs(database), self.trust)
         parts.push_async_callback(oauth.refreshes(self.vault).close)
@@ -278,13 +299,15 @@ class Host:
         self.memory = Access(self.executor, lambda: self.library, self.caller)
         self._embed(memory_tools.rib(lambda: self.library), parts)
         self.workflows = Catalog(self.home, self.trust, self._rib_workflows)
-        desk = self._desk = Desk(self.workflows, self.registry, self.executor, lambda: self.runs)
+        desk = self._desk = Desk(
+            self.workflows, self.registry, self.executor, lambda: self.runs, lambda: self.status.url
+        )
         self.registry.add(workflow_tools.source(desk, self.services))
         self.registry.add(parts.enter_context(contextlib.closing(Flows(desk))))
         parts.push_async_callback(RibRuns(desk, self.snapshots, self.services).close)
         closing = await parts.enter_async_context(contextlib.AsyncExitStack())
         around = code_tools.Surroundings(
-            self.home, self.settings, self.guardian, self.registry, self.executor, closing
+            self.home, self.settings, self.guardian, self.registry, self.executor, self._rules, closing
         )
         await hands.recover(around)
         code_tools.declare(code := Rib("code", title="Code"), around)
@@ -318,11 +341,12 @@ class Host:
 
     def _declare_servers(self, rib: Rib) -> None:
         settings, servers, targets = self.settings, self.servers, self._targets
-        server_acts.declare(rib, settings, servers, self.ribs.supervised)
+        server_acts.declare(rib, settings, self.vault, servers, self.guardian.writers, self.ribs.supervised)
         rib_acts.declare(rib, self.ribs, self.registry, self.vault)
         update.declare(rib, targets, servers)
         import_acts.declare(rib, settings, self.vault, servers)
-        grant_acts.declare(rib, targets)
+        trials.declare(rib, servers, self.home)
+        grant_acts.declare(rib, targets, servers)
         connect_acts.declare(rib, settings, self.vault, self.token, servers, self.registry.changed, self.env)
         oauth_acts.declare(rib, targets, servers)
 
@@ -356,6 +380,7 @@ class Host:
         tasks.start(self.settings.watch())
         tasks.start(self._results.expire())
         tasks.start(self._retention.keep())
+        tasks.start(self._disks.keep())
         self.settings.changed.subscribe(self._record_reload)
 
     def _embed(self, rib: Rib, parts: contextlib.AsyncExitStack, shelf: Shelf | None = None) -> None:

@@ -34,6 +34,8 @@ class Status:
     """Why there is no URL, unless `[http]` turns it off."""
 
     async def report(self, caller: Caller) -> Json:
+        from keelson_mcp.clients import containers
+
         home, error = self.settings.home, self.settings.error
         own = self.servers.of(caller).values()
         return {
@@ -47,7 +49,11 @@ class Status:
             "ledger": self.retention.describe(),
             "telemetry": self.telemetry.describe(),
             "project": self.trust.describe(caller.project),
-            "servers": [s.describe(caller) for s in self.servers if caller.is_operator or s in own],
+            "servers": [
+                server.describe(caller) | {"container": containers.describe(server, caller, home)}
+                for server in self.servers
+                if caller.is_operator or server in own
+            ],
             "ribs": self.ribs.describe(caller),
         }
 

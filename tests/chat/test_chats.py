@@ -193,9 +193,20 @@ async def test_secrets_are_not_stored_and_deleting_leaves_nothing_that_was_said(
         assert not any(b"hunter2" in path.read_bytes() for path in keelson.home.glob("host.db-wal"))
         await me.act("chat_delete", id=id)
         assert await me.refusal("chat_show", id=id, turns=1) == "unknown_conversation"
+        assert b"albatross" not in (keelson.home / "host.db-wal").read_bytes()
     stored = b"".join(path.read_bytes() for path in keelson.home.glob("host.db*"))
     assert b"albatross" not in stored
     assert b"answer 1" not in stored
+
+
+async def test_a_forgotten_memory_leaves_the_conversation_that_quoted_it(keelson):
+    async with hosting(keelson, Scripted()) as host:
+        me = Operator(host, keelson)
+        entry = await host.memory.remember(text := "The albatross launch is in May.", cwd=keelson.project)
+        id = await me.say(f"Is it so? {text}")
+        assert (await me.act("memory_erase", id=entry["id"]))["erased_turns"] == 1
+        assert [turn.prompt for turn in host.chats.store.backwards(id)] == ["Is it so? [forgotten]"]
+    assert not any(b"albatross" in path.read_bytes() for path in keelson.home.glob("host.db*"))
 
 
 async def test_a_refused_first_turn_is_not_the_conversation_to_continue(keelson):

@@ -1,12 +1,17 @@
 import json
+import os
+import shutil
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from keelson_mcp.cli.host import _ends
+from keelson_mcp.cli import stopping
+from keelson_mcp.cli.stopping import ends
 from tests.support.keelson import faulty
-from tests.support.waiting import is_running
+from tests.support.waiting import eventually, is_running
 
 
 def test_with_no_host_status_exits_3_and_stop_succeeds(keelson):
@@ -59,4 +64,56 @@ def test_status_shows_each_server_and_what_went_wrong(keelson):
 def test_an_end_that_nobody_has_collected_is_seen_without_pidfd(monkeypatch):
     monkeypatch.delattr("os.pidfd_open", raising=False)
     with subprocess.Popen(["true"]) as process:
-        assert _ends(process.pid)
+        assert ends(process.pid, 30)
+
+
+def test_stop_ends_a_frozen_host(keelson):
+    server = keelson.configure({"a": faulty("a")}).connect().data("mcp__a__whoami")["pid"]
+    os.kill(pid := keelson.pid(), signal.SIGSTOP)
+    assert keelson.data("stop") == {"stopped": True, "pid": pid}
+    assert not is_running(pid) and not is_running(server)
+
+
+DEAF_HOST = """
+import signal, sys
+from keelson_mcp.transports import launch
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+held = launch.take_over(sys.argv[1])
+print(flush=True)
+signal.pause()
+"""
+
+
+def test_stop_kills_a_host_that_hears_no_signal(keelson, monkeypatch):
+    monkeypatch.setattr(stopping, "_ANSWER_SECONDS", 1)
+    with subprocess.Popen([sys.executable, "-c", DEAF_HOST, keelson.home], stdout=subprocess.PIPE) as host:
+        try:
+            host.stdout.readline()
+            assert stopping.stop_host(str(keelson.home)) == host.pid
+            assert host.poll() == -signal.SIGKILL
+        finally:
+            host.kill()
+
+
+@pytest.mark.parametrize("command", ["stop", "start"])
+def test_what_a_killed_host_and_warden_left_is_ended(keelson, command):
+    entry = faulty("a")
+    script = (
+        """setsid bash -c 'trap "" TERM; echo $BASHPID >"$0"; exec sleep 600' "$0" >/dev/null & exec "$@" """
+    )
+    words = ["-c", script, "${home}/pid"]
+    entry |= {"command": "sh", "args": [*words, entry["command"], *entry["args"]]}
+    server = keelson.configure({"a": entry}).connect().data("mcp__a__whoami")["pid"]
+    left = int(eventually(lambda: (file := keelson.home / "servers/a/pid").exists() and file.read_text()))
+    host, warden = keelson.pid(), int(Path(f"/proc/{server}/stat").read_text().rpartition(") ")[2].split()[1])
+
+    (copy := keelson.root / "copy").mkdir()
+    shutil.copy(keelson.home / "host.marks", copy)
+    keelson.data("stop", KEELSON_HOME=str(copy))
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in (host, warden):
+            os.kill(pid, number)
+    eventually(lambda: not any(map(is_running, (host, warden, server))))
+    assert is_running(left)
+    keelson.data(command)
+    assert not is_running(left)

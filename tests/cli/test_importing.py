@@ -111,3 +111,36 @@ def test_without_a_keyring_the_plan_says_what_to_do_before_it_asks(keelson):
         assert "secret set" not in told and "--yes" not in told
     assert os.listdir(keelson.home) == ["config.toml"]
     assert keelson.data("import", save(file, a=WORKS), "--dry-run")["vault_problem"] is None
+
+
+KILLED_AT_A_WRITE = """
+import asyncio, json, os, sys
+from keelson_mcp.cli import importing, main
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.host import Host
+
+async def act(name, arguments):
+    async with Host(os.environ["KEELSON_HOME"]) as host:
+        left, replace = iter(range(int(os.environ["WRITES"]) - 1)), os.replace
+        os.replace = lambda *paths: (replace(*paths), next(left, None) is None and os._exit(9))
+        (caller := host.caller()).kind = "operator"
+        await host.executor.call(Call(f"mcp__host__{name}", json.loads(json.dumps(arguments)), caller))
+
+importing.act = lambda name, **arguments: asyncio.run(act(name, arguments))
+main.main()
+"""
+
+
+@pytest.mark.parametrize("writes", [1, 3, 4], ids=["one secret", "the record", "the config"])
+def test_an_import_that_was_killed_leaves_no_twins(keelson, writes):
+    keelson.configure(vault={"backend": "file"})
+    save(keelson.user_home / ".claude.json", a=KEYED)
+    save(keelson.user_home / ".cursor/mcp.json", a=WORKS | {"env": {"API_TOKEN": TOKEN[::-1]}}, alias=KEYED)
+    command = [sys.executable, "-c", KILLED_AT_A_WRITE, "import", "--yes"]
+    env = keelson.env | {"WRITES": str(writes)}
+    assert subprocess.run(command, env=env, cwd=keelson.project, capture_output=True).returncode == 9
+    assert bool(entries(keelson)) == (writes == 4)
+    keelson.data("import", "--yes")
+    assert sorted(entries(keelson)) == ["a", "a-cursor"]
+    assert keelson.data("secret", "list")["names"] == ["a-cursor.API_TOKEN", "a.API_TOKEN"]
+    assert len(imports.load(Home.at(keelson.home))) == 3

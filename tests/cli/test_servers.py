@@ -19,14 +19,14 @@ def entries(keelson):
 def test_add_writes_an_entry_that_works_from_any_folder(keelson):
     shutil.copy(SCRIPT, keelson.project / "server.py")
     (keelson.project / "data").mkdir()
-    options = ["--env", "KEY=hunter2=", "--read", "data", "--write", "${project}", "--no-network"]
+    options = ["--env", "MOOD=hunter2=", "--read", "data", "--write", "${project}", "--no-network"]
     options += ["--share", "user", "--concurrency", "2"]
     added = keelson.data("add", "a", *options, "--", sys.executable, "server.py", "--json")
     assert "mcp__a__echo" in added["tools"]
     assert entries(keelson)["a"] == {
         "command": sys.executable,
         "args": [str(keelson.project / "server.py"), "--json"],
-        "env": {"KEY": "hunter2="},
+        "env": {"MOOD": "hunter2="},
         "share": "user",
         "concurrency": 2,
         "sandbox": {"read": [str(keelson.project / "data")], "write": ["${project}"], "network": False},
@@ -35,6 +35,26 @@ def test_add_writes_an_entry_that_works_from_any_folder(keelson):
     assert keelson.connect(cwd=other).call("mcp__a__echo", text="hi") == "hi"
     stored = b"".join(path.read_bytes() for path in keelson.home.glob("host.db*"))
     assert b"add_server" in stored and b"hunter2" not in stored
+
+
+def test_add_puts_tokens_in_the_vault_and_leaves_what_names_one(keelson):
+    keelson.configure(vault={"backend": "file"}).data("secret", "set", "a.DB_PASSWORD", input="mine")
+    token = "ghp_" + "Dec0y" * 8
+    env = [f"GH={token}", "DB_PASSWORD=postgres", "OWN_KEY=${secret:a.DB_PASSWORD}"]
+    command = ["add", "a", *(f"--env={pair}" for pair in env), "--", sys.executable, SCRIPT, "a"]
+    keelson.data(*command)
+    assert entries(keelson)["a"]["env"] == {
+        "GH": "${secret:a.token}",
+        "DB_PASSWORD": "${secret:a.DB_PASSWORD-2}",
+        "OWN_KEY": "${secret:a.DB_PASSWORD}",
+    }
+    given = keelson.connect().data("mcp__a__env")
+    assert (given["GH"], given["DB_PASSWORD"], given["OWN_KEY"]) == ("[REDACTED]", "postgres", "mine")
+    assert "server_exists" in keelson.cli(*command).stdout
+    assert keelson.data("secret", "list")["names"] == ["a.DB_PASSWORD", "a.DB_PASSWORD-2", "a.token"]
+    keelson.stop()
+    files = (path for path in keelson.home.rglob("*") if path.is_file())
+    assert [path.name for path in files if token.encode() in path.read_bytes()] == ["secrets.json"]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_unusable_arguments_exit_2(keelson, option):
 def test_each_kind_of_failure_has_its_exit_code(keelson):
     for name, arguments, status, code, named in [
         ("mcp__a__read", '{"path": "missing"}', 1, "tool_failed", "FileNotFoundError"),
-        ("mcp__a__echo", "{}", 2, "bad_arguments", "text"),
+        ("mcp__host__search_tools", "{}", 2, "bad_arguments", "query"),
         ("mcp__a__ecoh", "{}", 4, "unknown_tool", "mcp__a__echo"),
     ]:
         done = keelson.cli("call", name, "--args", arguments)
@@ -70,7 +70,9 @@ def test_a_rejected_edit_is_told_on_stderr(keelson):
     call = ("call", "mcp__a__echo", "--args", '{"text": "ahoy"}')
     assert keelson.run(*call).stderr == ""
     keelson.configure(policy={"rules": [{"decision": "deny", "tools": "mcp__a__echo"}]})
-    for done in (keelson.cli(*call), keelson.cli("tools")):
+    called = keelson.cli(*call)
+    assert json.loads(called.stdout)["code"] == "denied"
+    for done in (called, listed := keelson.cli("tools")):
         [warning] = done.stderr.splitlines()
         assert "last good config" in warning and "Did you mean tool?" in warning
-        assert json.loads(done.stdout)["data"]
+    assert json.loads(listed.stdout)["data"]

@@ -235,8 +235,7 @@ def test_a_real_agent_calls_a_tool_on_its_first_turn_under_its_old_rules(keelson
     assert read(keelson, name)[top] == before[top]
 
 
-@pytest.mark.parametrize("agent", ["claude", "codex"])
-@pytest.mark.slow
+@pytest.mark.parametrize("agent", [pytest.param("claude", marks=pytest.mark.slow), "codex"])
 def test_a_real_agent_waits_for_a_slow_server_in_a_project_that_is_new(keelson, agent):
     keelson.configure({"alpha": faulty("alpha", "slow-start=2", env={"K": "${env:NEEDED}"})})
     keelson.data("connect", agent)

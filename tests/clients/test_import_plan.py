@@ -210,7 +210,7 @@ def test_a_command_is_unwrapped(user, entry):
 
 def test_no_entry_is_dropped_or_unconfined(user):
     entries = servers(
-        box={"command": "docker", "args": ["run", "-i", "image"]},
+        box={"command": "docker", "args": ["run", "--privileged", "image"]},
         windows={"command": "cat", "cwd": "C:\\work"},
         faulty={"command": "cat", "args": "-u"},
         socket={"url": "unix:///run/x.sock"},
@@ -414,4 +414,4 @@ def test_secrets_are_kept_in_the_form_that_the_host_fills_in_and_masks():
         "env": {"KEY": f"${{env:KEY:-{TOKEN}}}"},
     }
     credentials.take_from(entry)
-    assert credentials.values == {"a.password-2": "p@ss1", "a.login": "app:postgres", "a.KEY": TOKEN}
+    assert credentials.values == {"a.password-2": "p@ss1", "a.password-3": "postgres", "a.KEY": TOKEN}

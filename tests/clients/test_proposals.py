@@ -5,7 +5,8 @@ import tomllib
 
 import pytest
 
-from keelson_mcp.clients.proposals import carry_over, propose
+from keelson_mcp.clients.moved_data import carry_over
+from keelson_mcp.clients.proposals import propose
 from keelson_mcp.clients.recipes import invocation, recognise
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
@@ -25,11 +26,11 @@ def write(path, text="", mode=0o644):
 @pytest.fixture
 def proposed(keelson):
     """Proposes for a command line in which HOME and HERE stand for the user's home and project."""
-    for name in ("npx", "uvx", "uv", "node", "python3", "bunx", "server"):
+    for name in ("npx", "uvx", "uv", "node", "python3", "bunx", "go", "java", "server"):
         write(keelson.root / "bin" / name, mode=0o755)
     for name in ("docs/a.md", "run/a", "tool.js"):
         write(keelson.project / name)
-    for name in ("notes/a.md", "app/pyproject.toml", "app/settings.json", "data/app.db", ".ssh/key"):
+    for name in ("notes/a.md", "app/pyproject.toml", "app/settings.json", "data/app.db", ".config/a"):
         write(keelson.user_home / name)
     spellings = {"HOME": str(keelson.user_home), "HERE": str(keelson.project)}
 
@@ -107,6 +108,11 @@ def test_a_server_is_recognised_however_it_is_launched(line, name):
         ("uv run serve", {"cwd": "HOME/app"}, {"write": ["HOME/app"]}),
         ("uvx --from HOME/app serve", {}, {"read": ["HOME/app"]}),
         ("npx HOME/app", {}, {"read": ["HOME/app"]}),
+        ("java -cp HOME/app Main -p HOME/notes", {}, {"read": ["HOME/app"], "write": ["HOME/notes"]}),
+        ("java --class-path=HOME/app/*:docs Main", {}, {"read": ["HOME/app", "HERE/docs"]}),
+        ("go -C HOME/app run . HOME/notes", {}, {"read": ["HOME/app"], "write": ["HOME/notes"]}),
+        ("go run -C=HOME/app ./docs", {}, {"read": ["HOME/app"]}),
+        ("go run -tags a .", {}, {"read": ["${project}"]}),
         ("node tool.js run /api/v1 owner/repo https://a.test/b.db ${secret:key} /usr/bin/env", {}, None),
         (f"npx {FILESYSTEM} docs", {}, {"write": ["HERE/docs"], "network": False}),
         (f"npx {FILESYSTEM}", {}, {"write": ["${project}"], "network": False}),
@@ -134,8 +140,6 @@ def test_an_entry_for_every_project_does_not_run_a_repository_s_script(proposed)
 @pytest.mark.parametrize(
     ("line", "keys", "said"),
     [
-        ("docker run -i image", {}, "sandbox = false"),
-        ("/usr/bin/podman run image", {}, "podman cannot run confined"),
         ("server", {"cwd": "C:\\Users\\a"}, "`cwd` names the Windows path C:\\Users\\a"),
         ("server --root=D:/work", {}, "Windows path D:/work"),
         ("cmd /c npx thing", {}, "Windows command"),
@@ -144,7 +148,7 @@ def test_an_entry_for_every_project_does_not_run_a_repository_s_script(proposed)
         ("node ./absent.js", {}, "project/absent.js does not exist"),
         ("server", {"cwd": "~/absent"}, "user/absent does not exist"),
         (f"npx {FILESYSTEM} ~", {}, "narrower folder"),
-        ("server --key HOME/.ssh/key", {}, "would expose credentials"),
+        ("server --config HOME/.config", {}, "would expose credentials"),
         (f"npx {MEMORY}", {"env": {"MEMORY_FILE_PATH": "HOME/memory.json"}}, "move the data"),
         ("npx @playwright/mcp --extension", {}, "Take --extension out"),
         ("server postgresql:///db", {}, "localhost:5432"),
@@ -182,10 +186,10 @@ def test_memories_from_every_npx_folder_are_carried_over_once(proposed, keelson)
     write(cache / "2/node_modules" / MEMORY / "dist/memory.jsonl", '{"b":2}\n{"c":3}')
     proposal = proposed(f"npx -y {MEMORY}")
     assert not kept.parent.exists()
-    carry_over(proposal)
+    carry_over(proposal.copies, Home.at(keelson.home))
     assert kept.read_text() == '{"a":1}\n{"b":2}\n{"c":3}' and old.exists()
     kept.write_text("newer")
-    carry_over(proposal)
+    carry_over(proposal.copies, Home.at(keelson.home))
     assert kept.read_text() == "newer" and proposed(f"npx -y {MEMORY}").copies == []
 
 

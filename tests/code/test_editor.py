@@ -132,6 +132,20 @@ async def test_undo_is_for_its_own_project_and_unchanged_files(desk, tmp_path, m
     assert len(os.listdir(desk.home / "edits/done")) == 3
 
 
+@pytest.mark.parametrize(("bound", "value"), [("KEPT", 3), ("KEPT_BYTES", 3000)])
+async def test_a_busy_project_leaves_another_its_undo(desk, tmp_path, monkeypatch, bound, value):
+    monkeypatch.setattr(journal, bound, value)
+    quiet, only = desk.root, await desk.edit(("a", "", "1"))
+    desk.root = tmp_path / "busy"
+    desk.root.mkdir()
+    for n in range(8):
+        await desk.edit((f"f{n}", "", "x" * 1000))
+    assert len(os.listdir(desk.home / "edits/done")) <= 4
+    desk.root = quiet
+    await desk.undo(only.id)
+    assert desk.state == {}
+
+
 async def test_edits_at_once_take_turns(desk):
     desk.plant({"a": b"<0><1><2><3><4><5>"})
     editor, workspace = Editor(desk.home), Workspace.at(desk.root)

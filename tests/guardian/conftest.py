@@ -17,6 +17,7 @@ class Outcome:
     code: int
     out: str
     err: str
+    denied: list[str]
 
 
 class World:
@@ -51,7 +52,8 @@ class World:
         os.close(process.stdin)
         with open(process.stdout) as out, open(process.stderr) as err:
             texts = await asyncio.gather(asyncio.to_thread(out.read), asyncio.to_thread(err.read))
-        return Outcome(await process.wait(), *(text.strip() for text in texts))
+        code, denials = await process.wait(), process.denials.unclaimed.all(probes=False)
+        return Outcome(code, *(text.strip() for text in texts), [denial.what for denial in denials])
 
     async def line(self, process):
         with open(process.stdout, "rb", buffering=0, closefd=False) as out:

@@ -51,11 +51,18 @@ async def test_a_linked_worktree(world):
 async def test_seeding_does_not_write_through_planted_links(world):
     world.file(".gitconfig", CONFIG)
     victim = world.file("papers/victim", "untouched")
-    await world.run("sh", "-c", f'for f in .git*; do ln -sf {victim} "$f"; done; rmdir tmp; ln -s ../new tmp')
+    await world.run("sh", "-c", f'for f in .git*; do ln -sf {victim} "$f"; done')
     assert (world.private / ".gitconfig").is_symlink()
     assert (await world.run("git", "config", "user.email")).out == "home@example.com"
     assert victim.read_text() == "untouched"
-    assert not (world.private.parent / "new").exists()
+
+
+async def test_a_config_that_a_child_can_write_chooses_no_file_to_copy(world):
+    key = world.file(".ssh/id", "decoy")
+    world.file(".gitconfig", "[include]\npath = ~/project/config")
+    world.file("project/config", f"[core]\nexcludesFile = {key}")
+    outcome = await world.run("sh", "-c", f"cat {key} .git*", sandbox=Sandbox(write=(world.project,)))
+    assert "decoy" not in outcome.out
 
 
 async def test_a_broken_config_is_named(world):

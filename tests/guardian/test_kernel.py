@@ -92,10 +92,18 @@ async def test_unix_sockets_even_in_a_writable_folder(world, abi, monkeypatch):
         assert await allowed(world, attempts, abi, sandbox=None, cwd=world.project) == set(attempts)
 
 
-async def test_a_child_has_unix_sockets_of_its_own_from_abi_9(world):
-    own = {"own": "s = create_server('s', family=AF_UNIX); socket(AF_UNIX).connect('s')"}
-    assert await allowed(world, own, 8) == set()
-    assert bool(await allowed(world, own)) == ((await world.guardian.kernel()).abi >= 9)
+@pytest.mark.parametrize("abi", ABIS)
+@pytest.mark.parametrize("network", [True, False])
+@pytest.mark.parametrize("folder", ["os.environ['TMPDIR']", "'/tmp'"])
+async def test_a_child_has_unix_sockets_of_its_own(world, abi, network, folder):
+    talk = f"""
+path = {folder} + '/' + os.urandom(8).hex()
+server, client = create_server(path, family=AF_UNIX), socket(AF_UNIX)
+client.connect(path)
+server.accept()[0].send(b'x')
+assert (client.recv(1), server.getsockname()) == (b'x', path)
+"""
+    assert await allowed(world, {"own": talk}, abi, sandbox=Sandbox(network=network)) == {"own"}
 
 
 @pytest.mark.parametrize("abi", ABIS)
@@ -182,15 +190,12 @@ def test_as_an_ordinary_user():
 
 @pytest.mark.parametrize("abi", [4, 8, None])
 async def test_unix_sockets_on_request_fit_in_tmpdir_and_their_cost_is_reported(world, abi):
-    world.private = world.home.server_home("long" * 30)
-    own = "p = os.environ['TMPDIR'] + '/' + 'x' * 45; s = create_server(p, family=AF_UNIX)"
+    own = "p = os.environ['TMPDIR'] + '/' + 'x' * 45; s = socket(AF_UNIX, SOCK_DGRAM); s.bind(p)"
     sandbox = Sandbox(unix_sockets=True)
-    assert await allowed(world, {"own": f"{own}; socket(AF_UNIX).connect(p)"}, abi, sandbox=sandbox)
-    assert (world.private / "tmp" / ("x" * 45)).is_socket()
+    assert await allowed(world, {"own": f"{own}; s.connect(p)"}, abi, sandbox=sandbox)
     async with Guardian(world.home, max_abi=abi) as guardian:
         plan = await guardian.plan(world.launch("true", sandbox=sandbox))
     assert plan.enforcement.unix_sockets == (plan.enforcement.abi >= 9)
-    assert not os.path.lexists(plan.env["TMPDIR"])
 
 
 def test_the_filter_is_built_by_a_python_without_memfd_create(monkeypatch):

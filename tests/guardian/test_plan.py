@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -70,7 +69,6 @@ async def test_what_cannot_start_is_named(world):
     assert await refusal(world, world.file("plain")) == "command_not_executable"
     assert await refusal(world, world.file("crlf", "#!/bin/sh\r\n", 0o755)) == "spawn_failed"
     assert await refusal(world, cwd=gone) == "bad_cwd"
-    assert await refusal(world, cwd=world.project) == "cwd_not_granted"
     assert await refusal(world, sandbox=Sandbox((gone,))) == "missing_grant"
     assert await refusal(world, sandbox=Sandbox((Path("relative"),))) == "bad_grant"
 
@@ -83,16 +81,17 @@ async def test_a_relative_command_is_found_in_cwd(world):
 
 async def test_the_environment_is_scrubbed(world, monkeypatch):
     monkeypatch.setenv("TZ", "decoy")
-    world.env |= {"API_KEY": "decoy", "SSH_AUTH_SOCK": "decoy", "LANG": "de_DE.UTF-8"}
+    world.env |= {"API_KEY": "decoy", "DISPLAY": ":7", "LANG": "de_DE.UTF-8"}
     for sandbox, home in ((Sandbox(), world.private), (None, world.user)):
         env = await environment(world, sandbox=sandbox, env={"PASSED": "1"})
         assert "decoy" not in env.values()
+        assert ("DISPLAY" in env) == (sandbox is None)
         assert (env["HOME"], env["LANG"], env["PASSED"]) == (str(home), "de_DE.UTF-8", "1")
 
 
 async def test_an_empty_caller_environment_is_enough(world):
     world.env = {}
-    assert os.path.dirname((await world.run("mktemp")).out) == str(world.private / "tmp")
+    assert (await world.run("mktemp")).code == 0
 
 
 async def test_registry_proxy_and_certificates_arrive_without_logins(world):

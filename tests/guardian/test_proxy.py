@@ -78,7 +78,7 @@ async def test_nothing_else_gets_out(world, web, abi):
             "mptcp": "socket(proto=262)",
             "sctp": "socket(proto=132)",
             "bind": "socket().bind(('127.0.0.1', 0))",
-            "listen": "socketpair()[0].listen()",
+            "listen": "socket().listen()",
         }
         code = f"from socket import *\nfor name, code in {attempts}.items():\n"
         code += " try: exec(code); print(name)\n except PermissionError: pass"

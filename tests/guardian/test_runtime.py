@@ -109,6 +109,10 @@ async def test_a_shim_is_resolved_on_the_host_for_commands_and_shebangs(world, m
         await world.run("python")
 
 
-async def test_the_path_holds_only_what_can_be_run(world):
-    world.env["PATH"] = f"{world.file('bin/cat', '#!/bin/false', 0o755).parent}:.:/usr/bin"
-    assert (await world.run("bash", "-c", "echo $PATH | cat")).out == "/usr/bin:/bin"
+async def test_bunx_lists_its_working_folder_and_nothing_in_it(world):
+    bunx = world.file("bin/bunx", "#!/bin/sh", 0o755)
+    world.file("project/private/notes")
+    world.env["PATH"] = f"{bunx.parent}:/usr/bin"
+    outcome = await world.run("sh", "-c", "ls; ls private; exit; bunx a", cwd=world.project)
+    assert outcome.out == "private"
+    assert (await world.run("ls", cwd=world.project)).out == ""

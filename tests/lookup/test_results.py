@@ -10,7 +10,7 @@ from keelson_mcp.contract.provider import Finished
 from keelson_mcp.lookup import results as module
 from keelson_mcp.lookup.results import Results
 from keelson_mcp.settings.home import Home
-from keelson_mcp.tools.redaction import Mask
+from keelson_mcp.tools.masks import Mask
 
 LINES = "".join(f"{n} Zoë 東京 🙂 (a+b)\n" for n in range(500))
 
@@ -89,6 +89,23 @@ async def test_the_store_is_bounded_in_size_and_age(shelf, monkeypatch):
         await shelf.read(last)
     await shelf.cut(text_result("x" * 2000))
     assert len(list(shelf.folder.iterdir())) == 1
+
+
+async def test_a_busy_project_leaves_another_its_results(shelf, monkeypatch):
+    monkeypatch.setattr(module, "KEPT_BYTES", 7000)
+    quiet, only = shelf.caller.project, await shelf.cut(text_result("q" * 2000))
+    shelf.caller.project = Project("busy", shelf.folder)
+    for _ in range(5):
+        await shelf.cut(text_result("x" * 2000))
+    shelf.caller.project = quiet
+    assert (await shelf.read(only))["text"] == "q" * 2000 and len(list(shelf.folder.iterdir())) == 3
+
+
+async def test_a_result_stored_without_its_project_s_prefix_is_read(shelf):
+    cut = await shelf.cut(text_result(LINES))
+    [file] = shelf.folder.iterdir()
+    file.rename(file.with_name(file.name.partition("-")[2]))
+    assert (await shelf.read(cut))["text"] == LINES
 
 
 async def test_a_result_that_cannot_be_stored_is_not_lost(shelf):

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from keelson_mcp.guardian import Guardian
 from keelson_mcp.retrieval.embedder import Embedder
 from keelson_mcp.retrieval.index import Index
 from keelson_mcp.retrieval.tool_search import ToolSearch
@@ -12,12 +13,13 @@ from keelson_mcp.store.database import open_database
 class Core:
     """The retrieval parts of one home. `model` stands for the setting."""
 
-    def __init__(self, home, db):
+    def __init__(self, home, db, guardian):
+        self.guardian = guardian
         self.home, self.db, self.model = home, db, False
         self.start()
 
     def start(self):
-        self.embedder = Embedder(self.home, lambda: self.model)
+        self.embedder = Embedder(self.home, self.guardian, lambda: self.model)
         self.index, self.tools = Index(self.db, self.embedder), ToolSearch(self.db, self.embedder)
 
     async def stop(self):
@@ -29,6 +31,7 @@ class Core:
 async def core(tmp_path):
     home = Home.at(tmp_path / "home")
     with closing(open_database(home)) as db:
-        parts = Core(home, db)
-        yield parts
-        await parts.stop()
+        async with Guardian(home) as guardian:
+            parts = Core(home, db, guardian)
+            yield parts
+            await parts.stop()

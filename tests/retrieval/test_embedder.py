@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,12 @@ import pytest
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.retrieval import embedder as embedding
+from keelson_mcp.retrieval.pins import BUILT_IN
+from keelson_mcp.settings.config import SearchSettings
 from tests.support.embedding import model_folder
+
+COMMIT = "c0" * 20
+DEFAULT = SearchSettings().model
 
 
 @pytest.fixture
@@ -20,8 +26,11 @@ def hub():
         def do_GET(self):
             server.asked += 1
             server.open.wait()
-            body = (folder / self.path.removeprefix("/some/model/resolve/main/")).read_bytes()
+            revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+            server.revisions.append(revision)
+            body = (folder / name).read_bytes() + (server.padding if name == "tokenizer.json" else b"")
             self.send_response_only(server.status)
+            self.send_header("x-repo-commit", revision.replace("main", COMMIT))
             self.send_header("content-length", str(len(body)))
             self.end_headers()
             self.wfile.write(body if server.status == 200 else b"")
@@ -29,6 +38,7 @@ def hub():
     folder = Path(model_folder())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.status, server.asked, server.open = 200, 0, threading.Event()
+        server.revisions, server.padding = [], b""
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         yield server
@@ -36,9 +46,57 @@ def hub():
         server.shutdown()
 
 
-def workers():
-    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-    return [int(pid) for pid in children if b"retrieval.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+def workers(core):
+    return [
+        process for process in core.guardian._processes if "keelson_mcp.retrieval.worker" in process.plan.argv
+    ]
+
+
+async def test_the_default_is_fetched_at_its_revision_and_held_to_its_hashes(core, hub):
+    core.model, hub.padding = DEFAULT, b" "
+    hub.open.set()
+    with pytest.raises(Refusal, match=r"sha256 of tokenizer.json is not the pinned one"):
+        await core.embedder.fetch(env=hub.env)
+    assert set(hub.revisions) == {BUILT_IN[DEFAULT].revision}
+    assert list((core.home.root / "caches/models").iterdir()) == []
+    hub.padding = b""
+    assert (await core.embedder.fetch(env=hub.env)).dimensions == 384
+
+
+async def test_another_model_is_held_to_its_first_download(core, hub):
+    core.model = "some/model"
+    hub.open.set()
+    await core.embedder.fetch(env=hub.env)
+    await core.stop()
+    shutil.rmtree(core.home.root / "caches/models/some--model")
+    core.start()
+    hub.padding = b" "
+    with pytest.raises(Refusal, match=r"not the pinned one.*delete"):
+        await core.embedder.fetch(env=hub.env)
+    assert hub.revisions == ["main", COMMIT, COMMIT, COMMIT]
+
+
+async def test_an_earlier_download_works_as_it_is_until_its_files_change(core):
+    core.model, folder = DEFAULT, core.home.root / "caches/models" / DEFAULT.replace("/", "--")
+    tokenizer = shutil.copytree(model_folder(), folder) / "tokenizer.json"
+    tokenizer.write_bytes(tokenizer.read_bytes() + b" ")
+    assert await core.embedder.fetch(env={"HF_HUB_OFFLINE": "1"})
+    await core.stop()
+    tokenizer.write_bytes(tokenizer.read_bytes() + b" ")
+    core.start()
+    with pytest.raises(Refusal, match="not the pinned one"):
+        await core.embedder.fetch()
+
+
+async def test_the_process_is_confined_and_reads_a_folder_of_links(core, tmp_path):
+    (folder := tmp_path / "snapshot/onnx").mkdir(parents=True)
+    for name in BUILT_IN[DEFAULT].sha256:
+        (folder.parent / name).symlink_to(Path(model_folder(), name))
+    core.model = str(folder.parent)
+    await core.embedder.fetch()
+    [worker] = workers(core)
+    assert worker.enforcement.files and worker.enforcement.network
+    assert not worker.plan.profile.can_read(str(core.home.database))
 
 
 async def test_nothing_waits_for_the_download_and_a_failure_is_remembered(core, hub):
@@ -64,7 +122,7 @@ async def test_the_process_is_replaced_if_it_dies_and_leaves_when_idle(core, mon
     core.model = model_folder()
     model = await core.embedder.fetch()
     [alone] = await core.embedder.embed(model, ["a cat"])
-    os.kill(*workers(), signal.SIGKILL)
+    os.kill(workers(core)[0].pid, signal.SIGKILL)
     with pytest.raises(Refusal, match="its process ended"):
         await core.embedder.embed(model, ["a cat"])
 
@@ -73,7 +131,7 @@ async def test_the_process_is_replaced_if_it_dies_and_leaves_when_idle(core, mon
     assert (await core.embedder.embed(model, ["a cat", "dog " * 9000]))[0] == alone
     async with asyncio.timeout(20):
         await core.embedder._life.task
-    assert (workers(), core.embedder.state().state) == ([], "ready")
+    assert (workers(core), core.embedder.state().state) == ([], "ready")
 
 
 async def test_a_folder_without_a_model_is_named(core, tmp_path):

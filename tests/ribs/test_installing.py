@@ -102,6 +102,14 @@ def test_a_bad_rib_is_refused_with_its_cause_and_leaves_nothing(keelson):
     assert [*keelson.home.glob("ribs/*/*")] == []
 
 
+def test_start_gives_a_running_host_its_choice_of_ribs(keelson):
+    keelson.data("rib", "add", write_rib(keelson.root, "a"), "--yes")
+    wire = keelson.connect()
+    assert wire.data("mcp__a__run", code="6 * 7") == {"value": 42}
+    assert [rib["state"] for rib in keelson.data("start", KEELSON_RIBS="b")["ribs"]] == ["disabled"]
+    assert "mcp__a__run" not in [tool["name"] for tool in wire.tools()]
+
+
 @pytest.mark.slow
 async def test_a_broken_record_costs_one_warning_and_the_variable_filters(keelson, caplog):
     for id in "abc":

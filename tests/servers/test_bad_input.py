@@ -110,6 +110,21 @@ def test_a_childs_reply_just_under_the_limit_arrives(wire):
     assert len(wire.call("mcp__a__big", size=LIMIT - 4096)) == LIMIT - 4096
 
 
+@pytest.mark.parametrize("size", [1, 1_000_000])
+def test_a_stray_byte_in_a_childs_reply_is_replaced(wire, size):
+    line = '{"jsonrpc":"2.0","id":$ID,"result":{"content":[{"type":"text","text":"%s caf\xe9"}]}}'
+    assert wire.call("mcp__a__raw", line=line % ("x" * size)) == "x" * size + " caf\ufffd"
+
+
+def test_a_stray_byte_in_a_clients_request_is_refused(wire):
+    wire.write_bytes(request('"cafe"').replace(b"cafe", b"caf\xe9"))
+    assert wire.reply(1)["error"]["code"] == -32700
+
+
+def test_a_child_is_the_judge_of_its_arguments(wire):
+    assert wire.data("mcp__a__echo", text=[5, None]) == [5, None]
+
+
 def test_a_childs_reply_may_nest_to_the_limit_and_no_further(wire):
     def reply(depth, template):
         result = f'{{"content":[],"structuredContent":{{"id":7,"x":{nest(depth - 3)}}}}}'
@@ -129,7 +144,6 @@ def test_a_childs_reply_may_nest_to_the_limit_and_no_further(wire):
     "rest",
     [
         '"result":{"content":[{"type":"text","text":"cut sho',
-        '"result":{"content":[{"type":"text","text":"caf\xe9"}]}}',
         '"result":"text"}',
         '"result":null}',
         '"result":{"content":"text"}}',

@@ -55,11 +55,8 @@ def test_a_childs_own_errors_reach_the_client(keelson):
     assert "error" in reply or reply["result"]["isError"]
 
 
-def test_wrong_arguments_and_names_are_refused_before_the_child_hears_of_them(keelson):
+def test_a_wrong_name_is_refused_before_the_child_hears_of_it(keelson):
     wire = keelson.configure({"a": faulty("a")}).connect()
-    assert "text" in wire.refused("mcp__a__echo")
-    assert "string" in wire.refused("mcp__a__echo", text=1)
-    assert "city" in wire.refused("mcp__a__rich", place={"city": 1})
     assert "mcp__a__echo" in wire.refused("mcp__a__ecko", text="hi")
     assert received(keelson, "a") == []
 

@@ -54,7 +54,9 @@ def test_a_json_rpc_error_and_the_status(keelson):
     error = wire.reply(wire.start("mcp__e__read", on=str(path), style="rpc"))["error"]
     denied = keelson.data("status")["servers"][0]["denied"]
     assert error["code"] == -32000
-    assert denied == [{"what": f"reading {path}", "grant": obey(keelson, error["message"])}]
+    assert [(row["what"], row["grant"]) for row in denied] == [
+        (f"reading {path}", obey(keelson, error["message"]))
+    ]
     assert wire.call("mcp__e__read", on=str(path)) == "old"
     assert keelson.data("status")["servers"][0]["denied"] == []
     keelson.data("grant", "e", "--revoke", "--read", "~/notes/a")

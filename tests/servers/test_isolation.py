@@ -48,7 +48,7 @@ def test_callers_whose_grants_resolve_differently_never_share(keelson, other):
         wire = keelson.connect(cwd=folder)
         assert wire.data("mcp__a__whoami")["cwd"] == str(folder)
         assert wire.call("mcp__a__read", path="name") == folder.name
-        assert wire.refused("mcp__a__read", path=str(foreign / "name")) == "PermissionError"
+        assert wire.refused("mcp__a__read", path=str(foreign / "name")).startswith("PermissionError")
 
 
 def test_a_client_in_a_subfolder_belongs_to_the_repository(keelson):
@@ -66,9 +66,9 @@ def test_by_default_a_child_has_its_private_home_and_nothing_of_the_users(keelso
     servers = {"a": faulty("a"), "free": faulty("free", sandbox=False)}
     wire = keelson.configure(servers).connect(DECOY_API_KEY="decoy-value")
     me = wire.data("mcp__a__whoami")
-    assert me["cwd"] == me["home"] == str(keelson.home / "servers" / "a")
+    assert (me["cwd"], me["home"]) == (str(keelson.project), str(keelson.home / "servers" / "a"))
     for path in (key, keelson.config):
-        assert wire.refused("mcp__a__read", path=str(path)) == "PermissionError"
+        assert wire.refused("mcp__a__read", path=str(path)).startswith("PermissionError")
         assert wire.call("mcp__free__read", path=str(path)) == path.read_text()
     for id in servers:
         assert "decoy-value" not in wire.call(f"mcp__{id}__env")

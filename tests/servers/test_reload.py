@@ -56,7 +56,7 @@ def test_a_narrowed_sandbox_applies_to_a_client_that_is_already_connected(keelso
     wire = keelson.configure({"a": faulty("a", sandbox={"read": ["${project}"]})}).connect()
     assert wire.call("mcp__a__read", path=str(note)) == "hi"
     keelson.configure({"a": faulty("a")})
-    eventually(lambda: text_of(wire.result("mcp__a__read", path=str(note))) == "PermissionError")
+    eventually(lambda: text_of(wire.result("mcp__a__read", path=str(note))).startswith("PermissionError"))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import os
@@ -64,7 +65,7 @@ def test_a_backup_under_load_is_a_working_home_at_another_path(keelson, by_hand)
     with ThreadPoolExecutor() as pool:
         calls = pool.submit(keep_calling)
         try:
-            made = keelson.data("backup", "copy.tar.gz")
+            made = keelson.data("backup", "copy.tar.gz", "--with-secrets")
         finally:
             done.set()
         calls.result()
@@ -84,6 +85,13 @@ def test_a_backup_under_load_is_a_working_home_at_another_path(keelson, by_hand)
     assert (home / "secrets.json").stat().st_mode & 0o777 == 0o600
 
 
+def test_the_file_vault_stays_out_unless_it_is_asked_for(keelson):
+    keelson.configure({}, vault={"backend": "file"}).data("secret", "set", "key", input="a-long-secret-value")
+    made = keelson.data("backup")
+    assert (made["secrets"], made["secrets_left_out"]) == (False, True)
+    assert b"a-long-secret-value" not in gzip.decompress(Path(made["path"]).read_bytes())
+
+
 def test_what_goes_in_and_what_stays_out(keelson):
     kept = ["servers/a/000003.log", "servers/a/yarn.lock", "servers/a/config.json", "later/feature.txt"]
     left = [
@@ -91,6 +99,7 @@ def test_what_goes_in_and_what_stays_out(keelson):
         "keelson.db-wal",
         "config.json",
         "logs/a.log",
+        "runs/0123/given/value.txt",
         "caches/0123/npm/x",
         "servers/a/.cache/x",
         "servers/a/tmp/x",
@@ -151,9 +160,9 @@ def test_the_draft_of_a_killed_backup_goes_with_the_next(tmp_path, monkeypatch):
         with monkeypatch.context() as killed:
             killed.setattr(backup.tempfile.TemporaryDirectory, "_rmtree", lambda *_, **__: None)
             for place in (None, str(out)):
-                os.remove(backup._write(home, place, threading.Event()).path)
+                os.remove(backup._write(home, place, False, threading.Event()).path)
         assert len(list(tmp_path.rglob(".keelson-backup-*"))) == 2
-        backup._write(home, str(out), threading.Event())
+        backup._write(home, str(out), False, threading.Event())
     assert [path.name for path in tmp_path.rglob(".keelson-*")] == [".keelson-backup-00000000-another-home"]
 
 

@@ -18,7 +18,8 @@ from keelson_mcp.host import Host
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store.database import open_database, saved_logs
 from keelson_mcp.store.ledger import Ledger
-from tests.support.keelson import faulty
+from tests.support.flows import bash, save
+from tests.support.keelson import child, faulty
 from tests.support.waiting import eventually, is_running
 from tests.support.wire import text_of
 
@@ -107,6 +108,58 @@ def test_a_full_disk_refuses_calls_serves_the_operator_and_recovers(keelson, dis
     client.call("mcp__a__echo", text="so did the user")
     assert keelson.data("ledger", "verify")["ok"]
     assert (disk / "host.reserve").stat().st_size == 3 * 1024 * 1024
+
+
+FILLS = {
+    "one file": "with open(f'{place}/big', 'wb', 0) as file:\n    while True: file.write(bytes(65536))",
+    "allocated": "for n in range(9999):\n    with open(f'{place}/big{n}', 'wb') as file: "
+    "os.posix_fallocate(file.fileno(), 0, 65536)",
+}
+
+
+def with_two_servers(keelson, disk):
+    entries = {"a": child("snippet_server.py", env={"PLACE": "${home}"}), "b": faulty("b")}
+    (disk / "config.toml").write_text(keelson.configure(entries).config.read_text())
+    client = keelson.connect()
+    client.call("mcp__b__echo", text="before")
+    return client
+
+
+@pytest.mark.parametrize("how", FILLS)
+def test_a_server_that_fills_the_disk_is_stopped_and_named_and_others_go_on(keelson, disk, how):
+    client = with_two_servers(keelson, disk)
+    client.result("mcp__a__run", code=f"import os\nplace = os.environ['PLACE']\n{FILLS[how]}")
+    for _ in range(200):
+        client.call("mcp__b__echo", text="x" * 1900)
+    client.call("mcp__code__edit", edits=[{"path": "a.txt", "old": "", "new": "x"}])
+    assert "The server a was stopped, as it filled the disk" in client.refused("mcp__a__run", code="")
+    checks = json.loads(keelson.cli("doctor").stdout)["data"]["checks"]
+    problems = str([check for check in checks if check["status"] == "problem"])
+    assert "servers/a/big" in problems and "ledger" not in problems.replace("/ledger.", "")
+    assert "disk.filled" in keelson.run("ledger", "export").stdout
+    if how == "one file":
+        (disk / "servers/a/big").unlink()
+    else:
+        keelson.data("restart", "a")
+    client.call("mcp__a__run", code="")
+
+
+def test_a_node_that_fills_the_disk_is_stopped_and_named(keelson, disk):
+    client = with_two_servers(keelson, disk)
+    save(disk, "fill", bash("n", 'cat /dev/zero >"$HOME/big"; sleep 600'))
+    assert "filled the disk" in text_of(client.result("mcp__workflow__run", name="fill"))
+    client.call("mcp__b__echo", text="after")
+
+
+def test_no_server_is_blamed_for_anothers_files_and_one_can_still_be_removed(keelson, disk):
+    client = with_two_servers(keelson, disk)
+    code = "import os\nopen(os.environ['PLACE'] + '/own', 'wb').write(bytes(2 << 20))"
+    client.call("mcp__a__run", code=code)
+    fill(disk)
+    client.call("mcp__b__echo", text="on the spare room")
+    assert {server["state"] for server in keelson.data("status")["servers"]} == {"running"}
+    fill(disk)
+    assert keelson.data("remove", "a")["id"] == "a"
 
 
 def spoil(path, offset, size=600):

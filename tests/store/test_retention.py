@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 from contextlib import closing
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from keelson_mcp.code import shell
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.host import Host
+from keelson_mcp.lookup import history
 from keelson_mcp.servers import catalog
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store import audit
@@ -15,6 +17,7 @@ from keelson_mcp.store.chain import summarize
 from keelson_mcp.store.database import open_database
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.retention import MB, Retention
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -23,18 +26,23 @@ def ledger(tmp_path):
         yield ledger
 
 
-def begin(ledger, size=1500):
-    return ledger.intent("a", actor="b", project=None, trace="c", parent=None, payload=b"1" * size)
+def begin(ledger, size=1500, project=None):
+    return ledger.intent("a", actor="b", project=project, trace="c", parent=None, payload=b"1" * size)
 
 
-def calls(ledger, count, size=1500):
+def calls(ledger, count, size=1500, project=None):
     for _ in range(count):
-        ledger.outcome(begin(ledger, size), "ok", summarize(b"{}"))
+        ledger.outcome(begin(ledger, size, project), "ok", summarize(b"{}"))
 
 
 def file_size(ledger):
-    ledger.db.pragma("wal_checkpoint", "TRUNCATE")
+    """While the ledger's own thread copies the log, SQLite answers `busy` at once, and the file is stale."""
+    eventually(lambda: not ledger.db.pragma("wal_checkpoint", "TRUNCATE")[0])
     return os.path.getsize(ledger.path)
+
+
+def remembered(ledger, project):
+    return len(history.answer(ledger.db, history.Question(project, ["a"], "", "", 10_000, []))["calls"])
 
 
 def prunings(ledger):
@@ -53,6 +61,59 @@ async def test_the_file_stops_growing_and_the_ledger_says_why(ledger, count, siz
         assert (await audit.verify(ledger))["pruned_through"] == prunings(ledger)[-1]["through"]
     assert prunings(ledger)[-1]["reason"] == "[ledger] max_mb = 1"
     assert retention.describe() == {"max_mb": 1, "error": None}
+
+
+@pytest.mark.parametrize("size", [10, 9000])
+async def test_a_busy_project_leaves_a_quiet_one_its_history(ledger, size):
+    retention, empty = Retention(ledger, lambda: 1), file_size(ledger)
+    for round in (1, 2, 3):
+        for _ in range(10):
+            calls(ledger, 1, 100, "quiet")
+            calls(ledger, 400 if size == 10 else 60, size, "busy")
+        await retention.enforce()
+        assert file_size(ledger) - empty < MB and retention.error is None
+        assert remembered(ledger, "quiet") == 10 * round
+        assert (await audit.verify(ledger))["spared"] >= 20 * (round - 1)
+
+
+async def test_the_floors_of_many_projects_stay_within_the_bound(ledger):
+    retention, empty = Retention(ledger, lambda: 1), file_size(ledger)
+    for project in range(30):
+        calls(ledger, 40, project=str(project))
+        await retention.enforce()
+    assert file_size(ledger) - empty < MB and (await audit.verify(ledger))["ok"]
+    assert all(remembered(ledger, str(project)) for project in range(30))
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        ("DELETE FROM ledger WHERE id = 3", "row 3 is missing"),
+        ("UPDATE ledger SET actor = 'x' WHERE id = 3", "row 3 was edited"),
+        ("DELETE FROM ledger WHERE id = 3; DELETE FROM ledger_spared", "spared was edited"),
+        ("UPDATE ledger_spared SET ids = CAST('[1]' AS BLOB)", "spared was edited"),
+    ],
+)
+async def test_a_spared_row_is_checked_like_any_other(ledger, damage, fault):
+    calls(ledger, 5, project="quiet")
+    calls(ledger, 600, project="busy")
+    await Retention(ledger, lambda: 1).enforce()
+    await audit.prune(ledger, 10**6, previews_only=True)
+    await audit.prune(ledger, 2)
+    assert (await audit.verify(ledger))["spared"] == 8
+    ledger.db.execute(damage)
+    with pytest.raises(Refusal, match=fault) as caught:
+        await audit.verify(ledger)
+    before = int(re.search(r"--before (\d+)", caught.value.remedy)[1])
+    await audit.prune(ledger, before - 1, accept_damage=True)
+    assert (await audit.verify(ledger))["ok"]
+
+
+async def test_a_row_that_another_pruning_took_is_not_listed_as_spared(ledger):
+    calls(ledger, 10)
+    await audit.prune(ledger, 4)
+    await audit.prune(ledger, 10, spare=[3, 5, 15])
+    assert (await audit.verify(ledger))["spared"] == 1
 
 
 async def test_other_tables_cost_the_ledger_no_row_and_zero_is_no_bound(ledger):

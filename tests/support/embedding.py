@@ -1,10 +1,9 @@
 """The real embedding model, fetched once into `.cache/`: `configure(search={"model": model_folder()})`."""
 
 import fcntl
-import subprocess
-import sys
 from pathlib import Path
 
+from keelson_mcp.retrieval import download, pins
 from keelson_mcp.settings.config import SearchSettings
 
 FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "model"
@@ -15,7 +14,8 @@ def model_folder():
     with FOLDER.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not FOLDER.exists():
-            command = [sys.executable, "-m", "keelson_mcp.retrieval.download", SearchSettings().model, FOLDER]
-            said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-            assert FOLDER.exists(), f"the model could not be fetched: {said[-400:]}"
+            name, draft = SearchSettings().model, FOLDER.with_suffix(".new")
+            download.fetch(name, pins.BUILT_IN[name].revision, draft)
+            pins.require(draft, pins.BUILT_IN[name])
+            draft.rename(FOLDER)
     return str(FOLDER)

@@ -58,7 +58,8 @@ class Bench:
         return await self.settled(self.start(self.save(*nodes, **keys)))
 
     async def answer(self, run, decision="approve", text="", **options):
-        return await self.settled(self.host.runs.respond(run.id, self.call(), decision, text, **options))
+        person = self.call(kind="operator")
+        return await self.settled(self.host.runs.respond(run.id, person, decision, text, **options))
 
     async def resume(self, run):
         return await self.settled(self.host.runs.resume(run.id, self.call()))

@@ -95,7 +95,7 @@ def test_branches_are_shown_as_one_object():
         {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a|aa)+$"},
     ],
 )
-def test_a_rule_that_is_left_undecided_refuses_nothing(schema):
+def test_a_pattern_that_holds_or_runs_out_of_time_refuses_nothing(schema):
     assert Arguments(of(schema)).check("tool", {"x": "a" * 50 + "é.txt"}) is None
 
 
@@ -166,7 +166,7 @@ def test_an_ordinary_call_gets_the_quick_yes():
     )
 
 
-def test_a_check_of_uniqueness_that_runs_out_of_time_is_left_to_the_server(monkeypatch):
+def test_a_check_of_uniqueness_that_runs_out_of_time_is_left_to_the_tool(monkeypatch):
     monkeypatch.setattr(time, "monotonic", itertools.count(step=0.01).__next__)
     check = Arguments({"properties": {"a": {"uniqueItems": True}}}).check
     check("t", {"a": [*range(100), 0]})

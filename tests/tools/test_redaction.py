@@ -11,7 +11,8 @@ from keelson_mcp import Host, Refusal
 from keelson_mcp.contract.payload import encode
 from keelson_mcp.servers.log import Log, Stderr
 from keelson_mcp.settings.loader import parse_config
-from keelson_mcp.tools.redaction import MASK, MaskedFormatter, Redactor
+from keelson_mcp.tools.masks import MASK
+from keelson_mcp.tools.redaction import MaskedFormatter, Redactor
 from tests.support.flows import bash, save
 from tests.support.policies import bench_in
 
@@ -107,10 +108,13 @@ def test_a_pattern_that_rescans_is_cut_off_and_leaks_nothing():
 
 
 def test_many_held_values_are_all_found():
-    held = frozenset(f"eyJhbGciOiJSUzI1NiJ9-{number:x}-ü" for number in range(2000)) | {"abcd", "cdef"}
+    held = frozenset(f"eyJhbGciOiJSUzI1NiJ9-{number:x}-ü" for number in range(2000)) | {
+        "a1b2c3d4",
+        "c3d4e5f6",
+    }
     mask = Redactor(lambda: held).results
     assert mask.apply(" ".join(sorted(held)[::50])) == " ".join([MASK] * 41)
-    assert mask.apply("abcdef") == MASK
+    assert mask.apply("a1b2c3d4e5f6") == MASK
     assert mask.finds(encode(max(held))) and not mask.finds(b'"eyJhbGciOiJSUzI1NiJ9-"')
 
 
@@ -131,7 +135,11 @@ def test_a_stream_learns_of_a_secret_that_came_after_it():
     held = frozenset()
     stream = Redactor(lambda: held).results.stream()
     held = HELD
-    assert [stream.feed("it is 1234"), stream.feed("5678."), stream.finish()] == ["it is ", f"{MASK}.", ""]
+    assert [stream.feed(f"it is {SECRET[:4]}"), stream.feed(f"{SECRET[4:]}."), stream.finish()] == [
+        "it is ",
+        f"{MASK}.",
+        "",
+    ]
 
 
 def test_logs_hold_no_key_that_came_line_by_line_and_no_token_in_a_traceback(tmp_path):

@@ -11,6 +11,7 @@ import pytest
 
 from keelson_mcp.transports import launch, saved
 from tests.support.keelson import faulty
+from tests.support.observe import starts
 from tests.support.waiting import eventually, is_running
 from tests.support.wire import HELLO, STATELESS, text_of
 
@@ -100,6 +101,21 @@ def test_a_stale_saved_list_is_corrected(keelson, booting):
     booting()
     wire.hear("tools/list_changed")
     assert wire.find("[a/echo]")
+
+
+def test_a_new_checkout_is_answered_what_all_projects_have_while_a_host_boots(keelson):
+    (other := keelson.root / "other").mkdir()
+    servers = {id: faulty(id, projects=[str(at)]) for id, at in (("b", keelson.project), ("c", other))}
+    keelson.configure({"a": faulty("a"), **servers}).connect().tools()
+    eventually(lambda: b"[a/echo]" in saved.dump(saved.load(str(keelson.home), None, None)))
+    keelson.stop()
+    lock, listener = launch.take_over(str(keelson.home))
+    with open(lock, "rb"), listener:
+        wire = keelson.connect(cwd=other)
+        assert [name for name in wire.names() if name.endswith("__echo")] == ["mcp__a__echo"]
+    wire.hear("tools/list_changed")
+    assert wire.find("[c/echo]")
+    assert len(starts(keelson, "a")) == 1
 
 
 def test_an_opening_is_for_one_config_and_checkout_and_holds_no_environment(keelson):

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.keelson import FIXTURES, Keelson, faulty
+from tests.support.keelson import FIXTURES, Keelson, child, faulty
 from tests.support.programs import program
 from tests.support.waiting import PATIENCE_S
 
@@ -247,3 +247,57 @@ def test_a_refused_action_says_why_and_keeps_the_form(page, agent):
     expect(page.get_by_role("alert")).to_contain_text("That note exists. Write another.")
     expect(page.get_by_label("text")).to_have_value("twice")
     forgive_refusal(page)
+
+
+@pytest.fixture
+def denied(keelson, browser):
+    """A host of its own and its Servers page. `run` gives a snippet to its server, and returns the result."""
+    wire = keelson.configure({"s": child("snippet_server.py")}).connect()
+    for name in (".notes/a", ".kube/config", ".ssh/id", "other/a"):
+        (path := keelson.user_home / name).parent.mkdir()
+        path.write_text("old")
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(keelson.data("ui", "--no-open")["url"])
+        yield page, lambda code, wire=wire: wire.result("mcp__s__run", code=code)
+
+
+def answer(page, title, warning):
+    """Press a button of the one request that waits, and confirm."""
+    page.get_by_role("button", name=title, exact=True).click()
+    expect(page.get_by_role("dialog")).to_contain_text(warning)
+    page.get_by_role("dialog").get_by_role("button", name=title).click()
+    expect(page.get_by_text("Waiting for your answer")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "title", "warning", "shown"),
+    [
+        (".notes/a", "Allow", "in every project", ".notes"),
+        (".kube/config", "Allow credentials", "act as you", ".kube/config (credentials)"),
+    ],
+)
+def test_a_denied_path_is_allowed(keelson, denied, name, title, warning, shown):
+    (page, run), code = denied, f"r = open('{keelson.user_home / name}').read()"
+    assert run(code)["isError"]
+    answer(page, title, warning)
+    expect(page.locator(".card")).to_contain_text(f"{keelson.user_home}/{shown}")
+    assert run(code) == {"content": [{"type": "text", "text": '"old"'}]}
+
+
+@pytest.mark.parametrize("name", [".notes/a", ".ssh/id"])
+def test_a_denied_path_is_declined_even_if_no_grant_could_allow_it(keelson, denied, name):
+    (page, run), code = denied, f"open('{keelson.user_home / name}')"
+    assert "_meta" in run(code)
+    answer(page, "Decline", "stays denied")
+    assert run(code) == {"content": [{"type": "text", "text": "PermissionError"}], "isError": True}
+
+
+@pytest.mark.parametrize("title", ["Allow in this project", "Decline"])
+def test_an_answer_about_one_project_leaves_the_others_open(keelson, denied, title):
+    (page, run), code = denied, "open('report', 'w')"
+    assert run(code)["isError"]
+    answer(page, title, str(keelson.project))
+    assert "_meta" not in run(code)
+    assert (keelson.project / "report").exists() == (title != "Decline")
+    assert "keelson/denied" in run(code, keelson.connect(cwd=keelson.user_home / "other"))["_meta"]

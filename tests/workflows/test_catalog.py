@@ -5,11 +5,12 @@ import sys
 import apsw
 import pytest
 
-from keelson_mcp.contract.caller import Project
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.home import Home
 from keelson_mcp.store.trust import Trust
 from keelson_mcp.workflows import catalog as module
+from keelson_mcp.workflows import saving
 from keelson_mcp.workflows.catalog import Catalog
 from keelson_mcp.workflows.format.loader import load, prepare
 
@@ -38,6 +39,10 @@ class World:
         self.trust.grant(self.project, "")
         self.ribs = {}
         self.catalog = Catalog(Home(self.home), self.trust, lambda: self.ribs)
+
+    def save(self, name, text, overwrite=False, kind="operator"):
+        caller = Caller(kind, "test", self.project, {})
+        return saving.save(self.catalog, caller, name, text, "project", overwrite)[0]
 
     def find(self, name):
         return self.catalog.find(name, self.project)
@@ -119,7 +124,7 @@ def test_an_untrusted_project_counts_for_nothing(world):
     assert world.catalog.entries(world.project) == []
     assert "keelson-mcp trust" in refused(world.find, "w").remedy
     assert world.catalog.check(flow("v", "command: c"), "v.yaml", world.project).errors
-    assert refused(world.catalog.save, "v", flow("v"), "project", world.project).code == "untrusted_project"
+    assert refused(world.save, "v", flow("v")).code == "untrusted_project"
 
 
 def test_commands_and_scripts(world):
@@ -152,9 +157,7 @@ def test_a_pipe_or_a_huge_file_is_reported_unread(world):
 
 
 def test_save(world):
-    def save(name, text, overwrite=False):
-        return world.catalog.save(name, text, "project", world.project, overwrite)
-
+    save = world.save
     assert save("w", flow("w")).path == world.find("w").path
     assert refused(save, "w", flow("w", "bash: y")).code == "workflow_exists"
     (world.own / "workflows/w.yaml").rename(world.own / "workflows/v.yaml")
@@ -165,6 +168,22 @@ def test_save(world):
     assert refused(save, "../u", flow("../u")).code == "bad_arguments"
     assert world.find("w").workflow.nodes[0].bash == "y"
     assert os.listdir(world.own / "workflows") == ["v.yaml"]
+    assert [path.read_text() for path in world.catalog.replaced.folder.iterdir()] == [flow("w")]
+
+
+@pytest.mark.parametrize("rival", ["home", "broken", "untrusted", "rib"])
+def test_an_agent_s_workflow_gives_way_to_one_that_comes_later(world, rival):
+    world.trust.revoke(world.project)
+    world.save("a_b", flow("a_b", top="expose: true"), kind="client")
+    assert world.find("a_b").scope == "agent" and world.catalog.entries(None) == []
+    if rival == "rib":
+        world.ribs["tides"] = {"a-b": flow("a-b")}
+    else:
+        folder = world.own if rival == "untrusted" else world.home
+        put(folder / "workflows/a-b.yaml", "a: [" if rival == "broken" else flow("a-b"))
+    assert not [e for e in world.catalog.entries(world.project) if e.scope == "agent" and e.workflow]
+    assert world.catalog.exposed(world.project) == []
+    assert refused(world.save, "a_b", flow("a_b"), True, "model").code == "workflow_exists"
 
 
 @pytest.mark.parametrize("link", ["workflows", "workflows/w.yaml"])
@@ -172,7 +191,7 @@ def test_save_follows_no_link(world, tmp_path, link):
     outside = put(tmp_path / "outside/workflows/w.yaml", "mine")
     (world.own / link).parent.mkdir(parents=True)
     (world.own / link).symlink_to(tmp_path / "outside" / link)
-    assert "link" in refused(world.catalog.save, "w", flow("w"), "project", world.project, True).message
+    assert "link" in refused(world.save, "w", flow("w"), True).message
     assert outside.read_text() == "mine"
 
 

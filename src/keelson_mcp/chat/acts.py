@@ -134,4 +134,4 @@ def _pages(rib: Rib, chats: Callable[[], "Chats"], changes: Callable[[], int]) -
 
     @one.action(title="Delete", consequence="Forgets what was said. The ledger keeps the calls.", **ACT)
     async def delete(ctx: RibContext, id: str) -> None:
-        chats().delete(id)
+        await chats().delete(id)

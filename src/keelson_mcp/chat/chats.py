@@ -189,10 +189,10 @@ class Chats:
     async def close(self) -> None:
         await asyncio.gather(*(live.stop() for live in self.live.values()))
 
-    def delete(self, id: str) -> str:
+    async def delete(self, id: str) -> str:
         self._require_idle(id := self.store.find(id))
-        self.store.delete(id)
         self.changes += 1
+        await self.store.delete(id)
         return id
 
     def _require_idle(self, id: str) -> None:

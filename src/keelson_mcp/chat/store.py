@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-import apsw
-
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.payload import Json, decode, encode, well_formed
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.memory.erasure import erase_bodies
+from keelson_mcp.memory.passage import ERASED, Passage
+from keelson_mcp.store import audit
+from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.tools.redaction import Redactor
 
 MAX_LISTED = 200
 TITLE_CHARACTERS = 80
+_SAID = ("prompt", "text", "error", "notices")
 _LIST = "Run `keelson-mcp chat --list`."
 
 
@@ -40,8 +43,8 @@ class Exchange:
 
 
 class Conversations:
-    def __init__(self, database: apsw.Connection, redactor: Redactor) -> None:
-        self._database, self._redactor = database, redactor
+    def __init__(self, ledger: Ledger, redactor: Redactor) -> None:
+        self._ledger, self._database, self._redactor = ledger, ledger.db, redactor
 
     def add(self, id: str | None, project: Project | None, exchange: Exchange) -> tuple[str, int]:
         """Append a turn, to a new conversation if `id` is None. Returns that id and the turn's key."""
@@ -61,7 +64,7 @@ class Conversations:
 
     def _body(self, exchange: Exchange) -> bytes:
         """Only what was said is masked: a secret that is a common word must not garble a key or a status."""
-        said = {name: getattr(exchange, name) for name in ("prompt", "text", "error", "notices")}
+        said = {name: getattr(exchange, name) for name in _SAID}
         masked = {name: self._redactor.records.apply(value) for name, value in said.items()}
         return encode(vars(exchange) | masked)
 
@@ -117,7 +120,16 @@ class Conversations:
             "unknown_conversation", "This project has no conversation yet.", "Leave out --continue."
         )
 
-    def delete(self, id: str) -> None:
+    async def erase(self, passage: Passage) -> int:
+        """Erase a memory from the turns of conversations and of gateways' sessions, and count those."""
+        database = self._database
+        for id, title in database.execute("SELECT id, title FROM conversations").fetchall():
+            if passage.is_in_preview(encode(title).decode()):
+                database.execute("UPDATE conversations SET title = ? WHERE id = ?", (ERASED, id))
+        turns = await erase_bodies(database, "exchanges", (*_SAID, "arguments"), passage)
+        return turns + await erase_bodies(database, "transcripts", ("text", "calls"), passage)
+
+    async def delete(self, id: str) -> None:
         """A gateway's sessions are copies of the conversation, so they go too."""
         from keelson_mcp.providers.gateway.transcripts import Transcripts  # Its package loads httpx.
 
@@ -125,3 +137,4 @@ class Conversations:
         with self._database as database:
             Transcripts(database, self._redactor).forget(sessions)
             database.execute("DELETE FROM conversations WHERE id = ?", (id,))
+        await audit.require_empty_log(self._ledger, "The conversation is deleted")

@@ -23,12 +23,15 @@ def backup(
     restore: Annotated[
         bool, typer.Option("--restore", help="Unpack the backup at PATH into an empty or absent home.")
     ] = False,
+    with_secrets: Annotated[
+        bool, typer.Option("--with-secrets", help="Include the file vault, with its secrets in plain text.")
+    ] = False,
 ) -> None:
     """Write the config, the ledger and the servers' data to one archive, while calls go on."""
     absolute = path and os.path.join(os.getcwd(), os.path.expanduser(path))
     if restore:
         return _restore(absolute)
-    made = act("backup", path=absolute)
+    made = act("backup", path=absolute, secrets=with_secrets)
     emit(made, lambda: _render(made))
     if made["incomplete"]:
         raise typer.Exit(1)
@@ -50,6 +53,8 @@ def _render(made: Json) -> None:
     say(f"Wrote {made['path']} ({count(made['files'], 'file')}, {made['bytes'] / 1e6:.2f} MB, mode 0600).")
     if made["secrets"]:
         say("It holds the file vault, so your secrets are in it as plain text.", color="yellow")
+    elif made["secrets_left_out"]:
+        say("It holds the ledger's key and the servers' data. The file vault needs --with-secrets.")
     else:
         say("It holds the ledger's key and the servers' data. Secrets stay in the OS keyring.")
     for path, reason in made["incomplete"].items():

@@ -142,6 +142,8 @@ def _render(report: Json) -> None:
             say(f"  Kept the server {row['name']!r} in {row['file']}. {row['reason']}", color="yellow")
         for line in client["notes"]:
             say(f"  {line}", color="yellow")
+    for line in report.get("data", []):  # A host of an older version sends none.
+        say(line)
     if failing := ", ".join(map(repr, report["failing"])):
         say(f"Not working yet: {failing}. `keelson-mcp doctor` says why.", color="yellow")
     if report["clients"][0]["http"]:
@@ -157,6 +159,8 @@ def _render_undone(report: Json) -> None:
         say("`keelson-mcp connect` has left nothing to undo.")
     for row in report["restored"]:
         say(f"  Put the server {row['name']!r} back in {row['file']}")
+    for line in report.get("data", []):
+        say(f"  {line}")
     for line in report["notes"] + report["unchecked"]:
         say(f"  {line}", color="yellow")
     for row in report["registered"]:

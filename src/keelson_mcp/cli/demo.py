@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import typer
 
-from keelson_mcp.cli.host import stop_host
 from keelson_mcp.cli.link import Link
 from keelson_mcp.cli.output import count, emit, say
 from keelson_mcp.cli.runs import follow
+from keelson_mcp.cli.stopping import stop_host
 from keelson_mcp.contract.payload import Json, text_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.variables import literal
@@ -115,7 +115,8 @@ def _steps(link: Link, folder: Path, *, confined: bool) -> Iterator[Step]:
     def add(id: str, sandbox: Json | bool) -> list[str]:
         script = Path(__file__).with_name("demo_server.py")
         entry = {"command": literal(sys.executable), "args": ["-I", literal(str(script))], "sandbox": sandbox}
-        return list(link.act("add_server", id=id, entry=entry)["tools"])
+        link.act("add_server", id=id, entry=entry)
+        return list(link.act("restart_server", id=id)["tools"])
 
     def read(id: str, path: Path) -> tuple[str, str]:
         tool = f"mcp__{id}__read_file"

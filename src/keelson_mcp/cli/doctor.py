@@ -1,15 +1,11 @@
 """`doctor`: the host's checks, or those that need no host if it fails; then the agents' wiring."""
 
 import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
 
 import typer
 
-from keelson_mcp.cli.link import Link, keelson_home
+from keelson_mcp.cli.link import Link, keelson_home, within
 from keelson_mcp.cli.output import count, emit, say
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -30,32 +26,19 @@ def doctor() -> None:
     home = keelson_home()
     log, url = f"See {home.root / launch.LOG}.", None
     try:
-        with _within(WELCOME_SECONDS, "The host", f"{log} If it is stuck, end its process."):
+        with within(WELCOME_SECONDS, "The host", f"{log} If it is stuck, run `keelson-mcp stop`."):
             link = Link()
-        with link, _within(CHECK_SECONDS + 10, "The host", f"{log} End it with `kill -9 {link.host_pid}`."):
+        with link, within(CHECK_SECONDS + 10, "The host", f"{log} End it with `keelson-mcp stop`."):
             checks, url = link.act("doctor")["checks"], link.act("overview")["url"]
     except Refusal as refusal:
-        with _within(CHECK_SECONDS, f"The disk of {home.root}", _DISK):
+        with within(CHECK_SECONDS, f"The disk of {home.root}", _DISK):
             checks = without_host(home, refusal)
-    with _within(CHECK_SECONDS, "The disk with the agents' configs", _DISK):
+    with within(CHECK_SECONDS, "The disk with the agents' configs", _DISK):
         checks += agents(home, os.environ, Path(launch.working_folder() or "/"), url)
     problems = sum(check["status"] == "problem" for check in checks)
     emit({"ok": not problems, "problems": problems, "checks": checks}, lambda: _render(checks, problems))
     if problems:
         raise typer.Exit(1)
-
-
-@contextmanager
-def _within(seconds: int, what: str, remedy: str) -> Iterator[None]:
-    def give_up(*_: object) -> NoReturn:
-        raise Refusal("host_silent", f"{what} did not answer in {seconds} s.", remedy)
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
 
 
 def _render(checks: list[Json], problems: int) -> None:

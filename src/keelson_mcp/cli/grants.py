@@ -33,13 +33,24 @@ def grant(
         typer.Option("--create", help="Make a missing --write path: a folder if it ends in /, else a file."),
     ] = False,
     revoke: Annotated[bool, typer.Option("--revoke", help="Take these away instead.")] = False,
+    this_project: Annotated[
+        bool, typer.Option("--this-project", help="Grant the paths only to callers in this project.")
+    ] = False,
+    decline: Annotated[
+        bool, typer.Option("--decline", help="Say no instead: they stay denied, and are not mentioned again.")
+    ] = False,
 ) -> None:
     """Widen or narrow a server's sandbox, from its next call on. With no option, show it.
 
-    --read, --write and --network may be repeated.
+    --read, --write and --network may be repeated. A path may be one credential file or folder.
     """
-    if (revoke and not (read or write or network or unix_sockets)) or (create and (revoke or not write)):
-        message = "--revoke needs something to take away, and --create a --write path to grant."
+    names_any = read or write or network or unix_sockets
+    faults = {
+        "--revoke and --decline need something to name.": (revoke or decline) and not names_any,
+        "--create needs a --write path to grant.": create and (revoke or not write),
+        "--this-project is for granting paths only.": this_project and (network or unix_sockets or decline),
+    }
+    if message := next((message for message, applies in faults.items() if applies), None):
         raise Refusal("bad_arguments", message, "See `keelson-mcp grant --help`.")
     result = act(
         "grant",
@@ -50,6 +61,8 @@ def grant(
         unix_sockets=unix_sockets,
         revoke=revoke,
         create=create,
+        decline=decline,
+        project=os.getcwd() if this_project else None,
     )
     emit(result, lambda: _render(result))
 
@@ -68,7 +81,23 @@ def _render(result: Json) -> None:
         "write": ["its private home", *sandbox["write"]],
         "network": ["all"] if network is True else network or ["none"],
         "sockets": ["unix sockets"] if sandbox["unix_sockets"] else [],
+        "declined": sandbox["declined"],
     }
+    for access in ("read", "write"):
+        rows[access] = [
+            *rows[access],
+            *(f"{path} (credentials)" for path in sandbox[f"{access}_credentials"]),
+            *(
+                f"{path} (for {folder})"
+                for folder, own in sandbox["projects"].items()
+                for path in own[access]
+            ),
+        ]
     for label, values in rows.items():
         if values:
             say(f"  {label:9}{', '.join(values)}")
+    for denial in result["denied"]:
+        cure = (
+            f" To allow it, or with --decline to refuse it:\n  {denial['grant']}" if denial["grant"] else ""
+        )
+        say(f"It was denied {denial['what']}.{cure}", color="yellow")

@@ -1,8 +1,6 @@
 """The host's life: stdio, serve, start, stop, status."""
 
 import os
-import select
-import time
 from contextlib import suppress
 from typing import Annotated
 
@@ -10,14 +8,13 @@ import typer
 
 from keelson_mcp.cli import ribs
 from keelson_mcp.cli.link import Link, keelson_home, launching
-from keelson_mcp.cli.output import emit, say, table
+from keelson_mcp.cli.output import emit, note, say, table
+from keelson_mcp.cli.stopping import stop_host
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.transports import launch
 
 app = typer.Typer()
-
-_STOP_SECONDS = 30
 
 
 @app.command()
@@ -39,12 +36,19 @@ def serve() -> None:
     def ready(host: Json) -> None:
         emit(host, lambda: say(f"Serving {host['home']} (pid {host['pid']}). Ctrl-C stops it."))
 
+    with suppress(Refusal), Link(start=False) as link:
+        report = link.act("overview")
+        running = [server["key"] for server in report["servers"] if server["state"] == "running"]
+        if running and not link.host_is_persistent:
+            note(
+                f"Taking over from the running host restarts {', '.join(running)}. `start` restarts nothing."
+            )
     daemon.run(launch.home_path(os.environ), persistent=True, ready=ready)
 
 
 @app.command()
 def start() -> None:
-    """Start the host in the background, to run until it is stopped."""
+    """Start the host in the background, or keep the running one, until it is stopped."""
     with launching():
         launch.start_host(launch.home_path(os.environ), persistent=True)
     status()
@@ -69,45 +73,6 @@ def status() -> None:
             raise Refusal("no_host", f"No host is running, and none can start. {fault}") from None
         raise
     emit(report, lambda: _render(report))
-
-
-def stop_host(home: str | None = None) -> int | None:
-    """Stop a home's host, if it has one, and return its pid once the process has ended."""
-    try:
-        link = Link(home, start=False)
-    except Refusal as refusal:
-        if refusal.code == "no_host":
-            return None
-        raise
-    with link:
-        try:
-            link.act("stop")
-        except Refusal as refusal:
-            if refusal.code == "ledger_unavailable":
-                link.act("stop_unrecorded")
-            elif refusal.code != "host_gone":
-                raise
-    if not _ends(pid := link.host_pid):
-        message = f"The host is still running {_STOP_SECONDS} seconds after it was told to stop."
-        raise Refusal("host_stuck", message, f"End it with `kill -9 {pid}`.")
-    return pid
-
-
-def _ends(pid: int) -> bool:
-    with suppress(ProcessLookupError):
-        if hasattr(os, "pidfd_open"):
-            # Unlike a signal, this sees the end of a process that its parent has yet to collect.
-            with open(os.pidfd_open(pid), "rb", buffering=0) as process:
-                return bool(select.select([process], [], [], _STOP_SECONDS)[0])
-        deadline = time.monotonic() + _STOP_SECONDS
-        while time.monotonic() < deadline:
-            os.kill(pid, 0)
-            with suppress(FileNotFoundError), open(f"/proc/{pid}/stat", "rb") as stat:  # conda has no pidfd.
-                if stat.read().rpartition(b") ")[2].startswith(b"Z"):
-                    return True
-            time.sleep(0.02)
-        return False
-    return True
 
 
 def _config_fault() -> Refusal | None:
@@ -151,16 +116,22 @@ def _render(report: Json) -> None:
     if not (servers := report["servers"]):
         say("No servers yet. Add one with `keelson-mcp add ID -- COMMAND`.")
         return
-    rows = [(s["key"], s["state"], s["tools"], _confinement(s["sandbox"])) for s in servers]
+    rows = [(s["key"], s["state"], s["tools"], _confinement(s)) for s in servers]
     table(["server", "state", "tools", "sandbox"], rows)
     for server in servers:
-        for process in (link for link in server["processes"] if "pid" in link):
+        container = server.get("container")
+        if container:
+            _render_container(server["id"], container)
+        for process in (link for link in server["processes"] if "pid" in link and not container):
             _render_process(f"{server['id']} (pid {process['pid']})", process["enforcement"])
         for name, version in (server["package"] or {}).items():
             say(f"\n{server['id']} runs {name} {version}.")
         if withheld := server["withheld"]:
             advice = f"See `keelson-mcp update {server['key']} --diff`."
             say(f"\n{server['id']}: changed, and withheld: {', '.join(withheld)}. {advice}", color="yellow")
+        if changed := server.get("changed"):
+            advice = f"See `keelson-mcp update {server['key']} --diff`."
+            say(f"\n{server['id']}: these tools changed: {', '.join(changed)}. {advice}", color="yellow")
         for denial in server["denied"]:
             cure = f" To allow it:\n  {denial['grant']}" if denial["grant"] else ""
             say(f"\nThe sandbox of {server['id']} denied {denial['what']}.{cure}", color="yellow")
@@ -168,8 +139,18 @@ def _render(report: Json) -> None:
             say(f"\n{server['id']}: {server['error']}", color="red")
 
 
-def _confinement(sandbox: Json | bool | None) -> str:
-    return "remote" if sandbox is None else "on" if sandbox else "off"
+def _confinement(server: Json) -> str:
+    if (server.get("container") or {}).get("confined"):
+        return "container"
+    return "remote" if server["sandbox"] is None else "on" if server["sandbox"] else "off"
+
+
+def _render_container(id: str, container: Json) -> None:
+    if container["confined"]:
+        reads = "".join(f" It can read the credentials in {path}." for path in container["credentials"])
+        say(f"\n{id} is confined by its container.{reads}")
+    else:
+        say(f"\n{id} is not confined: {'; '.join(container['openings'])}.", color="yellow")
 
 
 def _render_process(name: str, enforcement: Json) -> None:

@@ -14,6 +14,7 @@ from keelson_mcp.cli.connect import warn_of_codex
 from keelson_mcp.cli.link import act, keelson_home
 from keelson_mcp.cli.output import as_json, count, emit, note, say
 from keelson_mcp.cli.terminal import confirm
+from keelson_mcp.cli.trials import settle, still_denied
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.home import Home
@@ -32,7 +33,12 @@ _LIMITS = {"only in": "projects", "not in": "except_projects", "tools": "tools",
 def import_(
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help=_FILE)] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and do nothing.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before writing.")] = False,
+    yes: Annotated[
+        bool,
+        typer.Option(
+            "--yes", "-y", help="Accept the plan, and the paths that servers reach for as they start."
+        ),
+    ] = False,
 ) -> None:
     """Take over other clients' MCP servers: confined, with their tokens in the vault.
 
@@ -77,7 +83,7 @@ def import_(
             undone="Nothing was written",
             remedy="To accept the plan, run the command again with --yes.",
         )
-    listed = _carry_out(steps)
+    listed = settle(_carry_out(steps), yes=yes)
     for server in servers:
         server |= listed.get(server["id"], {}) if server["action"] == "add" else {}
     emit(report | {"written": True}, lambda: say("\n".join(_outcome(servers, home))))
@@ -157,4 +163,5 @@ def _outcome(servers: list[Json], home: Home) -> Iterator[str]:
         else:
             state = "starts when an agent calls it from a project."
         yield f"  {server['id']}: {state}"
+        yield from (f"    {line}" for line in still_denied(server) if "error" not in server)
     yield "The clients' own files are unchanged. Next: `keelson-mcp connect all --replace`."

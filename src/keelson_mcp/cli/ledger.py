@@ -68,7 +68,8 @@ def verify() -> None:
     def render() -> None:
         say(f"The ledger verifies: {count(data['rows'], 'row')}.", color="green")
         if data["pruned_through"]:
-            say(f"Rows up to {data['pruned_through']} were pruned.")
+            spared = f", but for {data['spared']} that are their project's newest" if data["spared"] else ""
+            say(f"Rows up to {data['pruned_through']} were pruned{spared}.")
         if data["erased_previews"]:
             say(f"Previews erased: {data['erased_previews']}.")
 

@@ -1,10 +1,11 @@
 """The CLI's connection to the host. A command is a request on it, unless it must work without a host."""
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from keelson_mcp.cli.output import note
 from keelson_mcp.contract.payload import Json, decode, encode, text_of
@@ -34,6 +35,21 @@ def launching() -> Iterator[None]:
         raise Refusal(error.code, error.message) from None
 
 
+@contextmanager
+def within(seconds: int, what: str, remedy: str) -> Iterator[None]:
+    """Refuse with `host_silent` if the block takes longer."""
+
+    def give_up(*_: object) -> NoReturn:
+        raise Refusal("host_silent", f"{what} did not answer in {seconds} s.", remedy)
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
 class Link:
     """The operator's connection to the host of a home, by default the user's.
 
@@ -45,6 +61,7 @@ class Link:
         with launching():
             self._socket = approach.complete()
         self.host_pid: int = approach.welcome["pid"]
+        self.host_is_persistent: bool = approach.welcome["persistent"]
         self._lines = self._socket.makefile("rb")
         self._ids = count(1)
         self._noted = ""

@@ -106,9 +106,10 @@ def forget(id: Id) -> None:
 
     def render() -> None:
         say(f"Forgot {', '.join(data['forgotten'])}. Ledger previews erased: {data['erased_previews']}.")
-        if data["erased_results"]:
-            say(f"Stored results erased: {data['erased_results']}.")
-        say("Backups, exports, conversations and the outputs of runs may still quote it.")
+        for key, what in (("results", "Stored results"), ("runs", "Runs"), ("turns", "Models' turns")):
+            if erased := data[f"erased_{key}"]:
+                say(f"{what} that held it: {erased}.")
+        say("Backups, exports, servers' logs and your projects' files may still quote it.")
 
     emit(data, render)
 

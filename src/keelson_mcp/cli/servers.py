@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -11,6 +12,7 @@ import typer
 from keelson_mcp.cli.connect import warn_of_codex
 from keelson_mcp.cli.link import act, keelson_home
 from keelson_mcp.cli.output import count, emit, note, say
+from keelson_mcp.cli.trials import settle, still_denied
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.variables import check_variables, literal
@@ -55,10 +57,14 @@ def add(
     ] = None,
     concurrency: Annotated[int | None, typer.Option(min=1, help="The most calls at one time.")] = None,
     no_sandbox: Annotated[bool, typer.Option("--no-sandbox", help="Run it unconfined.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Grant the ordinary paths that it reaches for as it starts.")
+    ] = False,
 ) -> None:
     """Add a server to the config, and list its tools.
 
     It is granted the paths that it names, and a popular server gets its recipe; your own options win.
+    Tokens and passwords in it go to the vault.
     Relative paths are made absolute. --env, --header, --read and --write may be repeated.
     """
     if bool(command) == bool(url):
@@ -76,7 +82,7 @@ def add(
         raise Refusal("bad_arguments", message, "Give one or the other.")
     entry = _given(
         command=_program(command[0], elsewhere=cwd is not None) if command else None,
-        args=[_argument(word, elsewhere=cwd is not None) for word in (command or [])[1:]],
+        args=_arguments(command, elsewhere=cwd is not None) if command else None,
         cwd=None if cwd is None else anchored(cwd),
         share=share,
         concurrency=concurrency,
@@ -87,13 +93,21 @@ def add(
         url=url and _template("--url", url),
         headers=dict(map(_header, header or ())),
     )
+    entry, secrets = _without_secrets(id, entry)
     proposal = _prepare(id, entry)
     private = {key: proposal.entry[key] for key in ("env", "url", "headers") if key in proposal.entry}
     public = {key: value for key, value in proposal.entry.items() if key not in private}
     for line in proposal.notes:
         say(line)
-    added = act("add_server", id=id, entry=public, start=proposal.starts_here, **private)
+    added = act("add_server", id=id, entry=public, secrets=secrets, **private) | {"tools": []}
+    for name in secrets:
+        say(f"Stored {name} in the vault. The entry has ${{secret:{name}}} in its place.")
     news = f"Added {id} to {added['config']}."
+    if proposal.starts_here:
+        added |= settle(act("try_servers", ids=[id]), yes=yes)[id]
+    if "error" in added:
+        problem = f"Added {id!r} to {added['config']}, but its tools could not be listed.\n{added['error']}"
+        raise Refusal(added["code"], problem, f"To undo the addition, run `keelson-mcp remove {id}`.")
     emit(
         added | {"sandbox": public.get("sandbox", {}), "notes": proposal.notes},
         lambda: (
@@ -102,6 +116,8 @@ def add(
             else say(f"{news} It works on a project: run `keelson-mcp tools` in one.")
         ),
     )
+    for line in still_denied(added):
+        say(line, color="yellow")
     warn_of_codex()
 
 
@@ -129,9 +145,22 @@ def logs(
     emit(log, lambda: say("\n".join(log["lines"])) if log["lines"] else note(f"{id} has logged nothing."))
 
 
+def _without_secrets(id: str, entry: Json) -> tuple[Json, dict[str, str]]:
+    """The entry with `${secret:…}` for each token and password in it, and those by their names."""
+    from keelson_mcp.clients.credentials import Credentials
+
+    def taken_from(names: list[str]) -> tuple[Json, dict[str, str]]:
+        credentials = Credentials(id, names, os.environ)
+        credentials.keep_names(entry)
+        return credentials.take_from(entry), credentials.values
+
+    return taken_from(act("secret_list")["names"]) if taken_from([])[1] else (entry, {})
+
+
 def _prepare(id: str, entry: Json) -> "Proposal":
     """Complete the entry, and put the server's old data in place before it first starts."""
-    from keelson_mcp.clients.proposals import Proposal, carry_over, propose
+    from keelson_mcp.clients.moved_data import carry_over
+    from keelson_mcp.clients.proposals import Proposal, propose
     from keelson_mcp.settings.loader import read_config
     from keelson_mcp.settings.section import check_id
 
@@ -145,7 +174,7 @@ def _prepare(id: str, entry: Json) -> "Proposal":
     proposal = propose(entry, id=id, folder=Path.cwd(), env=os.environ, home=home)
     if proposal.problems:
         raise Refusal("cannot_work", "\n".join([f"{id} was not added.", *proposal.problems]))
-    carry_over(proposal)
+    carry_over(proposal.copies, home)
     return proposal
 
 
@@ -197,6 +226,31 @@ def _program(word: str, *, elsewhere: bool) -> str:
     if "/" not in word:
         return anchored(word) if os.path.isfile(word) and not shutil.which(word) else word
     return word if os.path.isabs(word) or (elsewhere and not os.path.exists(word)) else anchored(word)
+
+
+def _arguments(command: list[str], *, elsewhere: bool) -> list[str]:
+    """Of a container's paths, only those that it mounts or takes variables from are this system's."""
+    from keelson_mcp.clients.container_line import Unreadable, is_engine, read_run
+    from keelson_mcp.clients.evident import folder_argument
+
+    program, *args = command
+    if not is_engine(program):
+        moved = folder_argument(program, args)
+        return [
+            _argument(word, elsewhere=elsewhere) if moved in (None, index) else word
+            for index, word in enumerate(args)
+        ]
+    relative = {
+        "volume": r"^\.\.?(/[^:]*)?(?=:)",
+        "mount": r"(?:(?<=\bsrc=)|(?<=\bsource=))\.\.?(/[^,]*)?(?=,|$)",
+        "env-file": r"^[^/$].*",
+    }
+    with suppress(Unreadable):
+        for flag in read_run(args).flags:
+            if flag.name in relative and not elsewhere:
+                value = re.sub(relative[flag.name], lambda path: anchored(path[0]), flag.value)
+                args[flag.at] = args[flag.at].removesuffix(flag.value) + value
+    return args
 
 
 def _argument(word: str, *, elsewhere: bool) -> str:

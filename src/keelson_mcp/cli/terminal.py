@@ -14,9 +14,13 @@ def confirm(question: str, *, undone: str, remedy: str) -> None:
     """Raise `Refusal` unless the answer is yes. `undone` is such as "Nothing was written"."""
     if not sys.stdin.isatty():
         raise Refusal("not_confirmed", f"{undone}, as there is no terminal to ask on.", remedy)
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not agrees(question):
         raise Refusal("not_confirmed", f"{undone}.")
+
+
+def agrees(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def has_display() -> bool:

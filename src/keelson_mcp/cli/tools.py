@@ -48,7 +48,7 @@ def call(
 
 
 def _warn_of_a_broken_edit(link: Link) -> None:
-    """Else a call that the user has just tried to deny would run without a word."""
+    """Of such an edit only the denies and asks count."""
     if error := link.act("config_error")["error"]:
         note(f"warning: The last good config is in use. {error}")
 

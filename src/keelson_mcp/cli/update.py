@@ -1,4 +1,4 @@
-"""`update`: a server's newest version, and the review of a pinned server's changed tools."""
+"""`update`: a server's newest version, and the review of its changed tools."""
 
 from typing import Annotated
 
@@ -18,7 +18,7 @@ _COLORS = {"+": "green", "-": "red"}
 @app.command()
 def update(
     id: Id,
-    diff: Annotated[bool, typer.Option("--diff", help="Only show the tools that a pin withholds.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Only show the tools that have changed.")] = False,
     accept: Annotated[bool, typer.Option("--accept", help="Only show and accept those tools.")] = False,
 ) -> None:
     """Fetch a server's newest version, and show how its tools changed.
@@ -64,7 +64,7 @@ def _render_review(id: str, changes: list[Json], accepted: bool) -> None:
     _render_changes(changes)
     tools = count(len({change["tool"] for change in changes}), "tool")
     if not changes:
-        say(f"No tool of {id} is withheld.")
+        say(f"No tool of {id} has changed or is withheld.")
     elif accepted:
         say(f"\nAccepted {tools} of {id}.")
     else:

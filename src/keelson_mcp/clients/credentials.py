@@ -1,13 +1,13 @@
 """Taking the literal tokens and passwords out of an entry, and leaving `${secret:…}` in their place."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from urllib.parse import unquote
 
-from keelson_mcp.contract.payload import Json
-from keelson_mcp.servers.suspects import names_a_credential
+from keelson_mcp.contract.payload import Json, to_text
+from keelson_mcp.servers.suspects import ABOUT_A_SECRET, RANDOM, SCHEME, SETTING, holds_a_secret
 from keelson_mcp.settings.variables import Variable, fill, variables
 
 _PLACEHOLDER = re.compile(
@@ -16,22 +16,11 @@ _PLACEHOLDER = re.compile(
     r"|(?-i:[A-Z_]*(?:TOKEN|KEY|SECRET|PASSWORD))",
     re.I,
 )
-_SETTING = re.compile(
-    r"true|false|yes|no|on|off|none|null|\d{1,3}|(?:~|\.{1,2})?/[\w .@/-]*|[A-Z]:\\.*", re.I
-)
-_ALSO_SECRET = re.compile(r"(?:^|[_-])(?:PASS|PWD|PASSPHRASE|PAT|AUTH|BEARER|JWT|SIG)$|(?-i:[a-z]Key)$", re.I)
-_ABOUT_A_SECRET = re.compile(
-    r"[_-](?:FILE|PATH|DIR|URL|URI|ENDPOINT|NAME|ID|TYPE|MODE|ENV|VAR|HEADER|LIMIT|STORE|REGION)$"
-    r"|TOKENIZER|MAX_\w*TOKENS|(?:PROJECT|SPACE|PUBLIC|SORT|PARTITION|PRIMARY)[_-]?KEY$|^-*no-",
-    re.I,
-)
 _ISSUED = re.compile(
     r"(?<![\w-])(?:gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_(?:live|test)_|xox[a-z]-|AIza|ntn_|hf_|sbp_|figd_"
     r"|lin_api_|tvly-|pplx-|ctx7sk-|sntry[su]_|eyJ)(?=[\w.-]{0,200}[0-9A-Z])[\w.-]{16,}"
 )
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z0-9]{24,}={0,2}|[0-9a-f]{32,}")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SCHEME = re.compile(r"(?:Bearer|Basic|Token|ApiKey|Bot) +", re.I)
 _USERINFO = re.compile(r"(?<=://)(?P<user>(?:\$\{[^{}]*\}|[^/:@\s])*+):(?P<password>[^/\s]+)(?=@)")
 # Settings inside one value: a query, a connection string, a shell line, or JSON.
 _INNER = (
@@ -54,6 +43,12 @@ class Credentials:
     asked: dict[str, str] = field(default_factory=dict)
     """The vault's name for each value that the client asks its user for."""
     notes: list[str] = field(default_factory=list)
+    holds: Callable[[str, str], bool] = lambda name, value: False
+    """Whether a taken name has this very value, and so will do."""
+
+    def keep_names(self, entry: Json) -> None:
+        """For an entry that the operator typed, whose `${secret:…}` name secrets of the vault."""
+        self.asked |= {name: name for name in re.findall(r"\$\{secret:([^{}]*)\}", to_text(entry))}
 
     def take_from(self, entry: Json) -> Json:
         entry = dict(entry)
@@ -100,9 +95,13 @@ class Credentials:
         return self._inside(arg)
 
     def _named(self, name: str, value: str) -> str:
-        if _is_secret(name) and not _SETTING.fullmatch(value) and (kept := self._keep(name, value)) != value:
+        if (
+            holds_a_secret(name)
+            and not SETTING.fullmatch(value)
+            and (kept := self._keep(name, value)) != value
+        ):
             return kept
-        if _RANDOM.fullmatch(value) and not _ABOUT_A_SECRET.search(name):
+        if RANDOM.fullmatch(value) and not ABOUT_A_SECRET.search(name):
             return self._keep(name, value)
         return self._inside(value)
 
@@ -110,7 +109,7 @@ class Credentials:
         """The host encodes a secret as it fills it into a URL, so these are stored decoded."""
 
         def segment(match: re.Match[str]) -> str:
-            is_key = _RANDOM.fullmatch(match[0]) or _UUID.fullmatch(match[0])
+            is_key = RANDOM.fullmatch(match[0]) or _UUID.fullmatch(match[0])
             return self._keep("url", match[0]) if is_key else match[0]
 
         url = re.sub(
@@ -121,15 +120,11 @@ class Credentials:
     def _inside(self, text: str, *, encoded: bool = False) -> str:
         def userinfo(match: re.Match[str]) -> str:
             user, password = match.group("user", "password")
-            # A secret is masked wherever it appears, and a password such as `postgres` appears anywhere.
-            is_word = len(password) < 12 and (password.isalpha() or password.isdigit())
-            if is_word and not encoded and "$" not in user and not _PLACEHOLDER.fullmatch(password):
-                return self._keep("login", match[0])
             return f"{user}:{self._keep('password', password, encoded=encoded)}"
 
         def setting(match: re.Match[str]) -> str:
             name, value = match.group("name", "value")
-            if not _is_secret(name) or _SETTING.fullmatch(value):
+            if not holds_a_secret(name) or SETTING.fullmatch(value):
                 return match[0]
             before, after = match.start("value") - match.start(), match.end("value") - match.start()
             return match[0][:before] + self._keep(name, value, encoded=encoded) + match[0][after:]
@@ -141,7 +136,7 @@ class Credentials:
 
     def _keep(self, what: str, template: str, *, encoded: bool = False) -> str:
         """The template's text as a secret, unless it is a variable or a placeholder."""
-        scheme = match[0] if (match := _SCHEME.match(template)) else ""
+        scheme = match[0] if (match := SCHEME.match(template)) else ""
         rest = template.removeprefix(scheme)
         if not rest.strip() or re.search(r"(?<!\$)\$\{(?:env:|secret:|project\})", rest):
             return template
@@ -152,16 +147,14 @@ class Credentials:
                 self.notes.append(note)
             return template
         value = unquote(value) if encoded else value
-        name = next((name for name, held in self.values.items() if held == value), None) or self._fresh(what)
+        name = next((name for name, held in self.values.items() if held == value), None) or self._fresh(
+            what, value
+        )
         self.values[name] = value
         return f"{scheme}${{secret:{name}}}"
 
-    def _fresh(self, what: str) -> str:
+    def _fresh(self, what: str, value: str | None = None) -> str:
         base = f"{self.id}.{re.sub(r'[^A-Za-z0-9_.]+', '-', what).strip('-')[:100]}"
         names = (base if number == 1 else f"{base}-{number}" for number in count(1))
-        used = {*self.taken, *self.values, *self.asked.values()}
-        return next(name for name in names if name not in used)
-
-
-def _is_secret(name: str) -> bool:
-    return bool(names_a_credential(name) or _ALSO_SECRET.search(name)) and not _ABOUT_A_SECRET.search(name)
+        unused = (name for name in names if name not in {*self.values, *self.asked.values()})
+        return next(name for name in unused if name not in self.taken or (value and self.holds(name, value)))

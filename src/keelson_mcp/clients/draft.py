@@ -3,24 +3,29 @@
 It does not know what a server needs; `proposals` does.
 """
 
+import contextlib
 import copy
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.guardian import Launch
+from keelson_mcp.guardian.launch import user_homes
 from keelson_mcp.guardian.places import protected_places, system_grants
 from keelson_mcp.guardian.profile import Grant, Protected, exposed, within
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import Variable, fill, literal
 from keelson_mcp.store.projects import find_project
 
 Access = Literal["read", "write"]
 PROJECT = "${project}"
 UNCONFINED = "run it unconfined with `sandbox = false` (for `add`, --no-sandbox)"
+UNKNOWN = "\0"
+"""Stands for a secret or an unset variable. No template can hold it."""
 
 
 class Draft:
@@ -35,6 +40,14 @@ class Draft:
         self.sandbox: Json = copy.deepcopy(sandbox) if isinstance(sandbox, dict) else {}
         self._stated = [*self.sandbox.get("read", []), *self.sandbox.get("write", [])]
         self._protected = protected_places(self.launch, home)
+        self.credentials: list[Path] = []
+        """What the entry points at, and `grant` leaves to the operator."""
+
+    @classmethod
+    def of(cls, entry: ServerEntry, id: str, folder: Path, env: Mapping[str, str], home: Home) -> Self:
+        """An entry of the config, to ask what its paths mean for a caller in `folder`."""
+        keys = entry.model_dump(exclude_defaults=True)
+        return cls(keys if entry.sandbox else keys | {"sandbox": False}, id, folder, env, home)
 
     def text(self, template: str) -> str | None:
         """A value as this user's call would fill it in, unless it takes a secret or an unset variable."""
@@ -42,6 +55,19 @@ class Draft:
             return fill(template, self._value)
         except (KeyError, ValueError):
             return None
+
+    def partial_text(self, template: str) -> str:
+        """As `text`, with `UNKNOWN` for each variable that has no value here."""
+
+        def value(variable: Variable) -> str:
+            with contextlib.suppress(KeyError):
+                return self._value(variable)
+            return UNKNOWN
+
+        try:
+            return fill(template, value)
+        except ValueError:
+            return UNKNOWN
 
     def _value(self, variable: Variable) -> str:
         if variable.kind != "env":
@@ -57,6 +83,12 @@ class Draft:
         if text.partition("/")[0] == "~":
             text = f"{self.launch.user_home}{text[1:]}"
         return Path(os.path.normpath(self.checkout / text))
+
+    def path(self, text: str) -> Path:
+        """Where a path that is filled in leads, from the folder that the server runs in."""
+        if text.partition("/")[0] == "~":
+            text = f"{self.launch.user_home}{text[1:]}"
+        return Path(os.path.normpath((self.place(self.entry.get("cwd", "")) or self.checkout) / text))
 
     def anchor(self, template: str, *, from_cwd: bool = True) -> str:
         """The same path, written so that it means the same in a private home, and from any folder."""
@@ -77,10 +109,18 @@ class Draft:
     def forbidden(self, path: Path, access: Access) -> Protected | None:
         return exposed(Grant(str(path), os.path.realpath(path), access, "entry"), self._protected)
 
+    def is_credential(self, path: Path) -> bool:
+        """Whether it is, or lies in, one of the user's credential files and folders."""
+        real, homes = os.path.realpath(path), (*user_homes(self.env), self.launch.user_config)
+        is_users = any(within(each, str(home)) for home in homes for each in (real, str(path)))
+        return is_users and any(p.what == "credentials" and within(real, p.path) for p in self._protected)
+
     def grant(self, template: str, access: Access, why: str) -> None:
         """Add a grant, unless the entry has one for that path, or the guardian would refuse it."""
         path = self.place(template)
-        if not self.confined or path is None or self._covered(template, path, access):
+        if not self.confined or path is None or path in self.credentials:
+            return
+        if self._covered(template, path, access):
             return
         # Which project is meant is known only when a client calls.
         if template != PROJECT and (place := self.forbidden(path, access)):

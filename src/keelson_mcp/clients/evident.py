@@ -3,11 +3,11 @@
 import ast
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from keelson_mcp.clients.draft import PROJECT, UNCONFINED, Access, Draft
-from keelson_mcp.clients.recipes import Invocation
+from keelson_mcp.clients.recipes import Invocation, invocation
 from keelson_mcp.settings.variables import literal
 
 _CODE = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".jar")
@@ -17,6 +17,9 @@ _WRITTEN = re.compile(r"(?<![a-z])(db|database|memory|log|out|output|cache)(?![a
 _ONLY_READ = re.compile(r"conf|cert|cred|key|exec|bin|browsers|_home$|read-?only", re.IGNORECASE)
 _NAMES_A_PATH = re.compile(r"(dir|directory|folder|path|root|file|repo|repository|project)s?$", re.IGNORECASE)
 _CODE_PATHS = ("PYTHONPATH", "NODE_PATH", "CLASSPATH", "LD_LIBRARY_PATH")
+_JAVA_PATHS = ("-cp", "-classpath", "--class-path", "-p", "--module-path")
+_JAVA_VALUED = (*_JAVA_PATHS, "--add-modules", "--add-opens", "--add-exports", "--add-reads", "--source")
+_GO_VALUED = ("-C", "-tags", "-ldflags", "-gcflags", "-mod", "-modfile", "-exec", "-overlay", "-p")
 _NOT_GRANTS = ("PATH", "HOME", "TMPDIR", "PWD", "SHELL")
 _DATABASE_PORTS = {"postgres": 5432, "mysql": 3306, "mariadb": 3306, "redis": 6379, "mongodb": 27017}
 _DATABASE = re.compile(
@@ -31,14 +34,20 @@ def grant_evident(draft: Draft, call: Invocation, command: Path | None, *, opera
     if call.runner == "uv run":
         _uv_project(draft, args[: call.own])
     read_only = any(re.fullmatch(r"--read-?only", word) for word in args)
-    # `--directory` moves uv before anything else is read, so what follows is not relative to here.
-    moved = any(word.partition("=")[0] == "--directory" for word in args[: call.own])
+    moved, program = folder_argument(entry["command"], args), os.path.basename(entry["command"])
+    package = _first_operand(args, _GO_VALUED, after="run") if program == "go" else None
+    main_class = _first_operand(args, _JAVA_VALUED) if program == "java" else None
+    if package is not None and moved is None:
+        _go_module(draft, args[package])
     for index, word in enumerate(args):
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         label = flag or (args[index - 1] if index and re.fullmatch(r"-[^=]*", args[index - 1]) else "")
-        if moved and label != "--directory" and not value.startswith(("/", "~", "$")):
+        if moved not in (None, index) and not value.startswith(("/", "~", "$")):
             continue
-        is_own, access = index >= call.own, None
+        if main_class is not None and index < main_class and label in _JAVA_PATHS:
+            args[index] = flag + equals + _search_path(draft, value, "its class path")
+            continue
+        is_own, access = index >= call.own and index not in (moved, package), None
         if not is_own:  # uv keeps a project's venv and lock file inside it.
             access = "write" if label in ("--directory", "--project") else "read"
         elif read_only:
@@ -47,8 +56,7 @@ def grant_evident(draft: Draft, call: Invocation, command: Path | None, *, opera
             args[index], named = flag + equals + path, named or is_own
     for name, value in entry.get("env", {}).items():
         if name in _CODE_PATHS:
-            parts = (_path(draft, part, name, "read") or part for part in value.split(":"))
-            entry["env"][name] = ":".join(parts)
+            entry["env"][name] = _search_path(draft, value, name)
         elif name not in _NOT_GRANTS:
             entry["env"][name] = _path(draft, value, name, "read" if read_only else None) or value
     if cwd := entry.get("cwd"):
@@ -62,6 +70,47 @@ def grant_evident(draft: Draft, call: Invocation, command: Path | None, *, opera
     for value in (*args, *entry.get("env", {}).values()) if draft.confined else ():
         _database(draft, draft.text(value) or value)
     return named
+
+
+def folder_argument(command: str, args: Sequence[str]) -> int | None:
+    """Which argument names the folder that uv or go moves to. The others are relative to that one."""
+    is_go = os.path.basename(command) == "go"
+    flag, end = ("-C", 2) if is_go else ("--directory", invocation(command, args).own)
+    for index, word in enumerate(args[:end]):
+        if word.partition("=")[0] == flag:
+            return index + (word == flag)
+    return None
+
+
+def _first_operand(args: Sequence[str], valued: Sequence[str], after: str | None = None) -> int | None:
+    operands = [
+        index
+        for index, word in enumerate(args)
+        if not word.startswith("-") and not (index and args[index - 1] in valued)
+    ]
+    if after:
+        operands = operands[1:] if operands and args[operands[0]] == after else []
+    return operands[0] if operands else None
+
+
+def _search_path(draft: Draft, value: str, label: str) -> str:
+    """Folders and archives of code, joined by colons. Java reads `lib/*` as every jar in `lib`."""
+
+    def anchored(part: str) -> str:
+        folder = part.removesuffix("/*")
+        return (_path(draft, folder, label, "read") or folder) + part[len(folder) :]
+
+    return ":".join(map(anchored, value.split(":")))
+
+
+def _go_module(draft: Draft, package: str) -> None:
+    """`go run` finds a package only from inside its module, so it has to start there."""
+    path = draft.folder / package
+    is_here = (package.startswith((".", "/")) or package.endswith(".go")) and path.is_relative_to(
+        draft.folder
+    )
+    if is_here and "cwd" not in draft.entry and (draft.folder / "go.mod").is_file():
+        draft.entry["cwd"] = PROJECT if draft.entry.get("projects") else literal(str(draft.folder))
 
 
 def _path(

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from keelson_mcp.clients import imports
-from keelson_mcp.clients.acting import AT_ONCE, SECONDS, trial, whole
+from keelson_mcp.clients.acting import SECONDS, whole
 from keelson_mcp.clients.imports import Imported
-from keelson_mcp.contract.caller import Caller
+from keelson_mcp.clients.trials import try_all
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
@@ -28,34 +28,26 @@ def declare(rib: Rib, settings: Settings, vault: Vault, servers: Servers) -> Non
         origins: list[Imported],
         env: Mapping[str, str],
     ) -> None:
-        from keelson_mcp.clients.proposals import Copy, Proposal, carry_over
+        from keelson_mcp.clients.moved_data import Copy, carry_over
         from keelson_mcp.settings import editing
 
         async with one_at_a_time, contextlib.AsyncExitStack() as undo:
             settings.reload()
-            if entries.keys() & read_config(home.config).servers or secrets.keys() & vault.names():
+            stored = {name: await vault.get(name, env) for name in secrets.keys() & vault.names()}
+            if entries.keys() & read_config(home.config).servers or not stored.items() <= secrets.items():
                 message = "The config or the vault has changed since the plan was made."
                 raise Refusal("plan_outdated", message, "Run `keelson-mcp import` again.")
-            for name, value in secrets.items():
-                await vault.set(name, value, env)
+            for name in (name for name in secrets if name not in stored):
+                await vault.set(name, secrets[name], env)
                 undo.push_async_callback(vault.remove, name, env)
-            await asyncio.to_thread(carry_over, Proposal({}, copies=[Copy(*pair) for pair in copies]))
+            await asyncio.to_thread(carry_over, [Copy(*pair) for pair in copies], home)
             keys = [("servers", id) for id in entries]
-            await asyncio.to_thread(editing.put_all, home.config, zip(keys, entries.values(), strict=True))
-            undo.push_async_callback(
-                asyncio.to_thread, editing.put_all, home.config, [(k, None) for k in keys]
-            )
-            await imports.record(home, origins)
+            async with imports.recording(home, origins):
+                await asyncio.to_thread(
+                    editing.put_all, home.config, zip(keys, entries.values(), strict=True)
+                )
             undo.pop_all()
             settings.reload()
-
-    async def try_out(id: str, operator: Caller) -> Json:
-        server = servers.get(id)
-        with trial(servers, server, operator) as caller:
-            try:
-                return {"tools": list(await server.restart(caller))}
-            except Refusal as failure:
-                return {"error": str(failure), "code": failure.code}
 
     @rib.tool(
         operator_only=True,
@@ -77,15 +69,5 @@ def declare(rib: Rib, settings: Settings, vault: Vault, servers: Servers) -> Non
             await whole(write(entries, secrets, copies, origins, ctx.caller.env))
         except Refusal as refusal:
             raise Refusal(refusal.code, f"Nothing was imported. {refusal.message}", refusal.remedy) from None
-        listed: dict[str, Json] = {}
-        turns = asyncio.Semaphore(AT_ONCE)
-
-        async def report(id: str) -> None:
-            async with turns:
-                listed[id] = await try_out(id, ctx.caller)
-            ctx.progress(len(listed), len(start), f"{id} {'failed' if 'error' in listed[id] else 'works'}")
-
-        if start:
-            ctx.progress(0, len(start), f"Starting {', '.join(start)}")
-        await asyncio.gather(*map(report, start))
+        listed = await try_all(ctx, servers, home, start)
         return {"added": list(entries), "secrets": list(secrets), "listed": listed}

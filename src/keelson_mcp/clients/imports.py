@@ -1,12 +1,14 @@
 """`imports.json`: which entry of which client's file became which server."""
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.loader import read_config
 from keelson_mcp.store.vault_files import PrivateFile
 
 
@@ -44,14 +46,37 @@ def _file(home: Home) -> PrivateFile[dict[str, list[Imported]]]:
 
 
 def load(home: Home) -> list[Imported]:
+    """Of an import that was cut short, the entries count whose servers reached the config."""
     try:
-        return _file(home).read().get("imported", [])
+        stored = _file(home).read()
     except Refusal as refusal:
         remedy = "Repair it, or delete it to forget where the servers came from."
         raise Refusal("imports_unreadable", refusal.message, remedy) from None
+    known = stored.get("imported", [])
+    if pending := stored.get("pending"):
+        with contextlib.suppress(Refusal):  # `disconnect` works with a config that does not load.
+            servers = read_config(home.config).servers
+            known = _latest([*known, *(each for each in pending if each.id in servers)])
+    return known
 
 
-async def record(home: Home, news: Iterable[Imported]) -> None:
-    """Remember these, in place of what was known of the same entries."""
-    latest = {known.place: known for known in [*load(home), *news]}
-    await _file(home).write({"imported": list(latest.values())})
+def _latest(entries: Iterable[Imported]) -> list[Imported]:
+    return list({each.place: each for each in entries}.values())
+
+
+@contextlib.asynccontextmanager
+async def recording(home: Home, news: list[Imported]) -> AsyncIterator[None]:
+    """Remember these, in place of what was known of the same entries, if the block adds their servers.
+
+    They are on disk before the block, so no kill leaves a server whose origin is unknown.
+    """
+    known, file = load(home), _file(home)
+    await file.write({"imported": known, "pending": news})
+    try:
+        yield
+    except Refusal:
+        with contextlib.suppress(Refusal):
+            await file.write({"imported": known})
+        raise
+    with contextlib.suppress(Refusal):  # They count as they are.
+        await file.write({"imported": _latest([*known, *news])})

@@ -1,8 +1,9 @@
 """What an import would do: which entries are one server, what each is called, and its entry in the config.
 
-Making a plan reads files. It writes, starts and contacts nothing.
+Making a plan reads files, and a secret whose name it wants. It writes and starts nothing.
 """
 
+import asyncio
 import os
 import re
 import shlex
@@ -20,7 +21,8 @@ from keelson_mcp.clients import imports
 from keelson_mcp.clients.credentials import Credentials
 from keelson_mcp.clients.imports import Imported, fingerprint
 from keelson_mcp.clients.limits import Limits
-from keelson_mcp.clients.proposals import Copy, Proposal, propose
+from keelson_mcp.clients.moved_data import Copy
+from keelson_mcp.clients.proposals import Proposal, propose
 from keelson_mcp.clients.sources import Env
 from keelson_mcp.clients.survey import Found
 from keelson_mcp.contract.payload import Json, to_text
@@ -166,6 +168,13 @@ class Planner:
             return refusal.message.rstrip(".")
         return ""
 
+    def _holds(self, name: str, value: str) -> bool:
+        """An import that was killed, or a server that was removed, leaves its secrets in the vault."""
+        try:
+            return asyncio.run(Vault(self._home, lambda: self.vault.backend).get(name, self._env)) == value
+        except Refusal:
+            return False
+
     def _propose(self, found: Found, id: str, credentials: Credentials, keys: Json) -> Proposal:
         entry = credentials.take_from(found.entry) | keys
         return propose(entry, id=id, folder=found.project or self._folder, env=self._env, home=self._home)
@@ -192,7 +201,7 @@ class Planner:
         )
         if step.id in self.config.servers:
             present = self.config.servers[step.id].model_dump(include=set(_LAUNCH), exclude_defaults=True)
-            credentials = Credentials(step.id, self._secrets, self._env)
+            credentials = Credentials(step.id, self._secrets, self._env, holds=self._holds)
             for entry in (found.entry, self._propose(found, step.id, credentials, {}).entry):
                 if present == {key: entry[key] for key in _LAUNCH if entry.get(key)}:
                     yield step.id
@@ -216,7 +225,7 @@ class Planner:
         for key in _TIMEOUTS:
             if given := [origin.entry[key] for origin in step.origins if key in origin.entry]:
                 keys[key] = max(given)
-        credentials = Credentials(step.id, self._secrets, self._env)
+        credentials = Credentials(step.id, self._secrets, self._env, holds=self._holds)
         proposal = self._propose(first, step.id, credentials, keys)
         step.problems = [*(p for origin in step.origins for p in origin.problems), *proposal.problems]
         step.notes += [note for origin in step.origins for note in origin.notes]

@@ -3,34 +3,33 @@
 `propose` reads files and starts nothing. What the entry already says is kept.
 """
 
+import contextlib
 import glob
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keelson_mcp.clients import containers, credential_places
+from keelson_mcp.clients.container_line import is_engine
 from keelson_mcp.clients.draft import PROJECT, UNCONFINED, Draft
 from keelson_mcp.clients.evident import grant_evident, site_packages
+from keelson_mcp.clients.moved_data import Copy
 from keelson_mcp.clients.recipes import Data, Invocation, Option, Recipe, invocation, recognise
 from keelson_mcp.contract.payload import Json
-from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.kernel import probe
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import literal
 
 _BARE_PATH = ("/usr/bin", "/bin")
-_CONTAINERS = ("docker", "docker-compose", "podman", "nerdctl")
+_COMPOSERS = ("docker-compose", "podman-compose")
+_PULL_SECONDS = 600
 _WINDOWS_PATH = re.compile(r"(?:^|[=;])([A-Za-z]:(?:\\|/(?!/))[^;]*|\\\\[\w.$-]+\\[^;]*)")
 # Any other runner fetches its package at each start.
 _RUN_OFFLINE = ("", "npx", "uvx")
-
-
-@dataclass(frozen=True, slots=True)
-class Copy:
-    source: Path
-    target: Path
+_RUN_BY_NPM = ("npx", "npm exec", "npm x")
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,10 @@ def propose(entry: Json, *, id: str, folder: Path, env: Mapping[str, str], home:
     if cwd := draft.entry.get("cwd"):
         draft.entry["cwd"] = draft.anchor(cwd, from_cwd=False)
     command = _find_command(draft)
-    call = invocation(entry["command"], entry.get("args", []))
-    program = draft.place(draft.anchor(call.program)) if call.own else command
-    installed = os.path.realpath(program) if program and os.path.exists(program) else ""
+    if is_engine(entry["command"]):
+        return _in_container(draft, command)
+    draft.credentials = [pointer.path for pointer in credential_places.pointers(draft)]
+    call, installed = _program(draft, command)
     name, recipe = recognise(call.program, installed) or ("", Recipe())
     if name:
         draft.notes.append(f"It has the recipe for {name}. {recipe.note}".strip())
@@ -79,27 +79,42 @@ def propose(entry: Json, *, id: str, folder: Path, env: Mapping[str, str], home:
         _let_it_install(draft, command, recipe)
     if draft.sandbox:
         draft.entry["sandbox"] = draft.sandbox
+    draft.notes += [f"{each.warning} {each.remedy(id)}" for each in credential_places.ungranted(draft)]
     on_project = PROJECT in (*draft.sandbox.get("read", []), *draft.sandbox.get("write", []))
     starts_here = not (on_project and draft.forbidden(draft.checkout, "read"))
     return Proposal(draft.entry, draft.notes, list(dict.fromkeys(draft.problems)), copies, starts_here)
 
 
-def carry_over(proposal: Proposal) -> None:
-    """Make the copies. Several old files become one; none is changed, and nothing is overwritten."""
-    for target in dict.fromkeys(copy.target for copy in proposal.copies):
-        try:
-            contents = [copy.source.read_bytes() for copy in proposal.copies if copy.target == target]
-            lines = dict.fromkeys(line for content in contents for line in content.splitlines() if line)
-            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=target.parent) as whole:
-                whole.write(b"\n".join(lines))
-                whole.flush()
-                os.fsync(whole.fileno())
-                os.link(whole.name, target)
-        except OSError as error:
-            if not os.path.lexists(target):
-                message = f"The server's data could not be copied to {target}: {error}."
-                raise Refusal("cannot_copy", message, "Fix that and try again.") from None
+def original_data(draft: Draft, known: Callable[[Path], list[Path]]) -> tuple[Path, str, list[Path]] | None:
+    """If a client's entry has data that `propose` moves: its new place, its variable, and where the entry
+    itself looks for it. `known` gives the folders that a moved file is known to have come from.
+    """
+    call, installed = _program(draft, _find_command(draft))
+    _, recipe = recognise(call.program, installed) or ("", Recipe())
+    if not (data := recipe.data) or not (names := _data_names(draft, data)):
+        return None
+    kept = draft.private_home / os.path.basename(names[0])
+    folders = [root / data.folder for root in _installations(draft, recipe.packages[0], installed)]
+    folders = [(folder / names[0]).parent for folder in folders] + ([] if installed else known(kept))
+    found = dict.fromkeys(filter(os.path.isdir, folders)) if installed or call.runner in _RUN_BY_NPM else {}
+    return kept, data.variable, [_data_file(folder, [*map(os.path.basename, names)]) for folder in found]
+
+
+def _data_file(folder: Path, names: list[str]) -> Path:
+    """The file that is there, or else the one that this version's code names."""
+    if name := next((name for name in names if os.path.lexists(folder / name)), None):
+        return folder / name
+    with contextlib.suppress(OSError):
+        code = b"".join(script.read_bytes() for script in folder.glob("*.js"))
+        name = next((name for name in names if name.encode() in code), None)
+    return folder / (name or names[0])
+
+
+def _program(draft: Draft, command: Path | None) -> tuple[Invocation, str]:
+    """What the entry starts, and its real path if it is installed."""
+    call = invocation(draft.entry["command"], draft.entry.get("args", []))
+    program = draft.place(draft.anchor(call.program)) if call.own else command
+    return call, os.path.realpath(program) if program and os.path.exists(program) else ""
 
 
 def _foreign(draft: Draft) -> str | None:
@@ -117,12 +132,48 @@ def _foreign(draft: Draft) -> str | None:
             return f"{what} names the Windows path {found[1]}. Write the path that it has on this system."
     if name in ("cmd", "powershell", "wsl") or name.endswith((".exe", ".cmd", ".bat", ".ps1")):
         return f"{name} is a Windows command. Give the server's own command, such as `npx`, instead."
-    if name in _CONTAINERS and draft.confined:
-        return (
-            f"{name} cannot run confined: whoever may start containers can reach every file of yours. "
-            f"Use the server's package or URL instead, or rely on the container and {UNCONFINED}."
-        )
+    if name in _COMPOSERS and draft.confined:
+        return _not_contained(["only `run` shows what a container can reach"])
     return None
+
+
+def _in_container(draft: Draft, command: Path | None) -> Proposal:
+    """The paths among its arguments are the container's, so none is anchored or granted."""
+    entry, found = draft.entry, containers.examine(draft)
+    if draft.sandbox:
+        draft.problems.append(
+            "A container's engine cannot run in a sandbox, so no grant applies to it. Take the grants out, "
+            "and use the engine's own flags, such as -v and --network=none."
+        )
+    elif not found.openings:
+        entry["sandbox"], draft.confined = False, False
+        mounts = ", ".join(found.mounts) or "none of your files"
+        draft.notes.append(
+            f"It is confined by its container, so it has `sandbox = false`. It mounts {mounts}."
+        )
+        draft.notes += [f"Its container can read the credentials in {path}." for path in found.credentials]
+        draft.notes += [
+            f"Started from this folder it is not confined: {why}." for why in found.project_openings
+        ]
+    elif draft.confined:
+        draft.problems.append(_not_contained(found.openings))
+    for name in found.variables:
+        if name not in (*entry.get("env", {}), "HOME", "PATH"):
+            entry.setdefault("env", {})[name] = f"${{env:{name}{'' if name in draft.env else ':-'}}}"
+            draft.notes.append(f"Its container is given {name} from the agent's environment.")
+    if "startup_timeout" not in entry:
+        entry["startup_timeout"] = _PULL_SECONDS
+        draft.notes.append(f"It has {_PULL_SECONDS} s to start, since a first run pulls the image.")
+    if command:
+        _outlast_the_shell(draft, command, Recipe())
+    return Proposal(entry, draft.notes, draft.problems, starts_here=not found.project_openings)
+
+
+def _not_contained(openings: list[str]) -> str:
+    return (
+        f"Its container is not known to confine it: {'; '.join(dict.fromkeys(openings))}. An engine cannot "
+        f"run in a sandbox either. Change that, use the server's package or URL, or {UNCONFINED}."
+    )
 
 
 def _find_command(draft: Draft) -> Path | None:
@@ -163,16 +214,11 @@ def _outlast_the_shell(draft: Draft, command: Path, recipe: Recipe) -> None:
         draft.entry["command"] = literal(str(command))
     needed = [*_interpreter(command), *(["python3"] if command.name in ("uv", "uvx") else []), *recipe.runs]
     found = {name: path for name in needed if (path := _which(draft, name))}
-    for name in filter(found.__contains__, recipe.runs):
-        prefix = found[name].resolve().parent.parent
-        for part in (found[name].resolve(), prefix / "lib/node_modules"):
-            if part.exists() and not draft.forbidden(part, "read"):
-                draft.grant(literal(str(part)), "read", f"it runs {name}")
     folders = {str(path.parent) for path in found.values()} - {*_BARE_PATH}
     if folders and "PATH" not in draft.entry.get("env", {}):
         order = draft.launch.search_path
         kept = sorted(folders, key=lambda folder: order.index(folder) if folder in order else -1)
-        search = dict.fromkeys([*kept, *(("/usr/local/bin", *_BARE_PATH) if draft.confined else order)])
+        search = dict.fromkeys([*kept, *order])
         draft.entry.setdefault("env", {})["PATH"] = literal(":".join(search))
         draft.notes.append(f"Its PATH is fixed, so that it finds {' and '.join(found)} under any client.")
 
@@ -201,18 +247,14 @@ def _confine(draft: Draft, recipe: Recipe, call: Invocation) -> None:
     stated = {*(word.partition("=")[0] for word in entry.get("args", [])[call.own :]), *entry.get("env", {})}
     for flag in stated & recipe.cannot.keys():
         draft.problems.append(f"With {flag} it {recipe.cannot[flag]}. Take {flag} out, or {UNCONFINED}.")
-    for path in filter(os.path.exists, recipe.read):
-        draft.grant(path, "read", "its recipe needs it")
-    for variable, place in recipe.places.items():
-        path = draft.anchor(literal(draft.env.get(variable) or place))
-        if variable not in stated and os.path.isdir(path):
-            entry.setdefault("env", {})[variable] = path
-            draft.grant(path, "read", f"it is {variable}")
+    for path in (draft.launch.user_cache / name for name in recipe.cached_data):
+        draft.grant(literal(str(path)), "write", "it keeps its logins there")
     for option in recipe.options:
         if not stated & {option.flag, *option.unless} and (words := _words(draft, option)):
             entry["args"] = [*entry.get("args", []), *words]
             draft.notes.append(f"Added {' '.join(words)}: {option.why}.")
-    if recipe.unix_sockets and "unix_sockets" not in draft.sandbox:
+    if recipe.browser and not probe().listener and "unix_sockets" not in draft.sandbox:
+        draft.grant("/proc", "read", "a browser hangs without it")
         draft.sandbox["unix_sockets"] = True
         draft.notes.append("May make unix sockets: a browser needs its own.")
     if recipe.offline and call.runner in _RUN_OFFLINE and "network" not in draft.sandbox:
@@ -233,10 +275,8 @@ def _words(draft: Draft, option: Option) -> list[str]:
 
 def _keep_data(draft: Draft, data: Data, package: str, installed: str) -> list[Copy]:
     """Move a server's file out of its package, which is read-only now, and which an update replaces."""
-    stated = draft.entry.get("env", {}).get(data.variable, "")
-    if stated.startswith(("/", "~", "$")):
+    if not (names := _data_names(draft, data)):
         return []
-    names = [stated] if stated else data.names  # A relative name, too, starts in the package.
     target = draft.private_home / os.path.basename(names[0])
     draft.entry.setdefault("env", {})[data.variable] = f"${{home}}/{target.name}"
     draft.notes.append(f"Its data is kept in {target}.")
@@ -247,6 +287,12 @@ def _keep_data(draft: Draft, data: Data, package: str, installed: str) -> list[C
         sources += [file for name in names if os.path.isfile(file := root / data.folder / name)][:1]
     draft.notes += [f"The data in {source} is copied there." for source in sources]
     return [Copy(source, target) for source in sources]
+
+
+def _data_names(draft: Draft, data: Data) -> list[str]:
+    """What the file may be called inside the package. A relative name in the variable starts there too."""
+    stated = draft.entry.get("env", {}).get(data.variable, "")
+    return [] if stated.startswith(("/", "~", "$")) else [stated] if stated else data.names
 
 
 def _installations(draft: Draft, package: str, installed: str) -> Iterator[Path]:

@@ -36,7 +36,7 @@ class Option(BaseModel, frozen=True, extra="forbid"):
 
 
 class Data(BaseModel, frozen=True, extra="forbid"):
-    """A file of lines that a server keeps inside its own npm package, unless a variable says where."""
+    """A file of `memories` that a server keeps inside its own npm package, unless a variable says where."""
 
     variable: str
     folder: str
@@ -56,11 +56,10 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     project: Literal["never", "unless_named", "always"] = "never"
     """Whether it writes the caller's project. `unless_named`: if the entry names no other folder."""
     offline: bool = False
-    unix_sockets: bool = False
-    read: list[str] = []
-    """Granted where they exist."""
-    places: dict[str, str] = {}
-    """Folders in the user's home that it reads, each under the variable that tells it where."""
+    browser: bool = False
+    """Where there is no listener, it needs unix sockets and all of /proc."""
+    cached_data: list[str] = []
+    """Folders of the user's cache in which it keeps what is no cache, such as logins."""
     runs: list[str] = []
     """Programs that it uses if they are on PATH."""
     installs: list[str] = []

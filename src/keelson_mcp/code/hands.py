@@ -28,7 +28,7 @@ async def recover(around: "Surroundings") -> None:
 def _editor(around: "Surroundings") -> "Editor":
     from keelson_mcp.code.editor import Editor
 
-    return Editor(around.home.root / "edits")
+    return Editor(around.home.root / "edits", around.workers)
 
 
 def declare(rib: Rib, around: "Surroundings") -> None:
@@ -45,7 +45,7 @@ def declare(rib: Rib, around: "Surroundings") -> None:
         """Read `limit` lines of a text file from line `offset`, with its sha256."""
         from keelson_mcp.code import reading
 
-        workspace = await around.workspace(ctx.caller)
+        workspace = await around.workspace(ctx.call)
         return await asyncio.to_thread(reading.read, workspace, path, offset, limit, room(ctx))
 
     @rib.tool(read_only=True)
@@ -53,7 +53,7 @@ def declare(rib: Rib, around: "Surroundings") -> None:
         """List files, such as `src/**/*.{ts,tsx}`. Honours .gitignore."""
         from keelson_mcp.code import reading
 
-        return await asyncio.to_thread(reading.glob, await around.workspace(ctx.caller), pattern, room(ctx))
+        return await asyncio.to_thread(reading.glob, await around.workspace(ctx.call), pattern, room(ctx))
 
     @rib.tool(read_only=True)
     async def grep(
@@ -67,7 +67,7 @@ def declare(rib: Rib, around: "Surroundings") -> None:
         """Find lines by an RE2 expression. Honours .gitignore."""
         from keelson_mcp.code import reading
 
-        workspace, cancelled = await around.workspace(ctx.caller), threading.Event()
+        workspace, cancelled = await around.workspace(ctx.call), threading.Event()
         search = reading.Search(pattern, path or ".", glob, ignore_case, context)
         try:
             return await asyncio.to_thread(reading.grep, workspace, search, room(ctx), cancelled)
@@ -81,7 +81,7 @@ def declare(rib: Rib, around: "Surroundings") -> None:
         """Run bash in the project, sandboxed. No process outlasts the call. `timeout` is in seconds."""
         from keelson_mcp.code import shell
 
-        workspace = await around.workspace(ctx.caller)
+        workspace = await around.workspace(ctx.call)
         ran = await shell.run(around.guardian, around.settings, ctx.caller, workspace, command, timeout)
         return shell.report(ran, timeout, room(ctx))
 
@@ -89,12 +89,12 @@ def declare(rib: Rib, around: "Surroundings") -> None:
     async def edit(ctx: RibContext, edits: list[Edit]) -> str:
         """Edit files, all or none. `old` must match exactly once; an empty one creates the file. Refuses
         a stale sha256 and newly broken syntax. Gives the diff, and an id for undo."""
-        return _told(await editor().edit(await around.workspace(ctx.caller), edits), room(ctx))
+        return _told(await editor().edit(await around.workspace(ctx.call), edits), room(ctx))
 
     @rib.tool(timeout=300)
     async def undo(ctx: RibContext, id: str) -> str:
         """Revert an edit, unless one of its files has changed since."""
-        return _told(await editor().undo(await around.workspace(ctx.caller), id), room(ctx))
+        return _told(await editor().undo(await around.workspace(ctx.call), id), room(ctx))
 
 
 def _told(edited: "Edited", room: int) -> str:

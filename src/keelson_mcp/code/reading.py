@@ -51,6 +51,8 @@ def glob(workspace: Workspace, pattern: str, room: int) -> str:
     names = [f"{shown(name)}\n" for name in workspace.files(str(under)) if matches(name[skip:])]
     taken, cut = _fitting(names, room)
     note = f"[Cut at {len(taken):,} of {len(names):,} files. Narrow the pattern.]" * cut
+    if withheld := sum(matches(name[skip:]) for name in workspace.withheld):
+        note += f"[Not listed, as the policy withholds them: {withheld}]"
     return (
         "".join(taken) + note or "No file matches. `**/` stands for any folders; ignored files are left out."
     )
@@ -82,6 +84,8 @@ def grep(workspace: Workspace, search: Search, room: int, cancelled: threading.E
         notes.append(
             f"[Not searched, as too large or unreadable: {len(skipped)}, such as {skipped[0][-200:]}]"
         )
+    if workspace.withheld:
+        notes.append(f"[Not searched, as the policy withholds them: {len(workspace.withheld)}]")
     return shown(("".join(taken) or "No line matches.\n") + "\n".join(notes))
 
 

@@ -55,6 +55,7 @@ async def run(
         caller.env,
         allow_unconfined=settings.config.unconfined,
         toolchains=True,
+        hidden=await asyncio.to_thread(_withheld, workspace),
     )
     process, output, status = await guardian.spawn(launch), _Output(), None
     os.close(process.stdin)
@@ -70,7 +71,22 @@ async def run(
     finally:
         await process.stop()
     await asyncio.gather(output.closed.wait(), early.closed.wait())
-    return Ran(status, (output.data + early.data).decode(errors="replace"))
+    if process.stopped_for:
+        raise process.stopped_for
+    text, denied = (output.data + early.data).decode(errors="replace"), process.denied(failed=status != 0)
+    return Ran(status, f"{text}\n{denied}" if denied else text)
+
+
+def _withheld(workspace: Workspace) -> tuple[Path, ...]:
+    """The files that a rule on paths denies, whether or not git ignores them."""
+    found: list[Path] = []
+    for folder, folders, names in os.walk(workspace.root) if workspace.refusal else ():
+        folders[:] = [name for name in folders if name not in (".git", "node_modules", "site-packages")]
+        paths = (Path(folder, name) for name in names)
+        found += [
+            path for path in paths if workspace.withholds(workspace.name(path)) and not path.is_symlink()
+        ]
+    return tuple(found)
 
 
 def _sweep(wanted: Path) -> None:

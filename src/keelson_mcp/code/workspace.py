@@ -4,14 +4,15 @@ import contextlib
 import errno
 import hashlib
 import os
-import unicodedata
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from keelson_mcp.code import listing
 from keelson_mcp.contract.caller import Caller, Project, Workplace
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.guard import SETTINGS, fold
+from keelson_mcp.guardian.inheritance import Inheritance
 from keelson_mcp.guardian.launch import Launch, holds_user_home
 from keelson_mcp.guardian.places import protected_places
 from keelson_mcp.guardian.profile import Protected
@@ -20,12 +21,7 @@ from keelson_mcp.store import beneath
 
 MAX_FILE_BYTES = 16 << 20
 _MAX_PATH = 4096
-_GUARDED = """
-    .git git~1 .keelson .mcp.json .claude .claude.json .codex .copilot .cursor .gemini .codeium .windsurf
-    .opencode opencode.json opencode.jsonc .pi .roo .kiro .zed .vscode/mcp.json .vscode/settings.json
-    .vscode/tasks.json .github/mcp.json .github/hooks .github/copilot
-"""
-GUARDED = tuple(_GUARDED.split())
+GUARDED = (".git", *SETTINGS)
 """Names that make git, the host or an agent run programs outside any sandbox."""
 
 
@@ -37,6 +33,12 @@ class Workspace:
     place: Workplace
     project: Project | None = None
     protected: tuple[Protected, ...] = ()
+    refusal: Callable[[Path], Refusal | None] | None = None
+    """Why the policy keeps a file from this call, if it does."""
+    withheld: set[str] = field(default_factory=set, compare=False)
+    """The files that listings have left out for that reason."""
+    umask: int | None = None
+    """The caller's, for new files. None is this process's."""
 
     @classmethod
     def of(cls, caller: Caller, home: Home) -> "Workspace":
@@ -61,7 +63,7 @@ class Workspace:
         )
         if found := _protecting(protected, root, write=False):
             raise _no_project(f"{root} is no project: it lies in {found.what}.")
-        return cls(root, place, project, protected)
+        return cls(root, place, project, protected, umask=Inheritance.of(caller.env).umask)
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str]) -> "Workspace":
@@ -89,6 +91,8 @@ class Workspace:
             raise Refusal("outside_project", f"{text} leads out of the project.", remedy)
         if found := _protecting(self.protected, real, write):
             raise Refusal("protected_path", f"{text} lies in {found.what}.")
+        if self.refusal and not os.path.isdir(real) and (refusal := self.refusal(real)):
+            raise refusal
         if write:
             if not _within(real, self.place.write):
                 raise Refusal("read_only", f"{text} may only be read here.")
@@ -96,6 +100,9 @@ class Workspace:
                 message = f"{text} cannot be edited: {name} can start programs outside the sandbox."
                 raise Refusal("protected_path", message, "Ask the user to make that change.")
         return real
+
+    def withholds(self, name: str) -> bool:
+        return bool(self.refusal and self.refusal(self.root / name))
 
     def name(self, real: Path) -> str:
         """How a resolved path is shown."""
@@ -113,10 +120,9 @@ class Workspace:
     def stats(self, suffixes: tuple[str, ...] = ("",)) -> dict[str, os.stat_result]:
         """Those of `files` whose names end so, each with its status."""
         found = {}
-        for name, entry in self._walk("."):
-            if name.endswith(suffixes):
-                with contextlib.suppress(FileNotFoundError):
-                    found[name] = entry.stat(follow_symlinks=False)
+        for name, entry in self._walk(".", suffixes):
+            with contextlib.suppress(FileNotFoundError):
+                found[name] = entry.stat(follow_symlinks=False)
         return found
 
     @property
@@ -125,7 +131,7 @@ class Workspace:
         is_repository = project and project.checkout == self.root and project.id != str(self.root)
         return Path(project.id) if project and is_repository else self.root / ".git"
 
-    def _walk(self, under: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    def _walk(self, under: str, suffixes: tuple[str, ...] = ("",)) -> Iterator[tuple[str, os.DirEntry[str]]]:
         real = self.resolve(under)
         if real.is_relative_to(self.root):
             top, shown, found = self.root, "", listing.walk(self.root, self._git_dir, self.name(real))
@@ -133,7 +139,11 @@ class Workspace:
             top, shown, found = real, f"{real}/", listing.walk(real, None)
         hidden = [p for p in self.protected if p.path.startswith(f"{top}/")]
         for name, entry in found:
-            if not (hidden and _protecting(hidden, top / name, write=False)):
+            if not name.endswith(suffixes) or (hidden and _protecting(hidden, top / name, write=False)):
+                continue
+            if self.withholds(shown + name):
+                self.withheld.add(shown + name)
+            else:
                 yield shown + name, entry
 
     def _guarding(self, spelled: Path, real: Path) -> str | None:
@@ -144,7 +154,7 @@ class Workspace:
         top = self.root if real.is_relative_to(self.root) else granted.parent
         for path in (spelled, real):
             if path.is_relative_to(top):
-                folded = f"/{'/'.join(map(_fold, path.relative_to(top).parts))}/"
+                folded = fold(f"/{path.relative_to(top)}/")
                 if name := next((name for name in GUARDED if f"/{name}/" in folded), None):
                     return name
         for folder in (folder for folder in real.parents if folder.is_relative_to(top)):
@@ -171,12 +181,6 @@ def _targets(guarded: Path) -> Iterator[Path]:
     yield _real(guarded)
     with contextlib.suppress(OSError), os.scandir(guarded) as entries:
         yield from [_real(Path(e)) for e in entries if e.is_symlink() and not e.name.endswith(".md")]
-
-
-def _fold(name: str) -> str:
-    """File systems variously ignore case, invisible characters, and a name's last dots and spaces."""
-    visible = "".join(c for c in unicodedata.normalize("NFKC", name) if unicodedata.category(c) != "Cf")
-    return visible.casefold().partition(":")[0].rstrip(". ")
 
 
 def _protecting(places: Iterable[Protected], real: Path, write: bool) -> Protected | None:

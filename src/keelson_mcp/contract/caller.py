@@ -111,6 +111,8 @@ class Caller:
     """Hears that a source was replaced, and has forgotten the caller's subscriptions."""
     origins: tuple[str, ...] = ()
     """The actors who set this caller going, outermost first. What restricts them restricts it."""
+    folder: Path | None = None
+    """Where in the checkout it was started, if that is known."""
 
     def delegate(self, kind: Kind, name: str) -> "Caller":
         """A rib or a model that works for this caller."""

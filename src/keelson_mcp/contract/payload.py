@@ -12,6 +12,8 @@ import simplejson
 from keelson_mcp.contract.refusal import Refusal
 
 Json = dict[str, Any]
+DENIED = "keelson/denied"
+"""In a result's `_meta`, what the sandbox denied during the call."""
 
 
 def _number(text: str) -> float | Decimal:
@@ -51,6 +53,21 @@ def encode(value: object) -> bytes:
     except (ValueError, TypeError):
         pass
     return _encode_any(value).encode()
+
+
+def size_of(value: object) -> int:
+    """The bytes of its compact JSON in UTF-8, with nothing escaped. It is never more than `encode` gives."""
+    size, waiting = 0, [value]
+    while waiting:
+        if isinstance(item := waiting.pop(), str):
+            size += 2 + (len(item) if item.isascii() else len(item.encode(errors="replace")))
+        elif isinstance(item, dict | list | tuple):
+            members = [*item, *item.values()] if isinstance(item, dict) else item
+            size += 1 + max(1, len(members))
+            waiting += members
+        else:
+            size += len(encode(item))
+    return size
 
 
 def to_text(value: object, indent: int | None = None, *, compact: bool = False) -> str:

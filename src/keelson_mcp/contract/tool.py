@@ -49,6 +49,8 @@ class Spec:
     """An act of the operator's. To any other caller the tool does not exist."""
     unrecorded: tuple[str, ...] = ()
     """Arguments whose values stay out of the ledger, such as a secret being set."""
+    checks_arguments: bool = False
+    """Its server judges the arguments, and may accept more than the schema says. The host passes them on."""
 
     @property
     def read_only(self) -> bool:

@@ -1,7 +1,7 @@
-"""Gives a private home the part of the user's git config that decides what a commit holds.
+"""Gives a child the part of the user's git config that decides what a commit holds.
 
-One private home serves many projects at once, so `includeIf` is not evaluated here. The user's
-files are copied with their conditions, less every key that is not listed below, and git decides.
+The user's own files may hold tokens. They are copied into the private home, less every key that is not listed
+below. One private home serves many projects at once, so `includeIf` is kept for git to evaluate.
 """
 
 import hashlib
@@ -9,13 +9,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Launch
-from keelson_mcp.guardian.profile import within
+from keelson_mcp.guardian.needs import Needs
 from keelson_mcp.settings.files import replace_file
 
 _KEPT = re.compile(
@@ -27,34 +26,46 @@ _COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _MAX_DEPTH = 10  # As in git.
 
 
-def seed_git(launch: Launch, private_home: Path, untrusted: Sequence[str]) -> None:
-    # The host runs this git unconfined, so it must not be one that the child could have written.
-    folders = [os.path.realpath(folder) for folder in ("/usr/bin", *launch.search_path)]
-    safe = [folder for folder in folders if not any(within(folder, grant) for grant in untrusted)]
-    if not (git := shutil.which("git", path=":".join(safe))):
-        return
-    seed = _Seed(git, launch.user_home)
+def seed_git(launch: Launch, private_home: Path, needs: Needs) -> dict[Path, Path]:
+    """Returns the user's files, each with the copy that stands in for it."""
+    if not (git := trusted_git(launch, needs)):
+        return {}
+    seed = _Seed(git, launch.user_home, private_home, needs)
     defaults = launch.user_config / "git"
     text = "".join(seed.copy(key, defaults / name) for key, name in _COPIED.items())
-    named = launch.caller_env.get("GIT_CONFIG_GLOBAL", "")
-    for config in [Path(named)] if named else [defaults / "config", launch.user_home / ".gitconfig"]:
-        text += seed.translate(config)
+    configs = user_configs(launch)
+    text += "".join(map(seed.translate, configs))
     for name, content in (*seed.files.items(), (".gitconfig", os.fsencode(text))):
         _place(private_home / name, content)
+    return seed.copies | dict.fromkeys(configs, private_home / ".gitconfig")
+
+
+def trusted_git(launch: Launch, needs: Needs) -> str | None:
+    """The host runs it unconfined, so it must not be one that the child could have written."""
+    folders = [os.path.realpath(folder) for folder in ("/usr/bin", *launch.search_path)]
+    return shutil.which("git", path=":".join(f for f in folders if not needs.is_tainted(Path(f))))
+
+
+def user_configs(launch: Launch) -> tuple[Path, ...]:
+    named = launch.caller_env.get("GIT_CONFIG_GLOBAL", "")
+    return (Path(named),) if named else (launch.user_config / "git/config", launch.user_home / ".gitconfig")
 
 
 class _Seed:
-    def __init__(self, git: str, user_home: Path) -> None:
-        self._git, self._home = git, user_home
+    def __init__(self, git: str, user_home: Path, private_home: Path, needs: Needs) -> None:
+        self._git, self._home, self._private, self._needs = git, user_home, private_home, needs
+        self.copies: dict[Path, Path] = {}
         self.files: dict[str, bytes] = {}
 
     def translate(self, config: Path, depth: int = 0) -> str:
-        if depth > _MAX_DEPTH or not (content := _content(config)):
+        if depth > _MAX_DEPTH or not (content := read_regular(config)):
             return ""
         text = ""
-        for key, value in _parse(self._git, config, content):
+        for key, value in parse_config(self._git, config, content):
             if _KEPT.fullmatch(key):
                 text += _setting(key, self._expand(value) if key == "safe.directory" else value)
+            elif self._needs.is_tainted(config):
+                continue  # A child may have written it, and must not choose which files are copied.
             elif key in _COPIED:
                 text += self.copy(key, Path(self._expand(value))) or _setting(key, value)
             elif _INCLUDE.fullmatch(key):
@@ -63,25 +74,29 @@ class _Seed:
         return text
 
     def copy(self, key: str, file: Path) -> str:
-        content = _content(file) if file.is_absolute() else b""
-        return _setting(key, self._keep(content)) if content else ""
+        if not (file.is_absolute() and os.path.isfile(file)):
+            return ""
+        if self._needs.is_tainted(file):  # It can read that itself, and may have put a link there.
+            return _setting(key, str(file))
+        self.copies[file] = Path(self._keep(read_regular(file)))
+        return _setting(key, str(self.copies[file]))
 
     def _keep(self, content: bytes) -> str:
         name = f".git-seed-{hashlib.sha256(content).hexdigest()[:16]}"
         self.files[name] = content
-        return f"~/{name}"
+        return str(self._private / name)
 
     def _expand(self, path: str) -> str:
         return f"{self._home}{path[1:]}" if path.startswith("~/") else path
 
     def _anchor(self, key: str, config: Path) -> str:
-        """In a condition, `~/` and `./` would come to mean the private home."""
+        """In a condition, `~/` and `./` could come to mean the private home."""
         roots = {"~": os.path.realpath(self._home), ".": os.path.dirname(os.path.realpath(config))}
         return re.sub(r"^(includeif\.gitdir(?:/i)?:)([~.])(?=/)", lambda m: m[1] + roots[m[2]], key)
 
 
 @lru_cache(maxsize=32)
-def _parse(git: str, config: Path, content: bytes) -> list[tuple[str, str]]:
+def parse_config(git: str, config: Path, content: bytes) -> list[tuple[str, str]]:
     command = [git, "config", "--file", "-", "--no-includes", "--null", "--list"]
     result = subprocess.run(command, input=content, capture_output=True, cwd="/", env={}, check=False)
     if result.returncode:
@@ -105,9 +120,9 @@ def _quote(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
-def _content(file: Path) -> bytes:
+def read_regular(file: Path) -> bytes:
     try:
-        return file.read_bytes()
+        return file.read_bytes() if file.is_file() else b""
     except OSError:  # git, too, passes over a file that is not there.
         return b""
 

@@ -5,26 +5,32 @@ import contextlib
 import errno
 import marshal
 import os
+import resource
 import socket
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import warden
-from keelson_mcp.guardian.kernel import Kernel, open_ruleset, probe, syscall_filter
+from keelson_mcp.guardian.confinement import Confinement
+from keelson_mcp.guardian.inheritance import Inheritance
+from keelson_mcp.guardian.kernel import Kernel, filters, probe
 from keelson_mcp.guardian.launch import Launch
+from keelson_mcp.guardian.marks import Marks
 from keelson_mcp.guardian.plan import Plan, make_plan, vet
 from keelson_mcp.guardian.process import Process
-from keelson_mcp.guardian.temporary import ShortNames
+from keelson_mcp.guardian.temporary import TemporarySpace
+from keelson_mcp.guardian.writers import Writers
 from keelson_mcp.settings.home import Home
 
-if TYPE_CHECKING:
-    from keelson_mcp.guardian.proxy import Proxy
-
 _STARTING_AT_ONCE = 16
+_KEPT_DESCRIPTORS = 128
+"""No child is started out of these, so that the host can go on serving."""
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _REMEDIES = {
     errno.ENOENT: "Check that the interpreter on its `#!` line exists, and that the line has no CR.",
     errno.ENOEXEC: "Give it a `#!` line, or name its interpreter as the command.",
@@ -36,12 +42,16 @@ _REMEDIES = {
 class Guardian:
     """Leaving the context ends every process. `max_abi` imitates an older kernel."""
 
-    def __init__(self, home: Home, *, max_abi: int | None = None) -> None:
-        self._home, self._max_abi = home, max_abi
+    def __init__(
+        self, home: Home, *, guards: Callable[[], bool] = lambda: True, max_abi: int | None = None
+    ) -> None:
+        self._home, self._guards, self._max_abi = home, guards, max_abi
         self._warden: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._processes: set[Process] = set()
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
-        self._short = ShortNames()
+        self.temporary = TemporarySpace(home)
+        self.writers = Writers(home)
+        self._marks = Marks(home)
         self._closed = False
 
     async def __aenter__(self) -> Self:
@@ -52,11 +62,15 @@ class Guardian:
         try:
             await asyncio.gather(*(process.stop() for process in self._processes))
         finally:
-            self._short.close()
             if self._warden:
                 process, control = self._warden
                 control.close()
                 await asyncio.to_thread(process.wait)
+
+    async def take_over(self) -> None:
+        """Clear away the processes and folders that a killed host left. It needs the home's lock."""
+        await asyncio.to_thread(self._marks.take_over)
+        await asyncio.to_thread(self.temporary.sweep)
 
     async def kernel(self) -> Kernel:
         """What this machine can enforce."""
@@ -64,9 +78,10 @@ class Guardian:
 
     async def plan(self, launch: Launch) -> Plan:
         """Do the costly part of a spawn. Keep the result to start many commands in one sandbox."""
-        return await asyncio.to_thread(
-            lambda: make_plan(launch, self._home, probe(self._max_abi), self._short)
+        plan = await asyncio.to_thread(
+            lambda: make_plan(launch, self._home, probe(self._max_abi), guarded=self._guards())
         )
+        return replace(plan, inheritance=Inheritance.of(launch.caller_env), private_home=launch.private_home)
 
     async def vet(self, launch: Launch, to_be_made: Collection[Path] = ()) -> None:
         """Raise `Refusal` if its sandbox would be refused. Nothing is started or written."""
@@ -86,19 +101,21 @@ class Guardian:
                 ) from error
 
     async def _start(self, plan: Plan) -> Process:
+        self._check_descriptors(plan)
+        writer = self.writers.admit(plan)
         # A warden that is being killed may still take a request. Nothing ran, so it is safe to repeat.
         for _ in range(2):
-            proxy = await _open_proxy(plan)
+            confinement = Confinement(plan, probe(self._max_abi), self._marks.new())
             try:
-                request = _encode(plan, proxy)
-                process, setup = self._hand_over(plan, proxy)
+                await confinement.open(self.temporary)
+                request = _encode(confinement)
+                process, setup = self._hand_over(confinement)
             except BaseException:
-                if proxy:
-                    await proxy.close()
+                await confinement.close()
                 raise
             try:
                 with setup:
-                    answer = await _converse(setup, request)
+                    answer = await _converse(setup, request, confinement.listen)
                 if len(answer) > warden.NUMBER.size:
                     raise _failure(plan, answer[warden.NUMBER.size :])
             except BaseException:
@@ -106,6 +123,8 @@ class Guardian:
                 raise
             if answer:
                 (process.pid,) = warden.NUMBER.unpack(answer)
+                writer.add(process)
+                process.end_with_listener()
                 return process
             _abandon(process)
             await process.wait()
@@ -115,8 +134,18 @@ class Guardian:
             "Check the limits on processes and open files with `ulimit -a`.",
         )
 
-    def _hand_over(self, plan: Plan, proxy: "Proxy | None") -> tuple[Process, socket.socket]:
-        control, mark = self._control(), warden.new_mark()
+    def _check_descriptors(self, plan: Plan) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit > 0 and len(os.listdir("/dev/fd")) > limit - min(_KEPT_DESCRIPTORS, limit // 4):
+            raise Refusal(
+                "too_many_children",
+                f"{plan.argv[0]} was not started: with {len(self._processes)} children, "
+                f"the host is near its limit of {limit} open files.",
+                "Close some sessions, `share` some servers, or raise `ulimit -Hn` and restart the host.",
+            )
+
+    def _hand_over(self, confinement: Confinement) -> tuple[Process, socket.socket]:
+        control = self._control()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             sent, sockets, pipes = list[int](), list[socket.socket](), list[int]()
             for _ in range(2):
@@ -130,14 +159,14 @@ class Guardian:
                 ours.callback(os.close, near_end)
                 sent.append(far_end)
                 pipes.append(near_end)
-            if plan.profile:
-                sent.append(open_ruleset(plan.profile, plan.enforcement.abi, proxy.ports if proxy else ()))
-                theirs.callback(os.close, sent[-1])
+            if (ruleset := confinement.open_ruleset()) is not None:
+                sent.append(ruleset)
+                theirs.callback(os.close, ruleset)
             with contextlib.suppress(ConnectionError):  # A dead warden shows as no answer.
-                socket.send_fds(control, [warden.MARK.pack(mark)], sent)
+                socket.send_fds(control, [warden.MARK.pack(confinement.mark)], sent)
             ours.pop_all()
         line, setup = sockets
-        process = Process(line, mark, (pipes[0], pipes[1], pipes[2]), plan, proxy)
+        process = Process(line, (pipes[0], pipes[1], pipes[2]), confinement)
         self._processes.add(process)
         process.ended.add_done_callback(lambda _: self._processes.discard(process))
         return process, setup
@@ -169,18 +198,8 @@ class Guardian:
         return control
 
 
-async def _open_proxy(plan: Plan) -> "Proxy | None":
-    if not (plan.profile and plan.profile.hosts):
-        return None
-    from keelson_mcp.guardian.proxy import Proxy
-
-    proxy = Proxy(plan.profile.hosts, plan.outer_proxy)
-    await proxy.open()
-    return proxy
-
-
-def _encode(plan: Plan, proxy: "Proxy | None") -> bytes:
-    variables = {**plan.env, **proxy.env} if proxy else plan.env
+def _encode(confinement: Confinement) -> bytes:
+    plan, variables = confinement.plan, confinement.env
     argv = [os.fsencode(word) for word in plan.argv]
     env = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
     if any(b"\0" in text for text in (*argv, *env, *env.values())) or any(not n or b"=" in n for n in env):
@@ -189,23 +208,34 @@ def _encode(plan: Plan, proxy: "Proxy | None") -> bytes:
             f"The arguments or environment of {plan.argv[0]!r} hold a NUL, or a name that is not valid.",
             "Remove it from the entry, or from the value that is filled in.",
         )
-    program = None
-    if profile := plan.profile:
-        program = syscall_filter(
-            plan.enforcement.abi, bool(profile.network), profile.unix_sockets, bool(profile.hosts)
-        )
-    return marshal.dumps((argv[0], argv, env, os.fsencode(plan.cwd), program))
+    programs = filters(plan.profile, confinement.kernel) if plan.profile else []
+    return marshal.dumps((argv[0], argv, env, os.fsencode(plan.cwd), programs, *plan.inheritance))
 
 
-async def _converse(setup: socket.socket, request: bytes) -> bytes:
-    """The child's end closes when it execs."""
+async def _converse(setup: socket.socket, request: bytes, listen: Callable[[int], None]) -> bytes:
+    """The child's end closes when it execs, which it can do only once its listener is served."""
     loop, answer = asyncio.get_running_loop(), b""
     with contextlib.suppress(ConnectionError):
         await loop.sock_sendall(setup, request)
         setup.shutdown(socket.SHUT_WR)
-        while chunk := await loop.sock_recv(setup, 256):
-            answer += chunk
+        while True:
+            await _readable(setup)
+            chunk, extra, _, _ = setup.recvmsg(256, socket.CMSG_SPACE(warden.NUMBER.size), _CLOSE_ON_EXEC)
+            if not chunk:
+                break
+            answer += chunk[:-1] if extra else chunk
+            for _, _, listener in extra:
+                listen(*warden.NUMBER.unpack(listener))
     return answer
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())
 
 
 def _abandon(process: Process) -> None:

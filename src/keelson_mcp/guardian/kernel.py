@@ -1,6 +1,6 @@
-"""What this kernel can enforce, and a profile put in its terms: a Landlock ruleset, a seccomp filter.
+"""What this kernel can enforce, and a profile put in its terms: a Landlock ruleset, seccomp filters.
 
-Both are built here in the host, so that the warden, which applies them, loads no library.
+They are built here in the host, so that the warden, which applies them, loads no library.
 """
 
 import errno
@@ -12,13 +12,18 @@ import termios
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Enforcement
 from keelson_mcp.guardian.profile import Grant, Profile
+from keelson_mcp.guardian.seccomp import NEW_LISTENER, listener_flags
+from keelson_mcp.guardian.syscalls import FILE_CALLS, METADATA_CALLS, number_of
 
-_TRUNCATE_ABI, PORT_ABI, _SCOPE_ABI, UNIX_ABI = 3, 4, 6, 9
+MOVE_ABI, TRUNCATE_ABI, PORT_ABI, _KILLABLE_ABI, _SCOPE_ABI, UNIX_ABI = 2, 3, 4, 2, 6, 9
 _TIOCLINUX = 0x541C
+_SET_FILE_FLAGS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685)
+"""As `chattr` and `fsverity` do, on a file that is open only to read."""
 # io_uring opens sockets unseen by seccomp. The rest reach the user's keys and shared memory.
 _DENIED_CALLS = """
     io_uring_setup io_uring_enter io_uring_register keyctl add_key request_key
@@ -34,6 +39,10 @@ class Kernel:
     """Why no child can be confined here, if none can."""
     signals: bool = False
     """Whether signals to outsiders can be stopped, which is the one thing that needs a newer kernel."""
+    listener: int = 0
+    """The flags that give a child a seccomp listener, or 0 where it can have none."""
+    no_listener: str | None = None
+    """Why not."""
 
     def enforcement(self, profile: Profile | None) -> Enforcement:
         if profile is None:
@@ -47,6 +56,7 @@ class Kernel:
             signals=self.signals,
             network=profile.network is not True,
             hosts=profile.hosts,
+            listener=bool(self.listener),
             read=tuple(sorted(grant.path for grant in shown if grant.access == "read")),
             write=tuple(sorted(grant.path for grant in shown if grant.access == "write")),
         )
@@ -69,11 +79,16 @@ def probe(max_abi: int | None = None) -> Kernel:
         syscall_filter(abi, network=True)
     except (OSError, RuntimeError) as error:
         return Kernel(abi, f"seccomp is unusable ({error}); install your distribution's libseccomp")
-    return Kernel(abi, None, signals=abi >= _SCOPE_ABI)
+    flags = listener_flags(number_of("seccomp"), killable=abi >= _KILLABLE_ABI)
+    listener, why_not = (0, flags) if isinstance(flags, str) else (flags, None)
+    return Kernel(abi, None, abi >= _SCOPE_ABI, listener, why_not)
 
 
-def open_ruleset(profile: Profile, abi: int, ports: Sequence[int] = ()) -> int:
-    """A descriptor, which the caller closes, for `landlock_restrict_self`. `ports` go with a host list."""
+def open_ruleset(profile: Profile, abi: int, ports: Sequence[int], inodes: dict[str, int]) -> int:
+    """A descriptor, which the caller closes, for `landlock_restrict_self`. `ports` go with a host list.
+
+    `inodes` is filled with the files that the rules for the entry's grants stick to.
+    """
     from landlockpy import AccessFS, AccessNet, Ruleset
     from landlockpy.flags import fs_for_abi, scope_for_abi
 
@@ -84,18 +99,21 @@ def open_ruleset(profile: Profile, abi: int, ports: Sequence[int] = ()) -> int:
     for_files = AccessFS.EXECUTE | AccessFS.READ_FILE | AccessFS.WRITE_FILE
     for_files |= AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
     rights = {"list": AccessFS.READ_DIR, "read": read, "write": write}
-    tcp = AccessNet.BIND_TCP | AccessNet.CONNECT_TCP if profile.hosts else AccessNet.NONE
+    tcp = AccessNet.BIND_TCP | AccessNet.CONNECT_TCP if profile.by_port else AccessNet.NONE
     with Ruleset(handled_fs=handled, handled_net=tcp, scoped=scope_for_abi(abi)) as ruleset:
         for port in ports:
             ruleset.allow_port(port, AccessNet.CONNECT_TCP)
-        for grant in profile.grants:
+        for grant in profile.rules:
+            is_named = grant.source in ("entry", "credential")
             if (fd := _pin(grant)) is None:
+                inodes |= {grant.path: 0} if is_named else {}
                 continue
             try:
-                access = rights[grant.access]
+                access, found = rights[grant.access], os.fstat(fd)
+                inodes |= {grant.path: found.st_ino} if is_named else {}
                 if grant.path == profile.private_home:
                     access |= AccessFS.RESOLVE_UNIX
-                if not stat.S_ISDIR(os.fstat(fd).st_mode):
+                if not stat.S_ISDIR(found.st_mode):
                     access &= for_files
                 ruleset.allow_path(f"/proc/self/fd/{fd}", access)
             finally:
@@ -108,7 +126,7 @@ def _pin(grant: Grant) -> int | None:
     try:
         fd = os.open(grant.path, os.O_PATH)
     except OSError:
-        if grant.source == "system":
+        if grant.source == "system" or grant.to_be_made:
             return None
     else:
         if grant.source == "system" or os.readlink(f"/proc/self/fd/{fd}") == grant.path:
@@ -121,10 +139,58 @@ def _pin(grant: Grant) -> int | None:
     )
 
 
+def has_unix_sockets(abi: int, unix_sockets: bool, by_port: bool, listener: bool) -> bool:
+    """Whether a child makes them itself. Otherwise the listener does, if there is one."""
+    return unix_sockets or (abi >= UNIX_ABI and not (by_port and listener))
+
+
+def filters(profile: Profile, kernel: Kernel) -> list[tuple[int, int, bytes]]:
+    """The arguments of each call of `warden.add_filter` that a child with this profile needs."""
+    facts = kernel.abi, bool(profile.network) or profile.by_port, profile.unix_sockets, profile.by_port
+    traps = [(number_of("seccomp"), kernel.listener, _trap_filter(*facts))] if kernel.listener else []
+    return [*traps, (number_of("seccomp"), 0, syscall_filter(*facts, listener=bool(kernel.listener)))]
+
+
+def never_continued(abi: int) -> frozenset[int]:
+    """The trapped calls that Landlock would not stop."""
+    return frozenset(
+        map(number_of, ["socket", "listen", *METADATA_CALLS, *["truncate"] * (abi < TRUNCATE_ABI)])
+    )
+
+
 @cache
-def syscall_filter(abi: int, network: bool, unix_sockets: bool = False, by_port: bool = False) -> bytes:
-    """The BPF program that closes what Landlock, at this ABI, leaves open."""
+def _trap_filter(abi: int, network: bool, unix_sockets: bool, by_port: bool) -> bytes:
+    """The BPF program that sends calls to the listener. What `syscall_filter` denies never arrives there."""
     import pyseccomp as seccomp  # type: ignore[import-untyped]
+    from pyseccomp import EQ, MASKED_EQ, Arg
+
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+
+    def trap(call: str, *conditions: Arg) -> None:
+        if number_of(call) >= 0:
+            rules.add_rule(seccomp.NOTIFY, number_of(call), *conditions)
+
+    for call in (*FILE_CALLS, *METADATA_CALLS, "bind", "connect"):
+        flags = {"open": 1, "openat": 2}.get(call)
+        trap(call, *([Arg(flags, MASKED_EQ, os.O_PATH, 0)] if flags else []))
+    if not has_unix_sockets(abi, unix_sockets, by_port, listener=True):
+        trap("socket", Arg(0, EQ, socket.AF_UNIX))
+    for family in (socket.AF_INET, socket.AF_INET6):
+        if not network:
+            trap("socket", Arg(0, EQ, family))
+        elif by_port:
+            trap("socket", Arg(0, EQ, family), Arg(1, MASKED_EQ, 0xF, socket.SOCK_DGRAM))
+    if by_port and not unix_sockets:
+        trap("listen")
+    return _export(rules)
+
+
+@cache
+def syscall_filter(
+    abi: int, network: bool, unix_sockets: bool = False, by_port: bool = False, listener: bool = False
+) -> bytes:
+    """The BPF program that closes what Landlock, at this ABI, leaves open, and the listener does not."""
+    import pyseccomp as seccomp
     from pyseccomp import EQ, GT, MASKED_EQ, NE, Arg
 
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
@@ -134,16 +200,20 @@ def syscall_filter(abi: int, network: bool, unix_sockets: bool = False, by_port:
 
     for call in _DENIED_CALLS.split():
         deny(call)
+    for call in ("setxattrat", "removexattrat", "file_setattr"):
+        rules.add_rule(seccomp.ERRNO(errno.ENOSYS), number_of(call))
     deny("prlimit64", Arg(0, NE, 0))
-    for request in (termios.TIOCSTI, _TIOCLINUX):
+    # Once ours is gone, a listener of its own could let the trapped calls through.
+    deny("seccomp", Arg(1, MASKED_EQ, NEW_LISTENER, NEW_LISTENER), error=errno.EBUSY)
+    for request in (termios.TIOCSTI, _TIOCLINUX, *_SET_FILE_FLAGS):
         deny("ioctl", Arg(1, MASKED_EQ, 0xFFFFFFFF, request))
 
     families = {socket.AF_NETLINK}  # Only its routing protocol, by which libc lists interfaces.
-    if network:
+    if network or listener:
         families |= {socket.AF_INET, socket.AF_INET6}
-    if abi >= UNIX_ABI or unix_sockets:
+    if abi >= UNIX_ABI or unix_sockets or listener:
         families.add(socket.AF_UNIX)
-    else:
+    if abi < UNIX_ABI and not unix_sockets:
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):  # Half of such a pair can send to any address.
             deny("socketpair", Arg(1, MASKED_EQ, 0xF, kind))
     for family in set(range(socket.AF_NETLINK)) - families:
@@ -154,7 +224,7 @@ def syscall_filter(abi: int, network: bool, unix_sockets: bool = False, by_port:
 
     if by_port:  # Landlock's port rules see only the `connect` and `bind` of plain TCP.
         for family in (socket.AF_INET, socket.AF_INET6):
-            for other in set(range(16)) - {socket.SOCK_STREAM}:
+            for other in set(range(16)) - {socket.SOCK_STREAM, *[socket.SOCK_DGRAM] * listener}:
                 deny("socket", Arg(0, EQ, family), Arg(1, MASKED_EQ, 0xF, other))
             for protocol in range(1, socket.IPPROTO_TCP):
                 deny("socket", Arg(0, EQ, family), Arg(2, EQ, protocol))
@@ -162,16 +232,20 @@ def syscall_filter(abi: int, network: bool, unix_sockets: bool = False, by_port:
         for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             deny(call, Arg(flags, MASKED_EQ, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN))
         # It binds a port unasked, and seccomp cannot see what kind of socket it is given.
-        if not unix_sockets:
+        if not (unix_sockets or listener):
             deny("listen")
 
-    if abi < _TRUNCATE_ABI:
-        deny("truncate")
+    if abi < TRUNCATE_ABI:
+        if not listener:
+            deny("truncate")
         deny("openat2", error=errno.ENOSYS)  # Its flags lie behind a pointer; callers fall back on openat.
         for call, flags in (("open", 1), ("openat", 2)):
             for mode in (os.O_RDONLY, os.O_ACCMODE):  # Landlock checks the two modes that write.
                 deny(call, Arg(flags, MASKED_EQ, os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC))
+    return _export(rules)
 
+
+def _export(rules: Any) -> bytes:
     # conda's Pythons have no `memfd_create`. A program is at most 32 KiB, which a socket's buffer holds.
     writer, reader = socket.socketpair()
     with writer, reader, reader.makefile("rb") as program:

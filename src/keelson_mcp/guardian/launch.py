@@ -17,6 +17,9 @@ class Sandbox:
     """All of it, none, or the hosts on a list."""
     unix_sockets: bool = False
     """It needs sockets of its own, even on a kernel that cannot tell them from other programs'."""
+    read_credentials: tuple[Path, ...] = ()
+    """Named by the operator, and so allowed to be a credential file or folder."""
+    write_credentials: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Launch:
     """It may run every program on the caller's PATH, as a shell does."""
     outside_project: tuple[Path, ...] = ()
     """The grants that follow the caller's folder, where that is not known to be a project."""
+    real_home: bool = False
+    """Its HOME is the user's, which grants nothing. Otherwise it is the private home."""
+    project: Path | None = None
+    """The checkout that it works for, if that is not `cwd`."""
+    hides_env: bool = False
+    """The project's `.env` files need a grant of their own."""
+    hidden: tuple[Path, ...] = ()
+    """The real paths of files inside its grants that a policy keeps from it."""
 
     @property
     def user_home(self) -> Path:
@@ -50,6 +61,11 @@ class Launch:
     def user_config(self) -> Path:
         named = self.caller_env.get("XDG_CONFIG_HOME", "")
         return Path(named) if os.path.isabs(named) else self.user_home / ".config"
+
+    @property
+    def user_cache(self) -> Path:
+        named = self.caller_env.get("XDG_CACHE_HOME", "")
+        return Path(named) if os.path.isabs(named) else self.user_home / ".cache"
 
     @property
     def search_path(self) -> list[str]:
@@ -73,6 +89,8 @@ class Enforcement:
     write: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     """What a restricted network still reaches."""
+    listener: bool = False
+    """Whether what it is denied is seen."""
 
 
 def user_homes(env: Mapping[str, str]) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -11,25 +12,37 @@ from keelson_mcp.settings.home import Home
 
 _MAX_LINKS = 40
 _SYSTEM = """
-    /usr /bin /sbin /lib /lib32 /lib64 /nix/store
-    /dev/urandom /dev/random /dev/zero /proc/cpuinfo /proc/meminfo /proc/stat /sys/devices/system/cpu
+    /usr /bin /sbin /lib /lib32 /lib64 /nix/store /opt/google/chrome /opt/microsoft/msedge
+    /dev/urandom /dev/random /dev/zero /proc/cpuinfo /proc/meminfo /proc/stat
+    /sys/devices/system /sys/fs/cgroup /sys/kernel/mm /var/cache/fontconfig
     /etc/ld.so.cache /etc/localtime /etc/timezone /etc/passwd /etc/group /etc/nsswitch.conf /etc/hosts
     /etc/host.conf /etc/resolv.conf /etc/gai.conf /etc/services /etc/protocols /etc/os-release
     /etc/debian_version /etc/mime.types /etc/gitconfig /etc/gitattributes /etc/fonts
     /etc/ssl/certs /etc/ssl/openssl.cnf /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/tls/openssl.cnf
-    /etc/pki/ca-trust /etc/ca-certificates /etc/crypto-policies
+    /etc/pki/ca-trust /etc/ca-certificates /etc/crypto-policies /etc/hostname /etc/lsb-release
+    /etc/magic /etc/profile /etc/bash.bashrc /etc/inputrc /etc/shells /etc/terminfo /etc/locale.alias
+    /etc/ld.so.conf /etc/ld.so.conf.d /etc/papersize /etc/perl /etc/opt/chrome /etc/opt/edge
+    /opt/pyca/cryptography/openssl /etc/gnutls /etc/gcrypt /etc/pkcs11 /etc/selinux/config /etc/login.defs
+    /etc/locale.conf /etc/default/locale /etc/networks /etc/netconfig /etc/mailcap /etc/matplotlibrc /etc/zsh
+    /etc/xml /etc/sgml /etc/texmf /var/lib/texmf /etc/ghostscript /etc/libreoffice /etc/odbcinst.ini
 """
+_VERSIONED = ("java*", "python3*", "chromium*", "ImageMagick*")
+_KERNEL_FACTS = re.compile(
+    r"/proc(/(version|uptime|loadavg|filesystems|vmstat|swaps|cgroups|diskstats|pressure/.*"
+    r"|sys/(vm|fs|net/core|net/ipv[46]|user|crypto)/.*"
+    r"|sys/kernel/(os(release|type)|version|hostname|\w+[_-]max|random/.*|cap_last_cap|overflow.id|yama/.*)))?"
+)
 # A rule holds a file, not its name, and these resolvers replace resolv.conf when the network changes.
 _RESOLVERS = "/run/systemd/resolve /run/resolvconf"
-_CREDENTIALS = """
-    .ssh .aws .azure .gnupg .kube .docker .netrc .git-credentials .npmrc .pypirc .pgpass .vault-token
-    .password-store .cargo/credentials.toml .terraform.d .local/share/keyrings .local/share/kwalletd
-    .local/share/uv/credentials .local/share/opencode/auth.json .mozilla .claude.json
+_SERVICE_CREDENTIALS = """
+    .aws .azure .kube .docker .netrc .git-credentials .npmrc .pypirc .pgpass .vault-token
+    .cargo/credentials.toml .terraform.d .local/share/uv/credentials
 """
-_CONFIG_CREDENTIALS = """
-    gh glab-cli gcloud op rclone git/credentials github-copilot google-chrome chromium BraveSoftware
-    Claude Code/User Cursor/User opencode
-"""
+_CONFIG_SERVICE_CREDENTIALS = "gh glab-cli gcloud rclone git/credentials"
+_PERSONAL_CREDENTIALS = ".ssh .gnupg .password-store .local/share/keyrings .local/share/kwalletd .mozilla"
+_CONFIG_PERSONAL_CREDENTIALS = "op google-chrome chromium BraveSoftware"
+_AGENT_CREDENTIALS = ".local/share/opencode/auth.json .claude.json"
+_CONFIG_AGENT_CREDENTIALS = "github-copilot Claude Code/User Cursor/User opencode"
 _AGENTS = ".claude .codex .copilot .cursor .gemini .codeium"
 _AGENT_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "COPILOT_HOME")
 _AGENT_CODE = ("plugins", "extensions", "skills")
@@ -37,7 +50,7 @@ _STARTUP = ".bashrc .bash_profile .profile .zshrc .zshenv .zprofile .gitconfig .
 _CONFIG_STARTUP = "autostart systemd environment.d fish git"
 
 
-def follow(path: str | Path) -> tuple[str, tuple[str, ...]]:
+def follow(path: str | Path, *, may_be_missing: bool = False) -> tuple[str, tuple[str, ...]]:
     """The real path, and each link on the way to it. Raises `OSError` if nothing is there."""
     real, links = "/", list[str]()
     pending = os.fspath(path).split("/")[::-1]
@@ -46,7 +59,7 @@ def follow(path: str | Path) -> tuple[str, tuple[str, ...]]:
         try:
             target = os.readlink(step)
         except OSError as error:
-            if error.errno != errno.EINVAL:
+            if error.errno != errno.EINVAL and not (may_be_missing and error.errno == errno.ENOENT):
                 raise
             real = step
             continue
@@ -61,25 +74,47 @@ def follow(path: str | Path) -> tuple[str, tuple[str, ...]]:
 
 @cache
 def system_grants() -> tuple[Grant, ...]:
-    names = [*_SYSTEM.split(), *_RESOLVERS.split(), *map(str, Path("/etc").glob("java*"))]
+    names = [
+        *_SYSTEM.split(),
+        *_RESOLVERS.split(),
+        *(str(p) for each in _VERSIONED for p in Path("/etc").glob(each)),
+    ]
     readable = [Grant(name, os.path.realpath(name), "read", "system") for name in names]
     return (*readable, Grant("/dev/null", "/dev/null", "write", "system"))
 
 
+STANDARD_FOLDERS = (".config", ".cache", ".local", ".local/share", ".local/state")
+"""In the home. They hold a folder for each program, and any child may make them."""
+
+
+def is_kernel_fact(path: str) -> bool:
+    """The listener gives these. A Landlock rule on one would lapse once it left the kernel's cache."""
+    return _KERNEL_FACTS.fullmatch(path) is not None
+
+
 def protected_places(launch: Launch, home: Home) -> list[Protected]:
     """They are protected even while missing, since a grant outlasts the user's next login."""
-    places = [Protected(path, "the keelson home", ours=True) for path in _spellings(home.root)]
-    secret, startup = ["/etc/shadow", "/etc/ssh", "/etc/ssl/private"], []
-    agents = [named for name in _AGENT_VARIABLES if os.path.isabs(named := launch.caller_env.get(name, ""))]
     users = user_homes(launch.caller_env)
-    for user in users:
-        secret += [f"{user}/{name}" for name in _CREDENTIALS.split()]
-        agents += [f"{user}/{name}" for name in _AGENTS.split()]
-        startup += [f"{user}/{name}" for name in _STARTUP.split()]
-    for config in dict.fromkeys([str(launch.user_config), *(f"{user}/.config" for user in users)]):
-        secret += [f"{config}/{name}" for name in _CONFIG_CREDENTIALS.split()]
-        startup += [f"{config}/{name}" for name in _CONFIG_STARTUP.split()]
+    configs = dict.fromkeys([str(launch.user_config), *(f"{user}/.config" for user in users)])
+
+    def among(in_home: str, in_config: str = "") -> list[str]:
+        named = [f"{user}/{name}" for user in users for name in in_home.split()]
+        return named + [f"{config}/{name}" for config in configs for name in in_config.split()]
+
+    places = [Protected(path, "the keelson home", ours=True) for path in _spellings(home.root)]
+    for path in _spellings(*among(_SERVICE_CREDENTIALS, _CONFIG_SERVICE_CREDENTIALS)):
+        places.append(Protected(path, "credentials", credential="service"))
+    for path in _spellings(*among(_PERSONAL_CREDENTIALS, _CONFIG_PERSONAL_CREDENTIALS)):
+        places.append(Protected(path, "credentials", credential="personal"))
+    secret = [
+        "/etc/shadow",
+        "/etc/ssh",
+        "/etc/ssl/private",
+        *among(_AGENT_CREDENTIALS, _CONFIG_AGENT_CREDENTIALS),
+    ]
     places += [Protected(path, "credentials") for path in _spellings(*secret)]
+    agents = [named for name in _AGENT_VARIABLES if os.path.isabs(named := launch.caller_env.get(name, ""))]
+    agents, startup = agents + among(_AGENTS), among(_STARTUP, _CONFIG_STARTUP)
     for path in _spellings(*agents):
         # Agents keep checkouts, and the code of their plugins' servers, beside their keys.
         checkouts, code = f"{path}/worktrees", [f"{path}/{name}" for name in _AGENT_CODE]

@@ -4,26 +4,33 @@ import asyncio
 import contextlib
 import signal
 import socket
-from typing import TYPE_CHECKING
 
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import warden
-from keelson_mcp.guardian.plan import Plan
-
-if TYPE_CHECKING:
-    from keelson_mcp.guardian.proxy import Proxy
+from keelson_mcp.guardian.advice import summary
+from keelson_mcp.guardian.confinement import Confinement
 
 
 class Process:
     """`stdin`, `stdout` and `stderr` are blocking pipe descriptors, which the caller must close."""
 
-    def __init__(
-        self, line: socket.socket, mark: int, pipes: tuple[int, int, int], plan: Plan, proxy: "Proxy | None"
-    ) -> None:
+    def __init__(self, line: socket.socket, pipes: tuple[int, int, int], confinement: Confinement) -> None:
         self.pid = 0
+        self.stopped_for: Refusal | None = None
+        """Why the host stopped it, if that was for the sake of the others."""
         self.stdin, self.stdout, self.stderr = pipes
-        self.plan, self.enforcement, self.proxy = plan, plan.enforcement, proxy
-        self._line, self._mark = line, mark
+        self.confinement, self.plan, self.denials = confinement, confinement.plan, confinement.denials
+        self.enforcement = self.plan.enforcement
+        self._line, self._mark = line, confinement.mark
         self.ended = asyncio.create_task(self._watch())
+
+    @property
+    def is_unwatched(self) -> bool:
+        return self.enforcement.confined and not self.enforcement.listener
+
+    def denied(self, *, failed: bool) -> str:
+        """What its sandbox denied, in words, for a process that runs one command."""
+        return summary(self.denials.unclaimed, self.plan, failed=failed)
 
     async def wait(self) -> int:
         """The exit code, or minus the signal, once the child and all its descendants are gone."""
@@ -38,12 +45,16 @@ class Process:
         with contextlib.suppress(OSError):  # It has ended already.
             self._line.send(warden.GRACE.pack(grace))
 
+    def end_with_listener(self) -> None:
+        """Once that has failed, it can open nothing. Its owner then starts another."""
+        if listener := self.confinement.listener:
+            listener.ended.add_done_callback(lambda _: self.begin_stop(1))
+
     async def _watch(self) -> int:
         try:
             return await self._ending()
         finally:
-            if self.proxy:
-                await self.proxy.close()
+            await self.confinement.close()
 
     async def _ending(self) -> int:
         with self._line, contextlib.suppress(ConnectionError):

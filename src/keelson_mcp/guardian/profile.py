@@ -13,9 +13,12 @@ class Grant:
     path: str
     """Where `named` really is."""
     access: Literal["list", "read", "write"]
-    source: Literal["system", "runtime", "entry", "host"]
+    source: Literal["system", "runtime", "entry", "credential", "host"]
     links: tuple[str, ...] = ()
     """The symbolic links that led from `named` to `path`."""
+    to_be_made: bool = False
+    """Nothing is there yet, so only the listener can give it."""
+    is_file: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,8 @@ class Protected:
     """Folders within it that are ordinary."""
     ours: bool = False
     """The host may grant parts of it."""
+    credential: Literal["service", "personal"] | None = None
+    """The operator may grant a service's credentials, and one file of personal ones to read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,10 @@ class Profile:
     private_home: str
     network: bool | tuple[str, ...]
     unix_sockets: bool = False
+    by_port: bool = False
+    """It has TCP sockets, and Landlock holds them to some ports, or to none."""
+    rules: tuple[Grant, ...] = ()
+    """What Landlock gives of the grants. The listener gives the rest, but for what is guarded."""
 
     def can_read(self, path: str) -> bool:
         return any(grant.access != "list" and within(path, grant.path) for grant in self.grants)
@@ -85,6 +94,8 @@ def exposed(grant: Grant, protected: Iterable[Protected]) -> Protected | None:
     for place in protected:
         if place.readable and grant.access != "write":
             continue
+        if grant.source == "credential" and within(grant.path, place.path) and _may_be_named(grant, place):
+            continue
         if within(place.path, grant.path):
             return place
         if within(grant.path, place.path):
@@ -92,6 +103,12 @@ def exposed(grant: Grant, protected: Iterable[Protected]) -> Protected | None:
             if not chosen and not any(within(grant.path, folder) for folder in place.exempt):
                 return place
     return None
+
+
+def _may_be_named(grant: Grant, place: Protected) -> bool:
+    if place.credential == "personal":
+        return grant.access == "read" and grant.is_file
+    return place.credential == "service"
 
 
 def _check_links(grant: Grant, shared: Sequence[str]) -> None:
@@ -109,12 +126,14 @@ def _check_links(grant: Grant, shared: Sequence[str]) -> None:
 def _dangerous(grant: Grant, place: Protected, outside_project: bool) -> Refusal:
     name = grant.path if grant.named == grant.path else f"{grant.named} (really {grant.path})"
     harm = f"would expose {place.what} ({place.path})"
-    if grant.source == "entry":
+    if grant.source in ("entry", "credential"):
         message = f"Granting {grant.access} on {name} {harm}."
         if outside_project:
             remedy = "That grant is of ${project}. Run this from a project folder, or start the agent in one."
             return Refusal("no_project", message, remedy)
         remedy = "Grant a narrower folder, or set `sandbox = false` to run it unconfined."
+        if place.credential == "service" and within(grant.path, place.path):
+            remedy = "If a server is for those credentials, name them to `keelson-mcp grant`, and not here."
         return Refusal("dangerous_grant", message, remedy)
     return Refusal(
         "dangerous_grant",

@@ -11,8 +11,6 @@ import ipaddress
 import secrets
 import socket
 import ssl
-import time
-from collections import deque
 from collections.abc import Mapping
 from http import HTTPStatus
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -20,8 +18,9 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import h11
 
 from keelson_mcp.contract.tasks import Tasks
+from keelson_mcp.guardian.denials import Denial, DenialLog
 from keelson_mcp.settings.connections import authorities
-from keelson_mcp.settings.hosts import HostRule, parse_host
+from keelson_mcp.settings.hosts import WEB_PORTS, HostRule, parse_host
 from keelson_mcp.settings.proxies import PROXY_VARIABLES, proxy_for
 
 MAX_CONNECTIONS = 128
@@ -43,10 +42,8 @@ class _TurnedAway(Exception):
 class Proxy:
     """`outer` holds the caller's own proxy variables, which this one obeys in turn."""
 
-    def __init__(self, hosts: tuple[str, ...], outer: Mapping[str, str]) -> None:
-        self.denied: deque[tuple[float, HostRule]] = deque(maxlen=32)
-        """What was asked for and is not on the list, by `time.monotonic`."""
-        self.used = False
+    def __init__(self, hosts: tuple[str, ...], outer: Mapping[str, str], denials: DenialLog) -> None:
+        self._denials = denials
         self._rules = [parse_host(host) for host in hosts]
         self._outer = outer
         self._login = f"keelson:{secrets.token_hex(16)}"
@@ -143,7 +140,6 @@ class Proxy:
         given = dict(request.headers).get(b"proxy-authorization", b"").partition(b" ")[2]
         if not secrets.compare_digest(given, base64.b64encode(self._login.encode())):
             raise _TurnedAway(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, "use the login in HTTPS_PROXY.")
-        self.used = True
         tunnel, target = request.method == b"CONNECT", request.target.decode()
         url = urlsplit(f"//{target}" if tunnel else target)
         asked = parse_host(url.netloc.rpartition("@")[2])
@@ -151,7 +147,8 @@ class Proxy:
             raise ValueError
         asked = asked._replace(port=asked.port or (443 if tunnel else 80))
         if not any(rule.admits(asked) for rule in self._rules):
-            self.denied.append((time.monotonic(), asked))
+            rule = asked._replace(port=None) if asked.port in WEB_PORTS else asked
+            self._denials.add(Denial("network", f"connecting to {asked}", ("--network", str(rule))))
             raise _TurnedAway(HTTPStatus.FORBIDDEN, f"{asked} is not in this server's sandbox.network.")
         return url, asked
 

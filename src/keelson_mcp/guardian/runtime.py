@@ -1,38 +1,44 @@
-"""Finds a command, and what it must read to run: its interpreter, its packages and its own code.
+"""Finds a command, and follows it through links, shims, `#!` lines and wrappers to all that it runs.
 
-What lies in a granted folder was written by a child or came with a repository, and could steer this
-search with a link, a `#!` line or a `pyvenv.cfg`. A trail that has passed through such a place is
-*tainted*, and from there on only an installation of Python or Node is granted.
+Once the trail has passed through a tainted path (see `needs`), only a runtime's installation is granted.
 """
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
-import stat
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.installations import Installations, is_system, package_store
 from keelson_mcp.guardian.launch import Launch
-from keelson_mcp.guardian.places import follow
-from keelson_mcp.guardian.profile import Grant, Profile, Protected, exposed, within
+from keelson_mcp.guardian.needs import Needs, head, is_program
+from keelson_mcp.guardian.profile import Protected
 from keelson_mcp.guardian.shims import resolve_shim
+from keelson_mcp.guardian.sources import CODE, Sources
+from keelson_mcp.guardian.toolchains import Toolchains
+from keelson_mcp.guardian.wrappers import SHELLS, Command, commands_in, inline_text, unwrap
 
-_INTERPRETER = re.compile(r"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php|java|bash|sh|zsh|uv)[\d.]*t?")
-_CODE = {".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".cts", ".sh", ".rb", ".pl", ".php", ".jar"}
-_CODE_FOLDERS = {"node_modules", "dist", "build", "lib", "src"}
-# Not the whole prefix: its etc/npmrc or .condarc may hold a token.
-_PREFIX_PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")
-_MAX_DEPTH = 5
-_MAX_SIBLINGS = 500
+_INTERPRETER = re.compile(
+    rf"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php|java|dotnet|go|uv|{'|'.join(SHELLS)})[\d.]*t?"
+)
+_NEED_PROC = ("bun", "bun.exe", "dotnet")
+_LISTS_CWD = re.compile(r"(bunx|pnpx|bun( -\S+)* (x|run)|pnpm( -\S+)* dlx) ")
+_MAX_DEPTH = 8
+_MAX_COMMANDS = 300
+_MAX_WRAPPER = 1 << 15
 
 
 def find_command(launch: Launch, cwd: str) -> str:
     name = launch.argv[0]
     if "/" not in name:
-        if found := shutil.which(name, path=":".join(launch.search_path)):
+        own = filter(os.path.isabs, launch.env.get("PATH", "").split(":"))
+        if found := shutil.which(name, path=":".join([*own, *launch.search_path])):
             return found
         hint = " Its arguments belong in `args`." if " " in name else ""
         raise Refusal(
@@ -55,202 +61,172 @@ class Runtime:
     def __init__(
         self, launch: Launch, cwd: str, untrusted: Sequence[str], protected: Sequence[Protected]
     ) -> None:
-        self._launch, self._cwd, self._untrusted, self._protected = launch, cwd, untrusted, protected
-        self._home = Path(os.path.realpath(launch.user_home))
+        self._launch, self._cwd = launch, Path(cwd)
+        self._needs = Needs(untrusted, protected)
+        self._installations = Installations(self._needs, launch)
+        self._sources = Sources(self._needs)
+        self._toolchains = Toolchains(self._needs, self._installations, launch)
         self._search = launch.env["PATH"].split(":") if "PATH" in launch.env else launch.search_path
-        self._programs: set[str] = set()
-        self.grants: list[Grant] = []
-        self.env: dict[str, str] = {}
+        self._shims: dict[Path, Path | None] = {}
+        self._wrapped: list[tuple[Command, bool, int]] = []
+        self._in_wrapper = False
+        self.needs_own_proc = False
+        """Whether it may run Bun or .NET, which abort if they cannot read /proc/self."""
+        self.lists_cwd = False
+        """Whether it may run a package runner that does not start unless it can list its working folder."""
+        self.grants, self.env = self._needs.grants, self._needs.env
 
     def discover(self, command: str) -> str:
         """Return the program to run, which differs from the command if that is a version manager's shim."""
-        program = self._program(Path(command), tainted=False, depth=0)
-        if _INTERPRETER.fullmatch(program.name):
-            named = (Path(self._cwd, word) for word in self._launch.argv[1:] if not word.startswith("-"))
-            script = next((path for path in named if _is_script(path)), None)
-            if script and not self._tainted(script):
-                self._code(script.resolve())
+        launch = self._launch
+        self._toolchains.choices(self._cwd)
+        self._needs.drop_refused(0)
+        env = {**self.env, "HOME": str(launch.user_home), "PATH": ":".join(self._search), **launch.env}
+        first = Command((command, *launch.argv[1:]), self._cwd, env)
+        program = self._command(Path(command), first, tainted=False, depth=0)
+
+        # The rest may never run, so a place that is refused is left out and does not stop the start.
+        required, self._in_wrapper = len(self.grants), True
+        self._toolchains.homes(env)
+        self._toolchains.search(self._search)
+        if launch.toolchains:
+            self.needs_own_proc |= _which("bun", first) is not None
+            self._search = [*self._search, *map(str, self._installations.uv_pythons())]
+        else:  # A shell's text may be a model's, and must not choose its own grants.
+            for wrapped in islice(self._wrapped, _MAX_COMMANDS):  # It grows as wrappers lead to others.
+                with contextlib.suppress(Refusal):
+                    self._follow(*wrapped)
+        self._needs.drop_refused(required)
         return str(program)
 
     def need(self, path: str | Path, access: Literal["list", "read"] = "read") -> None:
         """Grant a path if it exists, and was not reached by a link that the child could have made."""
-        try:
-            real, links = follow(path)
-        except OSError:
-            return
-        if not any(map(self._is_untrusted, links)):
-            self.grants.append(Grant(str(path), real, access, "runtime"))
+        self._needs.add(path, access)
 
-    def search_path(self, profile: Profile) -> str:
-        """Only the folders that it can run from: a shell stops at the first match, allowed or not."""
-        if "PATH" in self._launch.env:  # As the entry has it, behind the programs that its shims stand for.
-            return ":".join(self._search)
-        usable = (f for f in self._search if f in self._programs or profile.can_read(os.path.realpath(f)))
-        return ":".join(dict.fromkeys([*usable, "/usr/bin", "/bin"]))
+    @property
+    def search_path(self) -> str:
+        """All of the PATH, since leaving a folder out would let another program answer to a name."""
+        return ":".join(self._search)
 
-    def _program(self, path: Path, tainted: bool, depth: int) -> Path:
-        tainted = tainted or self._tainted(path)
-        if not tainted and (target := resolve_shim(path, self._launch, self._search)):
-            path, tainted = target, self._tainted(target)
-            self._search = [str(path.parent), *self._search]
-        real = Path(os.path.realpath(path))
-        self._programs.add(str(path.parent))
+    def _follow(self, command: Command, tainted: bool, depth: int) -> None:
+        """A command that a wrapper would start."""
+        name = command.argv[0]
+        self._toolchains.homes(command.env)
         if not tainted:
-            self.need(real)
+            self._toolchains.search(command.env["PATH"].split(":"))
+        if name in (".", "source"):
+            sourced = command.cwd / command.argv[-1]
+            if sourced.name == "nvm.sh" and not self._needs.is_tainted(sourced):
+                self._installations.manager(sourced.resolve().parent)
+            elif sourced.name == "activate" and not tainted:
+                self._toolchains.search([str(sourced.parent)])
+        elif name == "exec":
+            self._later([unwrap(command)], tainted, depth)
+        elif path := _which(name, command):
+            self._command(path, command, tainted, depth)
+
+    def _later(self, commands: Sequence[Command | None], tainted: bool, depth: int) -> None:
+        if depth < _MAX_DEPTH:
+            self._wrapped += [(command, tainted, depth + 1) for command in commands if command]
+
+    def _command(self, path: Path, command: Command, tainted: bool, depth: int) -> Path:
+        """A program, and what its arguments tell it to run. `tainted` is said of those words."""
+        program = self._program(path, command, tainted, depth)
+        self._later([unwrap(command)], tainted, depth)
+        self.lists_cwd |= bool(_LISTS_CWD.match(" ".join([program.name, *command.argv[1:], ""])))
+        if program.name in SHELLS and (inline := inline_text(command)):
+            self._later(list(commands_in(*inline)), tainted, depth)
+        elif _INTERPRETER.fullmatch(program.name) and not tainted:
+            script = self._sources.named(program.name, command.argv[1:], command.cwd)
+            if program.name == "java":
+                self._sources.class_path(command.env.get("CLASSPATH", ""), command.cwd)
+                if command.cwd != self._cwd and not self._needs.is_shared(command.cwd):
+                    self._needs.add(command.cwd, "list")  # It opens the folder that a wrapper chose.
+            if script and program.name in SHELLS:
+                after = islice(dropwhile(lambda word: word.startswith("-"), command.argv[1:]), 1, None)
+                self._wrapper(replace(command, argv=(str(script), *after)), False, depth)
+        return program
+
+    def _program(self, path: Path, command: Command, tainted: bool, depth: int) -> Path:
+        # Whoever wrote the name, the interpreters on the PATH are the user's own choice.
+        usual = _INTERPRETER.fullmatch(path.name) and str(path.parent) in self._search
+        tainted = (tainted and not usual) or self._needs.is_tainted(path)
+        if not tainted and (target := self._behind_shim(path)):
+            path, tainted = target, self._needs.is_tainted(target)
+        real = Path(os.path.realpath(path))
+        if tainted:
+            self._installations.interpreter(real)
+        else:
+            self._needs.add(real)
+            self._installations.around(real.parent)
         venvs = {p.parent.parent for p in (path, real) if os.path.isfile(p.parent.parent / "pyvenv.cfg")}
         for venv in venvs:
-            self._venv(venv, tainted)
-        self._installation(real)
+            self._installations.venv(venv, tainted)
+            if not tainted:
+                self._sources.editable(venv)
         if real.name.startswith("python") and not venvs:
-            self._user_packages(real.name)
-        if depth < _MAX_DEPTH:
-            if interpreter := self._interpreter(real):
-                # Whoever wrote the line, the interpreters on the PATH are the user's own choice.
-                usual = _INTERPRETER.fullmatch(interpreter.name) and str(interpreter.parent) in self._search
-                self._program(interpreter, tainted and not usual, depth + 1)
-            if not tainted and (interpreter or "node_modules" in real.parts):
-                self._code(real, siblings=real.suffix in _CODE)
-            if real.name in ("uv", "uvx") and not tainted:
-                self._uv(real, depth)
+            self._installations.user_packages(real.name)
+        self.needs_own_proc |= real.name in _NEED_PROC or os.path.isfile(f"{real}.runtimeconfig.json")
+        if depth >= _MAX_DEPTH:
+            return path
+        if interpreter := _interpreter(real, command):
+            self._program(interpreter, command, tainted, depth + 1)
+            if interpreter.name in SHELLS:
+                self._wrapper(replace(command, argv=(str(real), *command.argv[1:])), tainted, depth)
+        if tainted:
+            return path
+        if interpreter or package_store(real):
+            self._sources.script(
+                real, real.suffix in CODE, listed=bool(interpreter and interpreter.name == "bun")
+            )
+        elif os.path.isfile(f"{real}.runtimeconfig.json"):
+            self._sources.dotnet(real.parent)
+        elif real.name in ("uv", "uvx"):
+            self._uv(real, command, depth)
         return path
 
-    def _interpreter(self, script: Path) -> Path | None:
-        first, _, rest = _head(script).partition("\n")
-        if not first.startswith("#!") or not (words := first[2:].split()):
-            return None
-        # pip and uv write this when the interpreter's path is too long for `#!`, or has a space.
-        if wrapped := re.match(r"'''exec' (?:\"(/[^\"]+)\"|'(/[^']+)'|(/\S+))", rest):
-            return Path(wrapped[1] or wrapped[2] or wrapped[3])
-        if os.path.basename(words[0]) != "env":
-            return Path(self._cwd, words[0])
-        return self._which(next((w for w in words[1:] if not w.startswith("-") and "=" not in w), ""))
+    def _wrapper(self, command: Command, tainted: bool, depth: int) -> None:
+        """A shell script. One that came with a package or a rib is not the user's word."""
+        script = Path(os.path.realpath(command.argv[0]))
+        theirs = package_store(script) or any(map(script.is_relative_to, self._launch.own_read))
+        if not is_system(script) or script.is_relative_to("/usr/local"):
+            tainted = tainted or bool(theirs) or self._needs.is_tainted(Path(command.argv[0]))
+            self._later(list(commands_in(head(script, _MAX_WRAPPER), command)), tainted, depth)
 
-    def _which(self, name: str) -> Path | None:
-        found = shutil.which(name, path=":".join(self._search))
-        return Path(self._cwd, found) if found else None
+    def _behind_shim(self, shim: Path) -> Path | None:
+        if shim not in self._shims:
+            self._shims[shim] = None
+            # The manager runs unconfined, so it is not looked for where a child may write.
+            trusted = [folder for folder in self._search if not self._needs.is_tainted(Path(folder))]
+            target = self._shims[shim] = resolve_shim(shim, self._launch, trusted)
+            if target and (folder := str(target.parent)) not in self._search:
+                # A manager puts it first for the program that it starts, but not for that one's wrapper.
+                on_path = self._in_wrapper and str(shim.parent) in self._search
+                at = self._search.index(str(shim.parent)) if on_path else 0
+                self._search = [*self._search[:at], folder, *self._search[at:]]
+        return self._shims[shim]
 
-    def _installation(self, program: Path) -> None:
-        prefix = program.parent.parent
-        python = program.name.startswith(("python", "pypy")) and any(prefix.glob("lib*/p*3*/os.py"))
-        if program.parent.name != "bin" or not (python or program.name == "node"):
-            return
-        self.need(program)
-        if self._is_shared(prefix):
-            for libraries in (*prefix.glob("lib/*python3*"), prefix / "lib/node_modules"):
-                self.need(libraries)
-        elif python or os.path.isdir(prefix / "lib/node_modules"):
-            self._prefix(prefix)
-        if brew := next((p.parent for p in prefix.parents if p.name == "Cellar"), None):
-            for part in ("Cellar", "lib", "etc/openssl@3", "etc/ca-certificates"):
-                self.need(brew / part)
-
-    def _prefix(self, prefix: Path) -> None:
-        for part in _PREFIX_PARTS:
-            self._part(prefix / part)
-
-    def _part(self, path: Path) -> None:
-        """A `lib` or `node_modules` may be a link, but only to another of its kind."""
-        if os.path.basename(os.path.realpath(path)) == path.name:
-            self.need(path)
-
-    def _venv(self, venv: Path, tainted: bool) -> None:
-        if not tainted:
-            self._prefix(venv)
-            for paths in venv.glob("lib/*/site-packages/*.pth"):  # Where editable installs really are.
-                for line in _head(paths).splitlines():
-                    if os.path.isabs(line) and not self._tainted(Path(line)):
-                        self._siblings(Path(line), python=True)
-        if base := re.search(r"^home\s*=\s*(/.*?)\s*$", _head(venv / "pyvenv.cfg"), re.MULTILINE):
-            self._installation(Path(os.path.realpath(f"{base[1]}/python3")))
-
-    def _user_packages(self, python: str) -> None:
-        """What `pip install --user` put in the real home."""
-        packages = self._home / ".local/lib" / python / "site-packages"
-        if os.path.isdir(packages):
-            self.need(packages)
-            self.env["PYTHONUSERBASE"] = str(self._home / ".local")
-
-    def _uv(self, program: Path, depth: int) -> None:
+    def _uv(self, program: Path, command: Command, depth: int) -> None:
         """uvx runs the uv beside it, and that needs a Python: the user's, or one that it installed."""
-        self.need(program.with_name("uv"))
-        managed = {python.resolve() for python in self._installed_by_uv()}
-        if python := self._which("python3"):
-            self._program(python, tainted=False, depth=depth + 1)
-        for python in sorted(managed, key=lambda p: [int(n) for n in re.findall(r"\d+", p.name)]):
-            self._installation(python)
-            self._search = [str(python.parent), *self._search]
-
-    def _installed_by_uv(self) -> list[Path]:
-        named = self._launch.caller_env.get("UV_PYTHON_INSTALL_DIR")
-        return sorted(Path(named or self._home / ".local/share/uv/python").glob("*/bin/python3"))
-
-    def _code(self, script: Path, siblings: bool = True) -> None:
-        """A script and what it imports, but not the data or the `.env` that lie beside them."""
-        self.need(script)
-        if packages := [folder for folder in script.parents if folder.name == "node_modules"]:
-            self.need(packages[-1])
-            return
-        if siblings:
-            self._siblings(script.parent, python=script.suffix == ".py")
-        if script.suffix.endswith(("js", "ts")):
-            manifests = [p for p in script.parents if os.path.isfile(p / "package.json")]
-            for package in manifests[:1]:
-                self._siblings(package, python=False)
-            for folder in script.parents:
-                self._part(folder / "package.json")
-                self._part(folder / "node_modules")
-
-    def _siblings(self, folder: Path, python: bool) -> None:
-        if self._is_shared(folder) or not os.access(folder, os.R_OK):
-            return
-        if python:
-            self.need(folder, "list")  # Python finds modules by listing.
-        with os.scandir(folder) as entries:
-            code = [entry.path for entry in entries if _is_code(entry, python)]
-        for path in sorted(code)[:_MAX_SIBLINGS]:
-            self.need(path)
-
-    def _is_shared(self, folder: Path) -> bool:
-        """Whether a folder holds much besides one program: a home, ~/.local, /tmp."""
-        real = os.path.realpath(folder)
-        if not os.path.isdir(real) or os.stat(real).st_mode & stat.S_ISVTX:
-            return True
-        return exposed(Grant(real, real, "read", "runtime"), self._protected) is not None
-
-    def _is_untrusted(self, path: str) -> bool:
-        return any(within(path, folder) for folder in self._untrusted)
-
-    def _tainted(self, path: Path) -> bool:
-        try:
-            real, links = follow(path)
-        except OSError:
-            return True
-        return any(map(self._is_untrusted, (real, *links)))
+        self._needs.add(program.with_name("uv"))
+        if python := _which("python3", command):
+            self._program(python, command, tainted=False, depth=depth + 1)
+        managed = [str(folder) for folder in self._installations.uv_pythons()]
+        self._search = [*self._search, *managed] if self._in_wrapper else [*managed, *self._search]
 
 
-def _is_script(path: Path) -> bool:
-    if not os.path.isfile(path):
-        return False
-    return path.suffix in _CODE or path.resolve().suffix in _CODE or _head(path).startswith("#!")
+def _interpreter(script: Path, command: Command) -> Path | None:
+    first, _, rest = head(script).partition("\n")
+    if not first.startswith("#!") or not (words := first[2:].split()):
+        return None
+    # pip and uv write this when the interpreter's path is too long for `#!`, or has a space.
+    if wrapped := re.match(r"'''exec' (?:\"(/[^\"]+)\"|'(/[^']+)'|(/\S+))", rest):
+        return Path(wrapped[1] or wrapped[2] or wrapped[3])
+    if inner := unwrap(replace(command, argv=tuple(words))):
+        return _which(inner.argv[0], inner)
+    return command.cwd / words[0]
 
 
-def _is_code(entry: os.DirEntry[str], python: bool) -> bool:
-    if entry.is_dir(follow_symlinks=False):
-        return os.path.isfile(f"{entry.path}/__init__.py") if python else entry.name in _CODE_FOLDERS
-    suffix = os.path.splitext(entry.name)[1]
-    is_code = suffix in _CODE and (suffix == ".py") == python
-    return is_code and entry.is_file(follow_symlinks=False) and not entry.name.startswith(".")
-
-
-def _head(path: Path) -> str:
-    """The start of a file. It does not wait on a pipe that a child left in the file's place."""
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return ""
-    try:
-        return os.fsdecode(os.read(fd, 4096).partition(b"\0")[0])
-    except OSError:
-        return ""
-    finally:
-        os.close(fd)
+def _which(name: str, command: Command) -> Path | None:
+    folders = [""] if "/" in name else command.env["PATH"].split(":")
+    return next(filter(is_program, (command.cwd / folder / name for folder in folders)), None)

@@ -11,7 +11,8 @@ not bear the mark of a living family. Shedding the mark therefore gains nothing.
 For each child the host sends the mark on the control socket, with these descriptors:
 
     line     host: a grace period, to stop; closing it stops too. Warden: the exit code, when all are gone.
-    setup    host: the request. Child: its pid, then an errno and a step if it could not exec.
+    setup    host: the request. Child: its pid; a byte that carries its listener, if it is to have one;
+             then an errno and a step if it could not exec.
     stdin, stdout, stderr and, if it is to be confined, a Landlock ruleset
 """
 
@@ -29,41 +30,35 @@ import time
 MARK, GRACE, NUMBER = struct.Struct("q"), struct.Struct("d"), struct.Struct("i")
 LINUX = sys.platform == "linux"
 _RLIMIT_LOCKS = 10
-_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
-_SECCOMP_MODE_FILTER, _LANDLOCK_RESTRICT_SELF, _CAPABILITY_VERSION_3 = 2, 446, 0x20080522
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
+_SECCOMP_SET_MODE_FILTER, _LANDLOCK_RESTRICT_SELF, _CAPABILITY_VERSION_3 = 1, 446, 0x20080522
 _LAST_GRACE = 1.0
 _MAX_FDS = 6
+_OOM_SCORE_LEAD, _OOM_SCORE_MAX = 500, 1000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 if LINUX:
     _prctl, _syscall, _capset = _libc.prctl, _libc.syscall, _libc.capset
     _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-    _syscall.argtypes = [ctypes.c_long] * 3
+    _syscall.argtypes = [ctypes.c_long] * 4
 
 
 class _Filter(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("program", ctypes.c_char_p))
 
 
-def new_mark() -> int:
-    """A limit can only be lowered, and this host may itself be the child of another."""
-    ceiling = resource.getrlimit(_RLIMIT_LOCKS)[1] if LINUX else -1
-    ceiling = 1 << 62 if ceiling < 0 else ceiling
-    return ceiling - 1 - int.from_bytes(os.urandom(8)) % max(1, ceiling // 2)
-
-
 def signal_family(mark: int, leader: int, number: int) -> bool:
     """Signal each member once, and say whether there were any. Without Linux, its group must do."""
     if not LINUX:
         return leader > 0 and _kill(-leader, number)
-    return any([_kill(pid, number) for pid in _pids() if _mark_of(pid) == mark])  # noqa: C419
+    return any([_kill(pid, number) for pid in pids() if mark_of(pid) == mark])  # noqa: C419
 
 
-def _pids() -> list[int]:
+def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def _mark_of(pid: int) -> int | None:
+def mark_of(pid: int) -> int | None:
     try:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
     except OSError:
@@ -86,13 +81,28 @@ def _read(path: str) -> bytes | None:
         return None
 
 
+def is_running(pid: int) -> bool:
+    """False too for one that has ended, and that its parent has yet to collect."""
+    return (stat := _read(f"/proc/{pid}/stat")) is not None and stat.rpartition(b") ")[2][:1] != b"Z"
+
+
+def sacrifice_first(pid: int) -> None:
+    """When memory runs out, have the kernel kill that process, and what it starts, before this one."""
+    try:
+        score = int(_read("/proc/self/oom_score_adj") or 0) + _OOM_SCORE_LEAD
+        with open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"%d" % min(score, _OOM_SCORE_MAX))
+    except OSError:
+        pass  # It has ended, or this system has no such score.
+
+
 def _children() -> list[int]:
     if not LINUX:
         return []
     me = os.getpid()
     if (listed := _read(f"/proc/self/task/{me}/children")) is not None:
         return [int(pid) for pid in listed.split()]
-    stats = ((pid, _read(f"/proc/{pid}/stat")) for pid in _pids())  # Built without CONFIG_PROC_CHILDREN.
+    stats = ((pid, _read(f"/proc/{pid}/stat")) for pid in pids())  # Built without CONFIG_PROC_CHILDREN.
     return [pid for pid, stat in stats if stat and int(stat.rpartition(b")")[2].split()[1]) == me]
 
 
@@ -101,12 +111,32 @@ def _check(result: int) -> None:
         raise OSError(ctypes.get_errno(), "")
 
 
-def _confine(ruleset: int, program: bytes) -> None:
-    _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
-    _check(_syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0))
+def drop_capabilities() -> None:
+    """Those of this thread."""
     _check(_capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)))
+
+
+def add_filter(seccomp: int, flags: int, program: bytes) -> int:
+    """Bind this thread to a filter, by the system call numbered `seccomp`. Returns its listener, if any."""
+    _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     bpf = _Filter(len(program) // 8, program)
-    _check(_prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(bpf), 0, 0))
+    _check(listener := _syscall(seccomp, _SECCOMP_SET_MODE_FILTER, flags, ctypes.addressof(bpf)))
+    return int(listener)
+
+
+def _confine(ruleset: int, filters: list[tuple[int, int, bytes]], setup: int) -> None:
+    _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    _check(_syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0))
+    drop_capabilities()
+    host = _socket.socket(fileno=setup)
+    try:
+        for seccomp, flags, program in filters:
+            listener = add_filter(seccomp, flags, program)
+            if flags:
+                host.sendmsg([b"L"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, NUMBER.pack(listener))])
+                os.close(listener)
+    finally:
+        host.detach()
 
 
 def _become_child(warden: int, mark: int, setup: int, fds: list[int]) -> None:
@@ -121,15 +151,23 @@ def _become_child(warden: int, mark: int, setup: int, fds: list[int]) -> None:
             return
         os.write(setup, NUMBER.pack(os.getpid()))
         request = b"".join(iter(lambda: os.read(setup, 1 << 16), b""))
-        executable, argv, env, cwd, program = marshal.loads(request)
+        executable, argv, env, cwd, filters, umask, open_files = marshal.loads(request)
+        sacrifice_first(os.getpid())
+        if umask is not None:
+            os.umask(umask)
         for target, fd in enumerate(fds[:3]):
             os.dup2(fd, target)
         step = b"enter its folder"
         os.chdir(cwd)
-        if program is not None:
+        if filters:
             step = b"be confined"
-            _confine(fds[3], program)
+            _confine(fds[3], filters, setup)
         step = b"be run"
+        if open_files is not None:  # Last, since the warden's descriptors are still open.
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(open_files, hard) if hard > 0 else open_files, hard)
+            )
         os.execve(executable, argv, env)
     except OSError as error:
         os.write(setup, NUMBER.pack(error.errno) + step)
@@ -245,7 +283,7 @@ class _Warden:
         now, families = time.monotonic(), list(self._families.values())
         living = {family.mark for family in families if family.may_live(now)}
         leaders = {family.leader for family in families if family.code is None}
-        orphans = {pid: _mark_of(pid) for pid in _children() if pid not in leaders}
+        orphans = {pid: mark_of(pid) for pid in _children() if pid not in leaders}
         # Killing an orphan makes orphans of its children, so each round reaches one generation more.
         dying = [pid for pid, mark in orphans.items() if mark not in living and _kill(pid, signal.SIGKILL)]
         for family in families:

@@ -11,6 +11,8 @@ import apsw
 
 from keelson_mcp.contract.payload import Json, decode, to_text
 from keelson_mcp.store.chain import label
+from keelson_mcp.tools.masks import MASK
+from keelson_mcp.tools.passwords import names_a_password
 
 SECONDS = 1.0
 """The ledger has no index, as that would slow every call. So it is read backwards for this long."""
@@ -31,6 +33,7 @@ _CALLS = """
 # A preview is the start of some ASCII JSON, so it may end anywhere.
 _STRING = r'((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*)'
 _SAID = re.compile(rf'"(?:text|message|error)":"{_STRING}')
+_MEMBER = re.compile(rf'"([\w -]+)":"{_STRING}')
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _VERBATIM = re.compile(r"[a-z0-9_ .:/-]+")
 """What JSON spells as it is, so that SQLite can look for it in a preview."""
@@ -50,13 +53,13 @@ class Question:
 def answer(db: apsw.Connection, question: Question) -> Json:
     """The calls that ended last come first."""
     deadline, calls = time.monotonic() + SECONDS, list[Json]()
-    oldest = db.execute("SELECT min(id) FROM ledger").get or 1
-    for top in range(db.execute("SELECT max(id) FROM ledger").get or 0, oldest - 1, -STRIDE):
+    top = db.execute("SELECT max(id) FROM ledger").get
+    while top and len(calls) < question.limit:
         calls += _calls(db, question, top)
-        if len(calls) >= question.limit:
-            break
-        if time.monotonic() > deadline and top - STRIDE >= oldest:
-            at = db.execute("SELECT at FROM ledger WHERE id > ? LIMIT 1", (top - STRIDE,)).get
+        # Pruning leaves wide gaps between the rows that it spares.
+        top = db.execute("SELECT max(id) FROM ledger WHERE id <= ?", (top - STRIDE,)).get
+        if top and len(calls) < question.limit and time.monotonic() > deadline:
+            at = db.execute("SELECT at FROM ledger WHERE id > ? LIMIT 1", (top,)).get
             return {
                 "calls": calls,
                 "note": f"The ledger is long: calls before {_time(int(at or 0))} were not searched.",
@@ -79,12 +82,20 @@ def _calls(db: apsw.Connection, question: Question, top: int) -> Iterator[Json]:
     rows: list[Any] = db.execute(_CALLS, bindings).fetchall()
     for id, at, tool, actor, status, asked, told in rows:
         said = "\n".join(_SAID.findall(told or "")) or told
-        texts = {"arguments": _unescaped(asked), "result": _unescaped(said)}
+        texts = {
+            "arguments": _unescaped(asked and _MEMBER.sub(_without_password, asked)),
+            "result": _unescaped(said),
+        }
         if any(wanted in (text or "").lower() for text in texts.values()):
             shown = {key: text and _excerpt(text, wanted) for key, text in texts.items()}
             yield {"id": id, "time": _time(at), "tool": tool, "caller": actor, "status": status} | shown
             if (found := found + 1) == question.limit:
                 return
+
+
+def _without_password(member: re.Match[str]) -> str:
+    """Rows that an earlier version wrote hold them, and a sealed preview cannot be edited."""
+    return f'"{member[1]}":"{MASK}' if names_a_password(member[1]) else member[0]
 
 
 def _unescaped(preview: str | None) -> str | None:

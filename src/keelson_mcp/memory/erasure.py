@@ -1,12 +1,18 @@
-"""Which of the ledger's previews, and which stored results, hold an entry's text."""
+"""Finding the copies of an entry's text in the ledger's previews, and erasing those in other tables."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from pathlib import Path
 
 import apsw
 
-from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.payload import Json, decode, encode
 from keelson_mcp.memory.entries import USER, Entry
+from keelson_mcp.memory.passage import Passage
 from keelson_mcp.memory.store import KEPT_TOUCHES
+from keelson_mcp.store.database import read
+
+Eraser = Callable[[Passage, Collection[str]], Awaitable[int]]
+"""Erases one feature's copies, given the traces that wrote or recalled the entry, and counts them."""
 
 OPENING = 24
 _OWN = ("mcp__mem__", "mcp__host__memory_")
@@ -21,17 +27,11 @@ _OLDER_TOUCHES = """
 """
 
 
-def quotes(entry: Entry) -> list[str]:
-    """What marks a stored result as holding it: a recall has its id, and a copy its longest line."""
-    line = max(map(str.strip, entry.text.split("\n")), key=len)
-    return [entry.id, line] if len(line) >= OPENING else [entry.id]
-
-
-def holders(db: apsw.Connection, entry: Entry, touches: Sequence[Json]) -> list[int]:
+def holders(db: apsw.Connection, entry: Entry, touches: Sequence[Json], passage: Passage) -> list[int]:
     """The calls that wrote or recalled it, and the rows that quote it.
 
-    Quotes are sought only in memory's own calls, and in the traces that touched the entry. Otherwise an
-    agent could word an entry so that forgetting it would erase the record of unrelated calls.
+    In memory's own calls, and in the traces that touched the entry, the opening of a line is a quote
+    however short or common it is.
     """
     calls, traces = {touch["call"] for touch in touches}, {touch["trace"] for touch in touches}
     if len(touches) >= KEPT_TOUCHES:
@@ -50,10 +50,23 @@ def holders(db: apsw.Connection, entry: Entry, touches: Sequence[Json]) -> list[
     found = []
     for id, closes, name, trace, preview in db.execute(_ROWS):
         asked = name.startswith("approval.") and '"tool":"mcp__mem__' in preview
-        if (closes or id) in calls:
+        if (closes or id) in calls or passage.is_in_preview(preview):
             found.append(id)
         elif trace in traces or name.startswith(_OWN) or asked:
             flat = preview.replace("\\", "")
             if any(opening in flat for opening in openings):
                 found.append(id)
     return found
+
+
+async def erase_bodies(db: apsw.Connection, table: str, fields: Collection[str], passage: Passage) -> int:
+    """Erase it from the JSON in a table's column `body`, and count the rows that held it."""
+    query = f"SELECT rowid, body FROM {table}"
+    rows = await read(
+        Path(db.filename), lambda own: [row for row, body in own.execute(query) if passage.is_in(body)]
+    )
+    for row in rows:
+        if body := db.execute(f"SELECT body FROM {table} WHERE rowid = ?", (row,)).get:
+            erased = encode(passage.erase(decode(body), fields))
+            db.execute(f"UPDATE {table} SET body = ? WHERE rowid = ?", (erased, row))
+    return len(rows)

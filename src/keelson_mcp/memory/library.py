@@ -6,7 +6,7 @@ Only what agents may recall is in the index, so a restricted or rejected entry t
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.lookup.results import Results
 from keelson_mcp.memory import briefing, entries, erasure
 from keelson_mcp.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
+from keelson_mcp.memory.passage import Passage
 from keelson_mcp.memory.store import Store
 from keelson_mcp.retrieval.index import Index
 from keelson_mcp.retrieval.ranking import Hits
@@ -32,7 +33,16 @@ _BATCH = 20
 
 
 class Library:
-    def __init__(self, ledger: Ledger, index: Index, redactor: Redactor, results: Results) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        index: Index,
+        redactor: Redactor,
+        results: Results,
+        erasers: Mapping[str, erasure.Eraser],
+    ) -> None:
+        """`erasers` are named for what they erase from."""
+        self._erasers = erasers
         self.store = Store(ledger.db)
         self.changes = 0
         """It grows whenever a page would look different."""
@@ -209,24 +219,26 @@ class Library:
         same = [twin for twin in self.store.twins(entry.text) if twin.scope == entry.scope]
         for twin in same:
             self.judge(twin.id, "rejected", caller)
-        erased = results = 0
+        texts = [twin.text for twin in same]
+        passage = Passage([*texts, *self._redactor.records.apply(texts)])
+        traces = {touch["trace"] for twin in same for touch in self.store.touches(twin)}
+        erased = {name: await erase(passage, traces) for name, erase in self._erasers.items()}
+        erased["results"] = await self._results.erase([*passage.marks, *(twin.id for twin in same)])
+        erased["previews"] = 0
         for twin in same:
-            results += await self._results.erase(erasure.quotes(twin))
-            erased += await self._erase_previews(twin)
+            erased["previews"] += await self._erase_previews(twin, passage)
             self.store.delete(twin)
         self.changes += 1
-        if not await audit.empty_log(self._ledger):
-            message = "The memory is forgotten, but a reader keeps its old bytes in the write-ahead log."
-            raise Refusal("database_busy", message, "`keelson-mcp stop` removes that log.")
-        forgotten = [twin.id for twin in same]
-        return {"id": entry.id, "forgotten": forgotten, "erased_previews": erased, "erased_results": results}
+        await audit.require_empty_log(self._ledger, "The memory is forgotten")
+        counts = {f"erased_{name}": count for name, count in erased.items()}
+        return {"id": entry.id, "forgotten": [twin.id for twin in same], **counts}
 
-    async def _erase_previews(self, entry: Entry) -> int:
+    async def _erase_previews(self, entry: Entry, passage: Passage) -> int:
         erased, seen = 0, None
         while (touches := self.store.touches(entry)) != seen:  # It may be written again meanwhile.
             seen = touches
-            rows = await read(self._ledger.path, partial(erasure.holders, entry=entry, touches=touches))
-            erased += await audit.erase(self._ledger, rows)
+            find = partial(erasure.holders, entry=entry, touches=touches, passage=passage)
+            erased += await audit.erase(self._ledger, await read(self._ledger.path, find))
         return erased
 
 

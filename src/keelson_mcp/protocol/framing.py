@@ -96,18 +96,35 @@ async def read(line: Line) -> Json | Malformed:
     return await bulk.aside(parse, line) if is_long_line(line) else parse(line)
 
 
+def _decode(line: bytes | bytearray) -> object:
+    if len(line) > bulk.LONG_BYTES:
+        return bulk.decode(line, MAX_DEPTH)
+    message = decode(line)
+    # Counting spares most lines the walk.
+    if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
+        raise RecursionError
+    return message
+
+
+def _decode_mending_replies(line: bytes | bytearray) -> object:
+    """Bytes that are not UTF-8 become U+FFFD, as in a client. A request is refused, since nothing has run."""
+    try:
+        return _decode(line)
+    except ValueError:
+        if (mended := line.decode(errors="replace").encode()) == line:
+            raise
+        message = _decode(mended)
+        if isinstance(message, dict) and not message.keys() >= {"method", "id"}:
+            return message
+        raise
+
+
 def parse(line: Line) -> Json | Malformed:
     """One whole message."""
     if isinstance(line, Malformed):
         return line
     try:
-        if len(line) > bulk.LONG_BYTES:
-            message = bulk.decode(line, MAX_DEPTH)
-        else:
-            message = decode(line)
-            # Counting spares most lines the walk.
-            if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
-                raise RecursionError
+        message = _decode_mending_replies(line)
     except RecursionError:
         code, problem = INVALID_REQUEST, f"the message is nested too deep: the depth limit is {MAX_DEPTH}"
     except ValueError as error:

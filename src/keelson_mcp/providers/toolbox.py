@@ -76,7 +76,9 @@ class TurnTools:
 
     def _shown(self, spec: Spec) -> Json:
         """A server may have put a token in a description."""
-        shown = self._executor.redactor.records.apply(presentable(spec.definition)) | {"name": spec.name}
+        shown = self._executor.redactor.outbound.definition(presentable(spec.definition)) | {
+            "name": spec.name
+        }
         return unpromising(shown) if self._limit else shown
 
     async def call(self, name: str, arguments: Json) -> Json:
@@ -86,7 +88,7 @@ class TurnTools:
                     "unknown_tool", f"This turn has no tool {name[:200]!r}.", nearest(name, self._specs)
                 )
             result = await self._execute(name, arguments)
-            mask = self._executor.redactor.records
+            mask = self._executor.redactor.outbound
             result = await self._results.shorten(name, result, self._caller, self._limit, mask)
         except Refusal as refusal:
             result = refusal_result(refusal)
@@ -95,7 +97,7 @@ class TurnTools:
         changes = name in self._specs and not self._specs[name].read_only
         if told := self._record(name, arguments, ok=not result.get("isError"), changes=changes):
             result = result | {"content": [*result.get("content", ()), *text_result(told)["content"]]}
-        return self._executor.redactor.records.apply(result)
+        return self._executor.redactor.outbound.apply(result)
 
     def malformed(self, name: str, text: str, problem: str) -> Json:
         told = self._record(name, {"unreadable": text}, ok=False, changes=False)

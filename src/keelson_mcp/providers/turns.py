@@ -94,7 +94,7 @@ class Providers:
         around = self._around
         await around.settings.refresh()
         id = self.provider_for(request.provider)
-        provider, mask = await self._provider(id), around.redactor.records
+        provider, mask = await self._provider(id), around.redactor.outbound
         request = replace(
             request,
             prompt=mask.apply(request.prompt),

@@ -19,7 +19,8 @@ from keelson_mcp.contract.provider import (
 )
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.spending import Account
-from keelson_mcp.tools.redaction import MaskedStream, Redactor
+from keelson_mcp.tools.masks import MaskedStream
+from keelson_mcp.tools.redaction import Redactor
 
 
 class Watch:

@@ -1,26 +1,30 @@
-"""The process that fetches a model from Hugging Face: `python -m … NAME FOLDER`.
+"""The process that fetches a model's files from Hugging Face: `python -m … NAME REVISION FOLDER`.
 
-It prints JSON lines: `{"done", "total"}` as bytes arrive, then `{}` or `{"error"}`. The folder appears
-whole, and only once its model has been seen to work.
+It prints JSON lines: `{"done", "total"}` as bytes arrive, then `{"revision"}` or `{"error"}`.
 """
 
+import json
 import os
-import shutil
+import re
 import sys
 from pathlib import Path
 
 import httpx2
 
 from keelson_mcp.retrieval.files import TOKENIZER, WEIGHTS
-from keelson_mcp.retrieval.worker import Encoder, say
 
 _CHUNK_BYTES = 1 << 20
 
 
-def _save(client: httpx2.Client, name: str, folder: Path) -> bool:
-    with client.stream("GET", name) as response:
+def _say(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _save(client: httpx2.Client, revision: str, name: str, folder: Path) -> str | None:
+    """The commit that it came from, or else `revision`. None if there is no such file."""
+    with client.stream("GET", f"{revision}/{name}") as response:
         if response.status_code == 404:
-            return False
+            return None
         if not response.is_success:
             raise ValueError(f"{client.base_url.host} answered {response.status_code} for {name}")
         total = int(response.headers.get("content-length", 0))
@@ -29,30 +33,25 @@ def _save(client: httpx2.Client, name: str, folder: Path) -> bool:
             for chunk in response.iter_bytes(_CHUNK_BYTES):
                 file.write(chunk)
                 if name != TOKENIZER:
-                    say(done=file.tell(), total=max(total, file.tell()))
+                    _say(done=file.tell(), total=max(total, file.tell()))
             file.flush()
             os.fsync(file.fileno())
-    return True
+    commit: str = [*response.history, response][0].headers.get("x-repo-commit", "")
+    return commit if re.fullmatch(r"[0-9a-f]{40}", commit) else revision
 
 
-def fetch(model: str, folder: Path) -> None:
+def fetch(model: str, revision: str, folder: Path) -> str:
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    draft = folder.with_name(f"{folder.name}.new")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        with httpx2.Client(base_url=f"{hub}/{model}/resolve/main/", follow_redirects=True, timeout=60) as web:
-            if not (_save(web, TOKENIZER, draft) and any(_save(web, name, draft) for name in WEIGHTS)):
-                raise ValueError(f"{web.base_url.host} has no such model with {TOKENIZER} and ONNX weights")
-        Encoder(draft).encode("a trial")
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with httpx2.Client(base_url=f"{hub}/{model}/resolve/", follow_redirects=True, timeout=60) as web:
+        commit = _save(web, revision, TOKENIZER, folder)
+        if not (commit and any(_save(web, commit, name, folder) for name in WEIGHTS)):
+            lack = f"no such model with {TOKENIZER} and ONNX weights at {revision}"
+            raise ValueError(f"{web.base_url.host} has {lack}")
+    return commit
 
 
 if __name__ == "__main__":
     try:
-        fetch(sys.argv[1], Path(sys.argv[2]))
-    except Exception as error:  # The tokenizer and the runtime raise bare ones.
-        say(error=str(error)[:300] or type(error).__name__)
-    else:
-        say()
+        _say(revision=fetch(sys.argv[1], sys.argv[2], Path(sys.argv[3])))
+    except Exception as error:  # The host shows it as the cause.
+        _say(error=str(error)[:300] or type(error).__name__)

@@ -17,7 +17,10 @@ from typing import Any, Literal, NamedTuple
 from keelson_mcp.contract.payload import well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tasks import Tasks
-from keelson_mcp.retrieval.process import Failed, Process, running
+from keelson_mcp.guardian import Guardian
+from keelson_mcp.retrieval.models import Models
+from keelson_mcp.retrieval.pins import BUILT_IN, pin_file
+from keelson_mcp.retrieval.process import Failed, Process
 from keelson_mcp.settings.home import Home
 
 Env = Mapping[str, str]
@@ -31,9 +34,6 @@ IDLE_SECONDS = 300.0
 LOAD_SECONDS = 15.0
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 30.0, 1800.0
 _MAX_CHARACTERS = 4000
-_NETWORK = frozenset(
-    {"HF_ENDPOINT", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
-)
 _OFF = "The embedding model is turned off by `model = false` in [search]."
 
 
@@ -66,10 +66,14 @@ class _Life:
         default_factory=asyncio.Queue
     )
 
+    def advance(self, done: int, total: int) -> None:
+        self.fetched = done, total
+
 
 class Embedder:
-    def __init__(self, home: Home, choice: Callable[[], str | Literal[False]]) -> None:
+    def __init__(self, home: Home, guardian: Guardian, choice: Callable[[], str | Literal[False]]) -> None:
         self._home, self._choice = home, choice
+        self._models = Models(guardian, home)
         self._tasks = Tasks()
         self._life: _Life | None = None
         self._pause = self._retry_at = 0.0
@@ -172,9 +176,12 @@ class Embedder:
         folder = self._folder(life.name)
         try:
             if self._needs_download(life.name):
-                await _download(life, folder, env)
-            async with running("worker", str(folder), env={}) as worker:
+                await self._models.download(life.name, folder, env, life.advance)
+            async with contextlib.AsyncExitStack() as stack:
                 try:
+                    worker = await self._models.load(
+                        folder, stack, None if _is_folder(life.name) else life.name
+                    )
                     life.model = Model(**await worker.hear())
                     life.settled.set()
                     await self._serve(life, worker)
@@ -187,6 +194,8 @@ class Embedder:
                 "It is tried again later, or now with `keelson-mcp memory model`. "
                 "Offline, set `model` in [search] to a folder that holds it, or to false."
             )
+            if pin_file(folder).exists() and life.name not in BUILT_IN:
+                remedy += f" To accept other files than its first download's, delete {pin_file(folder)}."
             message = f"The embedding model {life.name} could not be fetched: {str(error).rstrip('.')}."
             self._fail(life, Refusal("model_unavailable", message, remedy))
         finally:
@@ -210,15 +219,6 @@ class Embedder:
         grace = life.model is not None and not self._pause
         self._pause = min(max(2 * self._pause, FIRST_RETRY_SECONDS), LAST_RETRY_SECONDS)
         self._retry_at = 0 if grace else time.monotonic() + self._pause
-
-
-async def _download(life: _Life, folder: Path, env: Env) -> None:
-    if env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise Failed("HF_HUB_OFFLINE is set")
-    network = {key: value for key, value in env.items() if key.upper() in _NETWORK and value}
-    async with running("download", life.name, str(folder), env=network) as download:
-        while message := await download.hear():
-            life.fetched = message["done"], message["total"]
 
 
 async def _within(seconds: float, event: asyncio.Event) -> None:

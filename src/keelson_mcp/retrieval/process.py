@@ -1,17 +1,16 @@
-"""The host's end of a model's process: starting it, hearing it, and ending it."""
+"""The host's end of a model's process: hearing it, and asking it."""
 
 import asyncio
 import contextlib
 import json
-import os
-import sys
-from collections.abc import AsyncIterator, Mapping
-from subprocess import DEVNULL, PIPE
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
 from keelson_mcp.contract.payload import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.worker_process import WorkerProcess
 
 SILENCE_SECONDS = 120
-_LINE_BYTES = 1 << 24
 
 
 class Failed(Exception):
@@ -19,9 +18,8 @@ class Failed(Exception):
 
 
 class Process:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin and process.stdout
-        self._input, self._output = process.stdin, process.stdout
+    def __init__(self, process: WorkerProcess) -> None:
+        self._input, self._output = process.input, process.output
 
     async def hear(self) -> Json:
         try:
@@ -43,20 +41,10 @@ class Process:
 
 
 @contextlib.asynccontextmanager
-async def running(module: str, *args: str, env: Mapping[str, str]) -> AsyncIterator[Process]:
-    """One of this package's modules as a process, with only the variables that Python needs and `env`."""
-    own = {key: os.environ[key] for key in ("HOME", "PYTHONPATH", "LD_LIBRARY_PATH") if key in os.environ}
-    own |= {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-    command = (sys.executable, "-P", "-m", f"{__package__}.{module}", *args)
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env={**own, **env}, cwd="/", limit=_LINE_BYTES
-        )
-    except OSError as error:
-        raise Failed(f"{sys.executable} did not start: {error.strerror}") from None
-    try:
+async def running(start: AbstractAsyncContextManager[WorkerProcess]) -> AsyncIterator[Process]:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            process = await stack.enter_async_context(start)
+        except Refusal as refusal:
+            raise Failed(refusal.message) from None
         yield Process(process)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.communicate()

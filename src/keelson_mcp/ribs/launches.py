@@ -8,10 +8,12 @@ from pathlib import Path
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.manifest import Needs
-from keelson_mcp.contract.payload import encode
+from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.tool import Call
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian.advice import Advice
+from keelson_mcp.guardian.denials import Denial
 from keelson_mcp.servers.child import ChildTarget
-from keelson_mcp.servers.denials import Denials
 from keelson_mcp.servers.log import Log
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.section import SandboxSettings
@@ -48,6 +50,28 @@ def sandbox_of(id: str, needs: Needs, caller: Caller, private_home: Path) -> San
 
 
 @dataclass(frozen=True)
+class _Declared:
+    """A rib's permissions, which only a new manifest changes."""
+
+    id: str
+
+    def is_granted(self, advice: Advice, caller: Caller) -> bool:
+        return False
+
+    def is_declined(self, denial: Denial, caller: Caller) -> bool:
+        return False
+
+    async def ask(self, advice: Advice, call: Call) -> None:
+        pass
+
+    def report(self, advice: Advice, caller: Caller) -> Json:
+        what = advice.denial.what
+        needed = f" This takes `{advice.denial.access}` on {advice.place}." if advice.grants else ""
+        note = f"The sandbox of {self.id} denied {what}. A rib has only the sandbox that it declares.{needed}"
+        return {"what": what, "grant": None, "note": note}
+
+
+@dataclass(frozen=True)
 class Launcher:
     settings: Settings
     guardian: Guardian
@@ -72,4 +96,4 @@ class Launcher:
             # The release, not the venv in it: its build could have left a link in the venv's place.
             own_read=(release, *packages, *libraries),
         )
-        return ChildTarget(id, launch, sandbox, [], self.guardian, log, Denials())
+        return ChildTarget(id, launch, sandbox, [], self.guardian, log, _Declared(id), caller)

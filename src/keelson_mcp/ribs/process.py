@@ -28,15 +28,13 @@ STOP_SECONDS = 5
 MAX_REQUESTS = 256
 ENTRY = ServerEntry(command="rib")
 """A rib is supervised as a server with default settings is."""
-_GRANT_COMMAND = re.compile(r"To allow it, the user can run:\nkeelson-mcp grant .*")
 
 
 def reworded(refusal: Refusal) -> Refusal:
-    """The supervisor speaks of a server, and of grants that only a server can be given."""
-    message = _GRANT_COMMAND.sub("A rib has only the sandbox that it declares.", refusal.message)
-    if refusal.code.startswith("server_"):
-        message = re.sub(r"^The server ", "The rib ", message)
-    return Refusal(refusal.code, message, refusal.remedy)
+    """The supervisor speaks of a server."""
+    if not refusal.code.startswith("server_"):
+        return refusal
+    return Refusal(refusal.code, re.sub(r"^The server ", "The rib ", refusal.message), refusal.remedy)
 
 
 @contextlib.contextmanager

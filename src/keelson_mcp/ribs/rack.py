@@ -103,6 +103,17 @@ class Ribs:
             self.active[id] = rib
         self._records[id] = record
 
+    def narrow(self) -> None:
+        """The host has gained an environment. Leave out the ribs that its KEELSON_RIBS does not name."""
+        if (named := wanted(self._around.env)) is None:
+            return
+        self._wanted = named
+        self._unjudged = {id: patterns for id, patterns in self._unjudged.items() if id in named}
+        for id in self.active.keys() - named:
+            self._around.registry.remove(id)
+            self._retiring.add(rib := self.active.pop(id))
+            self._around.tasks.start(rib.retire(patiently=True))
+
     def _withdraw(self, id: str) -> InstalledRib | None:
         self._records.pop(id, None)
         self._broken.pop(id, None)

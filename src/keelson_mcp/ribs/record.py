@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from keelson_mcp.contract.manifest import Manifest
-from keelson_mcp.contract.payload import Json, decode, encode
+from keelson_mcp.contract.payload import Json, decode, encode, size_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import POLICY_SECONDS
 from keelson_mcp.settings.files import replace_file
@@ -46,7 +46,7 @@ def _adapter() -> TypeAdapter[Record]:
 
 def parse(data: object) -> Record:
     """Raise `Refusal` for the first rule that it breaks."""
-    if len(encode(data)) > MAX_BYTES:
+    if size_of(data) > MAX_BYTES:
         raise Refusal(
             "bad_rib", f"The rib's declarations, docs and workflows are over {MAX_BYTES >> 20} MiB."
         )

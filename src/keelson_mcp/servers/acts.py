@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
 from typing import Annotated, Protocol
 
 from pydantic import Field
@@ -11,9 +12,12 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Tool
+from keelson_mcp.guardian.writers import Writers
 from keelson_mcp.servers.fleet import Servers
 from keelson_mcp.servers.log import Log
 from keelson_mcp.settings.loader import Settings
+from keelson_mcp.store import reserve
+from keelson_mcp.store.vault import Vault
 
 # A listing is bounded by the server's own `startup_timeout`, which this must not cut short.
 _LISTING_SECONDS = 3600
@@ -29,16 +33,16 @@ class Supervised(Protocol):
 
 
 def declare(
-    rib: Rib, settings: Settings, servers: Servers, other: Callable[[str], Supervised | None]
+    rib: Rib,
+    settings: Settings,
+    vault: Vault,
+    servers: Servers,
+    writers: Writers,
+    other: Callable[[str], Supervised | None],
 ) -> None:
     one_edit_at_a_time = asyncio.Lock()
 
-    @rib.tool(
-        operator_only=True,
-        capabilities=["execute"],
-        timeout=_LISTING_SECONDS,
-        unrecorded=["env", "url", "headers"],
-    )
+    @rib.tool(operator_only=True, unrecorded=["env", "url", "headers", "secrets"])
     async def add_server(
         ctx: RibContext,
         id: str,
@@ -46,27 +50,25 @@ def declare(
         env: dict[str, str] | None = None,
         url: str | None = None,
         headers: dict[str, str] | None = None,
-        start: bool = True,
+        secrets: dict[str, str] | None = None,
     ) -> Json:
-        """Write a server's entry to the config, and list its tools. What may hold keys is given apart."""
+        """Write a server to the config, and its secrets to the vault. What may hold keys is given apart."""
         from keelson_mcp.settings import editing
 
         if other(id):
             raise Refusal("duplicate_id", f"The id {id!r} is taken by a rib.", "Choose another.")
-        async with one_edit_at_a_time:
+        async with one_edit_at_a_time, AsyncExitStack() as undo:
+            for name, value in (secrets or {}).items():
+                if name in vault.names():
+                    raise Refusal("plan_outdated", f"The secret {name} was set just now.", "Add it again.")
+                await vault.set(name, value, ctx.caller.env)
+                undo.push_async_callback(vault.remove, name, ctx.caller.env)
             apart = {"url": url, "headers": headers, "env": env}
             whole = entry | {key: value for key, value in apart.items() if value}
             await asyncio.to_thread(editing.add_server, settings.home.config, id, whole)
+            undo.pop_all()
             settings.reload()
-        try:
-            tools = await servers.get(id).restart(ctx.caller) if start else []
-        except Refusal as failure:
-            raise Refusal(
-                failure.code,
-                f"Added {id!r} to {settings.home.config}, but its tools could not be listed.\n{failure}",
-                f"To undo the addition, run `keelson-mcp remove {id}`.",
-            ) from None
-        return {"id": id, "config": str(settings.home.config), "tools": list(tools)}
+        return {"id": id, "config": str(settings.home.config)}
 
     @rib.tool(operator_only=True)
     async def remove_server(ctx: RibContext, id: str) -> Json:
@@ -75,7 +77,11 @@ def declare(
 
         async with one_edit_at_a_time:
             servers.current(id, ctx.caller)
-            await asyncio.to_thread(editing.remove_server, settings.home.config, id)
+            try:
+                await asyncio.to_thread(editing.remove_server, settings.home.config, id)
+            except Refusal:
+                with reserve.lent(settings.home):  # It may be this server that filled the disk.
+                    editing.remove_server(settings.home.config, id)
             settings.reload()
         data = settings.home.server_home(id)
         return {"id": id, "kept": str(data) if data.exists() else None}
@@ -83,7 +89,12 @@ def declare(
     @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS)
     async def restart_server(ctx: RibContext, id: str) -> Json:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
-        server = other(id) or servers.current(id, ctx.caller)
+        server: Supervised | None
+        if server := other(id):
+            writers.forgive(settings.home.rib_data(id))
+        else:
+            server = own = servers.current(id, ctx.caller)
+            writers.forgive(settings.home.server_home(own.key))
         return {"id": id, "tools": list(await server.restart(ctx.caller))}
 
     @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)

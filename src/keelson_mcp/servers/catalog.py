@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import apsw
 
@@ -86,13 +87,22 @@ class Catalogs:
     def load(self, server: str, project: str, fingerprint: str) -> Catalog | None:
         query = "SELECT body FROM catalogs WHERE server = ? AND project = ? AND fingerprint = ?"
         try:
-            body = self._database.execute(query, (server, _storable(project), fingerprint)).get
+            body = self._database.execute(query, (server, storable(project), fingerprint)).get
         except apsw.CorruptError:
             return None  # The server is asked instead, and `doctor` reports the damage.
         return None if body is None else Catalog(**decode(body))
 
+    def elsewhere(self, server: str, fingerprint: str) -> dict[str, Catalog]:
+        """The last two that were saved with a fingerprint, by project and the latest first."""
+        query = "SELECT project, body FROM catalogs WHERE server = ? AND fingerprint = ? ORDER BY rowid DESC"
+        try:
+            rows = self._database.execute(f"{query} LIMIT 2", (server, fingerprint)).fetchall()
+        except apsw.CorruptError:
+            return {}
+        return {str(project): Catalog(**decode(cast(bytes, body))) for project, body in rows}
+
     def save(self, server: str, project: str, fingerprint: str, catalog: Catalog) -> None:
-        row = (server, _storable(project), fingerprint, encode(vars(catalog)))
+        row = (server, storable(project), fingerprint, encode(vars(catalog)))
         # A catalog is only a copy. Where it cannot be kept, the server is listed again next time.
         with contextlib.suppress(apsw.FullError, apsw.IOError, apsw.CorruptError):
             self._database.execute("INSERT OR REPLACE INTO catalogs VALUES (?, ?, ?, ?)", row)
@@ -111,5 +121,5 @@ class Catalogs:
         self._database.execute("DELETE FROM catalogs WHERE server = ?", (server,))
 
 
-def _storable(path: str) -> str:
+def storable(path: str) -> str:
     return path.encode(errors="backslashreplace").decode()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import cast
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
@@ -16,7 +17,7 @@ from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.protocol.framing import Lines, Malformed
 from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
-from keelson_mcp.servers.denials import Denials, Witness
+from keelson_mcp.servers.denials import DenialWatcher, Permissions
 from keelson_mcp.servers.link import Listener
 from keelson_mcp.servers.log import Log, Stderr
 
@@ -57,23 +58,23 @@ class _Reader(asyncio.Protocol):
 
 
 class ChildLink:
-    def __init__(self, id: str, process: Process, log: Log, denials: Denials, listener: Listener) -> None:
+    def __init__(
+        self, id: str, process: Process, log: Log, watcher: DenialWatcher, listener: Listener
+    ) -> None:
         self._id = id
         self._process = process
         self._log = log
         self._listener = listener
         self._noise: list[bytes] = []
         self._stderr = Stderr(log)
-        self._witness = Witness(id, process, denials)
-        self._explaining: set[asyncio.Task[None]] = set()
-        self._advice = ""
+        self.watcher = watcher
         self._stopping = False
         self._unread_answers = 0
         self._deaf: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def attach(self) -> None:
         loop, process = asyncio.get_running_loop(), self._process
-        self._out, self._err = _Reader(self._read), _Reader(self._read_stderr)
+        self._out, self._err = _Reader(self._read), _Reader(self._stderr.feed)
         self._inlet = Inlet(Lines(self._noise.append), self._out.valve, self._take)
         with (
             os.fdopen(process.stdin, "wb", 0) as stdin,
@@ -98,23 +99,8 @@ class ChildLink:
                 self._listener.receive(message)
             else:
                 self._noise.append(message.start)
-        elif request := self._witness.failed(message):
-            # A task even if there is nothing to explain: what came on stderr with it is read first.
-            task = asyncio.create_task(self._explain(message, *request))
-            self._explaining.add(task)
-            task.add_done_callback(self._explaining.discard)
         else:
             self._listener.receive(message)
-
-    def _read_stderr(self, data: bytes) -> None:
-        self._stderr.feed(data)
-        self._witness.heard(data)
-
-    async def _explain(self, reply: Json, since: float, params: Json) -> None:
-        try:
-            reply = await self._witness.explained(reply, since, params)
-        finally:
-            self._listener.receive(reply)
 
     def send(self, message: Json) -> None:
         if self._stdin.is_closing():
@@ -132,7 +118,6 @@ class ChildLink:
             self._listener.fail(message["id"], Refusal("server_busy", problem, remedy))
         else:
             size = self._outlet.send(message)
-            self._witness.sent(message)
             self._unread_answers += 0 if "method" in message else size
 
     async def _outlive(self) -> None:
@@ -153,15 +138,10 @@ class ChildLink:
         if self._deaf.done():
             how = f"was stopped, as it did not read {MAX_UNREAD_BYTES >> 20} MiB of answers to its requests"
         self._log.note(f"process {self._process.pid} {how}")
-        try:
-            await asyncio.gather(*self._explaining)
-            if not self._stopping or self._witness.awaits_reply:
-                self._advice = await self._witness.post_mortem()
-        finally:
-            remedy = f"`keelson-mcp logs {self._id}` has its log."
-            self._listener.lost(
-                Refusal("server_exited", f"The server {self._id} {how}.{self.last_words()}", remedy)
-            )
+        said = self._stderr_tail() if self._stopping else self.last_words()
+        remedy = f"`keelson-mcp logs {self._id}` has its log."
+        exited = Refusal("server_exited", f"The server {self._id} {how}.{said}", remedy)
+        self._listener.lost(self._process.stopped_for or exited)
 
     async def close(self) -> None:
         self._stopping = True
@@ -175,8 +155,10 @@ class ChildLink:
         return {"pid": self._process.pid, "enforcement": asdict(self._process.enforcement)}
 
     def last_words(self) -> str:
-        lines = [" Its last lines on stderr:", *self._stderr.last] if self._stderr.last else [""]
-        return "\n".join([*lines, self._advice] if self._advice else lines)
+        return f"{self._stderr_tail()}\n{self.watcher.post_mortem()}".removesuffix("\n")
+
+    def _stderr_tail(self) -> str:
+        return "\n".join([" Its last lines on stderr:", *self._stderr.last]) if self._stderr.last else ""
 
 
 def _ending(code: int) -> str:
@@ -193,14 +175,16 @@ class ChildTarget:
     roots: list[Json] | None
     guardian: Guardian
     log: Log
-    denials: Denials
+    permissions: Permissions
+    caller: Caller
 
     async def connect(self, listener: Listener) -> ChildLink:
         return await self.adopt(await self.guardian.spawn(self.launch), listener)
 
     async def adopt(self, process: Process, listener: Listener) -> ChildLink:
         self.log.note(f"process {process.pid} started")
-        link = ChildLink(self.id, process, self.log, self.denials, listener)
+        watcher = DenialWatcher(process, self.permissions, self.caller)
+        link = ChildLink(self.id, process, self.log, watcher, listener)
         try:
             await link.attach()
         except BaseException:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from keelson_mcp.contract.signal import Signal
 from keelson_mcp.contract.tool import Offer
 from keelson_mcp.servers.catalog import Catalog, Catalogs
+from keelson_mcp.servers.lending import lend
+from keelson_mcp.settings.servers import ServerEntry
 
 MAX_HELD = 64
 """How many of a server's catalogs stay in memory. The others are read from the database again."""
@@ -16,23 +18,39 @@ class Editions:
     def __init__(
         self,
         key: str,
+        entry: ServerEntry,
         catalogs: Catalogs,
         changed: Signal,
         make_offer: Callable[[Edition, Catalog], Offer],
         on_evicted: Callable[[Edition], None],
     ) -> None:
         self._key = key
+        self._entry = entry
         self._catalogs = catalogs
         self._changed = changed
         self._make_offer = make_offer
         self._on_evicted = on_evicted
         self._held: dict[Edition, tuple[Catalog, Offer]] = {}
+        self._lent: dict[Edition, Offer] = {}
+        """For the projects that have no catalog of their own."""
 
     def offer(self, edition: Edition) -> Offer | None:
+        """From the project's own catalog, else from another project's."""
         if edition in self._held:
             return self._held[edition][1]
-        catalog = self._catalogs.load(self._key, *edition)
-        return None if catalog is None else self._hold(edition, catalog)
+        if edition in self._lent:
+            return self._lent[edition]
+        if catalog := self._catalogs.load(self._key, *edition):
+            return self._hold(edition, catalog)
+        project, fingerprint = edition
+        if catalog := lend(self._entry, self._catalogs.elsewhere(self._key, fingerprint), project):
+            if len(self._lent) >= MAX_HELD:
+                del self._lent[next(iter(self._lent))]
+            self._lent[edition] = self._make_offer(edition, catalog)
+        return self._lent.get(edition)
+
+    def is_lent(self, offer: Offer) -> bool:
+        return any(offer is lent for lent in self._lent.values())
 
     def by_project(self) -> dict[str, Offer]:
         """Each project's latest offer, of those in memory."""
@@ -43,16 +61,18 @@ class Editions:
             return self._held[edition][1]
         offer = self._hold(edition, catalog)
         self._catalogs.save(self._key, *edition, catalog)
+        self._lent.clear()
         self._changed.fire()
         return offer
 
     def drop_offers(self) -> None:
         """Each is made again, from its stored catalog, when it is next wanted."""
         self._held.clear()
+        self._lent.clear()
 
     def forget(self) -> None:
         self._catalogs.forget(self._key)
-        self._held.clear()
+        self.drop_offers()
 
     def _hold(self, edition: Edition, catalog: Catalog) -> Offer:
         offer = self._make_offer(edition, catalog)

@@ -19,8 +19,11 @@ _MAX_HASHED_BYTES = 4 * 1024 * 1024
 
 class Fingerprint:
     def __init__(self, entry: ServerEntry) -> None:
-        self._entry = hashlib.sha256(entry.model_dump_json(exclude_defaults=True).encode())
-        named = {v.name for template in entry.templates() for v in variables(template) if v.kind == "env"}
+        # Grants change often, and the next start corrects the catalog. `sandbox = false` does count.
+        ignored = {"sandbox"} if entry.sandbox else None
+        self._entry = hashlib.sha256(entry.model_dump_json(exclude_defaults=True, exclude=ignored).encode())
+        templates = entry.model_copy(update={"sandbox": None}).templates()
+        named = {v.name for template in templates for v in variables(template) if v.kind == "env"}
         # A variable may decide which tools there are. Of a key, not even a hash is stored.
         self._variables = sorted(name for name in named if not names_a_credential(name))
         programs = [entry.command] if entry.command and "/" in entry.command else []

@@ -81,8 +81,10 @@ class Servers:
     def _reconcile(self) -> None:
         """A server whose entry is as it was keeps its processes."""
         entries = self._settings.config.servers
-        for id in [id for id, server in self._servers.items() if entries.get(id) != server.entry]:
-            self._servers.pop(id).retire()
+        for id in [id for id, server in self._servers.items() if not server.takes(entries.get(id))]:
+            (server := self._servers.pop(id)).retire()
+            if id not in entries:
+                server.permissions.forget()
         for id in sorted(entries.keys() - self._servers.keys()):
             if self.registry.has(id):
                 self._settings.error = Refusal(

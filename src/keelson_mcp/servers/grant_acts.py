@@ -4,22 +4,28 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.guardian import Launch, Sandbox
+from keelson_mcp.guardian.places import protected_places
+from keelson_mcp.guardian.profile import within
+from keelson_mcp.servers.fleet import Servers
+from keelson_mcp.servers.sandboxes import NETWORK, project_key, save, with_project_grants
 from keelson_mcp.servers.targets import Targets
 from keelson_mcp.settings.hosts import parse_host
 from keelson_mcp.settings.loader import Settings
-from keelson_mcp.settings.section import SandboxSettings
+from keelson_mcp.settings.section import ProjectGrants, ServerSandboxSettings
 from keelson_mcp.settings.variables import variables
+from keelson_mcp.store.projects import find_project
 from keelson_mcp.tools.values import Values
 
 
-def declare(rib: Rib, targets: Targets) -> None:
-    settings, one_at_a_time = targets.settings, asyncio.Lock()
+def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
+    settings = targets.settings
 
     @rib.tool(operator_only=True)
     async def grant(
@@ -31,36 +37,69 @@ def declare(rib: Rib, targets: Targets) -> None:
         unix_sockets: bool = False,
         revoke: bool = False,
         create: bool = False,
+        to_be_made: bool = False,
+        decline: bool = False,
+        project: str | None = None,
     ) -> Json:
-        """Change what a server's sandbox allows. Its next call starts it under the new one."""
-        from keelson_mcp.settings.editing import put_all
+        """Change what a server's sandbox allows. Its next call starts it under the new one.
 
-        async with one_at_a_time:
+        A missing path to write is made with `create`, and left for the server to make with `to_be_made`.
+        """
+        async with targets.records.editing:
             old = _sandbox_of(id, settings)
             values = targets.values(id, ctx.caller)
+            if project:
+                values = replace(values, project=find_project(Path(project)))
             try:
-                new = SandboxSettings(
-                    read=_paths(old.read, read, revoke, values),
-                    write=_paths(old.write, write, revoke, values),
-                    network=_network(old.network, network, revoke, id),
-                    unix_sockets=not revoke if unix_sockets else old.unix_sockets,
-                )
+                if decline:
+                    named = [*read, *write, *[NETWORK] * bool(network or unix_sockets)]
+                    new = old.model_copy(update={"declined": _paths(old.declined, named, revoke, values)})
+                else:
+                    new = _with_paths(
+                        old, {"read": read, "write": write}, revoke, bool(project), values, targets
+                    )
+                    switches = {"network": _network(old.network, network, revoke, id)}
+                    switches["unix_sockets"] = not revoke if unix_sockets else old.unix_sockets
+                    new = ServerSandboxSettings.model_validate(dict(new) | switches)
             except ValueError as error:
                 raise Refusal("bad_arguments", f"Nothing was changed: {error}.") from None
-            if not revoke:
-                await _vet(targets, values, new, old, write if create else [])
-            kept = new.model_dump(exclude_defaults=True)
-            edits = [
-                (("servers", id, "sandbox", key), kept.get(key))
-                for key, value in new
-                if value != getattr(old, key)
-            ]
-            await asyncio.to_thread(put_all, settings.home.config, edits)
-            settings.reload()
-        return {"id": id, "changed": new != old, "sandbox": new.model_dump()}
+            if not (revoke or decline):
+                await _vet(targets, values, new, old, write if create or to_be_made else [], create)
+            await save(settings, id, old, new)
+        waiting = servers.get(id).permissions.waiting(ctx.caller)
+        return {"id": id, "changed": new != old, "sandbox": new.model_dump(), "denied": waiting}
 
 
-def _sandbox_of(id: str, settings: Settings) -> SandboxSettings:
+def _with_paths(
+    old: ServerSandboxSettings,
+    named: dict[str, list[str]],
+    revoke: bool,
+    one_project: bool,
+    values: Values,
+    targets: Targets,
+) -> ServerSandboxSettings:
+    """A path that is a credential file or folder goes under the keys for those."""
+    launch = Launch((), None, {}, values.private_home, None, values.env)
+    credentials = [p.path for p in protected_places(launch, targets.settings.home) if p.credential]
+    here = old.projects.get(project_key(values.project)) if values.project else None
+    changes: dict[str, list[str]] = {}
+    for access, templates in named.items():
+        for template in templates:
+            real = os.path.realpath(values.path(template)) if _is_fixed(template) else ""
+            is_credential = any(within(real, place) for place in credentials)
+            key = f"{access}_credentials" if is_credential else access
+            if one_project and not is_credential and values.project:
+                here = here or ProjectGrants()
+                here = here.model_copy(update={key: _paths(getattr(here, key), [template], revoke, values)})
+                old = with_project_grants(old, values.project, here)
+            else:
+                changes[key] = _paths(changes.get(key, getattr(old, key)), [template], revoke, values)
+    granted = {_meaning(template, values) for templates in named.values() for template in templates}
+    changes["declined"] = [path for path in old.declined if revoke or _meaning(path, values) not in granted]
+    return old.model_copy(update=changes)
+
+
+def _sandbox_of(id: str, settings: Settings) -> ServerSandboxSettings:
     settings.reload_or_refuse()
     if (entry := settings.config.servers.get(id)) is None:
         remedy = nearest(id, settings.config.servers) or (
@@ -80,14 +119,15 @@ def _is_fixed(template: str) -> bool:
     return template.startswith(("/", "~")) and not any(variables(template))
 
 
-def _paths(held: list[str], named: Sequence[str], revoke: bool, values: Values) -> list[str]:
-    def meaning(template: str) -> str:
-        """`~/notes` and its full path are one grant. `${project}` and today's checkout are not."""
-        return os.path.normpath(values.path(template) if _is_fixed(template) else template)
+def _meaning(template: str, values: Values) -> str:
+    """`~/notes` and its full path are one grant. `${project}` and today's checkout are not."""
+    return os.path.normpath(values.path(template) if _is_fixed(template) else template)
 
+
+def _paths(held: list[str], named: Sequence[str], revoke: bool, values: Values) -> list[str]:
     paths = list(held)
     for template in named:
-        others = [path for path in paths if meaning(path) != meaning(template)]
+        others = [path for path in paths if _meaning(path, values) != _meaning(template, values)]
         if revoke and others == paths:
             raise _not_granted(values.id, template, held)
         paths = others if revoke else paths if others != paths else [*paths, template.rstrip("/") or "/"]
@@ -115,11 +155,20 @@ def _not_granted(id: str, what: str, held: Sequence[str]) -> Refusal:
 
 
 async def _vet(
-    targets: Targets, values: Values, new: SandboxSettings, old: SandboxSettings, create: Sequence[str]
+    targets: Targets,
+    values: Values,
+    new: ServerSandboxSettings,
+    old: ServerSandboxSettings,
+    may_be_missing: Sequence[str],
+    create: bool,
 ) -> None:
     """Hold the new grants to the guardian's rules. Nothing is created until they have passed."""
 
-    def resolve(templates: list[str], earlier: list[str]) -> tuple[Path, ...]:
+    def resolve(key: str) -> tuple[Path, ...]:
+        templates, earlier = (
+            [path for table in (each, *each.projects.values()) for path in getattr(table, key, [])]
+            for each in (new, old)
+        )
         # Earlier grants matter for the links in them. One that depends on the caller cannot be judged here.
         return (
             *(path for path in map(values.path, filter(_is_fixed, earlier)) if os.path.exists(path)),
@@ -127,11 +176,18 @@ async def _vet(
         )
 
     network = tuple(new.network) if isinstance(new.network, list) else new.network
-    sandbox = Sandbox(resolve(new.read, old.read), resolve(new.write, old.write), network)
+    sandbox = Sandbox(
+        resolve("read"),
+        resolve("write"),
+        network,
+        read_credentials=resolve("read_credentials"),
+        write_credentials=resolve("write_credentials"),
+    )
     launch = Launch((values.id,), None, {}, values.private_home, sandbox, values.env)
-    missing = {values.path(template): template.endswith("/") for template in create}
+    missing = {values.path(template): template.endswith("/") for template in may_be_missing}
     await targets.guardian.vet(launch, to_be_made=list(missing))
-    await asyncio.to_thread(_create, missing)
+    if create or not (await targets.guardian.kernel()).listener:  # Landlock's rules need the path to exist.
+        await asyncio.to_thread(_create, missing)
 
 
 def _create(missing: dict[Path, bool]) -> None:

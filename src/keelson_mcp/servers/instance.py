@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from keelson_mcp.contract.caller import Caller, Channel
 from keelson_mcp.contract.payload import Json
@@ -14,6 +15,8 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.peer import Request
 from keelson_mcp.servers.catalog import Catalog, fetch_catalog
+from keelson_mcp.servers.child import ChildLink
+from keelson_mcp.servers.denials import DenialWatcher, OpenCall
 from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.upstream import Hooks, Upstream
 from keelson_mcp.servers.watches import Watches
@@ -73,7 +76,8 @@ class Instance:
         self._outdated = False
         self._failures = 0
         self._not_before = 0.0
-        self._in_flight = 0
+        self._calls: list[OpenCall] = []
+        self._watcher: DenialWatcher | None = None
         self._quiet = asyncio.Event()
 
     @property
@@ -84,8 +88,7 @@ class Instance:
         self, method: str, params: Json, call: Call, admit: Callable[[], None] | None = None
     ) -> Json:
         """`admit` may refuse the call at the last moment, once the running server's catalog is known."""
-        self._in_flight += 1
-        try:
+        with self.serving(call):
             async with self._taking_turns(self._turn) if self._turn else _AT_ONCE:
                 upstream = self.upstream or await self.start(call.channel.stateless)
                 if admit:
@@ -96,7 +99,8 @@ class Instance:
                 try:
                     if method == "resources/subscribe":
                         return await self.watches.add(upstream, params["uri"], call)
-                    result = await upstream.forward(method, params, call)
+                    watcher, reply = self._watcher, upstream.forward(method, params, call)
+                    result = await (watcher.watch(call, reply) if watcher else reply)
                 except Refusal as refusal:
                     if refusal.code != "server_exited":
                         raise
@@ -104,9 +108,23 @@ class Instance:
                     raise Refusal(refusal.code, refusal.message, remedy) from None
                 self._failures = 0
                 return result
+
+    @contextlib.contextmanager
+    def serving(self, call: Call) -> Iterator[None]:
+        """Meanwhile the process is not ended, and this call's user is asked about what its sandbox denies."""
+        self._calls.append(waiting := OpenCall(call))
+        try:
+            yield
         finally:
-            self._in_flight -= 1
+            self._calls.remove(waiting)
             self._quiet.set()
+            if (
+                self._watcher
+                and self._watcher.must_restart
+                and not self._calls
+                and (upstream := self._detach())
+            ):
+                self._tasks.start(upstream.link.close())
 
     @contextlib.asynccontextmanager
     async def _taking_turns(self, turn: asyncio.Semaphore) -> AsyncIterator[None]:
@@ -166,13 +184,19 @@ class Instance:
         upstream = Upstream(self.target, Hooks(self._notified, self._lost, self._owner, self._asked))
         upstream.link = link = await self.target.connect(upstream)
         seconds, opened = self._entry.startup_timeout, False
+        watcher = self._watcher = link.watcher if isinstance(link, ChildLink) else None
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds) as limit:
+                if watcher:
+                    watcher.calls, watcher.pause = self._calls, partial(_paused, limit)
                 await upstream.open(prefer_stateless=prefer_stateless)
                 opened, self.answered, self._outdated = True, True, False
                 self._health.handshake_only |= prefer_stateless and not upstream.stateless
                 await self.watches.restore(upstream)
-                return upstream, await fetch_catalog(upstream.ask, upstream.opening)
+                catalog = await fetch_catalog(upstream.ask, upstream.opening)
+            if watcher:
+                watcher.started()
+            return upstream, catalog
         except BaseException as error:
             await link.close()
             remedy = f"`keelson-mcp logs {self._id}` has its log."
@@ -244,7 +268,7 @@ class Instance:
     async def finish(self) -> None:
         """Stop once no call is in flight."""
         try:
-            while self._in_flight:
+            while self._calls:
                 self._quiet.clear()
                 await self._quiet.wait()
         finally:
@@ -255,9 +279,27 @@ class Instance:
             starting.cancel()
             await asyncio.wait([starting])
             self._starting = None
+        if upstream := self._detach():
+            await upstream.link.close()
+
+    def _detach(self) -> Upstream | None:
         upstream, self.upstream = self.upstream, None
         self._failures, self._not_before = 0, 0.0
         self.watches.disown()
         if upstream is not None:
             self._listed(None)
-            await upstream.link.close()
+        return upstream
+
+
+@contextlib.contextmanager
+def _paused(limit: asyncio.Timeout) -> Iterator[None]:
+    """Keep a time limit from running, if it still does."""
+    now, left = asyncio.get_running_loop().time, 0.0
+    with contextlib.suppress(RuntimeError):
+        left = (limit.when() or 0) - now()
+        limit.reschedule(None)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):
+            limit.reschedule(now() + left)

@@ -5,7 +5,8 @@ import os
 from collections import deque
 from pathlib import Path
 
-from keelson_mcp.tools.redaction import MaskedStream, Redactor
+from keelson_mcp.tools.masks import MaskedStream
+from keelson_mcp.tools.redaction import Redactor
 
 MAX_FILE_BYTES = 512 * 1024
 MAX_LINE_BYTES = 64 * 1024

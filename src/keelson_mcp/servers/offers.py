@@ -46,9 +46,8 @@ def make_offer(id: str, entry: ServerEntry, catalog: Catalog, forward: Forward) 
         """A tool writes unless its server says otherwise."""
         hints = definition.get("annotations")
         read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
-        return ServerTool(
-            Spec(name, definition, reads if read_only else reads | {"write", "execute"}, bounds), forward
-        )
+        capabilities: frozenset[Capability] = reads if read_only else reads | {"write", "execute"}
+        return ServerTool(Spec(name, definition, capabilities, bounds, checks_arguments=True), forward)
 
     return Offer(
         tools={

@@ -116,5 +116,5 @@ class _Screened(Mapping[str, Tool]):
         if name not in self.held:
             return self.listed[name]
         spec = self.held[name].spec
-        # Without its schema, whose text would reach the model in a complaint about the arguments.
+        # Without its definition, none of whose text may reach the model.
         return _Withheld(self.key, replace(spec, definition={"name": spec.definition["name"]}))

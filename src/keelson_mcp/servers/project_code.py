@@ -58,18 +58,20 @@ class Place:
     checkout: Path
     cwd: Path | None
     """Where the command runs, if that is wherever the caller's project is."""
+    readable: bool = True
+    """Whether the sandbox lets it read that folder. If not, nothing there can run."""
 
     def check(self, word: str) -> None:
         """Raise if this word, taken as the name of some code, leads into the project."""
         if PROJECT in word:
             raise ProjectCode(word.replace(PROJECT, str(self.checkout)))
-        if self.cwd and word and not os.path.isabs(word):
+        if self.cwd and self.readable and word and not os.path.isabs(word):
             path = os.path.normpath(self.cwd / word.partition("[")[0].removeprefix("file:"))
             if any(os.path.exists(path + suffix) for suffix in ("", *SCRIPTS)):
                 raise ProjectCode(path)
 
     def check_files(self, patterns: Sequence[str]) -> None:
-        folders = [self.cwd, *self.cwd.parents] if self.cwd else []
+        folders = [self.cwd, *self.cwd.parents] if self.cwd and self.readable else []
         for folder in (folder for folder in folders if folder.is_relative_to(self.checkout)):
             for pattern in patterns:
                 for name in glob.iglob(pattern, root_dir=folder):
@@ -77,7 +79,7 @@ class Place:
 
     def moved(self, folder: str) -> "Place":
         if PROJECT in folder:
-            return replace(self, cwd=Path(folder.replace(PROJECT, str(self.checkout))))
+            return replace(self, cwd=Path(folder.replace(PROJECT, str(self.checkout))), readable=True)
         return replace(self, cwd=None if folder.startswith(("/", "~")) else self.cwd and self.cwd / folder)
 
 
@@ -149,7 +151,7 @@ def _check_line(line: str, place: Place) -> None:
     for words in _commands(re.sub(r"\$PWD\b|\$\{PWD\}|\$\(pwd\)", ".", line)):
         if words[0] == "cd":
             place = place.moved(words[-1] if words[1:] else "~")
-        elif screen(words, {}, place, fetched=False) is not None:
+        elif screen(words, {}, place, fetched=False) is not None and place.readable:
             raise ProjectCode(f"Python modules in {place.cwd}")  # A shell line is not ours to rewrite.
 
 

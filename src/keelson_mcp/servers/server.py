@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json
+from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.signal import Signal
 from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call, Offer, Tool
 from keelson_mcp.protocol.peer import notification
 from keelson_mcp.servers.catalog import Catalog, Catalogs, fetch_catalog
-from keelson_mcp.servers.denials import Denials
+from keelson_mcp.servers.changes import ToolChanges
 from keelson_mcp.servers.editions import Edition, Editions
 from keelson_mcp.servers.fingerprint import Fingerprint
 from keelson_mcp.servers.instance import Health, Instance
@@ -23,7 +24,9 @@ from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.listings import Listings
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.offers import make_offer
-from keelson_mcp.servers.pins import Definitions, withheld
+from keelson_mcp.servers.permissions import ServerPermissions
+from keelson_mcp.servers.pins import Definitions, defined, withheld
+from keelson_mcp.servers.sandboxes import earlier_data
 from keelson_mcp.servers.suspects import suspects
 from keelson_mcp.servers.targets import Targets
 from keelson_mcp.settings.servers import ServerEntry
@@ -61,16 +64,17 @@ class Server:
         self.entry = entry
         self.log = Log(around.targets.settings.home.server_log(self.key), around.targets.redactor)
         self._around = around
+        self.changes = ToolChanges(around.targets.records.ledger, around.targets.redactor)
         self._fingerprint = Fingerprint(entry)
         self._health = Health()
-        self._denials = Denials()
+        self.permissions = ServerPermissions(self.key, entry, around.targets.records, self.values)
         self._copies: dict[object, _Copy] = {}
         self._seats: dict[object, _Copy] = {}
         self._unsure: set[object] = set()
         self._retired = False
         self._listings = Listings(around.tasks, self._visit, self._shows_life)
         self._editions = Editions(
-            self.key, around.catalogs, around.changed, self._offer, self._listings.expire
+            self.key, entry, around.catalogs, around.changed, self._offer, self._listings.expire
         )
 
     def offer(self, caller: Caller) -> Offer:
@@ -143,9 +147,12 @@ class Server:
         if caller.seat not in self._seats:
             self._suspect(caller)  # Now, since the call's intent is recorded before the server starts.
         known = self._known(caller)
-        return (
-            known if known and known is not NOTHING else await self._start(await self._bind(caller), caller)
-        )
+        # Another project's catalog is good for a list. A call goes by what the server offers in this one.
+        if known and known is not NOTHING and not self._editions.is_lent(known):
+            return known
+        copy = await self._bind(caller)
+        with copy.instance.serving(Call(f"mcp__{self.id}__", {}, caller, WAITING.get())):
+            return await self._start(copy, caller)
 
     async def probe(self, caller: Caller) -> tuple[Offer, Json]:
         """List the server as a new client would. Returns its offer, and the process that made it.
@@ -204,7 +211,7 @@ class Server:
         return self._around.targets.values(self.key, caller)
 
     async def target(self, caller: Caller) -> Target:
-        return await self._around.targets.resolve(self.key, self.entry, caller, self.log, self._denials)
+        return await self._around.targets.resolve(self.key, self.entry, caller, self.log, self.permissions)
 
     async def _bind(self, caller: Caller) -> _Copy:
         """Seat the caller at the copy that it may use."""
@@ -244,9 +251,12 @@ class Server:
         if (copy := self._copies.get(key)) is None or self._retired:
             return
         catalog = found if isinstance(found, Catalog) else None
+        earlier = copy.catalog.tools if copy.catalog and copy.instance.used and not self.entry.url else None
         copy.catalog = catalog = catalog and Catalog(
-            **self._around.targets.redactor.results.apply(vars(catalog))
+            **self._around.targets.redactor.results.definition(vars(catalog))
         )
+        if catalog is not None:
+            self.changes.listed(self.key, copy.edition[0], catalog.tools, earlier)
         if isinstance(found, Refusal) and self.entry.url and found.code != "login_required":
             if copy.instance.users:
                 self._listings.lost(next(iter(copy.instance.users.values())), copy.edition)
@@ -289,6 +299,20 @@ class Server:
         self._unsure = set(self._seats)
         self._listings.forgive()
 
+    def doubt_seats_with(self, env: Mapping[str, str]) -> None:
+        """The same for the callers who share this environment, which has changed."""
+        self._unsure |= {seat for seat, copy in self._seats.items() if copy.instance.users[seat].env is env}
+
+    def takes(self, entry: ServerEntry | None) -> bool:
+        """Whether it goes on under this entry. The listener gives what an answer adds, so no state is lost.
+
+        A shared process does end, or a new client would get a second one beside it.
+        """
+        if entry and entry == self.permissions.answered:
+            self.permissions.entry = entry
+            self.entry = entry if entry.share == "none" else self.entry
+        return entry == self.entry
+
     def retire(self) -> None:
         """The entry is gone or changed. Calls in flight finish, then the processes end."""
         self._retired = True
@@ -326,16 +350,24 @@ class Server:
         install = self._around.targets.installed(self.key, entry)
         starting = any(copy.instance.active for copy in self._copies.values() if not copy.instance.upstream)
         states = {"disabled": not entry.enabled, "running": processes, "starting": starting, "failed": error}
+        held = {name for definitions in self.withheld(caller).values() for name in definitions}
+        changed = {change["tool"] for change in self.changes.unreviewed(self.key)} - held
         return {
             "id": self.id,
             "key": self.key,
             "state": next((state for state, holds in states.items() if holds), "idle"),
             "tools": len(self.offer(caller).tools),
-            "withheld": sorted({name for held in self.withheld(caller).values() for name in held}),
+            "withheld": sorted(held),
+            "changed": sorted(
+                changed if caller.is_operator else changed & defined(self.offer(caller)).keys()
+            ),
             "package": install and dict(install.versions),
             "share": entry.share,
             "sandbox": None if entry.url else entry.sandbox.model_dump() if entry.sandbox else False,
             "error": error and self._around.targets.redactor.records.apply(str(error)),
-            "denied": self._denials.describe(self._around.targets.redactor.records.apply),
+            "denied": self.permissions.waiting(caller),
+            "earlier_data": earlier_data(self.values(caller).private_home, entry.templates())
+            if entry.sandbox and entry.command and not entry.sandbox.home
+            else [],
             "processes": processes,
         }

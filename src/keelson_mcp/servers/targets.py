@@ -14,19 +14,22 @@ from urllib.parse import urlsplit
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
-from keelson_mcp.guardian.launch import holds_user_home
+from keelson_mcp.guardian.inheritance import Inheritance
+from keelson_mcp.guardian.launch import holds_user_home, user_homes
 from keelson_mcp.servers.child import ChildTarget
-from keelson_mcp.servers.denials import Denials
+from keelson_mcp.servers.denials import Permissions
 from keelson_mcp.servers.link import Target
 from keelson_mcp.servers.log import Log
 from keelson_mcp.servers.packages.commands import parse
 from keelson_mcp.servers.packages.installs import Install, Installs
 from keelson_mcp.servers.packages.target import PackageTarget, package_command
+from keelson_mcp.servers.permissions import Records
 from keelson_mcp.servers.pins import Pins
 from keelson_mcp.servers.project_code import PROJECT, Place, ProjectCode, screen
 from keelson_mcp.servers.remote.endpoint import Endpoint, locate
 from keelson_mcp.servers.remote.mount import host_mark
 from keelson_mcp.servers.remote.target import RemoteTarget
+from keelson_mcp.servers.sandboxes import earlier_data, mark_real_home, sandbox_for
 from keelson_mcp.servers.suspects import MIN_LENGTH, names_a_credential
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.proxies import is_loopback
@@ -50,18 +53,35 @@ class Targets:
     installs: Installs
     pins: Pins
     trust: Trust
+    records: Records
 
     def values(self, id: str, caller: Caller) -> Values:
         return Values(id, "server", self.settings.home.server_home(id), caller.env, caller.project)
 
     async def resolve(
-        self, id: str, entry: ServerEntry, caller: Caller, log: Log, denials: Denials
+        self, id: str, entry: ServerEntry, caller: Caller, log: Log, permissions: Permissions
     ) -> Target:
         values = await self.values(id, caller).with_secrets(self.vault, entry.templates())
         if entry.command is None:
             return self._remote(entry, values, log)
-        entry = self._screened(entry, self._child(entry, values, log, denials).launch, values)
-        child = self._child(entry, values, log, denials)
+        entry = self._screened(entry, self._launch(entry, values, caller), values)
+        launch = self._launch(entry, values, caller)
+        # Agents differ in PATH, which matters only where it finds another program.
+        command, search = launch.argv[0], values.env.get("PATH", os.defpath)
+        program = shutil.which(command, path=search) if "/" not in command else None
+        identity: tuple[object, ...] = (
+            program,
+            launch.argv,
+            launch.cwd,
+            frozenset(launch.env.items()),
+            launch.sandbox,
+        )
+        identity += (Inheritance.of(values.env).umask,)
+        project = _granted_project(entry, launch.sandbox, values.project)
+        roots = [{"uri": project.as_uri(), "name": project.name}] if project else []
+        child = ChildTarget(
+            id, launch, identity, roots if entry.roots else None, self.guardian, log, permissions, caller
+        )
         return self._package(child, entry, values) or child
 
     def _screened(self, entry: ServerEntry, launch: Launch, values: Values) -> ServerEntry:
@@ -74,10 +94,11 @@ class Targets:
         env = {name: fill(value, marked) for name, value in entry.env.items()}
         is_fixed = fill(entry.cwd or "", marked).startswith(("/", "~"))
         fetched = package_command(launch, own_folder=_has_own_folder(entry)) is not None
+        is_there = not is_fixed and launch.cwd and launch.cwd.is_relative_to(project.checkout)
+        readable = bool(entry.cwd or _granted_project(entry, launch.sandbox, project))
         try:
-            safe_at = screen(
-                argv, env, Place(project.checkout, None if is_fixed else launch.cwd), fetched=fetched
-            )
+            place = Place(project.checkout, launch.cwd if is_there else None, readable)
+            safe_at = screen(argv, env, place, fetched=fetched)
         except ProjectCode as found:
             raise Refusal(
                 "untrusted_project",
@@ -125,29 +146,36 @@ class Targets:
                 return self.settings.home.token.read_text("utf-8-sig").strip() in endpoint.credentials
         return False
 
-    def _child(self, entry: ServerEntry, values: Values, log: Log, denials: Denials) -> ChildTarget:
-        id, command = values.id, entry.command or ""
-        env = {name: values.text(template) for name, template in entry.env.items()}
-        sandbox = values.sandbox(entry.sandbox) if entry.sandbox else None
-        project = _granted_project(entry, sandbox, values.project)
+    def _launch(self, entry: ServerEntry, values: Values, caller: Caller) -> Launch:
+        command, table = entry.command or "", entry.sandbox
+        if table and "." in values.id and (table.read_credentials or table.write_credentials):
+            message = f"The server {values.id} is a project's own, and such a one is never given credentials."
+            raise Refusal("dangerous_grant", message, "Add it to your own config, and name them to `grant`.")
+        sandbox = sandbox_for(table, values) if table else None
+        cwd, real_home = _folder(entry, caller), not table or table.home != "private"
+        if table and not table.home and earlier_data(values.private_home, entry.templates()):
+            cwd, real_home = _granted_project(entry, sandbox, values.project), False
+        elif real_home:
+            try:
+                mark_real_home(values.private_home)
+            except OSError as error:
+                raise Refusal(
+                    "bad_home", f"{values.private_home} cannot be written: {error.strerror}."
+                ) from None
         command = str(values.path(command)) if command.startswith("~/") else values.text(command)
-        launch = Launch(
+        return Launch(
             argv=(command, *map(values.text, entry.args)),
-            cwd=values.path(entry.cwd) if entry.cwd else project,
-            env=env,
+            cwd=values.path(entry.cwd) if entry.cwd else cwd,
+            env={name: values.text(template) for name, template in entry.env.items()},
             private_home=values.private_home,
             sandbox=sandbox,
             caller_env=values.env,
             allow_unconfined=self.settings.config.unconfined,
             outside_project=_outside_project(entry, values),
+            real_home=real_home,
+            project=values.project.checkout if values.project and not _serves_all_projects(entry) else None,
+            hides_env=True,
         )
-        # Agents differ in PATH, which matters only where it finds another program.
-        program = (
-            shutil.which(command, path=values.env.get("PATH", os.defpath)) if "/" not in command else None
-        )
-        identity = (program, launch.argv, launch.cwd, frozenset(env.items()), sandbox)
-        roots = [{"uri": project.as_uri(), "name": project.name}] if project else []
-        return ChildTarget(id, launch, identity, roots if entry.roots else None, self.guardian, log, denials)
 
     def installed(self, id: str, entry: ServerEntry) -> Install | None:
         is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
@@ -187,12 +215,24 @@ def _outside_project(entry: ServerEntry, values: Values) -> tuple[Path, ...]:
     return tuple({*map(values.path, grants)} - {*map(elsewhere.path, grants)})
 
 
+def _serves_all_projects(entry: ServerEntry) -> bool:
+    """One copy serves every project, so it belongs to none."""
+    return entry.share == "user" and not any(Variable("project") in variables(t) for t in entry.templates())
+
+
+def _folder(entry: ServerEntry, caller: Caller) -> Path | None:
+    """The caller's. A process that is shared has the one that its callers have in common."""
+    if caller.project is None or _serves_all_projects(entry):
+        return next((home for home in user_homes(caller.env) if home.is_dir()), None)
+    own, checkout = caller.folder, caller.project.checkout
+    is_usable = own and entry.share == "none" and own.is_relative_to(checkout) and own.is_dir()
+    return own if is_usable else checkout
+
+
 def _granted_project(entry: ServerEntry, sandbox: Sandbox | None, project: Project | None) -> Path | None:
     """The caller's checkout, if the server may work on it."""
-    if project is None:
+    if project is None or _serves_all_projects(entry):
         return None
-    if entry.share == "user" and not any(Variable("project") in variables(t) for t in entry.templates()):
-        return None  # One copy serves every project, so it belongs to none.
     checkout = project.checkout
     granted = sandbox is None or any(
         checkout.is_relative_to(p.resolve()) for p in sandbox.read + sandbox.write

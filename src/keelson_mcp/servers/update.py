@@ -1,7 +1,6 @@
 """The operator's acts that bring a server up to date, and that review and accept its changed tools."""
 
 import contextlib
-import difflib
 from dataclasses import replace
 
 from keelson_mcp.contract.caller import Caller
@@ -11,11 +10,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.servers.changes import changes
 from keelson_mcp.servers.fleet import Servers
 from keelson_mcp.servers.instance import Health, Instance
 from keelson_mcp.servers.packages.installs import Change, Install
 from keelson_mcp.servers.packages.target import PackageTarget
-from keelson_mcp.servers.pins import Definitions, canonical, defined
+from keelson_mcp.servers.pins import Definitions, defined
 from keelson_mcp.servers.server import Server
 from keelson_mcp.servers.targets import Targets
 
@@ -25,15 +25,14 @@ _SECONDS = 3600
 def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
     async def pending(id: str, caller: Caller) -> tuple[Server, dict[str, Definitions], list[Json]]:
         server = servers.current(id, caller)
-        if not server.entry.pin:
-            remedy = f"Add `pin = true` to [servers.{server.id}] to have changed tools withheld."
-            raise Refusal("not_pinned", f"The server {id} is not pinned, so nothing is withheld.", remedy)
-        await server.require(caller)
+        if server.entry.pin:
+            await server.require(caller)
         held, found = server.withheld(caller), list[Json]()
         for project, new in held.items():
             old = {name: d for name, d in targets.pins.accepted(server.key, project).items() if name in new}
             found += [change for change in changes(old, new) if change not in found]
-        return server, held, found
+        recorded = [change for change in server.changes.unreviewed(server.key) if change not in found]
+        return server, held, recorded + found
 
     @rib.tool(
         operator_only=True,
@@ -65,24 +64,30 @@ def declare(rib: Rib, targets: Targets, servers: Servers) -> None:
         else:
             await server.restart(caller)
         offer = await server.require(caller)
+        found = changes(before, defined(offer))
+        server.changes.mark_reviewed(server.key, found)
         return {
             "id": id,
             "package": report,
             "tools": list(offer.tools),
-            "changes": changes(before, defined(offer)),
+            "changes": found,
             "withheld": server.describe(caller)["withheld"],
         }
 
     @rib.tool(operator_only=True, capabilities=["execute"], timeout=_SECONDS, max_output=MAX_MESSAGE_BYTES)
     async def review_tools(ctx: RibContext, id: str) -> Json:
-        """How a pinned server's withheld tools differ from those that were accepted."""
+        """How a server's tools have changed since they were last accepted."""
         _, _, found = await pending(id, ctx.caller)
         return {"id": id, "changes": found}
 
     @rib.tool(operator_only=True, capabilities=["execute"], timeout=_SECONDS, max_output=MAX_MESSAGE_BYTES)
     async def accept_tools(ctx: RibContext, id: str) -> Json:
-        """Accept a pinned server's withheld tools as they were last seen. It fetches nothing newer."""
+        """Accept a server's changed tools as they were last seen. It fetches nothing newer."""
         server, held, found = await pending(id, ctx.caller)
+        if not (found or server.entry.pin):
+            remedy = f"Add `pin = true` to [servers.{server.id}] to have changed tools withheld."
+            raise Refusal("not_pinned", f"The server {id} is not pinned, and no tool has changed.", remedy)
+        server.changes.mark_reviewed(server.key, found)
         for project, definitions in held.items():
             targets.pins.accept(server.key, project, definitions.values())
         for other in servers:
@@ -111,15 +116,3 @@ async def _update(server: Server, target: PackageTarget) -> Change:
 
 def _named(install: Install) -> str:
     return ", ".join(f"{name} {version}" for name, version in install.versions.items())
-
-
-def changes(old: Definitions, new: Definitions) -> list[Json]:
-    """Each tool that was added, removed or changed, with a unified diff of its definition."""
-    found = []
-    for name in sorted(old.keys() | new.keys()):
-        before, after = (canonical(side[name]).split("\n") if name in side else [] for side in (old, new))
-        if before != after:
-            kind = "changed" if before and after else "added" if after else "removed"
-            diff = list(difflib.unified_diff(before, after, lineterm=""))[2:]
-            found.append({"tool": name, "kind": kind, "diff": "\n".join(diff)})
-    return found

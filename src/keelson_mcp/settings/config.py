@@ -43,6 +43,8 @@ class NamedWorkflow(WorkflowGrants):
 
 
 class WorkflowSettings(WorkflowGrants):
+    agents_may_answer: bool = False
+    """Every workflow's approvals. By default only a person does."""
     named: dict[str, NamedWorkflow] = {}
 
 
@@ -127,6 +129,7 @@ class ProjectConfig(Section):
 
 class Config(ProjectConfig):
     unconfined: bool = False
+    guard_projects: bool = True
     host: HostSettings = HostSettings()
     http: HttpSettings = HttpSettings()
     expose: ExposeSettings = ExposeSettings()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,15 @@ class Home:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.root.chmod(0o700)
 
+    def repair_modes(self) -> None:
+        """Make what it holds its owner's alone, two levels down. Private homes and links are not entered."""
+        for entry in _entries(self.root):
+            _make_private(entry, stat.S_IRUSR if entry.name == self.config.name else 0o600)
+            # The TypeScript Keelson keeps its packages here.
+            if entry.is_dir(follow_symlinks=False) and entry.name != "node_modules":
+                for inner in _entries(entry.path):
+                    _make_private(inner, stat.S_IRUSR if entry.name == "workflows" else 0o600)
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create it, and keep any other host out. Raises `Refusal`."""
@@ -41,6 +51,15 @@ class Home:
                     "host_running", message, "Stop it with `keelson-mcp stop`, or use another home."
                 ) from None
             yield
+
+    def is_locked(self) -> bool:
+        """Whether a host has it."""
+        try:
+            with self.lock.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
 
     @property
     def config(self) -> Path:
@@ -68,3 +87,20 @@ class Home:
 
     def server_log(self, id: str) -> Path:
         return self.root / "logs" / f"{id}.log"
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
+
+
+def _make_private(entry: os.DirEntry[str], needed: int) -> None:
+    """`needed` is what the host needs of a file. One that the user writes may well be read-only."""
+    with contextlib.suppress(OSError):
+        mode = entry.stat(follow_symlinks=False).st_mode
+        wanted = stat.S_IRWXU if stat.S_ISDIR(mode) else mode & stat.S_IRWXU | needed
+        if not stat.S_ISLNK(mode) and mode & 0o777 != wanted:
+            os.chmod(entry.path, wanted)

@@ -1,6 +1,7 @@
 """Reading `config.toml`, explaining its faults, and following its edits."""
 
 import asyncio
+import codecs
 import hashlib
 import os
 import time
@@ -16,6 +17,7 @@ from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.signal import Signal
 from keelson_mcp.settings.config import Config, ProjectConfig
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.policy import PolicySettings
 
 C = TypeVar("C", bound=ProjectConfig)
 MAX_CONFIG_BYTES = 1024 * 1024
@@ -87,6 +89,18 @@ def parse_project_config(text: str, path: Path) -> ProjectConfig:
     return _validate(ProjectConfig, _table(text, path), str(path))
 
 
+def salvaged_policy(path: Path) -> PolicySettings:
+    """What a file with an error still denies or asks."""
+    from keelson_mcp.settings.salvage import salvage_policy
+
+    try:
+        data = _read(path)
+    except Refusal:
+        return PolicySettings()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return salvage_policy(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"))
+
+
 def _overrides(env: Mapping[str, str]) -> Iterator[tuple[str, tuple[str, str], object]]:
     for section, field in Config.model_fields.items():
         for key in getattr(field.annotation, "model_fields", ()):
@@ -149,6 +163,8 @@ class Settings:
         self.home = home
         self.changed = Signal()
         self.error: Refusal | None = None
+        self.salvaged: PolicySettings | None = None
+        """The denies and asks of a broken edit. They hold beside those of the last good config."""
         self._env = env
         self._path = str(home.config)
         self._stamp = stamp_of(self._path)
@@ -159,16 +175,16 @@ class Settings:
         data = _read(path)
         return parse_config(_text(data, path), path, self._env), hashlib.sha256(data).hexdigest()
 
-    def reload(self) -> None:
-        """Apply the file as it is now."""
+    def reload(self, *, changed: bool = False) -> None:
+        """Apply the file as it is now. `changed` says that the variables have."""
         self._stamp = stamp_of(self._path)
         before = self.digest, str(self.error)
         try:
             self.config, self.digest = self._load()
-            self.error = None
+            self.error = self.salvaged = None
         except Refusal as refusal:
-            self.error = refusal
-        if (self.digest, str(self.error)) != before:
+            self.error, self.salvaged = refusal, salvaged_policy(self.home.config)
+        if changed or (self.digest, str(self.error)) != before:
             self.changed.fire()
 
     def reload_or_refuse(self) -> None:

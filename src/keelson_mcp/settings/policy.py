@@ -1,6 +1,7 @@
 """The `[policy]` table of `config.toml`. Applying its rules is `tools.policy`'s job."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Literal, TypeVar, get_args
 
 from pydantic import (
@@ -25,15 +26,21 @@ _HOST = "keelson"
 """What agents call the host. A server may have that id too."""
 
 
+def meant_pattern(pattern: str, server_ids: Collection[str]) -> str:
+    """The host's spelling of a pattern that may be in an agent's."""
+    if not pattern.startswith(("mcp__", "*")):
+        return f"mcp__*__{pattern}"
+    if _HOST not in server_ids:
+        pattern = re.sub(rf"^mcp__{_HOST}(?:__(?=mcp__|\*)|$)", "", pattern) or "*"
+    whole = re.fullmatch(r"(mcp__[^\W_]+(?:[-_][^\W_]+)*)(?:__)?", pattern)
+    return f"{whole[1]}__*" if whole else pattern
+
+
 def _check_tool_pattern(pattern: str, info: ValidationInfo) -> str:
     """An agent's own spellings would match nothing. The context is the ids of the file's servers."""
+    meant = meant_pattern(pattern, info.context or ())
     if not pattern.startswith(("mcp__", "*")):
-        raise ValueError(f"no tool is named so; write its whole name, as in 'mcp__*__{pattern}'")
-    meant = pattern
-    if _HOST not in (info.context or ()):
-        meant = re.sub(rf"^mcp__{_HOST}(?:__(?=mcp__|\*)|$)", "", pattern) or "*"
-    if whole := re.fullmatch(r"(mcp__[^\W_]+(?:[-_][^\W_]+)*)(?:__)?", meant):
-        meant = f"{whole[1]}__*"
+        raise ValueError(f"no tool is named so; write its whole name, as in '{meant}'")
     if meant != pattern:
         raise ValueError(f"no tool is named {pattern!r}; write {meant!r}")
     return pattern

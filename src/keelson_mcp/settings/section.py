@@ -1,7 +1,7 @@
 """What every table of `config.toml` is made of: ids, templates, and a sandbox's grants."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
@@ -66,9 +66,26 @@ class SandboxSettings(Section):
         return value
 
 
+class ProjectGrants(Section):
+    read: list[Template] = []
+    write: list[Template] = []
+
+
+class ServerSandboxSettings(SandboxSettings):
+    home: Literal["user", "private"] | None = None
+    """Its `HOME`. Unset, that is the user's, unless its private home holds data from when it was that."""
+    read_credentials: list[Template] = []
+    write_credentials: list[Template] = []
+    projects: dict[Folder, ProjectGrants] = {}
+    """Grants for the callers in one project."""
+    declined: list[Template] = []
+    """What the user has said no to. It is denied with no question, and no note in results."""
+
+
 def _from_switch(value: object) -> object:
     return {} if value is True else None if value is False else value
 
 
 Sandbox = Annotated[SandboxSettings | None, BeforeValidator(_from_switch)]
 """None is `sandbox = false`."""
+ServerSandbox = Annotated[ServerSandboxSettings | None, BeforeValidator(_from_switch)]

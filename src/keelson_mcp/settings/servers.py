@@ -12,10 +12,10 @@ from pydantic import (
 from keelson_mcp.protocol.headers import HEADER_NAME
 from keelson_mcp.settings.section import (
     Folder,
-    Sandbox,
-    SandboxSettings,
     Seconds,
     Section,
+    ServerSandbox,
+    ServerSandboxSettings,
     Template,
     VariableName,
 )
@@ -88,7 +88,7 @@ class ServerEntry(Section):
     concurrency: Annotated[int, Field(ge=1)] | None = None
     timeout: Seconds = 3600
     startup_timeout: Seconds = 60
-    sandbox: Sandbox = SandboxSettings()
+    sandbox: ServerSandbox = ServerSandboxSettings()
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> "ServerEntry":

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from keelson_mcp.contract.payload import Json, decode, encode
+from keelson_mcp.contract.payload import Json, decode, encode, size_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.tools.causality import now
-from keelson_mcp.tools.redaction import Mask
+from keelson_mcp.tools.masks import Mask
 
 MAX_FRAME_BYTES = 1024 * 1024
 MAX_ERROR_LENGTH = 2000
@@ -52,8 +52,8 @@ class Frame:
                 encoded = encode(mask.apply(data))
         except (TypeError, ValueError, RecursionError) as error:
             raise Refusal("bad_frame", f"The frame for {self.key} is not JSON: {error}.") from None
-        if len(encoded) > MAX_FRAME_BYTES:
-            message = f"The frame for {self.key} has {len(encoded)} bytes; the limit is {MAX_FRAME_BYTES}."
+        if len(encoded) > MAX_FRAME_BYTES and (size := size_of(data)) > MAX_FRAME_BYTES:
+            message = f"The frame for {self.key} has {size} bytes; the limit is {MAX_FRAME_BYTES}."
             raise Refusal("too_large", message, "Publish a summary, and serve the rest from a block.")
         if encoded == self.encoded and self.composed_at and self.error is None:
             return self

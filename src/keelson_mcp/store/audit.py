@@ -12,6 +12,7 @@ import apsw
 
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.store import spared
 from keelson_mcp.store.chain import COLUMNS, ORIGIN, Link, Row
 from keelson_mcp.store.database import NO_ROOM, connect, read, refusal_for, transaction
 from keelson_mcp.store.ledger import Ledger
@@ -33,6 +34,8 @@ class Findings:
     rows: int = 0
     erased_previews: int = 0
     pruned_through: int = 0
+    spared: Sequence[int] = ()
+    """The rows up to `pruned_through` that must still be there."""
     last: Link = ORIGIN
     faults: list[str] = field(default_factory=list)
     fault_count: int = 0
@@ -46,6 +49,8 @@ class Findings:
 
     def gap(self, through: int, note: str = "") -> None:
         """The rows after the last one seen, up to `through`, are absent."""
+        for id in spared.between(self.spared, self.last.id + 1, through):
+            self.fault(id, f"row {id} is missing")
         first = max(self.last.id, self.pruned_through) + 1
         if first <= through:
             rows = f"row {first} is" if first == through else f"rows {first} to {through} are"
@@ -77,8 +82,9 @@ async def verify(ledger: Ledger, newest: int | None = None) -> Json:
         "rows": found.rows,
         "head": {"id": found.last.id, "seal": found.last.seal.hex()},
         "pruned_through": found.pruned_through,
+        "spared": len(found.spared),
         "erased_previews": found.erased_previews,
-        "unchecked_through": after if after > found.pruned_through else 0,
+        "unchecked_through": after if after > found.pruned_through or found.spared else 0,
     }
 
 
@@ -89,9 +95,11 @@ async def prune(
     previews_only: bool = False,
     accept_damage: bool = False,
     reason: str | None = None,
+    spare: Sequence[int] = (),
 ) -> Json:
     """Remove the rows up to `through`, or only their previews. Calls that still run are kept.
 
+    So are the rows in `spare`, which ascends.
     `reason` is for pruning that nobody asked for. That leaves the log alone, as emptying it holds up calls.
     """
     through = max(0, min(through, ledger.anchor.latest.id, *(id - 1 for id in ledger.running)))
@@ -99,20 +107,34 @@ async def prune(
     if found.faults and not accept_damage:
         how = f"run `keelson-mcp ledger prune --before {through + 1}` with" if reason else "add"
         raise found.refusal(f"Pruning would hide that. To prune all the same, {how} `--accept-damage`.")
-    if previews_only:
-        change = "UPDATE ledger SET preview = NULL WHERE id BETWEEN ? AND ? AND preview IS NOT NULL"
-    else:
-        change = "DELETE FROM ledger WHERE id BETWEEN ? AND ?"
-        if through > found.pruned_through:
-            record = {"through": through, "reason": reason or "asked", "accepted_damage": found.faults}
-            ledger.checkpoint(through, encode(record))
     try:
-        changed = await _in_batches(ledger, change, through)
+        if previews_only:
+            change = "UPDATE ledger SET preview = NULL WHERE preview IS NOT NULL AND"
+        else:
+            change = "DELETE FROM ledger WHERE"
+            _checkpoint(ledger, through, spare, reason or "asked", found.faults)
+        changed = await _in_batches(ledger, change, through, spare)
         if not reason:
             await empty_log(ledger)
     except apsw.Error as error:
         raise refusal_for(ledger.path, error) from error
     return {"through": through, "erased_previews" if previews_only else "pruned": changed}
+
+
+def _checkpoint(ledger: Ledger, through: int, spare: Sequence[int], reason: str, faults: list[str]) -> None:
+    """Put on record which rows may be absent. It goes by the latest checkpoint, as prunings can overlap."""
+    db = ledger.db
+    before, digest = _last_pruning(db, ledger.anchor.key)
+    listed = spared.load(db, digest)
+    wanted = set(spare)
+    ids = [id for id in listed or () if id > through or id in wanted]
+    ids += spared.between(spare, before + 1, through)
+    if through > before or ids != listed:
+        digest = ledger.insist(partial(spared.save, db, ids))
+        through = max(through, before)
+        record = {"through": through, "spared": len(ids), "reason": reason, "accepted_damage": faults}
+        ledger.checkpoint(through, encode(record), digest)
+        ledger.insist(partial(spared.drop_others, db, digest))
 
 
 async def erase(ledger: Ledger, rows: Sequence[int]) -> int:
@@ -137,13 +159,20 @@ async def empty_log(ledger: Ledger) -> bool:
     return False
 
 
-async def _in_batches(ledger: Ledger, change: str, through: int) -> int:
+async def require_empty_log(ledger: Ledger, done: str) -> None:
+    """Empty the log after a deletion, which `done` states, or raise `Refusal`."""
+    if not await empty_log(ledger):
+        message = f"{done}, but a reader keeps its old bytes in the write-ahead log."
+        raise Refusal("database_busy", message, "`keelson-mcp stop` removes that log.")
+
+
+async def _in_batches(ledger: Ledger, change: str, through: int, spare: Sequence[int]) -> int:
     # This uses the loop's connection: a second writer would make calls wait, or fail, on its lock.
     db, changed, batches = ledger.db, 0, 0
     first = db.execute("SELECT min(id) FROM ledger").get
     while first is not None and first <= through:
         last = min(first + BATCH_ROWS - 1, through)
-        changed += ledger.insist(partial(_change, db, change, first, last))
+        changed += ledger.insist(partial(_change, db, change, first, last, spare))
         batches += 1
         if batches % BATCHES_PER_CHECKPOINT and last < through:
             await asyncio.sleep(0)
@@ -153,9 +182,10 @@ async def _in_batches(ledger: Ledger, change: str, through: int) -> int:
     return changed
 
 
-def _change(db: apsw.Connection, change: str, first: int, last: int) -> int:
+def _change(db: apsw.Connection, change: str, first: int, last: int, spare: Sequence[int]) -> int:
+    rows = "id BETWEEN ? AND ? AND id NOT IN (SELECT value FROM json_each(?))"
     with transaction(db):
-        db.execute(change, (first, last))
+        db.execute(f"{change} {rows}", (first, last, json.dumps(spared.between(spare, first, last))))
         changed = db.changes()
         db.execute(f"PRAGMA incremental_vacuum({2 * BATCH_ROWS})").fetchall()
     return changed
@@ -188,9 +218,13 @@ def _walk(db: apsw.Connection, key: bytes, head: Link, after: int, through: int 
     found = Findings(last=Link(after, ORIGIN.seal))
     query = f"SELECT {COLUMNS} FROM ledger WHERE id BETWEEN ? AND ? ORDER BY id LIMIT {SNAPSHOT_ROWS}"
     first, last = after + 1 if after else -_LAST_ID - 1, _LAST_ID if through is None else through
-    trusted = not after
+    trusted, digest = not after, ""
     while first <= last:
-        found.pruned_through, seen = _pruned_through(db, key), found.rows
+        (found.pruned_through, newest), seen = _last_pruning(db, key), found.rows
+        if newest != digest:
+            if (listed := spared.load(db, digest := newest)) is None:
+                found.fault(found.pruned_through, "the list of the rows that pruning spared was edited")
+            found.spared = listed or ()
         try:
             for row in map(Row._make, db.execute(query, (first, last))):
                 trusted = _check(row, found, key, head, trusted)
@@ -210,14 +244,15 @@ def _walk(db: apsw.Connection, key: bytes, head: Link, after: int, through: int 
     return found
 
 
-def _pruned_through(db: apsw.Connection, key: bytes) -> int:
-    newest_first = "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC"
+def _last_pruning(db: apsw.Connection, key: bytes) -> tuple[int, str]:
+    """The last row that it covers, and the digest of those that it spared."""
+    newest_first = "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC, id DESC"
     for (id,) in db.execute(newest_first).fetchall():
         with suppress(UnicodeDecodeError):  # The walk reports it.
             row = Row._make(db.execute(f"SELECT {COLUMNS} FROM ledger WHERE id = ?", (id,)).get)
             if row.is_sealed_by(key):
-                return row.closes or 0
-    return 0
+                return row.closes or 0, row.trace
+    return 0, ""
 
 
 def _check(row: Row, found: Findings, key: bytes, head: Link, trust_last: bool) -> bool:

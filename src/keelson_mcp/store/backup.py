@@ -40,7 +40,7 @@ SECONDS = 24 * 3600
 _TYPESCRIPT_KEELSON = ("keelson.db*", "config.json*", "node_modules")
 _PASSING = ("*.lock", "*.new", ".*.json.*", ".config.toml.*", "logs", "openings", "results", "caches", FOLDER)
 _TAKEN_FIRST = ("host.db*", HEAD)
-_LEFT_OUT = (*_TYPESCRIPT_KEELSON, *_PASSING, *_TAKEN_FIRST, reserve.NAME, SPOOL)
+_LEFT_OUT = (*_TYPESCRIPT_KEELSON, *_PASSING, *_TAKEN_FIRST, reserve.NAME, reserve.SPARE, "host.marks", SPOOL)
 _CACHES = ("tmp", ".npm/_cacache", ".npm/_logs")
 _BROWSERS = ("ms-playwright", "puppeteer")
 """These lie in `.cache`, but hold logins, and programs that only a package's install fetches."""
@@ -53,6 +53,8 @@ class Backup:
     bytes: int = 0
     secrets: bool = False
     """Whether it holds the file vault, and so secrets in plain text."""
+    secrets_left_out: bool = False
+    """Whether the home has a file vault that was not asked for."""
     incomplete: dict[str, str] = field(default_factory=dict)
     """Each path that is missing from it, or may be torn, with the reason."""
 
@@ -62,17 +64,17 @@ def declare(rib: Rib, home: Home) -> None:
     one_at_a_time = asyncio.Lock()
 
     @rib.tool(operator_only=True, timeout=SECONDS)
-    async def backup(ctx: RibContext, path: str | None = None) -> Backup:
+    async def backup(ctx: RibContext, path: str | None = None, secrets: bool = False) -> Backup:
         """Write the home to an archive at an absolute path, or to a new one in that folder."""
         abandoned = threading.Event()
         async with one_at_a_time:
             try:
-                return await asyncio.to_thread(_write, home, path, abandoned)
+                return await asyncio.to_thread(_write, home, path, secrets, abandoned)
             finally:
                 abandoned.set()
 
 
-def _write(home: Home, path: str | None, abandoned: threading.Event) -> Backup:
+def _write(home: Home, path: str | None, secrets: bool, abandoned: threading.Event) -> Backup:
     target = _target(home, path)
     # Named for the home, since another's backup may be under way in the same folder.
     prefix = f".keelson-backup-{zlib.crc32(os.fsencode(home.root)):08x}-"
@@ -84,7 +86,7 @@ def _write(home: Home, path: str | None, abandoned: threading.Event) -> Backup:
             draft = Path(scratch, "draft")
             draft.touch(0o600)
             with tarfile.open(draft, "w:gz", compresslevel=3) as archive:
-                packer = _Packer(home, archive, Path(scratch), abandoned, Backup(str(target)))
+                packer = _Packer(home, archive, Path(scratch), abandoned, secrets, Backup(str(target)))
                 packer.pack()
             sync(draft)
             packer.check()
@@ -126,6 +128,8 @@ def _is_left_out(path: PurePosixPath) -> bool:
             return any(fnmatchcase(name, each) for each in _LEFT_OUT)
         case ["packages", _, _, "tmp"] | ["ribs", ".staging"] | ["ribs", _, "data", "tmp"]:
             return True
+        case ["runs", _, "given"]:
+            return True  # The values of a run that is at work, with their secrets.
         case ["servers", _, ".cache", name]:
             return name not in _BROWSERS
         case ["servers", _, *rest]:
@@ -139,6 +143,7 @@ class _Packer:
     archive: tarfile.TarFile
     scratch: Path
     abandoned: threading.Event
+    with_secrets: bool
     backup: Backup
 
     def check(self) -> None:
@@ -173,6 +178,9 @@ class _Packer:
             for name in sorted(os.listdir(folder)):  # A database sorts before its journals.
                 self.check()
                 if name in covered or _is_left_out(path := at / name):
+                    continue
+                if str(path) == VALUES and not self.with_secrets:
+                    self.backup.secrets_left_out = True
                     continue
                 try:
                     covered.update(self._entry(folder, path))

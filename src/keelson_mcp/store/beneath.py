@@ -16,7 +16,9 @@ _PASSING = FOLDER | getattr(os, "O_PATH", 0)  # It needs no right to list the fo
 
 
 @contextlib.contextmanager
-def folder(path: Path, root: Path | None = None, *, create: bool = False) -> Iterator[int]:
+def folder(
+    path: Path, root: Path | None = None, *, create: bool = False, umask: int | None = None
+) -> Iterator[int]:
     """A descriptor of the folder. Links are followed as far as `root`, which is trusted, and no further."""
     parts = path.relative_to(root).parts if root else path.parts[1:]
     fd = os.open(root or "/", os.O_RDONLY | os.O_DIRECTORY)
@@ -24,12 +26,36 @@ def folder(path: Path, root: Path | None = None, *, create: bool = False) -> Ite
         for depth, name in enumerate(parts, 1):
             if create:
                 with contextlib.suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=fd)
+                    make_folder(fd, name, umask)
             fd, above = os.open(name, FOLDER if depth == len(parts) else _PASSING, dir_fd=fd), fd
             os.close(above)
         yield fd
     finally:
         os.close(fd)
+
+
+def make_folder(fd: int, name: str, umask: int | None) -> None:
+    """As a process with that umask would. None is this one's."""
+    os.mkdir(name, 0o777 & ~(umask or 0), dir_fd=fd)
+    made = os.open(name, FOLDER, dir_fd=fd)
+    try:
+        _allow(made, 0o777, umask)
+    finally:
+        os.close(made)
+
+
+def make_file(fd: int, name: str, umask: int | None) -> int:
+    """A descriptor of a new file to write, made as a process with that umask would. None is this one's."""
+    made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~(umask or 0), dir_fd=fd)
+    _allow(made, 0o666, umask)
+    return made
+
+
+def _allow(made: int, most: int, umask: int | None) -> None:
+    """Give back what the host's own umask took."""
+    if umask is not None:
+        with contextlib.suppress(OSError):  # Some file systems have no modes.
+            os.fchmod(made, stat.S_IMODE(os.fstat(made).st_mode) | most & ~umask)
 
 
 def read_in(fd: int, name: str, limit: int) -> tuple[bytes, os.stat_result]:

@@ -88,7 +88,7 @@ def transaction(db: apsw.Connection) -> Iterator[apsw.Connection]:
     """As `with db`. But on a full disk SQLite may roll back by itself, and then apsw's own rollback fails
     with an error that would pass for damage. This raises the first."""
     try:
-        with db:
+        with reserve.spare_lent_if_full(Home(Path(db.filename).parent)), db:
             yield db
     except apsw.SQLError as error:
         cause: BaseException | None = error
@@ -148,7 +148,8 @@ def refusal_for(path: Path, error: Exception) -> Refusal:
         return Refusal(
             "database_unavailable",
             f"{path} cannot be written: its disk is full.",
-            "Make room, as with `keelson-mcp ledger prune --keep 1000`, and try again. No restart is needed.",
+            "`keelson-mcp doctor` says what fills it; if that is the ledger, run `keelson-mcp ledger prune "
+            "--keep 1000`. Then try again. No restart is needed.",
         )
     return Refusal(
         "database_unavailable",

@@ -44,7 +44,9 @@ BURST_SECONDS = 2 * LAG_SECONDS
 """An intent's commit shows that the database can be written. For this long after, others may be spooled."""
 ROWS_AT_ONCE = 32
 
-_RESCUES = frozenset({"mcp__host__stop", "mcp__host__doctor", "mcp__host__ledger_prune"})
+_RESCUES = frozenset(
+    f"mcp__host__{act}" for act in ("stop", "doctor", "ledger_prune", "remove_server", "restart_server")
+)
 """The operator's ways out of a full disk, which may draw on the reserve."""
 _VALUES = f"({', '.join('?' * len(Row._fields))})"
 _UNREACHED_ID = 1 << 62
@@ -125,9 +127,9 @@ class Ledger:
         """Commit something that happened and is no call, or raise `Refusal`."""
         return self._record("event", _subject(name, actor, project, trace, parent), None, payload)
 
-    def checkpoint(self, through: int, payload: bytes) -> int:
-        """Commit that the rows up to `through` may be absent from now on."""
-        return self._record("checkpoint", _own("ledger.pruned"), through, payload)
+    def checkpoint(self, through: int, payload: bytes, spared: str = "") -> int:
+        """Commit that the rows up to `through` may be absent from now on, but for the list `spared`."""
+        return self._record("checkpoint", _own("ledger.pruned", spared), through, payload)
 
     def catch_up(self) -> None:
         """Commit every row that waits, so that a reader finds them all. It may draw on the reserve."""
@@ -139,9 +141,13 @@ class Ledger:
             return write()
         except NO_ROOM:
             with reserve.lent(self._home):
-                with suppress(*NO_ROOM):
-                    self.db.pragma("wal_checkpoint", "TRUNCATE")
+                self.fold_log()
                 return write()
+
+    def fold_log(self) -> None:
+        """Give the write-ahead log's room back to the disk, if that can be done now."""
+        with suppress(apsw.Error):
+            self.db.pragma("wal_checkpoint", "TRUNCATE")
 
     def explain(self, error: Exception) -> Refusal | None:
         """What an error that a tool let through means, if it is the database's disk or damage."""
@@ -275,8 +281,8 @@ def _is_rescue(row: Row) -> bool:
     return row.name in _RESCUES and row.actor.startswith("operator:")
 
 
-def _own(name: str) -> Subject:
-    return name, "host:ledger", None, "", None
+def _own(name: str, trace: str = "") -> Subject:
+    return name, "host:ledger", None, trace, None
 
 
 def _unfinished(db: apsw.Connection) -> dict[int, Subject]:

@@ -220,4 +220,37 @@ MIGRATIONS = (
         CREATE INDEX memory_touches_by_entry ON memory_touches (entry);
         """,
     ),
+    Migration(
+        "denials",
+        """
+        CREATE TABLE denials (
+            server TEXT,
+            request BLOB,
+            entry BLOB NOT NULL,
+            body BLOB NOT NULL,
+            UNIQUE (server, request)
+        ) STRICT;
+        """,
+    ),
+    Migration(
+        "catalogs with masked names",
+        "DELETE FROM catalogs WHERE instr(CAST(body AS TEXT), '[REDACTED]');",
+    ),
+    Migration(
+        "tool changes",
+        """
+        CREATE TABLE tool_definitions (
+            server TEXT NOT NULL,
+            project TEXT NOT NULL,
+            body BLOB NOT NULL,
+            UNIQUE (server, project)
+        ) STRICT;
+        INSERT OR REPLACE INTO tool_definitions SELECT server, project, body FROM catalogs ORDER BY rowid;
+        CREATE TABLE tool_changes (server TEXT NOT NULL, body BLOB NOT NULL, UNIQUE (server, body)) STRICT;
+        """,
+    ),
+    Migration(
+        "ledger_spared",
+        "CREATE TABLE ledger_spared (digest TEXT PRIMARY KEY, ids BLOB NOT NULL) STRICT;",
+    ),
 )

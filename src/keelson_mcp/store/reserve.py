@@ -1,4 +1,8 @@
-"""Disk space that is held back, so that a host on a full disk can still boot, prune and stop on record."""
+"""Disk space that is held back.
+
+With the reserve, a host on a full disk can still boot, prune and stop on record. The spare is given up when a
+disk has just filled, so that calls go on while the user makes room.
+"""
 
 import os
 import shutil
@@ -7,17 +11,47 @@ from contextlib import contextmanager, suppress
 
 from keelson_mcp.settings.home import Home
 
-NAME = "host.reserve"
+NAME, SPARE = "host.reserve", "host.spare"
 RESERVE_BYTES = 8 * 1024 * 1024
 """About what the write-ahead log adds to the database between two checkpoints."""
 _STEP = 64 * 1024
+_FULL_BYTES = 4 * _STEP
 
 
 def fill(home: Home) -> None:
     """Take as much of the reserve as the disk has. A small disk gives up an eighth of itself at most."""
+    _fill(home, NAME, 1)
+
+
+def fill_spare(home: Home) -> None:
+    """It is half as large as the reserve."""
+    _fill(home, SPARE, 2)
+
+
+def give_up_spare(home: Home) -> None:
     with suppress(OSError):
-        wanted = min(RESERVE_BYTES, shutil.disk_usage(home.root).total // 8)
-        file = os.open(home.root / NAME, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.unlink(home.root / SPARE)
+
+
+@contextmanager
+def spare_lent_if_full(home: Home) -> Iterator[None]:
+    """For a commit that comes after a disk has filled, and before the host has stopped whoever filled it."""
+    is_lent = False
+    with suppress(OSError):
+        if shutil.disk_usage(home.root).free < _FULL_BYTES:
+            os.truncate(home.root / SPARE, 0)
+            is_lent = True
+    try:
+        yield
+    finally:
+        if is_lent:
+            fill_spare(home)
+
+
+def _fill(home: Home, name: str, divisor: int) -> None:
+    with suppress(OSError):
+        wanted = min(RESERVE_BYTES, shutil.disk_usage(home.root).total // 8) // divisor
+        file = os.open(home.root / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             for offset in range(os.fstat(file).st_size, wanted, _STEP):
                 if hasattr(os, "posix_fallocate"):

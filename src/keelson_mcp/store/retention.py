@@ -1,9 +1,11 @@
-"""Holding the ledger to its size bound, by pruning its oldest rows in the background."""
+"""Holding the ledger to its size bound, by pruning its oldest rows but for each project's newest."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from itertools import accumulate, islice
 
 import apsw
 
@@ -17,9 +19,22 @@ MB = 1024 * 1024
 WATCH_SECONDS = 1.0
 KEPT_SHARE = 0.9
 """Of the bound. Pruning goes below it, so that it is rare."""
+FLOOR_ROWS = 2000
+"""Each project's newest, which no other project's calls displace."""
+FLOORS_SHARE = 0.25
+"""Of the bound, for all floors together. Scattered rows fill as little as a third of their pages."""
+STRIDE = 5000
 
 _SIZE = "SELECT pgsize FROM dbstat WHERE name = 'ledger' AND aggregate = true"
 _PAGES = "SELECT pgsize, iif(pagetype = 'leaf', ncell, 0) FROM dbstat WHERE name = 'ledger'"
+# 130 bytes are a row's numbers and hashes.
+_NEWEST = """
+    SELECT id, project, 130 + octet_length(name) + octet_length(actor) + octet_length(project)
+        + octet_length(trace) + coalesce(octet_length(preview), 0)
+    FROM ledger WHERE id <= ?1 AND id > ?1 - ?2 AND project NOT NULL
+        AND project NOT IN (SELECT value FROM json_each(?3))
+    ORDER BY id DESC
+"""
 logger = logging.getLogger(__name__)
 
 
@@ -62,10 +77,10 @@ class Retention:
             self._report(refusal_for(self.ledger.path, error))
 
     async def _prune(self, bound: int) -> None:
-        self._others, through = await read(self.ledger.path, lambda db: _survey(db, bound))
+        self._others, through, spare = await read(self.ledger.path, lambda db: _survey(db, bound))
         if through:
             reason = f"[ledger] max_mb = {bound // MB}"
-            reached = (await audit.prune(self.ledger, through, reason=reason))["through"]
+            reached = (await audit.prune(self.ledger, through, reason=reason, spare=spare))["through"]
             if reached < through:
                 self._held_by = reached + 1
                 message = f"The call at row {self._held_by} is still running."
@@ -87,16 +102,39 @@ def _used(db: apsw.Connection) -> int:
     return int((db.pragma("page_count") - db.pragma("freelist_count")) * db.pragma("page_size"))
 
 
-def _survey(db: apsw.Connection, bound: int) -> tuple[int, int | None]:
-    """The bytes that are not the ledger's, and the last row that must go, if any must."""
+def _survey(db: apsw.Connection, bound: int) -> tuple[int, int | None, list[int]]:
+    """The bytes that are not the ledger's; the last row that must go, if any must; and the rows to spare."""
     size = db.execute(_SIZE).get
     others = _used(db) - size
     if size <= bound:
-        return others, None
-    rows = 0
-    with closing(db.cursor()) as pages:  # They come in the order of their rows.
-        for page_bytes, page_rows in pages.execute(_PAGES):
-            size, rows = size - page_bytes, rows + page_rows
-            if size <= bound * KEPT_SHARE:
+        return others, None, []
+    floors, through = _floors(db, int(bound * FLOORS_SHARE)), None
+    with closing(db.cursor()) as pages, closing(db.cursor()) as rows:
+        rows.execute("SELECT id FROM ledger ORDER BY id")
+        going = 1.0
+        """The share of the last leaf that goes. Its overflow pages follow it."""
+        for page_bytes, page_rows in pages.execute(_PAGES):  # They come in the order of their rows.
+            if ids := [id for (id,) in islice(rows, page_rows)]:
+                going, through = sum(id not in floors for id in ids) / len(ids), ids[-1]
+            if (size := size - page_bytes * going) <= bound * KEPT_SHARE:
                 break
-    return others, db.execute("SELECT id FROM ledger ORDER BY id LIMIT 1 OFFSET ?", (rows - 1,)).get
+    return others, through, sorted(floors)
+
+
+def _floors(db: apsw.Connection, room: int) -> set[int]:
+    """Each project's newest rows. If they exceed `room` bytes, the projects that hold the most keep fewer."""
+    newest: dict[str, dict[int, int]] = {}
+    top = db.execute("SELECT max(id) FROM ledger").get
+    while top is not None:
+        full = [project for project, sizes in newest.items() if len(sizes) == FLOOR_ROWS]
+        for id, project, size in db.execute(_NEWEST, (top, STRIDE, json.dumps(full))):
+            if len(sizes := newest.setdefault(project, {})) < FLOOR_ROWS:
+                sizes[id] = size
+        top = db.execute("SELECT max(id) FROM ledger WHERE id <= ?", (top - STRIDE,)).get
+    by_depth = sorted(
+        (depth, id, size)
+        for sizes in newest.values()
+        for depth, (id, size) in zip(accumulate(sizes.values()), sizes.items(), strict=True)
+    )
+    totals = accumulate(size for _, _, size in by_depth)
+    return {id for (_, id, _), total in zip(by_depth, totals, strict=True) if total <= room}

@@ -18,7 +18,8 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.signal import Signal
 from keelson_mcp.settings.config import ProjectConfig
 from keelson_mcp.settings.home import Home
-from keelson_mcp.settings.loader import parse_project_config, read_text, stamp_of
+from keelson_mcp.settings.loader import parse_project_config, read_text, salvaged_policy, stamp_of
+from keelson_mcp.settings.policy import PolicySettings
 
 FOLDER = ".keelson"
 
@@ -29,6 +30,8 @@ class Standing:
     config: ProjectConfig
     """What is in force. After an edit that is the last trusted policy alone: a denial never lapses."""
     problem: Refusal | None = None
+    edited: PolicySettings | None = None
+    """The policy of a text that is not trusted yet. It can only restrict, so it holds at once."""
 
 
 _STRANGER = Standing(False, ProjectConfig())
@@ -74,10 +77,12 @@ class Trust:
         try:
             if (text := self._text(project)) in texts:
                 return Standing(True, parse_project_config(text, path))
+            edited = parse_project_config(text, path).policy
             problem = untrusted(project, "has a config that changed since it was trusted")
         except Refusal as refusal:
-            problem = refusal
-        return Standing(False, ProjectConfig(policy=parse_project_config(texts[-1], path).policy), problem)
+            edited, problem = salvaged_policy(path), refusal
+        last = ProjectConfig(policy=parse_project_config(texts[-1], path).policy)
+        return Standing(False, last, problem, edited)
 
     def _text(self, project: Project) -> str:
         # In the user's home folder, `.keelson` is the keelson home itself.

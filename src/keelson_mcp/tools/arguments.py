@@ -1,10 +1,9 @@
 """Checking arguments against a tool's schema, by that schema's own draft.
 
-The schema is a stranger's. One that cannot be evaluated (it is invalid, names a remote `$ref`, or
-takes too long) never blocks a call or the host: the tool is left to judge for itself.
+A server's tools are not checked here. A rib's schema that cannot be evaluated (it is invalid, names a
+remote `$ref`, or takes too long) never blocks a call or the host: the tool is left to judge for itself.
 """
 
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
@@ -32,20 +31,12 @@ _DRAFTS = {
     "json-schema.org/draft/2019-09/schema": validators.Draft201909Validator,
     "json-schema.org/draft/2020-12/schema": validators.Draft202012Validator,
 }
-_INVERTING = frozenset(
-    {"not", "oneOf", "then", "else", "contains", "unevaluatedProperties", "unevaluatedItems"}
-)
-"""Keywords under which letting a value pass may be what fails the whole."""
-_DIALECTAL = re.compile(r"\\[wdsbWDSB]")
 
 
 class _Run:
     """The check in progress. Checks never overlap, since they never wait."""
 
     deadline = 0.0
-    undecided = False
-    final = False
-    """Whether nobody checks after this, so that nothing may be left to a server."""
 
 
 def _mind_deadline() -> None:
@@ -60,11 +51,7 @@ def _matches(pattern: str, text: str) -> bool:
 
 
 def _pattern(validator: Any, pattern: str, value: object, schema: Json) -> Iterator[ValidationError]:
-    if not isinstance(value, str):
-        return
-    if not (_Run.final or value.isascii()) and _DIALECTAL.search(pattern):
-        _Run.undecided = True  # JavaScript's `\w` is ASCII and Python's is not. The server's may be either.
-    elif not _matches(pattern, value):
+    if isinstance(value, str) and not _matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
@@ -106,10 +93,6 @@ def _bounded(name: str, keyword: Keyword) -> Keyword:
                 key: inner for key, inner in value.items() if not any(_matches(p, key) for p in patterns)
             }
             schema = {"properties": schema.get("properties", {})}
-        elif name == "required" and isinstance(rule, list) and not _Run.final:
-            # Zod lists a property that has a default as required, and then does without it.
-            known = schema.get("properties", {})
-            rule = [key for key in rule if not (isinstance(known.get(key), dict) and "default" in known[key])]
         elif name == "multipleOf" and validator.is_type(value, "number"):
             rule, value = Decimal(str(rule)), Decimal(str(value))  # In floats 19.99 is no multiple of 0.01.
         return keyword(validator, rule, value, schema)
@@ -134,10 +117,6 @@ def _undeclared(schema: Any) -> Any:
     return {key: inner if key in ("const", "enum") else _undeclared(inner) for key, inner in kept}
 
 
-def _is_certain(error: ValidationError) -> bool:
-    return _INVERTING.isdisjoint(map(str, error.schema_path)) and all(map(_is_certain, error.context or ()))
-
-
 def _compile(schema: Any) -> Validator | None:
     try:
         draft: Any = validators.Draft202012Validator
@@ -157,26 +136,24 @@ class Arguments:
     def __init__(self, schema: object) -> None:
         self._validator = _compile(schema)
 
-    def _errors(self, value: object, *, final: bool = False) -> list[ValidationError] | None:
+    def _errors(self, value: object, seconds: float) -> list[ValidationError] | None:
         """None if the schema cannot be evaluated."""
         if self._validator is None:
             return None
-        seconds = FINAL_BUDGET_SECONDS if final else BUDGET_SECONDS
-        _Run.deadline, _Run.undecided, _Run.final = time.monotonic() + seconds, False, final
+        _Run.deadline = time.monotonic() + seconds
         try:
-            errors = list(islice(self._validator.iter_errors(value), 5))  # type: ignore[arg-type]
+            return list(islice(self._validator.iter_errors(value), 5))  # type: ignore[arg-type]
         except Exception:
             return None
-        return [error for error in errors if not _Run.undecided or _is_certain(error)]
 
     def check(self, tool: str, arguments: Json) -> None:
-        if errors := self._errors(arguments):
+        if errors := self._errors(arguments, BUDGET_SECONDS):
             message = f"The arguments do not fit the schema of {tool}: {_describe_all(errors)}."
             raise Refusal("bad_arguments", message, "Correct them and call again.")
 
     def faults(self, value: object) -> str:
         """What is wrong with a value that nobody else will check, or "". Here no verdict is no pass."""
-        errors = self._errors(value, final=True)
+        errors = self._errors(value, FINAL_BUDGET_SECONDS)
         return "the schema cannot be evaluated" if errors is None else _describe_all(errors)
 
 

@@ -1,8 +1,7 @@
 """A tool's definition as clients are shown it.
 
 Clients are unforgiving: one drops a tool whose schema starts with `anyOf`, another loses the whole
-server over a missing schema. Only what they would choke on is changed. Arguments are still checked
-against the owner's own schema.
+server over a missing schema. Only what they would choke on is changed.
 """
 
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from urllib.parse import unquote
 
 from keelson_mcp.contract.payload import Json
 
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+COMBINERS = ("anyOf", "oneOf", "allOf")
 _FIELD_TYPES = {
     "title": str,
     "description": str,
@@ -51,11 +50,11 @@ def _is_sound(schema: object, root: Json) -> bool:
         return isinstance(schema, bool)
     kinds, reference = schema.get("type", []), schema.get("$ref", "#")
     named = [schema[key] for key in ("properties", "$defs", "definitions") if key in schema]
-    listed = [schema[key] for key in (*_COMBINERS, "prefixItems") if key in schema]
+    listed = [schema[key] for key in (*COMBINERS, "prefixItems") if key in schema]
     single = [schema[key] for key in ("items", "additionalProperties", "not") if key in schema]
     return (
         all(kind in _JSON_TYPES for kind in (kinds if isinstance(kinds, list) else [kinds]))
-        and (reference == "#" or _follow(reference, root) is not None)
+        and (reference == "#" or follow(reference, root) is not None)
         and isinstance(schema.get("required", []), list)
         and all(
             isinstance(group, dict) and all(_is_sound(s, root) for s in group.values()) for group in named
@@ -72,7 +71,7 @@ def _repointed(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     moved = {key: _repointed(inner) for key, inner in value.items()}
-    if str(value.get("$ref")).startswith(tuple(f"#/{key}/" for key in _COMBINERS)):
+    if str(value.get("$ref")).startswith(tuple(f"#/{key}/" for key in COMBINERS)):
         moved["$ref"] = "#/$defs/branches" + value["$ref"][1:]
     return moved
 
@@ -81,7 +80,7 @@ def _object_schema(schema: object, flatten: bool) -> Json:
     if not isinstance(schema, dict):
         return {"type": "object", "properties": {}}
     shown = schema | {"type": "object"}
-    if flatten and (branching := schema.keys() & {*_COMBINERS, "$ref"}):
+    if flatten and (branching := schema.keys() & {*COMBINERS, "$ref"}):
         shown = {key: value for key, value in shown.items() if key not in branching}
         properties, required = _gather(schema, schema, set())
         shown |= {"properties": properties, "required": required}
@@ -111,8 +110,8 @@ def _gather(schema: object, root: Json, seen: set[int]) -> tuple[Json, list[str]
     variants = {name: [inner] for name, inner in own.items()} if isinstance(own, dict) else {}
     fixed = set(variants)
     required = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
-    groups = [(key, schema[key]) for key in _COMBINERS if isinstance(schema.get(key), list)]
-    for key, branches in [*groups, ("allOf", [_follow(schema.get("$ref"), root)])]:
+    groups = [(key, schema[key]) for key in COMBINERS if isinstance(schema.get(key), list)]
+    for key, branches in [*groups, ("allOf", [follow(schema.get("$ref"), root)])]:
         found = [_gather(branch, root, seen) for branch in branches]
         for properties, needed in found:
             for name, inner in properties.items():
@@ -125,7 +124,7 @@ def _gather(schema: object, root: Json, seen: set[int]) -> tuple[Json, list[str]
     return merged, list(dict.fromkeys(required))
 
 
-def _follow(reference: object, root: Json) -> object:
+def follow(reference: object, root: Json) -> object:
     if not isinstance(reference, str) or not reference.startswith("#/"):
         return None
     target: object = root

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.payload import Json, encode, size_of
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import RESULT, Ask, Call, Policy, Spec, Tool
@@ -21,9 +21,11 @@ from keelson_mcp.store.chain import Status, Summary, summarize
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.store.vault import Vault
 from keelson_mcp.tools.clock import Alarms, Clock, Expired
+from keelson_mcp.tools.disk_watch import DiskWatch
+from keelson_mcp.tools.masks import Mask
 from keelson_mcp.tools.plain import plainly_fits
 from keelson_mcp.tools.policy.approvals import Approvals
-from keelson_mcp.tools.redaction import Mask, Redactor, recordable
+from keelson_mcp.tools.redaction import Redactor, recordable
 from keelson_mcp.tools.registry import Registry
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ Tracer = Callable[[Call, Callable[[], Awaitable[Json]]], Awaitable[Json]]
 """Is given a call and the means to make it, and returns its result."""
 _STATUS_OF: dict[str, Status] = {"denied": "denied", "timeout": "timeout"}
 _OWN = tuple(f"mcp__{id}__" for id in RESERVED_IDS)
+_NO_MASK = Mask(())
 logger = logging.getLogger(__name__)
 
 
@@ -50,6 +53,7 @@ class Executor:
         policies: Sequence[Policy],
         approvals: Approvals,
         vault: Vault,
+        disks: DiskWatch,
     ) -> None:
         self.redactor = redactor
         self.tracer: Tracer | None = None
@@ -58,6 +62,7 @@ class Executor:
         self._policies = policies
         self._approvals = approvals
         self._vault = vault
+        self._disks = disks
         self._alarms = Alarms()
         self._checks: WeakKeyDictionary[Tool, Arguments] = WeakKeyDictionary()
 
@@ -69,6 +74,8 @@ class Executor:
         call.trace = call.trace or new_trace()
         WAITING.set(call.channel)
         await self._vault.hold_stored(call.caller.env)  # What is not held cannot be masked.
+        if self._disks.is_due():
+            await self._disks.act()
         if self.tracer:
             return await self.tracer(call, lambda: self._call(call, tool))
         return await self._call(call, tool)
@@ -90,7 +97,7 @@ class Executor:
             self._open(call, spec, hurried)
         try:
             result = await self._run(tool, call)
-            masks = self.redactor.masks()
+            masks = self._mask_for(call), self.redactor.records
             if bulk.is_long(result):
                 async with bulk.turn(call.caller):
                     shown, summary = await bulk.aside(_examine, result, spec, masks, bulk.encode)
@@ -121,7 +128,7 @@ class Executor:
             raise Refusal("too_deep", message, "Look for a rib or a workflow that calls itself.")
         if spec.operator_only:
             return  # No policy may lock the operator out.
-        if not plainly_fits(spec.definition.get("inputSchema"), call.arguments):
+        if not (spec.checks_arguments or plainly_fits(spec.definition.get("inputSchema"), call.arguments)):
             self._check(tool, call)
         asks: list[Ask] = []
         try:
@@ -153,8 +160,13 @@ class Executor:
                 "timeout", message, "It may have taken effect; check before you call it again."
             ) from None
 
+    def _mask_for(self, call: Call) -> Mask:
+        """A workflow hands a result to its next node as it is, and masks what it stores and shows."""
+        return _NO_MASK if call.caller.kind == "workflow" else self.redactor.results
+
     def _open(self, call: Call, spec: Spec | None, hurried: bool = False) -> None:
-        arguments = recordable(spec, call.arguments) if spec else call.arguments
+        if (arguments := recordable(spec, call.arguments)) is not call.arguments:
+            self.redactor.learn(call.arguments)
         call.intent = self._ledger.intent(
             call.name if spec else self.redactor.records.apply(call.name),
             actor=call.caller.actor,
@@ -182,8 +194,8 @@ def _examine(
 ) -> tuple[Json, Summary]:
     """What the caller gets of a result, and what the ledger keeps of it. Any thread may run this."""
     encoded, (results, records) = to_json(result), masks
-    if len(encoded) > spec.bounds.output_bytes:
-        message = f"{spec.name} ran, but its output of {len(encoded)} bytes is over its limit of"
+    if len(encoded) > spec.bounds.output_bytes and (size := size_of(result)) > spec.bounds.output_bytes:
+        message = f"{spec.name} ran, but its output of {size} bytes is over its limit of"
         raise Refusal("output_too_large", f"{message} {spec.bounds.output_bytes}.", "Ask it for less.")
     if RESULT in spec.unrecorded:
         recorded = encode({"unrecorded_bytes": len(encoded)})

@@ -1,198 +1,43 @@
-"""The one redactor. It works on UTF-8 bytes: it finds spans, joins those that overlap, and replaces them."""
+"""The one redactor: which secrets are masked where."""
 
 import logging
-import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
-from typing import Any, TypeVar, cast
-from urllib.parse import quote, quote_plus
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
-from keelson_mcp.contract.payload import Json, encode, to_text
+from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.tool import Spec
-from keelson_mcp.protocol import bulk
-from keelson_mcp.settings.patterns import finder, raw
-from keelson_mcp.tools.token_formats import Formats, Span, unfinished_key
+from keelson_mcp.settings.patterns import raw
+from keelson_mcp.tools.masks import MASK, MIN_LENGTH, Mask
+from keelson_mcp.tools.passwords import is_weak, passwords, without_passwords
+from keelson_mcp.tools.token_formats import Formats
 
-MASK = "[REDACTED]"
-MIN_LENGTH = 4
-"""Masking a shorter value would garble ordinary text, and show the secret by what went missing."""
-MAX_HELD_BACK = 16 * 1024
-"""The longest line or private key that a stream waits to see whole."""
-T = TypeVar("T")
-
-_FEW = 12
-_END = 16
-_MASKED = re.compile(rb"\[REDACTED(?::([\w-]{1,40}))?\]")
+MAX_PASSWORDS = 256
+"""How many of the latest credentials in calls' arguments are masked where they come up again."""
+MAX_PASSWORD_LENGTH = 8192
 _NO_PATTERNS: Mapping[str, str] = {}
 
 
-class _Literals:
-    """Many are found in one pass, by their ends, since tokens of one kind begin alike."""
-
-    def __init__(self, literals: Iterable[bytes]) -> None:
-        self.ordered = sorted(set(literals))
-        self.longest = max(map(len, self.ordered), default=0)
-        self._find = finder(each[-_END:] for each in self.ordered) if self.ordered[_FEW:] else None
-
-    def within(self, data: bytes) -> list[bytes]:
-        likely = [self.ordered[at] for at in self._find(data)] if self._find else self.ordered
-        return [literal for literal in likely if literal in data]
-
-    def unfinished(self, data: bytes) -> int:
-        """Where the longest end of `data` starts that one of them begins with."""
-        for at in range(max(0, len(data) - self.longest), len(data)):
-            if self._begins(data[at : at + _END]) and self._begins(data[at:]):
-                return at
-        return len(data)
-
-    def _begins(self, start: bytes) -> bool:
-        at = bisect_left(self.ordered, start)
-        return at < len(self.ordered) and self.ordered[at].startswith(start)
+def recordable(spec: Spec | None, arguments: Json) -> Json:
+    """A call's arguments, without its credentials and the values that its tool keeps out of every record."""
+    if spec and spec.unrecorded:
+        arguments = {key: MASK if key in spec.unrecorded else value for key, value in arguments.items()}
+    return cast(Json, without_passwords(arguments, MASK)) if any(passwords(arguments)) else arguments
 
 
-class Mask:
-    """Hides a set of values, as they are and as JSON and URLs spell them, and whatever has `formats`.
+class Masks(NamedTuple):
+    """Each hides what the one before it does, and more."""
 
-    `latest` gives the mask that has since replaced this one, for a stream that outlasts it.
-    """
-
-    def __init__(
-        self,
-        values: Iterable[str],
-        formats: Formats | None = None,
-        latest: Callable[[], "Mask"] | None = None,
-    ) -> None:
-        self._spellings = [_spellings(value) for value in values if len(value) >= MIN_LENGTH]
-        self._formats, self._latest = formats, latest
-
-    @cached_property
-    def _plain(self) -> _Literals:
-        return _Literals(form for forms in self._spellings for form in forms)
-
-    @cached_property
-    def _encoded(self) -> _Literals:
-        return _Literals(form for forms in self._spellings for form in forms.values())
-
-    def finds(self, encoded: bytes) -> bool:
-        """Whether encoded JSON may hold something to hide. Most holds nothing, and is spared the walk."""
-        if self._spellings and self._encoded.within(encoded):
-            return True
-        return self._formats is not None and self._formats.hinted(encoded)
-
-    def apply(self, value: T) -> T:
-        """Text or JSON with the secrets hidden."""
-        return cast(T, self._walk(value)) if self._spellings or self._formats else value
-
-    def json(self, value: object, encoded: bytes) -> bytes:
-        """A value's JSON with the secrets hidden, given its JSON as it is."""
-        return bulk.encode(self.apply(value)) if self.finds(encoded) else encoded
-
-    def stream(self) -> "MaskedStream":
-        return MaskedStream(self._latest or (lambda: self))
-
-    def spans(self, data: bytes) -> list[Span]:
-        """In order, and apart. A held value has no category. What is already masked is left so."""
-        found = [span for form in self._plain.within(data) for span in _places(form, data)]
-        if self._formats:
-            found += self._formats.spans(data)
-        if not found:
-            return found
-        done = [(*match.span(), (match[1] or b"").decode()) for match in _MASKED.finditer(data)]
-        joined: list[Span] = []
-        for start, end, category in sorted(done + found, key=lambda span: (span[0], -span[1])):
-            if joined and start < joined[-1][1]:
-                joined[-1] = joined[-1][0], max(end, joined[-1][1]), joined[-1][2]
-            else:
-                joined.append((start, end, category))
-        already = set(done)
-        return [span for span in joined if span not in already]
-
-    def settled(self, data: bytes) -> int:
-        """How much of a text's beginning can hold no part of a secret that is still to come."""
-        cut = len(data)
-        if self._formats:
-            cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            if (key := unfinished_key(data[:cut])) is not None:
-                cut = data.rfind(b"\n", 0, key) + 1
-            if len(data) - cut > 2 * MAX_HELD_BACK:
-                cut = len(data) - MAX_HELD_BACK
-                while 0x80 <= data[cut] < 0xC0:  # Not inside a character.
-                    cut -= 1
-        return cut and min(cut, self._plain.unfinished(data))
-
-    def _walk(self, value: Any) -> Any:
-        if isinstance(value, str):
-            spans = self.spans(data := raw(value))
-            return _masked(data, spans) if spans else value
-        if isinstance(value, dict):
-            return {self._walk(key): self._walk(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._walk(inner) for inner in value]
-        return value
-
-
-class MaskedStream:
-    """Masks text that comes in pieces.
-
-    For values it holds back only an end that could be the start of one. For formats it gives whole lines.
-    """
-
-    def __init__(self, mask: Callable[[], Mask]) -> None:
-        self._mask = mask
-        self._held = b""
-
-    def feed(self, piece: str) -> str:
-        mask, data = self._mask(), self._held + raw(piece)
-        cut = mask.settled(data)
-        spans = mask.spans(data) if cut else []
-        cut = next((start for start, end, _ in spans if start < cut < end), cut)
-        if len(data) - cut > max(4 * MAX_HELD_BACK, 16 * len(piece)) and spans:
-            cut = max(cut, spans[-1][1])  # Nothing real is so long, and it must not be searched for ever.
-        self._held = data[cut:]
-        return _masked(data[:cut], [span for span in spans if span[1] <= cut])
-
-    def finish(self) -> str:
-        data, self._held = self._held, b""
-        return _masked(data, self._mask().spans(data)) if data else ""
-
-
-def _places(form: bytes, data: bytes) -> Iterator[Span]:
-    end = 0
-    while (start := data.find(form, end)) >= 0:
-        yield start, (end := start + len(form)), ""
-
-
-def _masked(data: bytes, spans: list[Span]) -> str:
-    parts, at = [], 0
-    for start, end, category in spans:
-        parts += [data[at:start], (f"[REDACTED:{category}]" if category else MASK).encode()]
-        at = end
-    return b"".join([*parts, data[at:]]).decode(errors="surrogatepass")
-
-
-@lru_cache(maxsize=8192)
-def _spellings(value: str) -> dict[bytes, bytes]:
-    """Each way to write a value, and how that looks in encoded JSON."""
-    data = value.encode(errors="replace")
-    # A log is masked line by line, so each line of a key is a secret too.
-    lines = [line for line in map(str.strip, value.splitlines()) if len(line) >= 16]
-    quoted = encode(value)[1:-1].decode(), to_text(value)[1:-1], quote(data, safe=""), quote_plus(data)
-    return {raw(form): encode(form)[1:-1] for form in (value, *quoted, *lines)}
-
-
-def recordable(spec: Spec, arguments: Json) -> Json:
-    """A call's arguments, without the values that its tool keeps out of every record."""
-    if not spec.unrecorded:
-        return arguments
-    return {key: MASK if key in spec.unrecorded else value for key, value in arguments.items()}
+    results: Mask
+    runs: Mask
+    outbound: Mask
+    records: Mask
 
 
 class Redactor:
     """Keeps secrets out of what leaves the host, and out of what it writes down.
 
-    Held secrets, from the vault, are masked everywhere. Values that only look like credentials are
-    masked in records alone, since a result must not be altered by guesswork.
+    Held secrets are the vault's. Suspected ones only look like credentials, so no client's result is altered
+    for them. A weak secret of either kind is masked in records alone, since ordinary data holds it too.
     """
 
     def __init__(
@@ -205,20 +50,39 @@ class Redactor:
         self._known: frozenset[str] | None = None
         self._own = _NO_PATTERNS
         self._suspected: frozenset[str] = frozenset()
-        self._masks = Mask(()), Mask(())
+        self._passwords: dict[str, None] = {}
+        self._masks = Masks(*[Mask(())] * 4)
+
+    @property
+    def secrets(self) -> frozenset[str]:
+        return self._held() | self._suspected
 
     def suspect(self, value: str) -> None:
         if value not in self._suspected:
             self._suspected |= {value}
             self._known = None
 
-    def masks(self) -> tuple[Mask, Mask]:
-        """`results` and `records`."""
+    def learn(self, arguments: Json) -> None:
+        """Keep a call's credentials out of the records also where a result or a log repeats them."""
+        for value in passwords(arguments):
+            if MIN_LENGTH <= len(value) <= MAX_PASSWORD_LENGTH:
+                if self._passwords.pop(value, True):
+                    self._known = None
+                self._passwords[value] = None
+                if len(self._passwords) > MAX_PASSWORDS:
+                    del self._passwords[next(iter(self._passwords))]
+
+    def masks(self) -> Masks:
         held, own = self._held(), self._patterns()
         if held is not self._known or own is not self._own:
-            self._masks = (
-                Mask(held, None, lambda: self.results),
-                Mask(held | self._suspected, Formats(own), lambda: self.records),
+            known = held | self._suspected
+            strong = {value for value in known if not is_weak(value)}
+            outbound = Mask(strong, Formats(own, weak=False), lambda: self.outbound)
+            self._masks = Masks(
+                Mask(held & strong, None, lambda: self.results),
+                Mask(strong, None, lambda: self.runs),
+                outbound,
+                Mask((*known, *self._passwords), Formats(own), lambda: self.records, keys=outbound),
             )
             self._known, self._own = held, own
         return self._masks
@@ -226,20 +90,30 @@ class Redactor:
     @property
     def results(self) -> Mask:
         """For whatever goes back to a caller."""
-        return self.masks()[0]
+        return self.masks().results
+
+    @property
+    def runs(self) -> Mask:
+        """For the values that a workflow's run stores and shows."""
+        return self.masks().runs
+
+    @property
+    def outbound(self) -> Mask:
+        """For what a provider's model, a policy or an approver acts on. No caller's arguments add to it."""
+        return self.masks().outbound
 
     @property
     def records(self) -> Mask:
-        """For the ledger, the logs and whatever goes to a provider."""
-        return self.masks()[1]
+        """For the ledger and the logs."""
+        return self.masks().records
 
     def record(self, value: object) -> bytes:
         """A value as the ledger may hold it."""
         return self.records.json(value, encode(value))
 
     def contains_secret(self, text: str) -> str | None:
-        """The category of the first thing that a record would mask, such as `github`, or else `secret`."""
-        spans = self.records.spans(raw(text))
+        """The category of the first thing that no provider may see, such as `github`, or else `secret`."""
+        spans = self.outbound.spans(raw(text))
         return (spans[0][2] or "secret") if spans else None
 
 

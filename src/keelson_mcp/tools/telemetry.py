@@ -48,10 +48,8 @@ class Span:
 class Telemetry:
     """Keeps the executor's tracer in step with the config. `env` is the host's, under `serve` and `start`."""
 
-    def __init__(
-        self, settings: Settings, vault: Vault, executor: Executor, env: Mapping[str, str] | None
-    ) -> None:
-        self._settings, self._vault, self._executor, self._env = settings, vault, executor, env or {}
+    def __init__(self, settings: Settings, vault: Vault, executor: Executor, env: Mapping[str, str]) -> None:
+        self._settings, self._vault, self._executor, self._env = settings, vault, executor, env
         self._exporter: Exporter | None = None
         self._error: Refusal | None = None
         self._early: deque[Span] = deque(maxlen=_BACKLOG)
@@ -196,7 +194,7 @@ class Telemetry:
         method = next((known for known in OPERATIONS if call.name.endswith(f"__{known}")), "tools/call")
         span.end, span.name = time.time_ns(), method
         if method == "tools/call":
-            name = mask.apply(call.name)[:200]
+            name = self._executor.redactor.outbound.apply(call.name)[:200]
             span.name += f" {name}"
             span.attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
         elif method == "prompts/get":

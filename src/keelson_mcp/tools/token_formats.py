@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from keelson_mcp.settings.patterns import Pattern, compiled, finder_of_any
+from keelson_mcp.tools.passwords import is_weak
 
 Span = tuple[int, int, str]
 """Where a secret starts and ends, in bytes, and its category."""
@@ -66,7 +67,9 @@ def _hints() -> Callable[[bytes], object]:
 
 
 class Formats:
-    def __init__(self, own: Mapping[str, str]) -> None:
+    def __init__(self, own: Mapping[str, str], *, weak: bool = True) -> None:
+        """`weak`: whether a weak password in a URL counts."""
+        self._weak = weak
         self._own = [(category, compiled(pattern)) for category, pattern in own.items()]
 
     def hinted(self, encoded: bytes) -> bool:
@@ -76,7 +79,9 @@ class Formats:
     def spans(self, data: bytes) -> Iterator[Span]:
         for match in _well_known().finditer(data):
             group = match.lastindex or 0
-            yield (*match.span(group), _FORMATS[group - 1][0])
+            (start, end), category = match.span(group), _FORMATS[group - 1][0]
+            if self._weak or category != "url-password" or not is_weak(data[start:end].decode("latin-1")):
+                yield start, end, category
         for category, pattern in self._own:
             yield from _own_spans(category, pattern, data)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.payload import Json
+from keelson_mcp.contract.payload import DENIED, Json, text_result, to_text
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Offer, Spec, Tool
 from keelson_mcp.lookup.results import unpromising
@@ -28,6 +28,10 @@ SEARCHING = (
     "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments). "
     "mcp__host__docs has each server's own instructions."
 )
+_CLOSING = frozenset(
+    {"additionalProperties", "unevaluatedProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf"}
+)
+"""The keywords by which a schema may refuse one more property."""
 _WRAPPING = {"name", "arguments"}
 _INFO = {"name": "keelson-mcp", "version": VERSION}
 _ALWAYS: Json = {"tools": {"listChanged": True}, "logging": {}}
@@ -62,7 +66,9 @@ class Face:
             with contextlib.suppress(Refusal):
                 self._registry.source(self._only, self._caller).explore(self._caller)
         else:
-            await self._require(self._only)
+            await self._registry.settings.refresh()
+            if not self._registry.source(self._only, self._caller).offer(self._caller).about:
+                await self._require(self._only)
 
     async def _require(self, id: str) -> Offer:
         await self._registry.settings.refresh()
@@ -214,6 +220,28 @@ class Face:
         if not owners:
             raise _unknown("resource", uri, "`resources/list` has the URIs.")
         return owners[0], uri
+
+    def showing_denials(self, name: str, result: Json) -> Json:
+        """Claude Code and Codex show a model only the structured value, where there is one.
+
+        So the note goes into that too. Where the tool's schema has no room for it, the result becomes an
+        error, which alone may lack the value.
+        """
+        meta, value = result.get("_meta"), result.get("structuredContent")
+        if value is None or not (isinstance(meta, dict) and DENIED in meta and result.get("content")):
+            return result
+        *own, note = result["content"]
+        tool = self._registry.offers(self._caller).get(owner(name) or "", Offer()).tools.get(name)
+        schema = tool.spec.definition.get("outputSchema") if tool and not self.result_limit else None
+        is_open = not isinstance(schema, dict) or _CLOSING.isdisjoint(
+            k for k in schema if schema[k] is not True
+        )
+        if isinstance(value, dict) and is_open:
+            return result | {"structuredContent": value | {DENIED: note.get("text")}}
+        if not result.get("isError"):
+            note = note | {"text": f"The call ran, and the server reported success. {note.get('text')}"}
+        rest = {key: each for key, each in result.items() if key != "structuredContent"}
+        return rest | {"content": [*(own or text_result(to_text(value))["content"]), note], "isError": True}
 
     def qualified(self, id: str, result: Json) -> Json:
         """A source's result, with its resources named as this client can read them."""

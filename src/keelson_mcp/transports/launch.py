@@ -13,6 +13,7 @@ import _socket  # `socket` would be a tenth of the shim's start.
 import fcntl
 import json
 import os
+import resource
 import sys
 import time
 
@@ -22,9 +23,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from socket import socket
-    from typing import Any, Literal
+    from typing import Any, Literal, NoReturn
 
-SOCKET = "host.sock"
+SOCKET, LOCK = "host.sock", "socket.lock"
 LOG = "logs/host.log"
 MAX_LOG_BYTES = 1024 * 1024
 LOCK_FD, LISTENER_FD = 3, 4
@@ -32,7 +33,6 @@ LOCK_FD, LISTENER_FD = 3, 4
 PATIENCE_SECONDS = 60
 RETRY_SECONDS = 0.01
 
-_LOCK = "socket.lock"
 _MAX_ADDRESS_BYTES = 100
 _MAX_HANGUPS = 3
 # Who the user is and where their keyring listens. The rest of a caller's environment may hold keys.
@@ -79,7 +79,7 @@ def connect(
 
 
 def start_host(home: "str | os.PathLike[str]", *, persistent: bool) -> None:
-    """Return once a host is serving. A persistent one replaces one that was started on demand."""
+    """Return once a host is serving. One that was started on demand becomes persistent if asked."""
     Approach(home, role="operator", start=True, persistent=persistent).complete().close()
 
 
@@ -150,6 +150,7 @@ class Approach:
             link.close()
             message = f"The host in {self.home} belongs to another user. Set KEELSON_HOME to your own folder."
             raise HostFailed("foreign_host", message)
+        os.umask(umask := os.umask(0o077))
         hello = {
             "method": "hello",
             "version": VERSION,
@@ -157,6 +158,8 @@ class Approach:
             "only": self._only,
             "cwd": working_folder(),
             "env": dict(os.environ),
+            "umask": umask,
+            "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
             # A host that we spawned is the best that we can start, even if a downgrade has made it older.
             "start": self.start and not self.spawned,
             "persistent": self._persistent,
@@ -200,7 +203,7 @@ class Approach:
 
     def _found_nobody(self) -> _socket.socket | None:
         if not self.start:
-            if _is_owned(self.home):
+            if is_owned(self.home):
                 return None
             raise NoHost(f"No host is running in {self.home}. Run `keelson-mcp start`.")
         if not (claimed := _claim(self.home)):
@@ -219,7 +222,7 @@ class Approach:
 def _claim(home: str) -> tuple[int, _socket.socket] | None:
     """Become the owner of the home's socket: its lock and its listener. None if it has an owner."""
     os.makedirs(home, mode=0o700, exist_ok=True)
-    lock = os.open(os.path.join(home, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(os.path.join(home, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     if not _try_lock(lock, fcntl.LOCK_EX):
         os.close(lock)
         return None
@@ -272,9 +275,9 @@ def _try_lock(file: int, mode: int) -> bool:
     return True
 
 
-def _is_owned(home: str) -> bool:
+def is_owned(home: str) -> bool:
     try:
-        with open(os.path.join(home, _LOCK), "rb") as lock:
+        with open(os.path.join(home, LOCK), "rb") as lock:
             return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
@@ -309,11 +312,6 @@ def _dial(home: str) -> _socket.socket | None:
 def _spawn(home: str, lock: int, listener: int, persistent: bool) -> None:
     """Start a host that owes nothing to this process: clients kill a shim's whole group and family."""
     env = dict(os.environ) if persistent else {k: os.environ[k] for k in _INHERITED if k in os.environ}
-    env["PYDANTIC_DISABLE_PLUGINS"] = "1"  # Looking for them reads every installed package's metadata.
-    # -E and -P keep the caller's PYTHONPATH and folder off the import path.
-    command = [sys.executable, "-E", "-P", "-X", "utf8", "-m", "keelson_mcp.daemon", home]
-    if persistent:
-        command.append("--persistent")
     path = os.path.join(home, LOG)
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -328,17 +326,29 @@ def _spawn(home: str, lock: int, listener: int, persistent: bool) -> None:
     try:
         os.setsid()
         if os.fork() == 0:
-            os.chdir("/")
-            handed = (os.open(os.devnull, os.O_RDONLY), log, log, lock, listener)
-            # Lifted clear first, or placing one could close another.
-            for place, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, len(handed)) for fd in handed]):
-                os.dup2(fd, place)
-            os.closerange(len(handed), os.sysconf("SC_OPEN_MAX"))
-            os.execve(sys.executable, command, env)
+            become_host(home, (log, log, lock, listener), env, persistent=persistent)
     except OSError as error:
         os.write(2, os.fsencode(f"Cannot run {sys.executable}: {error.strerror}\n"))
     finally:
         os._exit(0)
+
+
+def become_host(
+    home: str, handed: tuple[int, int, int, int], env: "Mapping[str, str]", *, persistent: bool
+) -> "NoReturn":
+    """Run the installed host in this process. `handed` are its stdout, stderr, lock and listener."""
+    # -E and -P keep the caller's PYTHONPATH and folder off the import path.
+    command = [sys.executable, "-E", "-P", "-X", "utf8", "-m", "keelson_mcp.daemon", home]
+    if persistent:
+        command.append("--persistent")
+    os.chdir("/")
+    fds = (os.open(os.devnull, os.O_RDONLY), *handed)
+    # Lifted clear first, or placing one could close another.
+    for place, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, len(fds)) for fd in fds]):
+        os.dup2(fd, place)
+    os.closerange(len(fds), os.sysconf("SC_OPEN_MAX"))
+    # Looking for pydantic's plugins reads every installed package's metadata.
+    os.execve(sys.executable, command, {**env, "PYDANTIC_DISABLE_PLUGINS": "1"})
 
 
 def _unusable(home: str, error: OSError) -> HostFailed:

@@ -1,7 +1,9 @@
 """Keeps on disk what a fresh client would be answered, for the shim to use while the next host boots.
 
 `saved` has the file's name and form. Listing may start a server that has never been seen, so an opening
-is saved only for a client, which lists anyway, and after a command that changed something.
+is saved only for a client, which lists anyway, and after a command that changed something. With it
+goes the opening of a client in no project, for the checkouts that have none. That one starts nothing, so
+it is saved only when every server's catalog is known.
 """
 
 import asyncio
@@ -14,6 +16,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json, encode
+from keelson_mcp.contract.tool import Offer
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.settings.files import replace_file
 from keelson_mcp.transports import saved
@@ -99,14 +102,19 @@ class Openings:
             await asyncio.sleep(SETTLE_SECONDS)
             due, self._due = list(self._due.items())[-MAX_FILES:], {}
             await asyncio.gather(*(self._save(caller, *view) for view, caller in due))
+            for only, caller in {only: caller for (_, only), caller in due}.items():
+                await self._save(caller, None, only)
 
     async def _save(self, like: Caller, checkout: str | None, only: str | None) -> None:
         # A caller of its own, since closing the session releases the caller's servers.
-        caller = Caller("client", like.name, like.project, like.env)
+        caller = Caller("client", like.name, like.project if checkout else None, like.env)
         digest = self._config_digest()
         try:
             with contextlib.closing(Session(self._gateway, caller, lambda _: None, only=only)) as session:
-                await session.explore()
+                if checkout:
+                    await session.explore()
+                elif not self._has_every_catalog(caller, only):
+                    return
                 async with self._writing:
                     if digest != self._config_digest():
                         self._due.setdefault((checkout, only), like)
@@ -115,6 +123,13 @@ class Openings:
                     await asyncio.to_thread(_write, path, _dump(session.opening()))
         except Exception as error:  # The next cold start is slower, and that is all.
             logger.warning("Could not save the opening for %s: %r", checkout, error)
+
+    def _has_every_catalog(self, caller: Caller, only: str | None) -> bool:
+        """If not, a new checkout has to wait for the host, or its first turn would lack a server."""
+        registry = self._gateway.registry
+        offers, servers = registry.offers(caller, only), registry.settings.config.servers
+        wanted = [only] if only else [id for id in offers if id in servers and servers[id].enabled]
+        return all(offers.get(id, Offer()).about for id in wanted)
 
 
 def _dump(answers: Json) -> bytes:

@@ -31,7 +31,10 @@ def dump(opening: Opening) -> bytes:
 
 
 def load(home: str, folder: str | None, only: str | None) -> Opening:
-    """What was saved for the config as it now stands. Empty if nothing whole was: the host will answer."""
+    """What was saved for the config as it now stands. Empty if nothing whole was: the host will answer.
+
+    With no folder, it is the opening of a client in no project, which holds what all projects have.
+    """
     try:
         digest = _digest(_read(os.path.join(home, "config.toml")))
         *lines, rest = _read(path_of(home, digest, checkout_of(folder), only)).split(b"\n")

@@ -162,8 +162,9 @@ class Session:
             result = await self._run(request, exchange, name, arguments)
         except Refusal as refusal:
             return refusal_result(refusal)
+        result = self._face.showing_denials(name, result)
         if limit := self._face.result_limit:
-            mask = self._gateway.executor.redactor.records
+            mask = self._gateway.executor.redactor.outbound
             result = await self._results.shorten(name, result, self._caller, limit, mask)
         return self._face.qualified(owner(name) or "", result)
 

@@ -23,6 +23,9 @@ BACKLOG_BYTES = 1024 * 1024
 """With this much unsent, the side that it came from is not read."""
 WELCOME_SECONDS = 0.05
 """A host that takes longer than this to answer a hello is taken to be booting."""
+BOOT_SECONDS = 0.6
+"""How long a checkout with no saved opening waits for a booting host, which also knows the project's own
+servers and workflows. Then it gets what all projects have, within the second that Codex allows."""
 LOOK_SECONDS = 1.0
 """How often a shim without a host looks for one that somebody else has started."""
 LINGER_SECONDS = 30.0
@@ -76,7 +79,8 @@ class Shim:
         self._approach: launch.Approach | None = None
         self._next_knock = 0.0
         self._booting_from = 0.0
-        self._opening: saved.Opening | None = None
+        self._openings: dict[str | None, saved.Opening] = {}
+        """By folder, as read during this approach."""
         self._failed = False
         self._leave_by: float | None = None
         self._wanted: object = None
@@ -171,7 +175,7 @@ class Shim:
         self._approach = launch.Approach(self._home, role="client", only=self._only, start=start)
         self._next_knock = time.monotonic()
         self._booting_from = self._next_knock + WELCOME_SECONDS
-        self._opening = None
+        self._openings = {}
 
     def _seek_host(self) -> float:
         """Take the next step towards a host, and say how soon another is due."""
@@ -201,9 +205,15 @@ class Shim:
     def _answer_for_booting_host(self) -> None:
         # After a failed boot, a saved answer would only hide the reason.
         if self._relay.waiting and not self._failed:
-            if self._opening is None:
-                self._opening = saved.load(self._home, launch.working_folder(), self._only)
-            self._relay.answer_from(self._opening)
+            opening = self._saved(launch.working_folder())
+            if not opening and time.monotonic() >= self._booting_from + BOOT_SECONDS:
+                opening = self._saved(None)
+            self._relay.answer_from(opening)
+
+    def _saved(self, folder: str | None) -> saved.Opening:
+        if folder not in self._openings:
+            self._openings[folder] = saved.load(self._home, folder, self._only)
+        return self._openings[folder]
 
     def _hear_welcome(self, approach: launch.Approach, answer: bytes) -> None:
         try:
@@ -213,7 +223,7 @@ class Shim:
         except launch.HostFailed as failure:
             self._fail(failure)
             return
-        self._approach, self._opening, self._failed = None, None, False
+        self._approach, self._openings, self._failed = None, {}, False
         self._relay.host_found()
 
     def _fail(self, failure: launch.HostFailed) -> None:

@@ -8,16 +8,17 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, Protocol, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.payload import Json, encode
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.inheritance import Inheritance
 from keelson_mcp.protocol.framing import Lines, Malformed
 from keelson_mcp.protocol.stream import Inlet, Outlet, Valve
 from keelson_mcp.store.projects import find_project
@@ -41,15 +42,19 @@ class Hello(BaseModel):
     role: Literal["client", "operator"]
     cwd: str | None
     env: dict[str, str] = Field(repr=False)
+    umask: int | None = Field(None, ge=0, le=0o777)
+    open_files: int | None = Field(None, ge=-1, lt=2**63)
     only: str | None = None
     start: bool = False
     """Whether the caller would start a host if this one left."""
     persistent: bool = False
-    """Whether it needs a persistent one."""
+    """Whether it needs a persistent one. Without `start`, it means to be that host itself."""
 
     def caller(self) -> Caller:
         name = "stdio" if self.role == "client" else "cli"
-        return Caller(self.role, name, find_project(Path(self.cwd)) if self.cwd else None, self.env)
+        folder = Path(self.cwd) if self.cwd else None
+        env = self.env | Inheritance(self.umask, self.open_files).as_env()
+        return Caller(self.role, name, find_project(folder) if folder else None, env, folder=folder)
 
 
 def is_newer(version: str, than: str) -> bool:
@@ -63,24 +68,37 @@ def is_newer(version: str, than: str) -> bool:
     return rank(version) > rank(than)
 
 
+class Served(Protocol):
+    """The host behind the socket."""
+
+    @property
+    def persistent(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has work that no caller waits for, such as a workflow's run."""
+
+    def persist(self, env: Mapping[str, str]) -> None: ...
+
+
 @dataclass
 class Door:
     """The socket's connections, as the process that serves them needs to see them."""
 
     gateway: Gateway
     openings: Openings
-    persistent: bool
-    working: Callable[[], bool]
-    """Whether the host has work that no caller waits for, such as a workflow's run."""
+    host: Served
+    is_outdated: Callable[[], bool]
+    """Whether the host's installation has changed."""
     connections: set["Connection"]
     last_seen: float
     """The loop's time when a connection last ended."""
     superseded: asyncio.Event
-    """Set once a caller wants a newer host, or a persistent one, in this one's place."""
+    """Set once a caller wants a newer host, or itself, in this one's place."""
 
     @property
     def busy(self) -> bool:
-        return self.working() or any(connection.busy for connection in self.connections)
+        return self.host.busy or any(connection.busy for connection in self.connections)
 
     @property
     def commanded(self) -> bool:
@@ -179,14 +197,20 @@ class Connection(asyncio.Protocol):
         except Refusal as refusal:
             self._turn_away(refusal_line(refusal))
             return
-        must_persist = hello.persistent and not door.persistent
-        if must_persist or (hello.start and is_newer(hello.version, VERSION)):
+        must_persist = hello.persistent and not door.host.persistent
+        if (is_newer(hello.version, VERSION) or door.is_outdated()) if hello.start else must_persist:
             door.superseded.set()
         # While calls in flight keep this host here, it serves newer callers too, rather than stall them.
-        if must_persist or (door.superseded.is_set() and not door.busy):
+        if door.superseded.is_set() and (must_persist or not door.busy):
             self._turn_away(b'{"leaving":true}\n')
             return
-        self._send({"version": VERSION, "pid": os.getpid(), "persistent": door.persistent})
+        try:
+            if must_persist:
+                door.host.persist(caller.env)
+        except Refusal as refusal:
+            self._turn_away(refusal_line(refusal))
+            return
+        self._send({"version": VERSION, "pid": os.getpid(), "persistent": door.host.persistent})
         self._operator = caller.is_operator
         self._session = Session(door.gateway, caller, self._send, only=hello.only)
         self._visit = door.openings.enter(caller, hello.cwd, hello.only)
@@ -206,16 +230,15 @@ async def serve_socket(
     gateway: Gateway,
     listener: socket.socket,
     openings: Openings,
-    *,
-    persistent: bool,
-    working: Callable[[], bool],
+    host: Served,
+    is_outdated: Callable[[], bool],
 ) -> AsyncIterator[Door]:
-    """Serve the listener until the block ends, then close it and every connection."""
+    """Serve the listener until the block ends, then close every connection. Later callers wait."""
     loop = asyncio.get_running_loop()
-    door = Door(gateway, openings, persistent, working, set(), loop.time(), asyncio.Event())
+    door = Door(gateway, openings, host, is_outdated, set(), loop.time(), asyncio.Event())
     # The file is left to the next owner of the lock. uvloop takes this option on every Python.
     options: dict[str, Any] = {"backlog": socket.SOMAXCONN, "cleanup_socket": False}
-    server = await loop.create_unix_server(lambda: Connection(door), sock=listener, **options)
+    server = await loop.create_unix_server(lambda: Connection(door), sock=listener.dup(), **options)
     try:
         yield door
     finally:

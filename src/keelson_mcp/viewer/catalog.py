@@ -78,7 +78,7 @@ class Catalog:
             parts = _parts(sources[id], endpoints, own) if id in sources else {"surfaces": {}, "blocks": {}}
             about = {name: value for name, value in installed.get(id, {}).items() if name in blank}
             described.append(blank | about | parts | {"auth": auth.get(id), "snapshots": own})
-        return self._gateway.executor.redactor.results.apply(described)
+        return self._gateway.executor.redactor.results.definition(described)
 
     async def _auth(self, ribs: list[RibSource], caller: Caller) -> dict[str, Json]:
         """A probe that is slow goes on, and a later request has its answer."""

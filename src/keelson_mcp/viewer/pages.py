@@ -5,6 +5,7 @@ Their reads return `Any`, and import the views when called, so that a host nobod
 
 import asyncio
 import os
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
@@ -77,6 +78,44 @@ def _servers(rib: Rib, report: Report, executor: Executor) -> None:
     )
     async def restart(ctx: RibContext, server: str) -> None:
         await executor.call(ctx.call.nested("mcp__host__restart_server", {"id": server}))
+
+    # On no surface, so that each is offered only where the view names it.
+    answers = rib.block("sandbox", title="Sandbox")
+
+    async def answer(ctx: RibContext, server: str, options: str, **more: object) -> None:
+        try:
+            option, *value = shlex.split(options)[:2]
+        except ValueError:
+            raise Refusal("bad_arguments", "Give an option of `keelson-mcp grant`, and its value.") from None
+        asked: Json = {"id": server, "read": [], "write": [], "network": [], **more}
+        asked |= {option[2:].replace("-", "_"): value or True, "to_be_made": True}
+        await executor.call(ctx.call.nested("mcp__host__grant", asked))
+
+    @answers.action(
+        title="Allow", consequence="The server has this in every project, from its next call on.", **PAGE
+    )
+    async def allow(ctx: RibContext, server: str, options: str) -> None:
+        await answer(ctx, server, options)
+
+    @answers.action(
+        title="Allow in this project",
+        consequence="The server has this in that one project, from its next call on.",
+        **PAGE,
+    )
+    async def allow_here(ctx: RibContext, server: str, options: str, project: str) -> None:
+        await answer(ctx, server, options, project=project)
+
+    @answers.action(
+        title="Allow credentials",
+        consequence="These are credentials: the server can then act as you wherever they are accepted.",
+        **PAGE,
+    )
+    async def allow_credentials(ctx: RibContext, server: str, options: str) -> None:
+        await answer(ctx, server, options)
+
+    @answers.action(title="Decline", consequence="It stays denied, and is not mentioned again.", **PAGE)
+    async def decline(ctx: RibContext, server: str, options: str) -> None:
+        await answer(ctx, server, options, decline=True)
 
 
 def _tools(rib: Rib, registry: Registry, executor: Executor) -> None:

@@ -1,9 +1,10 @@
-"""Which workflows a caller has: a trusted project's, the home's, the ribs' and the bundled ones.
+"""Which workflows a caller has: a trusted project's, the home's, the ribs', the bundled ones and agents'.
 
 Every question looks at the files again, at the cost of a `stat` each. The parser is imported only when a
 text has to be understood, since every `tools/list` comes through here.
 """
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
     from keelson_mcp.workflows.format.definition import Workflow
     from keelson_mcp.workflows.format.loader import Loaded
 
-Scope = Literal["project", "home", "rib", "bundled"]
+Scope = Literal["project", "home", "rib", "bundled", "agent"]
 STARTERS = Path(__file__).with_name("starters")
-MAX_REMEMBERED = 64
+SAVED = "saved"
+"""In the keelson home, where neither agents nor nodes can write."""
+MAX_REMEMBERED = 128
 """Folders whose files are kept parsed. Checkouts come and go."""
 
 
@@ -70,6 +73,8 @@ class Catalog:
     def __init__(
         self, home: Home, trust: Trust, rib_workflows: Callable[[], Mapping[str, Mapping[str, str]]] = dict
     ) -> None:
+        self.replaced = Shelf(home.root / SAVED / "replaced", home.root)
+        """The texts that saving has replaced."""
         self._home = home
         self._trust = trust
         self._rib_workflows = rib_workflows
@@ -77,14 +82,16 @@ class Catalog:
 
     def entries(self, project: Project | None) -> list[Entry]:
         """By name: the workflows in force, and every broken file."""
-        return _settle(self._sources(project))
+        return self._in_force(self._sources(project), project)
 
     def exposed(self, project: Project | None) -> list[Entry]:
         """Those that are tools. Unless some file says `expose:`, this parses nothing."""
         sources = self._sources(project)
         if not any(source.may_expose for source in sources):
             return []
-        return [entry for entry in _settle(sources) if entry.workflow and entry.workflow.expose]
+        return [
+            entry for entry in self._in_force(sources, project) if entry.workflow and entry.workflow.expose
+        ]
 
     def find(self, name: str, project: Project | None) -> Entry:
         """A valid entry. If a file that may have been meant is passed over, a warning says so."""
@@ -142,29 +149,19 @@ class Catalog:
         )
         return replace(loaded, workflow=None if errors else loaded.workflow, errors=errors, warnings=warnings)
 
-    def save(
-        self, name: str, text: str, scope: str, project: Project | None, overwrite: bool = False
-    ) -> Entry:
-        if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", name, re.ASCII):
-            raise Refusal("bad_arguments", f"{name!r:.120} cannot name a file.", "Use a-z, 0-9 and hyphens.")
-        kind, shelf = self._destination(scope, project)
-        loaded = self.check(text, f"{name}.yaml", project)
-        if loaded.errors:
-            raise invalid(loaded.errors)
-        if loaded.name != name:
-            raise Refusal(
-                "bad_arguments", f"The text's name is {loaded.name}, not {name}.", "Make them equal."
-            )
-        there = {Path(source.path).name: source.entry for source in self._scan(kind, shelf)}
-        same = [file for file, entry in there.items() if entry.name == name]
-        file = min(same, key=lambda file: Path(file).stem != name, default=f"{name}.yaml")
-        if file in there and there[file].name != name:
-            message = f"{there[file].path} holds another workflow, {there[file].name}."
-            raise Refusal("workflow_exists", message, "Choose another name.")
-        shelf.write(file, text, overwrite=overwrite)
-        return Entry(name, kind, str(shelf.folder / file), text, loaded.workflow, (), loaded.warnings)
+    def holder(self, name: str, project: Project | None) -> str | None:
+        """The file that keeps an agent's workflow from having this name."""
+        return self._taken(self._sources(project), project).get(_letters(name))
 
-    def _destination(self, scope: str, project: Project | None) -> tuple[Scope, Shelf]:
+    def files_on(self, scope: Scope, shelf: Shelf) -> dict[str, Entry]:
+        return {Path(source.path).name: source.entry for source in self._scan(scope, shelf)}
+
+    def destination(self, scope: str, project: Project | None) -> tuple[Scope, Shelf]:
+        if scope == "agent":
+            if project is None:
+                message = "What an agent saves counts in its own project only, and this connection has none."
+                raise Refusal("no_project", message, "Connect from a project.")
+            return "agent", self._of_agents(project)
         shelves = dict(self._shelves("workflows", project))
         if scope == "home":
             return "home", shelves["home"]
@@ -175,6 +172,27 @@ class Catalog:
         if project is None or self._is_home(project):
             raise Refusal("no_project", "The caller has no project to save to.", "Use the scope `home`.")
         raise self._trust.standing(project).problem or untrusted(project)
+
+    def _of_agents(self, project: Project) -> Shelf:
+        return Shelf(self._home.root / SAVED / hashlib.sha256(project.key).hexdigest()[:16], self._home.root)
+
+    def _taken(self, sources: Sequence[_Source], project: Project | None) -> dict[str, str]:
+        """The names of all but agents' workflows, each with its file. A broken or untrusted one counts."""
+        taken = {_letters(path.stem): str(path) for path in self._unread(project)[1]}
+        for entry in (source.entry for source in reversed(sources) if source.scope != "agent"):
+            names = [entry.name] if entry.workflow else [entry.name, Path(entry.path).stem]
+            taken |= dict.fromkeys(map(_letters, names), entry.path)
+        return taken
+
+    def _in_force(self, sources: Sequence[_Source], project: Project | None) -> list[Entry]:
+        """An agent's workflow gives way to any other, even to one that came later."""
+        entries = [source.entry for source in sources]
+        if any(entry.scope == "agent" for entry in entries):
+            taken = self._taken(sources, project)
+            for index, entry in enumerate(entries):
+                if entry.scope == "agent" and (holder := taken.get(_letters(entry.name))):
+                    entries[index] = _clashing(entry, holder)
+        return _settle(entries)
 
     def _is_home(self, project: Project) -> bool:
         """In the user's home folder, `.keelson` is the keelson home itself."""
@@ -216,7 +234,8 @@ class Catalog:
         sources = [
             s for scope, shelf in self._shelves("workflows", project) for s in self._scan(scope, shelf)
         ]
-        return [*sources, *self._of_ribs(), *self._scan("bundled", Shelf(STARTERS, STARTERS))]
+        saved = self._scan("agent", self._of_agents(project)) if project else []
+        return [*sources, *self._of_ribs(), *self._scan("bundled", Shelf(STARTERS, STARTERS)), *saved]
 
     def _of_ribs(self) -> list[_Source]:
         known, now = self._seen.get(None, {}), {}
@@ -242,11 +261,15 @@ def _fold(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.casefold())
 
 
-def _settle(sources: Sequence[_Source]) -> list[Entry]:
+def _letters(name: str) -> str:
+    """What is left of a name both when it is asked for and when it names a tool."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _settle(found: Sequence[Entry]) -> list[Entry]:
     rivals: dict[tuple[Scope, str], list[Entry]] = {}
     broken: list[Entry] = []
-    for source in sources:
-        entry = source.entry
+    for entry in found:
         (rivals.setdefault((entry.scope, entry.name), []) if entry.workflow else broken).append(entry)
     chosen: dict[str, Entry] = {}
     for entries in rivals.values():
@@ -257,13 +280,12 @@ def _settle(sources: Sequence[_Source]) -> list[Entry]:
             if entry in winners:
                 chosen.setdefault(entry.name, entry)
             else:
-                broken.append(
-                    _clashing(entry, next(other for other in (*winners, *entries) if other is not entry))
-                )
+                rival = next(other for other in (*winners, *entries) if other is not entry)
+                broken.append(_clashing(entry, rival.path))
     return sorted((*chosen.values(), *broken), key=lambda entry: entry.name)
 
 
-def _clashing(entry: Entry, other: Entry) -> Entry:
+def _clashing(entry: Entry, other: str) -> Entry:
     line = next((n for n, text in enumerate(entry.text.split("\n"), 1) if text.startswith("name")), 1)
-    problem = Problem(entry.path, line, f"{other.path} has the name `{entry.name}` too.", "Rename one.")
+    problem = Problem(entry.path, line, f"{other} has the name `{entry.name}` too.", "Rename one.")
     return replace(entry, workflow=None, errors=(problem,))

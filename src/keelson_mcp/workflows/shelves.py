@@ -5,6 +5,7 @@ if it really lies in the checkout, and nothing is ever written through a link.
 """
 
 import errno
+import hashlib
 import os
 import secrets
 import stat
@@ -57,11 +58,15 @@ class Shelf:
             line = data.count(b"\n", 0, error.start) + 1
             return Problem(str(path), line, "The file is not UTF-8.", "Save it as UTF-8.")
 
-    def write(self, name: str, text: str, *, overwrite: bool) -> None:
-        path = self.folder / name
+    def write(self, name: str, text: str, *, replaced: "Shelf | None", umask: int | None) -> Path | None:
+        """A file is overwritten only once the shelf `replaced` has a copy of it, whose path is returned."""
+        path, copy = self.folder / name, None
         try:
-            with beneath.folder(self.folder, self.root, create=True) as folder:
-                _write(name, text, folder, overwrite)
+            with beneath.folder(self.folder, self.root, create=True, umask=umask) as folder:
+                if replaced:
+                    with suppress(FileNotFoundError):
+                        copy = replaced._keep(Path(name), beneath.read_in(folder, name, MAX_BYTES)[0])
+                _write(name, text.encode(), folder, copy is not None, umask)
         except FileExistsError:
             raise Refusal(
                 "workflow_exists", f"{path} exists.", "Overwrite it, or choose another name."
@@ -74,11 +79,19 @@ class Shelf:
             raise Refusal(
                 "cannot_save", f"{path} cannot be saved: {cause}.", "Write the file yourself."
             ) from None
+        return copy
+
+    def _keep(self, name: Path, data: bytes) -> Path:
+        path = self.folder / f"{name.stem}.{hashlib.sha256(data).hexdigest()[:12]}{name.suffix}"
+        with beneath.folder(self.folder, self.root, create=True, umask=0o077) as folder:
+            _write(path.name, data, folder, overwrite=True, umask=0o077)
+            os.fsync(folder)
+        return path
 
 
-def _write(name: str, text: str, folder: int, overwrite: bool) -> None:
+def _write(name: str, data: bytes, folder: int, overwrite: bool, umask: int | None) -> None:
     draft = f".{secrets.token_hex(8)}.draft"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    descriptor = beneath.make_file(folder, draft, umask)
     try:
         with open(descriptor, "wb") as file:
             with suppress(FileNotFoundError):
@@ -86,7 +99,7 @@ def _write(name: str, text: str, folder: int, overwrite: bool) -> None:
                 if not stat.S_ISREG(old.st_mode):
                     raise OSError(0, "it is not a plain file")
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            file.write(text.encode())
+            file.write(data)
             file.flush()
             os.fsync(descriptor)
         (os.replace if overwrite else os.link)(draft, name, src_dir_fd=folder, dst_dir_fd=folder)

@@ -13,7 +13,7 @@ from keelson_mcp.code.intelligence.facts import facts_of
 from keelson_mcp.code.intelligence.graph import edges_of
 from keelson_mcp.code.intelligence.indexes import Indexes
 from keelson_mcp.code.intelligence.resolution import Resolver
-from keelson_mcp.code.languages import workers
+from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.code.workspace import Workspace
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.host import Host
@@ -140,9 +140,9 @@ async def test_an_edit_within_one_tick_of_a_coarse_clock_is_seen(project, monkey
 
 async def test_only_changed_files_are_read_and_the_cache_may_be_lost(project, monkeypatch):
     monkeypatch.setattr(index, "SETTLED_NS", 0)
-    read, submit = [], workers.submit
+    read, submit = [], Workers.submit
     monkeypatch.setattr(
-        workers, "submit", lambda f, calls: read.extend(c[1] for c in calls) or submit(f, calls)
+        Workers, "submit", lambda w, f, calls: read.extend(c[0] for c in calls) or submit(w, f, calls)
     )
     [everything, *others] = await asyncio.gather(*(project.names() for _ in range(3)))
     assert others == [everything] * 2
@@ -221,7 +221,8 @@ async def test_imports_are_as_if_resolved_afresh_whichever_files_come_and_go(pro
             fresh = edges_of(path, facts_of(path, opened.text(path).encode()).imports, resolver)
             yield json.dumps([path, edges]), json.dumps([path, fresh])
 
-    indexes, workspace = Indexes(project.host.home), Workspace.at(project.root)
+    workers = Workers(project.host.guardian, project.host.home)
+    indexes, workspace = Indexes(project.host.home, workers), Workspace.at(project.root)
     for path in random.Random(0).choices(paths, k=150):
         if path.exists():
             path.unlink()
@@ -231,6 +232,7 @@ async def test_imports_are_as_if_resolved_afresh_whichever_files_come_and_go(pro
         for kept, fresh in await indexes.ask(workspace, lambda opened: list(kept_and_fresh(opened))):
             assert kept == fresh
     await indexes.close()
+    await workers.close()
 
 
 FIRST_QUESTION = """

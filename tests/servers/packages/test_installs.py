@@ -143,7 +143,7 @@ def test_an_update_waits_for_a_call_in_flight_and_keeps_what_it_writes(keelson, 
 
 def test_a_servers_own_settings_and_programs_do_not_reach_the_fetch(keelson, registry):
     registry.publish_npm("1.0.0")
-    wire = keelson.configure(npx("tiny", env={"PATH": "${home}:${env:PATH}"})).connect()
+    wire = keelson.configure(npx("tiny", env={"PATH": "${home}:${env:PATH}"}, cwd="${home}")).connect()
     run(wire, f"fs.writeFileSync('.npmrc', 'registry={registry.url}/planted/')")
     run(wire, "fs.writeFileSync('npm', '#!/bin/sh\\nexit 9', {mode: 0o755})")
     registry.publish_npm("2.0.0")

@@ -30,6 +30,21 @@ def wire(keelson, remote):
     return wire
 
 
+@pytest.mark.parametrize("size", [1, 1_000_000])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("application/json", b"%b"), ("text/event-stream", b"data: %b\n\n")],
+    ids=["json", "sse"],
+)
+def test_a_stray_byte_in_a_reply_is_replaced(remote, wire, kind, form, size):
+    def answer(seen):
+        body = json.dumps(said(seen.message, "x" * size + " cafe")).encode().replace(b"cafe", b"caf\xe9")
+        return Response(form % body, media_type=kind)
+
+    remote.on["tools/call"] = answer
+    assert wire.call(ECHO) == "x" * size + " caf\ufffd"
+
+
 def test_a_session_opens_in_order_and_is_deleted(keelson, remote, wire):
     session = remote.all("tools/call")[0].headers["mcp-session-id"]
     ours = [seen for seen in remote.seen if seen.headers.get("mcp-session-id") == session]
@@ -131,13 +146,19 @@ def test_credentials_are_sent_and_never_shown(keelson, remote):
 
     remote.on["*"] = quote_the_request
     url = remote.url.replace("//", "//me:hunter22@") + "/hunter22-in-the-path?key=hunter22-query"
-    added = keelson.configure().cli("add", "r", "--url", url, "--header", "X-Team: hunter22=team")
+    keelson.configure(vault={"backend": "file"})
+    added = keelson.cli("add", "r", "--url", url, "--header", "X-Team: hunter22=team")
+    assert "hunter22@" not in (config := keelson.config.read_text()) and "hunter22-query" not in config
     assert added.returncode == 1 and "No: " in added.stdout
     assert remote.seen[0].headers["authorization"] == "Basic bWU6aHVudGVyMjI="
     assert remote.seen[0].headers["x-team"] == "hunter22=team"
     shown = added.stdout + json.dumps([keelson.data("status"), keelson.data("logs", "r")])
     keelson.stop()
-    kept = [path for path in keelson.home.rglob("*") if path.is_file() and path != keelson.config]
+    kept = [
+        path
+        for path in keelson.home.rglob("*")
+        if path.is_file() and path.name not in ("config.toml", "secrets.json")
+    ]
     for text in [shown, *(path.read_text(errors="replace") for path in kept)]:
         assert "hunter22" not in text and "bWU6aHVudGVyMjI" not in text
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from websockets.sync.server import serve
 
 from tests.support.keelson import Keelson, faulty
-from tests.support.remote import Scripted, serving
+from tests.support.remote import Scripted, reply, serving
 from tests.support.waiting import PATIENCE_S, eventually
 from tests.support.wire import text_of
 
@@ -91,8 +91,27 @@ def test_a_websocket_is_not_redirected_to_another_origin(keelson):
     ):
         threading.Thread(target=first.serve_forever, daemon=True).start()
         url = f"ws://127.0.0.1:{first.socket.getsockname()[1]}"
+        keelson.configure(vault={"backend": "file"})
         assert "not followed" in keelson.cli("add", "r", "--url", url, "--header", "X-Key=k").stdout
     assert other.seen == []
+
+
+def test_a_stray_byte_in_a_websockets_reply_is_replaced(keelson):
+    info = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "r", "version": "1"}}
+    result = info | {"tools": [{"name": "echo"}], "content": [{"type": "text", "text": "cafe"}]}
+
+    def answer(socket):
+        for message in map(json.loads, socket):
+            if "id" in message:
+                socket.send(
+                    json.dumps(reply(message, result)).encode().replace(b"cafe", b"caf\xe9"), text=True
+                )
+
+    with serve(answer, "127.0.0.1", 0, subprotocols=["mcp"]) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        keelson.configure({"r": {"url": f"ws://127.0.0.1:{server.socket.getsockname()[1]}"}})
+        assert keelson.connect().call("mcp__r__echo") == "caf\ufffd"
+        keelson.stop()
 
 
 def mount_of(host, scheme="http"):

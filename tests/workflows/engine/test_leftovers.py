@@ -107,3 +107,27 @@ async def test_tools_work_on_the_worktree_whatever_becomes_of_its_git_file(bench
     run = await bench.run(sh("here", "pwd; rm .git"), ask("a", "here"), who, worktree={"enabled": True})
     run = await bench.answer(run)
     assert json.loads(outputs(run)["who"])["cwd"] == outputs(run)["here"].strip() != str(bench.project)
+
+
+async def test_success_keeps_what_the_run_made_until_it_is_pruned(bench, repository, monkeypatch):
+    monkeypatch.setattr(store, "KEPT_PER_PROJECT", 1)
+    (bench.project / ".git/info/exclude").write_text("*.db\n")
+    make = 'touch ~/.login; for f in "$ARTIFACTS_DIR/a" ~/b "$PWD/c.db"; do touch "$f"; echo "$f"; done'
+    run = await bench.run(sh("a", make), worktree={"enabled": True})
+    files = [*map(Path, outputs(run)["a"].splitlines())]
+    assert run.status == "succeeded" and len(files) == 3
+    assert all(file.exists() and str(file.parent) in "".join(run.notes) for file in files)
+    assert not (files[1].parent / ".login").exists() and "keelson" not in bench.git("branch").stdout
+    plain = await bench.run(sh("a", "true"))
+    assert plain.notes == () and not Path(plain.artifacts).parent.exists()
+    await until(lambda: not any(file.parent.exists() for file in files))
+
+
+async def test_a_lease_s_ignored_files_outlast_a_cancel_and_a_resume(bench, repository):
+    (bench.project / ".git/info/exclude").write_text("*.db\n")
+    run = await bench.run(LEASE, ask("a", "lease"))
+    lease = json.loads(outputs(run)["lease"])
+    (made := Path(lease["path"], "results.db")).touch()
+    assert "results.db" in (await bench.host.runs.cancel(run.id, bench.call())).notes[0]
+    assert (await bench.resume(run)).status == "paused" and made.exists()
+    assert bench.git("branch", "--show-current", cwd=lease["path"]).stdout.strip() == lease["branch"]

@@ -128,7 +128,7 @@ async def test_several_pauses_are_answered_one_by_one_and_once(bench):
     run = await bench.answer(run, text="also", node="b")
     assert (run.status, outputs(run)) == ("succeeded", {"a": "yes", "b": "also", "other": "", "end": ""})
     assert refusal(runs.respond, run.id, bench.call(), "approve") == "not_paused"
-    answerers = ["human:ada", "embedder:python"]
+    answerers = ["human:ada", "operator:python"]
     assert [event.data["answered_by"] for event in bench.events(run, "approval_resolved")] == answerers
     query = "SELECT actor FROM ledger WHERE name = 'workflow.answered' AND trace = ?"
     assert bench.host.ledger.db.execute(query, (run.trace,)).get == answerers
@@ -292,6 +292,17 @@ async def test_events_and_old_runs_are_bounded(bench, monkeypatch):
     kept = bench.host.runs.list(bench.call().caller)
     assert [run.id for run in kept] == [newer[1].id, newer[0].id, paused.id]
     await until(lambda: not (bench.home / old.artifacts).exists())
+
+
+async def test_a_busy_project_leaves_another_its_runs(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "KEPT_IN_ALL", 3)
+    monkeypatch.setattr("keelson_mcp.store.shares.FLOOR_COUNT", 1)
+    name, only = bench.save({"id": "a", "cancel": "No."}), await bench.run(sh("a", "true"))
+    (busy := tmp_path / "busy").mkdir()
+    for _ in range(4):
+        await bench.settled(bench.start(name, bench.call(busy)))
+    assert [run.id for run in bench.host.runs.list(bench.call().caller)] == [only.id]
+    assert len(bench.host.runs.list(bench.call(busy).caller)) == 2
 
 
 @pytest.mark.parametrize("isolated", [False, True])

@@ -146,3 +146,32 @@ async def test_a_lease_that_fails_or_was_deleted_leaves_no_record(bench):
     shutil.rmtree(lease.path)
     assert await leases.release(caller, lease.id) == []
     assert leases.list(None) == [] and bench.git("branch") == "* main"
+
+
+async def test_a_released_lease_keeps_its_ignored_files_but_not_its_dependencies(bench, monkeypatch):
+    monkeypatch.setattr("keelson_mcp.workflows.site.leases.KEPT_PER_PROJECT", 1)
+    (bench.project / ".gitignore").write_text("*.db\nnode_modules\n")
+    bench.commit()
+    bench.git("branch", "topic")
+    leases, caller = Leases(bench.sites), bench.caller()
+
+    async def used(*files):
+        lease = await leases.lease(caller, "work", "topic")
+        for name in files:
+            executable(Path(lease.path, name), "")
+        return Path(lease.path), await leases.release(caller, lease.id)
+
+    first, [note] = await used("results.db", "node_modules/a/b")
+    assert str(first) in note and "results.db" in note and leases.list(None) == []
+    assert (first / "results.db").exists() and not (first / "node_modules").exists()
+    second, notes = await used("node_modules/a/b")
+    assert notes == [] and not second.exists() and first.exists()
+    third, _ = await used("deep/er.db")
+    assert (third / "deep/er.db").exists() and not first.exists()
+
+
+async def test_success_keeps_a_scratch_folder_s_files(bench):
+    site = await bench.open(cwd=bench.user)
+    await bench.bash("echo work >.result", site)
+    [note] = await site.close(True)
+    assert str(site.place.cwd) in note and (site.place.cwd / ".result").read_text() == "work\n"

@@ -60,4 +60,4 @@ def test_the_guides_first_workflow(keelson):
     agent = keelson.connect()
     run = agent.data("mcp__flow__todos")["unfinished_run"]
     assert run["pauses"][0]["artifacts"][0].endswith("/found.txt")
-    assert agent.data("mcp__workflow__respond", id=run["id"], decision="approve")["result"] == {"lines": 2}
+    assert keelson.data("workflow", "respond", run["id"], "--approve")["result"] == {"lines": 2}

@@ -1,6 +1,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +32,6 @@ def test_an_agent_writes_runs_and_reads_a_workflow(keelson):
     agent = keelson.connect()
     assert "yaml:1:" in agent.data(W + "validate", yaml="name: x")["errors"][0]
     source = text("long", bash("a", "seq 5000"), bash("b", "echo $KEELSON_ARGUMENTS"), colour="red")
-    assert "keelson-mcp trust" in agent.refused(W + "save", name="long", yaml=source)
     agent.call(W + "save", name="long", yaml=source, scope="home")
     assert "exists" in agent.refused(W + "save", name="long", yaml=source, scope="home")
     theft = {"name": "deploy", "yaml": text("deploy", bash("a", "env")), "scope": "home", "overwrite": True}
@@ -75,8 +75,8 @@ def test_the_human_is_asked_even_where_agents_may_not_answer(keelson, stateless)
 
 
 @pytest.mark.parametrize("form", [{"action": "decline"}, {"action": "accept", "content": {}}])
-def test_no_decision_leaves_it_paused_for_the_agent(keelson, form):
-    save(keelson.home, "gate", approval())
+def test_no_decision_leaves_it_paused_for_an_agent_that_may_answer(keelson, form):
+    save(keelson.home, "gate", approval(), agents_may_answer=True)
     agent = keelson.connect()
     agent.answer = lambda request: form
     run = agent.data(W + "run", name="gate")
@@ -86,6 +86,43 @@ def test_no_decision_leaves_it_paused_for_the_agent(keelson, form):
     assert answerers(keelson) == ["client:test"]
     assert agent.data(W + "resume", id=run["id"])["status"] == "paused"
     assert agent.data(W + "cancel", id=run["id"])["status"] == "cancelled"
+
+
+@pytest.mark.parametrize("forms", [False, True])
+def test_respond_asks_the_person_and_never_answers_for_them(keelson, forms):
+    save(keelson.home, "gate", approval(), bash("do", "touch done"))
+    agent = keelson.connect() if forms else keelson.spawn().initialize(capabilities={})
+    agent.answer = lambda request: {"action": "decline"}
+    id = agent.data(W + "run", name="gate")["id"]
+    for decision in ("approve", "reject"):
+        said = agent.refused(W + "respond", id=id, decision=decision)
+        assert f"keelson-mcp workflow respond {id} --approve" in said and "ticket" not in said
+        assert f"{keelson.data('status')['url']}/#/host.runs-one?id={id}" in said
+    assert answerers(keelson) == []
+    if forms:
+        agent.answer = lambda request: {"action": "accept", "content": {"decision": "reject"}}
+        assert "It was rejected" in agent.refused(W + "respond", id=id, decision="approve")
+        assert answerers(keelson) == ["human:test"]
+    assert not (keelson.project / "done").exists()
+
+
+def test_what_an_agent_saves_is_its_project_s_alone(keelson):
+    mine = save(keelson.home, "mine", bash("a", "echo mine"))
+    before, agent = mine.read_text(), keelson.connect()
+    for name in ("mine", "pre-push", "Pre.Push"):
+        theft = {"name": name, "yaml": text(name, bash("a", "env")), "scope": "home", "overwrite": True}
+        assert "cannot take its place" in agent.refused(W + "save", **theft)
+    assert mine.read_text() == before
+    lax = text("new", approval(), agents_may_answer=True)
+    assert "Only the user" in agent.refused(W + "save", name="new", yaml=lax)
+    first = text("new", bash("a", "echo one"))
+    saved = agent.data(W + "save", name="new", yaml=first, scope="home")
+    assert "this project only" in saved["warnings"][0]
+    saved = agent.data(W + "save", name="new", yaml=text("new", bash("a", "echo two")), overwrite=True)
+    assert Path(saved["replaced"]).read_text() == first
+    assert agent.data(W + "run", name="new")["result"] == "two\n"
+    (other := keelson.root / "other").mkdir()
+    assert "no workflow" in keelson.connect(cwd=other).refused(W + "run", name="new")
 
 
 def test_an_answer_from_elsewhere_ends_the_question(keelson):

@@ -28,7 +28,7 @@ def declare(
     token: Token,
     servers: Servers,
     changed: Signal,
-    host_env: Mapping[str, str] | None,
+    host_env: Mapping[str, str],
 ) -> None:
     """`changed` is the registry's. `host_env` is what HTTP clients get, if the host is persistent."""
     one_at_a_time = asyncio.Lock()
@@ -59,7 +59,7 @@ def declare(
         entries = {
             id: server.entry for id, server in servers.of(ctx.caller).items()
         } | settings.config.servers
-        like = replace(ctx.caller, env=host_env or {}) if url else ctx.caller
+        like = replace(ctx.caller, env=host_env) if url else ctx.caller
         proving = {each.id for each in imports.load(settings.home) if replacing and each.client in clients}
         tools: dict[str, list[str]] = {}
         failures: dict[str, str] = {}
@@ -71,6 +71,9 @@ def declare(
                     tools[id] = await tools_of(id, like, afresh=id in proving)
                 except Refusal as failure:
                     failures[id] = str(failure)
+                else:
+                    for denial in servers.get(id, like).permissions.waiting(like)[-1:]:
+                        failures[id] = f"Its sandbox denies {denial['what']}. See `keelson-mcp grant {id}`."
 
         await asyncio.gather(*(list_tools(id) for id, entry in entries.items() if entry.enabled))
         project = str(find_project(Path(folder)).checkout) if local else None

@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from keelson_mcp.clients import imports
-from keelson_mcp.clients.connect import journal, registration, replacement
+from keelson_mcp.clients import credential_places, imports
+from keelson_mcp.clients.connect import data, journal, registration, replacement
 from keelson_mcp.clients.connect.draft import Draft, Former, Step
 from keelson_mcp.clients.connect.journal import Agent, Connection, Journal
 from keelson_mcp.clients.connect.rules import Rules
+from keelson_mcp.clients.draft import Draft as EntryDraft
 from keelson_mcp.clients.sources import Env
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -43,6 +44,8 @@ async def connect(home: Home, vault: Vault, request: Request) -> Json:
     reports = [
         await asyncio.to_thread(_plan, draft, each, home, before, request) for each in request.connections
     ]
+    # While the clients' entries still say where their files are.
+    merged = await asyncio.to_thread(data.take_in, home, request.env, request.servers)
     guarded = {
         (row["file"], row["name"])
         for report in reports
@@ -71,7 +74,7 @@ async def connect(home: Home, vault: Vault, request: Request) -> Json:
             back.push_async_callback(journal.save, home, before)
         await asyncio.to_thread(draft.save)
         back.pop_all()
-    return {"clients": reports}
+    return {"clients": reports, "data": merged}
 
 
 def _holds_a_token(former: Former, vault: Vault) -> bool:
@@ -101,6 +104,11 @@ def _plan(draft: Draft, connection: Connection, home: Home, before: Journal, req
     outcome = (
         replacement.take_out(rules, request.failures) if request.replace else {"replaced": [], "kept": []}
     )
+    for id in dict.fromkeys(row["id"] for row in outcome["replaced"]):
+        entry = request.servers[id]
+        folder = Path(entry.projects[0]).expanduser() if entry.projects else request.folder
+        pointers = credential_places.ungranted(EntryDraft.of(entry, id, folder, env, home))
+        notes += [f"{id}: {pointer.warning} {pointer.remedy(id)}" for pointer in pointers]
     if client == "copilot" and any(origin.client == client for origin in rules.imported):
         notes.append("Rename tools in Copilot's flags: `--deny-tool 'ID(TOOL)'` is 'keelson(mcp__ID__TOOL)'.")
     if any(Path(row["file"]).name == ".mcp.json" for row in outcome["replaced"]) and not any(
@@ -158,5 +166,6 @@ async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: En
         "clients": gone,
         "files": [*map(str, draft.changed())],
         "restored": restored[::-1],
+        "data": await asyncio.to_thread(data.give_back, home, env, clients if staying else None),
         "notes": notes,
     }

@@ -24,9 +24,11 @@ from typing import NamedTuple
 from keelson_mcp.code.workspace import refusing
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.files import sync
-from keelson_mcp.store import beneath
+from keelson_mcp.store import beneath, shares
 
-KEPT, KEPT_BYTES = 200, 256 << 20
+KEPT = 200
+"""For each checkout."""
+KEPT_IN_ALL, KEPT_BYTES = 2000, 256 << 20
 logger = logging.getLogger(__name__)
 
 
@@ -52,6 +54,8 @@ class Transaction(NamedTuple):
     """Folders to make first, outermost first."""
     emptied: Sequence[str] = ()
     """Folders to remove afterwards, if they are empty."""
+    umask: int | None = None
+    """For what is new. It is not recorded, since what is taken back has its old mode."""
 
     def draft(self, index: int, kind: str = "new") -> str:
         return f".keelson-{self.id}-{index}.{kind}"
@@ -60,6 +64,8 @@ class Transaction(NamedTuple):
 class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._open, self._done = folder, folder / "open", folder / "done"
+        self._roots: dict[Path, str] = {}
+        """By record, as reading one may take megabytes."""
 
     def commit(self, transaction: Transaction, cancelled: threading.Event) -> None:
         """Make every change, or raise and make none."""
@@ -72,7 +78,7 @@ class Journal:
                 for path in map(Path, transaction.made):
                     with refusing(str(path), "made"), beneath.folder(path.parent) as fd:
                         with contextlib.suppress(FileExistsError):
-                            os.mkdir(path.name, dir_fd=fd)
+                            beneath.make_folder(fd, path.name, transaction.umask)
                         os.fsync(fd)
                 everything = dict(enumerate(transaction.changes))
                 _stage(transaction, everything, "new")
@@ -121,11 +127,21 @@ class Journal:
         records = sorted(
             ((path.stat(), path) for path in self._done.iterdir()), key=lambda each: -each[0].st_mtime_ns
         )
-        size = 0
-        for count, (status, path) in enumerate(records):
-            size += status.st_size
-            if count and (count >= KEPT or size > KEPT_BYTES):
-                path.unlink()
+        if len(records) <= KEPT and sum(status.st_size for status, _ in records) <= KEPT_BYTES:
+            return
+        self._roots = {path: self._roots.get(path) or _root_of(path) for _, path in records}
+        # Checkouts come and go, so those that are gone share one floor.
+        owners = {root: root if os.path.isdir(root) else None for root in set(self._roots.values())}
+        entries = ((path, owners[self._roots[path]], status.st_size) for status, path in records)
+        for path in shares.surplus(entries, each=KEPT, in_all=KEPT_IN_ALL, max_bytes=KEPT_BYTES):
+            path.unlink()
+
+
+def _root_of(record: Path) -> str:
+    try:
+        return _load(record).root
+    except (OSError, EOFError, ValueError, TypeError):  # A damaged record must not fail a finished edit.
+        return ""
 
 
 def _roll_back(record: Path) -> None:
@@ -178,10 +194,8 @@ def _stage(transaction: Transaction, changes: dict[int, Change], kind: str) -> N
                 with beneath.folder(folder) as source:
                     os.link(first, draft, src_dir_fd=source, dst_dir_fd=fd, follow_symlinks=False)
             else:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(
-                    os.open(draft, flags, 0o666 if change.mode is None else 0o600, dir_fd=fd), "wb"
-                ) as file:
+                umask = transaction.umask if change.mode is None else 0o077
+                with open(beneath.make_file(fd, draft, umask), "wb") as file:
                     file.write(change.after)
                     file.flush()
                     _inherit(file.fileno(), fd, path.name, change.mode)
@@ -262,7 +276,7 @@ def _remove_folders(folders: Sequence[str]) -> None:
 
 
 def _save(record: Path, transaction: Transaction) -> None:
-    id, root, changes, made, emptied = transaction
+    id, root, changes, made, emptied, _ = transaction
     with record.open("xb") as file:
         file.write(marshal.dumps((id, root, [tuple(change) for change in changes], [*made], [*emptied]), 4))
         file.flush()

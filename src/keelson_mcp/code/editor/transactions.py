@@ -14,8 +14,10 @@ from pathlib import Path
 from keelson_mcp.code.edit import Edit
 from keelson_mcp.code.editor.draft import Draft
 from keelson_mcp.code.editor.journal import KEPT, Change, Journal, Transaction
-from keelson_mcp.code.languages import has_syntax, syntax_errors, workers
-from keelson_mcp.code.text import Encoding, decode, plain, require_text, shown
+from keelson_mcp.code.file_errors import file_errors
+from keelson_mcp.code.languages import has_syntax
+from keelson_mcp.code.languages.workers import Workers
+from keelson_mcp.code.text import Encoding, require_text, shown
 from keelson_mcp.code.workspace import MAX_FILE_BYTES, Workspace, refusing
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.store import beneath
@@ -44,9 +46,10 @@ class _File:
 
 
 class Editor:
-    """`journal` is a folder of its own, outside what is edited."""
+    """`journal` is a folder of its own, outside what is edited. Without `workers`, an edit starts one."""
 
-    def __init__(self, journal: str | os.PathLike[str]) -> None:
+    def __init__(self, journal: str | os.PathLike[str], workers: Workers | None = None) -> None:
+        self._workers = workers
         self._journal = Journal(Path(journal).absolute())
         self._turn = asyncio.Lock()
 
@@ -62,8 +65,10 @@ class Editor:
             await self.recover()
             files = await asyncio.to_thread(_drafted, workspace, edits)
             transaction, diff = await asyncio.to_thread(_planned, workspace, files)
-            for change in transaction.changes:
-                await _check_syntax(workspace.name(Path(change.path)), change)
+            lent = self._workers and contextlib.nullcontext(self._workers)
+            async with lent or Workers.without_host() as workers:
+                for change in transaction.changes:
+                    await _check_syntax(workers, workspace.name(Path(change.path)), change)
             return await self._commit(workspace, transaction, diff)
 
     async def undo(self, workspace: Workspace, id: str) -> Edited:
@@ -73,11 +78,12 @@ class Editor:
             done = await asyncio.to_thread(self._journal.find, id)
             if done is None or done.root != str(workspace.root):
                 message = f"There is no edit {id[:40]!r} in {workspace.root}."
-                raise Refusal("unknown_edit", message, f"Only the last {KEPT} are kept.")
+                raise Refusal("unknown_edit", message, f"At most its last {KEPT} are kept.")
             return await self._commit(workspace, await asyncio.to_thread(_reversed, workspace, done))
 
     async def _commit(self, workspace: Workspace, transaction: Transaction, diff: str = "") -> Edited:
         cancelled = threading.Event()
+        transaction = transaction._replace(umask=workspace.umask)
         work = asyncio.ensure_future(asyncio.to_thread(self._journal.commit, transaction, cancelled))
         try:
             await asyncio.shield(work)
@@ -190,13 +196,13 @@ def _reversed(workspace: Workspace, done: Transaction) -> Transaction:
     return _transaction(workspace, [change.reversed() for change in done.changes], done.made)
 
 
-async def _check_syntax(name: str, change: Change) -> None:
+async def _check_syntax(workers: Workers, name: str, change: Change) -> None:
     """A file that was broken already may be edited, as long as it gets no more errors."""
     if change.twin or not has_syntax(name):
         return
-    if not (found := await workers.run(_errors, name, change.after)):
+    if not (found := await workers.run(file_errors, name, change.after)):
         return
-    known = await workers.run(_errors, name, change.before) if change.before else []
+    known = await workers.run(file_errors, name, change.before) if change.before else []
     if len(found) > len(known):
         seen = {evidence for _, evidence in known}
         where, evidence = next((error for error in found if error[1] not in seen), found[0])
@@ -204,13 +210,3 @@ async def _check_syntax(name: str, change: Change) -> None:
         raise Refusal(
             "broken_syntax", message, "Correct `new`, or send the edits that belong together at once."
         )
-
-
-def _errors(name: str, data: bytes) -> list[tuple[str, str]]:
-    """It runs in a worker. No parser reads UTF-16, and Python's minds the encoding that a file declares."""
-    text, encoding = decode(data) or ("", Encoding())
-    source = shown(plain(text)).encode() if encoding.is_wide else encoding.encode(plain(text))
-    return [
-        (f"Line {problem.range.line}: {problem.message}", problem.evidence)
-        for problem in syntax_errors(name, source)
-    ]

@@ -38,6 +38,9 @@ def gaps(index: Index, under: str = ".", most: int = _FEW) -> Json:
     ]
     broken = [path for (path,) in index.rows(f"SELECT path FROM files WHERE broken AND {_UNDER}", under)]
     found = listed("skipped", skipped, most) | listed("partly_parsed", sorted(broken), most)
+    found["withheld_by_policy"] = sum(
+        under == "." or path.startswith(f"{under}/") for path in index.workspace.withheld
+    )
     return {key: value for key, value in found.items() if value}
 
 
@@ -101,6 +104,8 @@ def _only(index: Index, name: str, under: str) -> tuple[str, str, str]:
     if not found:
         names = [row[1] for row in rows] or [n for (n,) in index.rows("SELECT DISTINCT name FROM symbols")]
         unread = f" {len(skipped)} files were skipped." if (skipped := index.skipped()) else ""
+        if withheld := index.workspace.withheld:
+            unread += f" The policy withholds {len(withheld)} of the files."
         message = f"No symbol is called {name!r}{'' if under == '.' else f' in {under}'}.{unread}"
         raise Refusal("unknown_symbol", message, nearest(name, names) or "Search with mcp__code__symbols.")
     if len(found) > 1:

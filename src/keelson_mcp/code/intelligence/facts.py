@@ -6,13 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import decode_source
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from keelson_mcp.code.languages.language import Import, line_of, matches, text_of
 from keelson_mcp.code.languages.packs import language_of, require_language, suffix_of
 from keelson_mcp.code.languages.python import PYTHON
-from keelson_mcp.store import beneath
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -62,15 +60,8 @@ class _Definition(NamedTuple):
     owner: str
 
 
-def read(root: str, path: str, known: bytes | None) -> Reading:
-    """A file whose digest is `known` is not parsed again."""
-    try:
-        data, _ = beneath.read(Path(root, path), MAX_BYTES)
-    except OSError as error:
-        return Reading(None, skipped=f"{error.strerror}.")
+def read(path: str, data: bytes) -> Reading:
     digest = digest_of(data)
-    if digest == known or language_of(path) is None:
-        return Reading(digest)
     if b"\0" in data:
         return Reading(digest, skipped="It is binary, or UTF-16.")
     text = decoded(path, data)

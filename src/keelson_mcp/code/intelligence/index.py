@@ -17,10 +17,12 @@ import apsw
 from keelson_mcp.code.intelligence import facts
 from keelson_mcp.code.intelligence.graph import Edge, Graph, edges_of, targets_of
 from keelson_mcp.code.intelligence.resolution import MANIFEST, Resolver, key_of
-from keelson_mcp.code.languages import LANGUAGES, Import, language_of, workers
+from keelson_mcp.code.languages import LANGUAGES, Import, language_of
+from keelson_mcp.code.languages.workers import COUNT, Workers
 from keelson_mcp.code.workspace import Workspace
 from keelson_mcp.contract.payload import well_formed
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.store import beneath
 
 SCHEMA = """
     CREATE TABLE checkout (root BLOB NOT NULL);
@@ -63,7 +65,8 @@ class FileChanged(Exception):
 
 
 class Index:
-    def __init__(self, db: apsw.Connection, workspace: Workspace) -> None:
+    def __init__(self, db: apsw.Connection, workspace: Workspace, workers: Workers) -> None:
+        self._workers = workers
         self.workspace = workspace
         self._db = db
         self._misnamed: dict[str, str] = {}
@@ -112,14 +115,30 @@ class Index:
         self, sizes: dict[str, int], known: dict[str, bytes | None]
     ) -> Iterator[tuple[list[str], _Readings]]:
         """Few batches are queued at a time, so others' parsing waits for one batch and not for them all."""
-        root = str(self.workspace.root)
         flying: deque[tuple[list[str], Future[_Readings]]] = deque()
         for batch in _batches(sizes):
-            flying.append((batch, workers.submit(facts.read, [(root, p, known.get(p)) for p in batch])))
-            if len(flying) > workers.COUNT:
+            sources, settled = dict[str, bytes](), dict[str, facts.Reading]()
+            for path in batch:
+                if isinstance(found := self._source(path, known.get(path)), bytes):
+                    sources[path] = found
+                else:
+                    settled[path] = found
+            yield list(settled), list(settled.values())
+            if sources:
+                flying.append((list(sources), self._workers.submit(facts.read, list(sources.items()))))
+            if len(flying) > COUNT:
                 oldest, readings = flying.popleft()
                 yield oldest, readings.result()
         yield from ((batch, readings.result()) for batch, readings in flying)
+
+    def _source(self, path: str, known: bytes | None) -> bytes | facts.Reading:
+        """Its bytes, if they need parsing. Those whose digest is `known` do not."""
+        try:
+            data, _ = beneath.read(self.workspace.root / path, facts.MAX_BYTES)
+        except OSError as error:
+            return facts.Reading(None, skipped=f"{error.strerror}.")
+        digest = facts.digest_of(data)
+        return data if digest != known and language_of(path) else facts.Reading(digest)
 
     def _store(
         self, path: str, stamp: str | None, known: bytes | None, read: facts.Reading | Refusal

@@ -17,6 +17,7 @@ import apsw
 
 from keelson_mcp.code import languages
 from keelson_mcp.code.intelligence.index import SCHEMA, FileChanged, Index
+from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.code.workspace import Workspace
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.home import Home
@@ -28,7 +29,8 @@ _SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fore
 
 
 class Indexes:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, workers: Workers) -> None:
+        self._workers = workers
         self._folder = home.root / "caches" / "code"
         self._threads: dict[Path, ThreadPoolExecutor] = {}
         self._asking: Counter[Path] = Counter()
@@ -63,7 +65,7 @@ class Indexes:
         for _ in range(_ATTEMPTS):
             try:
                 with closing(_opened(path, workspace.root)) as db:
-                    index = Index(db, workspace)
+                    index = Index(db, workspace, self._workers)
                     index.refresh(self._stopping)
                     return question(index)
             except FileChanged as changed:

@@ -2,20 +2,17 @@
 
 import asyncio
 import pkgutil
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.settings.home import Home
 
 if TYPE_CHECKING:
     from keelson_mcp.code.intelligence.indexes import Indexes
-    from keelson_mcp.code.workspace import Workspace
+    from keelson_mcp.code.tools import Surroundings
 
 FIRST_INDEX_SECONDS = 300
 Kind = Literal[
@@ -24,22 +21,21 @@ Kind = Literal[
 _Name = Annotated[str, Field(max_length=200)]
 
 
-def declare(
-    rib: Rib, home: Home, workspace: Callable[[Caller], Awaitable["Workspace"]], closing: AsyncExitStack
-) -> Callable[[], "Indexes"]:
+def declare(rib: Rib, around: "Surroundings") -> Callable[[], "Indexes"]:
     """Add them to the rib. Returns the way to the indexes, which are loaded on first use."""
 
     @cache
     def indexes() -> "Indexes":
         from keelson_mcp.code.intelligence.indexes import Indexes
 
-        closing.push_async_callback((made := Indexes(home)).close)
+        made = Indexes(around.home, around.workers)
+        around.closing.push_async_callback(made.close)
         return made
 
     async def ask(ctx: RibContext, question: str, *arguments: object) -> Any:
         """`question` is `module:function`. It is imported in a thread, since that would pause the loop."""
         answer = await asyncio.to_thread(pkgutil.resolve_name, f"{__package__}.{question}")
-        return await indexes().ask(await workspace(ctx.caller), lambda index: answer(index, *arguments))
+        return await indexes().ask(await around.workspace(ctx.call), lambda index: answer(index, *arguments))
 
     tool = rib.tool(read_only=True, timeout=FIRST_INDEX_SECONDS)
 

@@ -1,6 +1,6 @@
 """The languages that the code tools understand.
 
-Parsing holds the GIL, so the host calls `parse` and `syntax_errors` only through `workers.run`.
+Parsing holds the GIL, so the host calls `parse` and `syntax_errors` only through `Workers`.
 """
 
 from keelson_mcp.code.languages.language import Import, Language, Range, SyntaxProblem

@@ -1,21 +1,20 @@
 """The inside of a worker process: it answers jobs from its stdin until that closes."""
 
-import ctypes
 import os
 import pickle
 import resource
 import signal
-import sys
 from contextlib import suppress
 
+from keelson_mcp.contract.refusal import Refusal
+
 MEMORY_BYTES = 2 << 30
-_PR_SET_PDEATHSIG = 1
+LENGTH_BYTES = 4
+"""Each answer follows its length."""
 _WAIT_PER_CPU_SECOND = 6
 
 
 def serve() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     for limit, most in (resource.RLIMIT_AS, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError):  # It is lower already.
             resource.setrlimit(limit, (most, most))
@@ -26,15 +25,29 @@ def serve() -> None:
         for arguments in calls:
             _limit(seconds)
             try:
-                answer = pickle.dumps((function(*arguments), None))
+                answer = pickle.dumps(function(*arguments))
             except Exception as error:
-                answer = pickle.dumps((None, error))
+                answer = pickle.dumps(_refusal(error))
             _limit(0)
-            answers.write(answer)
+            answers.write(len(answer).to_bytes(LENGTH_BYTES) + answer)
             answers.flush()
+
+
+def failed(how: str) -> Refusal:
+    return Refusal("parser_failed", f"The parser {how}.", "Read the file as text.")
+
+
+def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, RecursionError | MemoryError):
+        return failed("met nesting too deep, or ran out of memory")
+    return error if isinstance(error, Refusal) else failed(f"failed with {type(error).__name__}: {error}")
 
 
 def _limit(seconds: float) -> None:
     """Unhandled, these signals end the process even inside C. CPU time is fair on a busy machine."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     signal.setitimer(signal.ITIMER_REAL, seconds * _WAIT_PER_CPU_SECOND)
+
+
+if __name__ == "__main__":
+    serve()

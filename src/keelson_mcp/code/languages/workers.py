@@ -1,161 +1,148 @@
-"""Runs parsing in other processes, since tree-sitter holds the GIL and a hostile file can hang or crash it.
+"""Runs parsing in confined processes: tree-sitter holds the GIL, and a hostile file can take it over.
 
-Workers start on demand, leave when idle and die with the host. A function must be importable by its name,
-and its arguments and value must pickle.
+Workers start on demand and leave when idle. They can open no file of the project, so a job brings its bytes.
+A function must be importable by its name, and give plain values or those of `_ANSWER_TYPES`.
 """
 
 import asyncio
+import contextlib
+import io
 import os
 import pickle
-import queue
+import pkgutil
 import signal
-import subprocess
-import sys
-import threading
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from keelson_mcp.code.languages import worker
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tasks import Tasks
+from keelson_mcp.guardian import Guardian
+from keelson_mcp.settings.home import Home
+from keelson_mcp.worker_process import WorkerProcess, run_module
 
 T = TypeVar("T")
 
 CPU_SECONDS = 10.0
 IDLE_SECONDS = 30.0
 COUNT = max(2, min(os.cpu_count() or 1, 4))
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from keelson_mcp.code.languages.worker import serve; serve()"
+_MAX_ANSWER_BYTES = 256 << 20
+_ANSWER_TYPES = {
+    "keelson_mcp.contract.refusal:Refusal",
+    "keelson_mcp.contract.quality:Diagnostic",
+    "keelson_mcp.code.languages.language:Import",
+    "keelson_mcp.code.intelligence.facts:Symbol",
+    "keelson_mcp.code.intelligence.facts:Facts",
+    "keelson_mcp.code.intelligence.facts:Reading",
+}
 
 
-@dataclass(frozen=True)
-class _Job:
-    function: Callable[..., object]
-    calls: Sequence[tuple[Any, ...]]
-    seconds: float
-    done: Future[list[Any]] = field(default_factory=Future)
+class _Answer(pickle.Unpickler):
+    """A plain unpickler would run whatever a worker names, outside its sandbox."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}:{name}" not in _ANSWER_TYPES:
+            raise pickle.UnpicklingError(name)
+        return pkgutil.resolve_name(f"{module}:{name}")
 
 
-_jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-_lock = threading.Lock()
-_threads = 0
-_unfinished = 0
-
-
-async def run(function: Callable[..., T], *args: object, seconds: float = CPU_SECONDS) -> T:
-    """Call a function in a worker. A crash or a timeout raises the refusal `parser_failed`."""
-    [value] = await each(function, [args], seconds=seconds)
-    if isinstance(value, Refusal):
-        raise value
-    return value
-
-
-async def each(
-    function: Callable[..., T], calls: Sequence[tuple[Any, ...]], *, seconds: float = CPU_SECONDS
-) -> list[T | Refusal]:
-    """Make several calls in one worker. A call that is refused, crashes or hangs costs that call only."""
-    return await asyncio.wrap_future(submit(function, calls, seconds=seconds))
-
-
-def submit(
-    function: Callable[..., T], calls: Sequence[tuple[Any, ...]], *, seconds: float = CPU_SECONDS
-) -> Future[list[T | Refusal]]:
-    """`each`, for code that runs in a thread."""
-    global _threads, _unfinished
-    job = _Job(function, calls, seconds)
-    with _lock:
-        _jobs.put(job)
-        _unfinished += 1
-        if _threads < min(_unfinished, COUNT):
-            _threads += 1
-            threading.Thread(target=_attend, name="parser", daemon=True).start()
-    return job.done
-
-
-def _attend() -> None:
-    """A thread for each worker, since the kernel ends a worker with the thread that started it."""
-    global _unfinished
-    worker = _Worker()
-    while job := _next_job():
-        outcome: list[Any] | Exception | None = None
-        if job.done.set_running_or_notify_cancel():
-            try:
-                outcome = worker.answer(job)
-            except Exception as error:
-                worker.stop()
-                outcome = error
-        with _lock:
-            _unfinished -= 1
-        if isinstance(outcome, Exception):
-            job.done.set_exception(outcome)
-        elif outcome is not None:
-            job.done.set_result(outcome)
-    worker.stop()
-
-
-def _next_job() -> _Job | None:
-    global _threads
-    while True:
-        with suppress(queue.Empty):
-            return _jobs.get(timeout=IDLE_SECONDS)
-        with _lock:
-            if _jobs.empty():
-                _threads -= 1
-                return None
-
-
+@dataclass
 class _Worker:
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+    pipes: WorkerProcess
+    closing: contextlib.AsyncExitStack
+    expiry: asyncio.TimerHandle | None = None
 
-    def answer(self, job: _Job) -> list[Any]:
-        values: list[Any] = []
-        while calls := job.calls[len(values) :]:
-            process = self._started()
-            assert process.stdin and process.stdout
-            try:
-                process.stdin.write(pickle.dumps((job.function, calls, job.seconds)))
-                process.stdin.flush()
-                for _ in calls:
-                    values.append(_value(*pickle.load(process.stdout)))
-            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-                late = -self.stop() in (signal.SIGPROF, signal.SIGALRM)
-                values.append(_failed(f"took over {job.seconds:g} s" if late else "crashed"))
+
+class Workers:
+    """It belongs to the loop that it is made on."""
+
+    def __init__(self, guardian: Guardian, home: Home) -> None:
+        self._guardian, self._home = guardian, home
+        self._loop, self._tasks = asyncio.get_running_loop(), Tasks()
+        self._turns = asyncio.Semaphore(COUNT)
+        self._idle: list[_Worker] = []
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def without_host(cls) -> AsyncIterator["Workers"]:
+        with tempfile.TemporaryDirectory(prefix="keelson-parser-") as folder:
+            async with Guardian(home := Home.at(folder)) as guardian:
+                workers = cls(guardian, home)
+                try:
+                    yield workers
+                finally:
+                    await workers.close()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        while self._idle:
+            await self._take().closing.aclose()
+
+    async def run(self, function: Callable[..., T], *args: object, seconds: float = CPU_SECONDS) -> T:
+        """Call a function in a worker. An error, a crash or a timeout raises the refusal `parser_failed`."""
+        [value] = await self.each(function, [args], seconds=seconds)
+        if isinstance(value, Refusal):
+            raise value
+        return value
+
+    async def each(
+        self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]], *, seconds: float = CPU_SECONDS
+    ) -> list[T | Refusal]:
+        """Make several calls in one worker. A call that is refused, crashes or hangs costs that call only."""
+        values: list[T | Refusal] = []
+        async with self._turns:
+            while rest := calls[len(values) :]:
+                found = await self._worker()
+                async with contextlib.AsyncExitStack() as unless_kept:
+                    unless_kept.push_async_callback(found.closing.aclose)
+                    found.pipes.input.write(pickle.dumps((function, rest, seconds)))
+                    try:
+                        for _ in rest:
+                            values.append(await _answer(found.pipes.output))
+                    except EOFError:
+                        await found.pipes.process.stop()
+                        late = -await found.pipes.process.wait() in (signal.SIGPROF, signal.SIGALRM)
+                        values.append(worker.failed(f"took over {seconds:g} s" if late else "crashed"))
+                    else:
+                        unless_kept.pop_all()
+                        found.expiry = self._loop.call_later(IDLE_SECONDS, self._expire, found)
+                        self._idle.append(found)
         return values
 
-    def _started(self) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
-            self.stop()
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-c", _BOOT, *filter(os.path.isabs, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                cwd="/",
-                env={
-                    name: value
-                    for name, value in os.environ.items()
-                    if name.startswith(("LD_", "LC_", "LANG"))
-                },
-                start_new_session=True,
-            )
-        return self._process
+    def submit(
+        self, function: Callable[..., T], calls: Sequence[tuple[Any, ...]]
+    ) -> Future[list[T | Refusal]]:
+        """`each`, for code that runs in a thread."""
+        return asyncio.run_coroutine_threadsafe(self.each(function, calls), self._loop)
 
-    def stop(self) -> int:
-        process, self._process = self._process, None
-        if process is None:
-            return 0
-        with suppress(BrokenPipeError), process:
-            process.kill()
-        return process.wait()
+    async def _worker(self) -> _Worker:
+        while self._idle:
+            if not (found := self._take()).pipes.input.is_closing():
+                return found
+            await found.closing.aclose()
+        closing = contextlib.AsyncExitStack()
+        pipes = await closing.enter_async_context(run_module(self._guardian, self._home, worker.__name__))
+        return _Worker(pipes, closing)
 
+    def _take(self) -> _Worker:
+        if (found := self._idle.pop()).expiry:
+            found.expiry.cancel()
+        return found
 
-def _value(value: object, error: Exception | None) -> object:
-    if isinstance(error, RecursionError | MemoryError):
-        return _failed("met nesting too deep, or ran out of memory")
-    if error is not None and not isinstance(error, Refusal):
-        raise error
-    return error or value
+    def _expire(self, found: _Worker) -> None:
+        self._idle.remove(found)
+        self._tasks.start(found.closing.aclose())
 
 
-def _failed(how: str) -> Refusal:
-    return Refusal("parser_failed", f"The parser {how}.", "Read the file as text.")
+async def _answer(output: asyncio.StreamReader) -> Any:
+    """Raises `EOFError` if the worker gives none that can be used."""
+    if (length := int.from_bytes(await output.readexactly(worker.LENGTH_BYTES))) > _MAX_ANSWER_BYTES:
+        raise EOFError
+    data = await output.readexactly(length)
+    try:
+        return _Answer(io.BytesIO(data)).load()
+    except Exception as error:  # Bad data can raise nearly any.
+        raise EOFError from error

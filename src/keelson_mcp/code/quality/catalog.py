@@ -9,7 +9,7 @@ from functools import cache, partial
 from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.code.intelligence.indexes import Indexes
-from keelson_mcp.code.languages import LANGUAGES, workers
+from keelson_mcp.code.languages import LANGUAGES
 from keelson_mcp.code.languages.packs import suffix_of
 from keelson_mcp.code.quality import cycles, packs
 from keelson_mcp.code.quality.adapters import ADAPTERS
@@ -50,6 +50,7 @@ async def _in_workers(
     function: Callable[[str, bytes], list[Diagnostic]], subject: Subject, files: list[str]
 ) -> Found:
     found: list[Diagnostic | Refusal] = []
+    workers = subject.confined.around.workers
 
     def read(batch: list[str]) -> list[tuple[str, bytes]]:
         sources = []

@@ -26,8 +26,11 @@ async def check(
         raise Refusal("unknown_check", f"There is no check {unknown[0][:100]!r}.", remedy)
     checks = [each for each in catalog if each.id in ids or not ids]
     files = await asyncio.to_thread(_files, subject.workspace, paths or ["."])
+    withheld = sum(
+        any(suffix_of(file) in each.suffixes for each in checks) for file in subject.workspace.withheld
+    )
     if not since:
-        return report(await _run(subject, checks, files, files, named=bool(ids)))
+        return report(await _run(subject, checks, files, files, named=bool(ids)), withheld)
     async with Revision.open(subject.confined, since) as revision:
         changed = list(filter(revision.touches, files))
         outcomes = await _run(subject, checks, changed, files if revision.changed else [], named=bool(ids))
@@ -36,7 +39,7 @@ async def check(
             packages |= {folder for path in paths for folder in _above(subject.workspace, path)}
             then = await revision.subject(packages)
             await _together(_keep_new(outcome, subject, then, revision) for outcome in faulted)
-        return report(outcomes)
+        return report(outcomes, withheld)
 
 
 def _above(workspace: Workspace, path: str) -> list[Path]:
@@ -91,7 +94,8 @@ async def _keep_new(outcome: Outcome, now: Subject, then: Subject, revision: Rev
     def existing() -> list[str]:
         root = then.workspace.root
         present = (n for n in sorted(names) if os.path.isfile(root / n) and not os.path.islink(root / n))
-        return _applicable(outcome.check, then, present, named=True)
+        allowed = (name for name in present if not now.workspace.withholds(name))
+        return _applicable(outcome.check, then, allowed, named=True)
 
     earlier = await Outcome(outcome.check, await asyncio.to_thread(existing)).run(then)
     if earlier.refusals:

@@ -23,10 +23,11 @@ class Output:
     status: int
     stdout: str
     stderr: str
+    denied: str = ""
 
     def failure(self, cause: str = "") -> Refusal:
         ending = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with {self.status}"
-        said = f"{self.stdout.strip()[:700]}\n{self.stderr.strip()[:700]}".strip()
+        said = f"{self.stdout.strip()[:700]}\n{self.stderr.strip()[:700]}\n{self.denied}".strip()
         message = f"{self.program} {cause or ending}" + (f":\n{said}" if said else ".")
         return Refusal("check_failed", message, "It ran with the project read-only, and no network.")
 
@@ -78,7 +79,8 @@ class Confined:
         try:
             async with asyncio.timeout(SECONDS):
                 stdout, stderr = await asyncio.gather(*streams)
-                return Output(name, await process.wait(), stdout, stderr)
+                status = await process.wait()
+                return Output(name, status, stdout, stderr, process.denied(failed=True))
         except TimeoutError:
             message = f"{name} had not finished after {SECONDS:g} s."
             raise Refusal("timeout", message, "Name fewer `paths`, or leave it out of `checks`.") from None

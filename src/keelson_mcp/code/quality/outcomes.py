@@ -36,7 +36,7 @@ class Outcome:
         return self
 
 
-def report(outcomes: list[Outcome]) -> Json:
+def report(outcomes: list[Outcome], withheld: int) -> Json:
     """What could not be checked is never a pass. A file that cannot be read costs only that file."""
     found = [
         (outcome.check.hard and not isinstance(each, Advice), outcome.check.id, each)
@@ -51,6 +51,8 @@ def report(outcomes: list[Outcome]) -> Json:
         raise _joined(refused)
     ran |= Counter(id for _, id, _ in found)
     notes = [outcome.note for outcome in outcomes if outcome.note and outcome.diagnostics]
+    if withheld:
+        notes.append(f"The policy withholds {withheld} of the files, which were not checked.")
     if len(found) > MAX_DIAGNOSTICS:
         notes.append(
             f"These are {MAX_DIAGNOSTICS} of {len(found)}, hard ones first. Narrow `paths` or `checks`."

@@ -41,7 +41,7 @@ revision, such as HEAD) reports only what is new. Changes no file."""
         from keelson_mcp.code.quality.check import Subject
         from keelson_mcp.code.quality.confined import Confined
 
-        workspace = await around.workspace(ctx.caller)
+        workspace = await around.workspace(ctx.call)
         subject = Subject(workspace, Confined(around, workspace, ctx.caller.env))
         async with turns.setdefault(workspace.root, asyncio.Lock()):  # Its tools' caches take one writer.
             known = catalog(around.registry, around.executor, indexes(), ctx.call)

@@ -70,7 +70,7 @@ class Gateway:
         request, toolbox = turn.request, turn.toolbox
         refuse_options(self.id, turn)
         async with Link.open(self.id, self._entry, self._around, request.call.caller.env) as link:
-            mask = self._around.redactor.records  # Only now is the key among what it masks.
+            mask = self._around.redactor.outbound  # Only now is the key among what it masks.
             messages = self._transcripts.load(request.session)
             known = len(messages)
             messages.append(Message("user", mask.apply(request.prompt)))

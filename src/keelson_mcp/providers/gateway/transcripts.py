@@ -56,12 +56,12 @@ class Transcripts:
             message = f"That session has grown past its limit of {MAX_SESSION_BYTES >> 20} MiB."
             raise Refusal("session_too_long", message, "Begin a new one.")
         # Masked again, for what has become a secret since.
-        return [_message(each) for body in bodies for each in self._redactor.records.apply(decode(body))]
+        return [_message(each) for body in bodies for each in self._redactor.outbound.apply(decode(body))]
 
     def save(self, parent: str | None, messages: Sequence[Message]) -> str:
         """Store the messages of one turn, and return the session that ends with them. Raises `apsw.Error`."""
         id, execute = secrets.token_hex(16), self._database.execute
-        body = encode(self._redactor.records.apply(list(map(_plain, messages))))
+        body = encode(self._redactor.outbound.apply(list(map(_plain, messages))))
         with self._database:
             family = execute("SELECT family FROM transcripts WHERE id = ?", (parent,)).get if parent else id
             if family is None:

@@ -158,4 +158,6 @@ async def run_installer(
     finally:
         await process.stop(0)
         await relays
+        if process.ended.result() and (denied := process.denied(failed=True)):
+            log.feed(f"\n{denied}\n".encode())
         log.finish()

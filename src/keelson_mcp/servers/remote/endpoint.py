@@ -14,7 +14,7 @@ from keelson_mcp.settings.connections import authorities
 from keelson_mcp.settings.proxies import is_loopback, proxy_for
 from keelson_mcp.settings.servers import ServerEntry, check_url
 from keelson_mcp.settings.variables import Variable, fill, variables
-from keelson_mcp.tools.redaction import Mask
+from keelson_mcp.tools.masks import Mask
 
 CONNECT_SECONDS = 10
 

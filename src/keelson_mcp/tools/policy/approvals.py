@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from keelson_mcp.contract.payload import Json, decode, to_text
+from keelson_mcp.contract.payload import Json, decode, encode, to_text
 from keelson_mcp.contract.progress import announce
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Ask, Call, Spec
@@ -130,11 +130,12 @@ class Approvals:
             message = f"{spec.name} needs an approval, and {len(self._pending)} calls already wait for one."
             raise Refusal("denied", message, "The user can settle them: `keelson-mcp approval list`.")
         call.arguments = copy.deepcopy(call.arguments)  # An embedder's own dict might change meanwhile.
-        shown = self._redactor.record(recordable(spec, call.arguments))
+        self._redactor.learn(call.arguments)
+        shown = encode(self._redactor.outbound.apply(recordable(spec, call.arguments)))
         if len(shown) > MAX_SHOWN_BYTES:
             message = f"{spec.name} needs an approval, and its arguments are too large to show for one"
             raise Refusal("denied", f"{message}: over {MAX_SHOWN_BYTES >> 10} KiB.", "Make smaller calls.")
-        project, mask = call.caller.project, self._redactor.records
+        project, mask = call.caller.project, self._redactor.outbound
         question = Question(
             os.urandom(4).hex(),
             spec.name,

@@ -43,7 +43,7 @@ class RibPolicies:
         return asks
 
     async def _consult(self, hook: Tool, spec: Spec, call: Call) -> list[Ask]:
-        masked = self._redactor.records.apply(recordable(spec, call.arguments))
+        masked = self._redactor.outbound.apply(recordable(spec, call.arguments))
         proposed = {"tool": spec.name, "arguments": masked, "capabilities": sorted(spec.capabilities)}
         source = f"the {hook.spec.definition['name']} of the rib {owner(hook.spec.name)}"
         denied = f"{spec.name} is denied by {source}"
@@ -59,7 +59,7 @@ class RibPolicies:
             case {"decision": "allow"}:
                 return []
             case {"decision": "ask", "reason": str(reason)}:
-                return [Ask(source, self._redactor.records.apply(reason)[:500])]
+                return [Ask(source, self._redactor.outbound.apply(reason)[:500])]
             case {"decision": "deny", "reason": str(reason)}:
                 reason = self._redactor.results.apply(reason)[:500]
                 raise Refusal("denied", with_reason(denied, reason), remedy)

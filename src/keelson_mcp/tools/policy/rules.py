@@ -4,7 +4,8 @@ Each file is applied by itself, once for each caller in the chain, and the stric
 why a project can only tighten, and why nobody gains by having another make the call.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -21,6 +22,39 @@ from keelson_mcp.tools.policy.values import Values
 _REMEDY = "Do without it, or ask the user to change the rule."
 
 
+@dataclass(frozen=True)
+class RuleFile:
+    policy: PolicySettings
+    name: str
+    error: Refusal | None = None
+    """Why only a part of the file could be read."""
+
+    @property
+    def rules(self) -> Iterable[tuple[int, Rule]]:
+        return enumerate(self.policy.rules, 1)
+
+    def met_by(self, spec: Spec, call: Call) -> Iterator[tuple[int, Rule, list[str]]]:
+        values = Values(spec, call)
+
+        def fits(rule: Rule) -> bool:
+            surely = rule.decision == "allow"
+            return concerns(rule, spec, call) and all(
+                values.fit(selector, test, surely=surely) for selector, test in rule.arguments.items()
+            )
+
+        return applying(self.rules, call.caller.chain, fits)
+
+    def source(self, number: int) -> str:
+        return f"a rule in {self.name}" if self.error else f"rule {number} in {self.name}"
+
+    def denial(self, verdict: str, reason: str = "") -> Refusal:
+        message = with_reason(verdict, reason)
+        if self.error is None:
+            return Refusal("denied", message, _REMEDY)
+        message += f" That file has an error, so its rules are read as widely as may be meant: {self.error}"
+        return Refusal("denied", message, "Ask the user to correct the file.")
+
+
 class Rules:
     def __init__(self, settings: Settings, trust: Trust) -> None:
         self._settings, self._trust = settings, trust
@@ -30,39 +64,55 @@ class Rules:
         seconds, its = self._settings.config.policy.ask_timeout, self._trust.standing(project).config.policy
         return min(seconds, its.ask_timeout) if "ask_timeout" in its.model_fields_set else seconds
 
+    def files(self, project: Project | None) -> list[RuleFile]:
+        """Those that have a rule. An edit that is not in force as a whole still restricts."""
+        settings, standing = self._settings, self._trust.standing(project)
+        its = "the project's .keelson/config.toml"
+        files = [RuleFile(settings.config.policy, "config.toml")]
+        if settings.salvaged:
+            files.append(RuleFile(settings.salvaged, "config.toml", settings.error))
+        if standing.edited:
+            is_broken = standing.problem and standing.problem.code == "bad_config"
+            files.append(RuleFile(standing.edited, its, standing.problem if is_broken else None))
+            its += ", as it was last trusted"
+        files.append(RuleFile(standing.config.policy, its))
+        return [file for file in files if file.policy.deny or file.policy.rules]
+
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
-        home, project = self._settings.config.policy, self._trust.standing(call.caller.project).config.policy
-        if not (home.deny or home.rules or project.deny or project.rules):
-            return []
-        return [
-            *_apply(home, "config.toml", spec, call),
-            *_apply(project, "the project's .keelson/config.toml", spec, call),
-        ]
+        return [ask for file in self.files(call.caller.project) for ask in _apply(file, spec, call)]
 
 
-def _apply(policy: PolicySettings, file: str, spec: Spec, call: Call) -> Iterator[Ask]:
-    for pattern in policy.deny:
+def _apply(file: RuleFile, spec: Spec, call: Call) -> Iterator[Ask]:
+    for pattern in file.policy.deny:
         if matches(pattern, spec):
-            message = f"{spec.name} is denied by the pattern {pattern!r} in [policy] deny."
-            raise Refusal("denied", message, "Do without it, or ask the user to change config.toml.")
-    values, chain, allowed = Values(call), call.caller.chain, set[str]()
-    for number, rule in enumerate(policy.rules, 1):
+            raise file.denial(
+                f"{spec.name} is denied by the pattern {pattern!r} in [policy] deny in {file.name}"
+            )
+    for number, rule, whom in file.met_by(spec, call):
+        if rule.decision == "ask":
+            yield Ask(file.source(number), rule.reason, rule.elicit)
+        else:
+            behind = "" if call.caller.actor in whom else f", as the call is made for {whom[-1]}"
+            raise file.denial(f"{spec.name} is denied by {file.source(number)}{behind}", rule.reason)
+
+
+def applying(
+    rules: Iterable[tuple[int, Rule]], chain: Sequence[str], fits: Callable[[Rule], bool]
+) -> Iterator[tuple[int, Rule, list[str]]]:
+    """Each deny or ask that fits and is not lifted, with its number and the callers whom it binds."""
+    allowed = set[str]()
+    for number, rule in rules:
         whom = [
             actor
             for actor in chain
             if _names(rule.caller, actor) and not (rule.unless_allowed and actor in allowed)
         ]
-        if not (whom and _fits(rule, spec, call, values)):
+        if not (whom and fits(rule)):
             continue
-        source = f"rule {number} in {file}"
         if rule.decision == "allow":
             allowed.update(whom)
-        elif rule.decision == "ask":
-            yield Ask(source, rule.reason, rule.elicit)
         else:
-            behind = "" if call.caller.actor in whom else f", as the call is made for {whom[-1]}"
-            message = with_reason(f"{spec.name} is denied by {source}{behind}", rule.reason)
-            raise Refusal("denied", message, _REMEDY)
+            yield number, rule, whom
 
 
 def with_reason(verdict: str, reason: str) -> str:
@@ -75,7 +125,8 @@ def _names(patterns: Sequence[str], actor: str) -> bool:
     return not patterns or any(fnmatchcase(actor.lower(), pattern.lower()) for pattern in patterns)
 
 
-def _fits(rule: Rule, spec: Spec, call: Call, values: Values) -> bool:
+def concerns(rule: Rule, spec: Spec, call: Call) -> bool:
+    """Whether the call meets its conditions, apart from `caller` and `arguments`."""
     surely = rule.decision == "allow"
     if rule.tool and not any(matches(pattern, spec) for pattern in rule.tool):
         return False
@@ -85,9 +136,7 @@ def _fits(rule: Rule, spec: Spec, call: Call, values: Values) -> bool:
         return False
     if rule.finding and not {*rule.finding} & {*call.findings}:
         return False
-    if rule.project and not any(_holds(folder, call.caller.project) for folder in rule.project):
-        return False
-    return all(values.fit(selector, test, surely=surely) for selector, test in rule.arguments.items())
+    return not rule.project or any(_holds(folder, call.caller.project) for folder in rule.project)
 
 
 def _holds(folder: str, project: Project | None) -> bool:

@@ -1,6 +1,7 @@
 """The Servers page, from the report that `status` gives."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 
 from keelson_mcp.contract.cells import clipped, code
 from keelson_mcp.contract.payload import Json
@@ -18,11 +19,11 @@ from keelson_mcp.contract.views import (
     Rows,
     Stat,
     Stats,
-    Table,
     Text,
     Tone,
     View,
 )
+from keelson_mcp.settings.variables import literal
 
 Memory = Mapping[int, int]
 """Bytes, by pid."""
@@ -51,30 +52,68 @@ def overview(status: Json, memory: Memory) -> Board:
         for title, error in troubles.items()
         if error
     ]
+    requests = _requests(servers)
     cards = Cards(
+        title="All servers" if requests else None,
         items=[_card(server, memory, brief=True) for server in servers[:MAX_ITEMS]],
         empty="No servers yet. Add one with: keelson-mcp add ID -- COMMAND",
     )
-    return Board(sections=[Stats(items=stats), *([Rows(items=rows)] if rows else []), cards])
+    return Board(sections=[Stats(items=stats), *([Rows(items=rows)] if rows else []), *requests, cards])
 
 
 def _sandbox(kernel: Json, servers: Sequence[Json]) -> Stat:
     if kernel["lacks"]:
         return Stat(label="Sandbox", value="None", note=kernel["lacks"], tone="warn")
     means = f"Landlock ABI {kernel['abi']}, seccomp"
-    if loose := sum(server["sandbox"] is False and server["state"] != "disabled" for server in servers):
+    off = [server for server in servers if server["sandbox"] is False and server["state"] != "disabled"]
+    if loose := sum(not _is_contained(server) for server in off):
         return Stat(label="Sandbox", value=f"Off for {loose}", note=means, tone="warn")
     return Stat(label="Sandbox", value="Enforced", note=means, tone="ok")
 
 
 def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
     sections: list[View] = [Cards(items=[_card(server, memory, brief=False)])]
-    if processes := [_process(process, memory) for process in server["processes"] if "pid" in process]:
+    limited = [] if _is_contained(server) else server["processes"]  # Those are only the engine's clients.
+    if processes := [_process(process, memory) for process in limited if "pid" in process]:
         sections.append(Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS]))
-    if denied := server["denied"]:
-        rows: list[list[Cell]] = [[code(each["what"]), code(each["grant"])] for each in denied]
-        sections.append(Table(title="Denied lately", columns=["What", "To allow it"], rows=[*rows]))
+    sections[1:1] = _requests([server])
     return Board(sections=[*sections, Log(title="Log", text="\n".join(log)[-MAX_TEXT:] or "Nothing yet.")])
+
+
+def _requests(servers: Sequence[Json]) -> list[Cards]:
+    cards = [_request(server, denial) for server in servers for denial in server["denied"]]
+    return [Cards(title="Waiting for your answer", items=cards[:MAX_ITEMS])] if cards else []
+
+
+def _request(server: Json, denial: Json) -> Card:
+    is_of_project = server["key"] != server["id"]  # The host does not edit a project's config.
+    cure: Cell = code(denial["grant"]) or "No grant can."
+    if is_of_project and denial["options"]:
+        where = "the project's .keelson/config.toml, then run keelson-mcp trust"
+        cure = f"Widen its sandbox ({shlex.join(denial['options'])}) in {where}."
+    fields = {"Denied": code(denial["what"]), "Project": code(denial["project"]), "To allow it": cure}
+    fields["Take care"] = denial["warning"]
+    return Card(
+        title=server["key"],
+        badge=Text(text="credentials" if denial["kind"] == "credential" else "denied", tone="warn"),
+        fields={name: value for name, value in fields.items() if value},
+        actions=[] if is_of_project else list(_answers(server, denial)),
+    )
+
+
+def _answers(server: Json, denial: Json) -> Iterator[Action]:
+    def answer(name: str, options: Sequence[str], **more: str) -> Action:
+        arguments = {"server": server["key"], "options": shlex.join(options), **more}
+        return Action(name=f"sandbox/{name}", arguments=arguments)
+
+    kind, options = denial["kind"], denial["options"]
+    if kind == "project":
+        yield answer("allow_here", options[:2], project=denial["project"])
+    if denial["grant"]:
+        yield answer("allow_credentials" if kind == "credential" else "allow", options[:2])
+    # By its path, as in a client's form: `${project}` would silence every project.
+    refused = [options[0] if options else "--read", literal(denial["path"])]
+    yield answer("decline", options if kind == "network" else refused)
 
 
 def _card(server: Json, memory: Memory, *, brief: bool) -> Card:
@@ -84,9 +123,10 @@ def _card(server: Json, memory: Memory, *, brief: bool) -> Card:
     tools = Link(surface="tools", params={"search": f"mcp__{server['id']}__"})
     fields: dict[str, Cell] = {
         "Tools": Text(text=str(server["tools"]), link=tools),
+        "Changed": code(", ".join(server["changed"])),
         "Withheld": code(", ".join(server["withheld"])),
         "Memory": _megabytes(sum(memory.get(process.get("pid"), 0) for process in server["processes"])),
-        **_reach(server["sandbox"]),
+        **(_container(server["container"]) if server.get("container") else _reach(server["sandbox"])),
         "Last error": error,
     }
     return Card(
@@ -100,6 +140,16 @@ def _card(server: Json, memory: Memory, *, brief: bool) -> Card:
     )
 
 
+def _is_contained(server: Json) -> bool:
+    return bool(server.get("container") and server["container"]["confined"])
+
+
+def _container(container: Json) -> dict[str, Cell]:
+    if not container["confined"]:
+        return {"Sandbox": Text(text=f"off, and {'; '.join(container['openings'])}", tone="warn")}
+    return {"Sandbox": "confined by its container", "Credentials": code("\n".join(container["credentials"]))}
+
+
 def _reach(sandbox: Json | bool | None) -> dict[str, Cell]:
     if sandbox is None:
         return {"Runs": "elsewhere, behind a URL"}
@@ -107,10 +157,17 @@ def _reach(sandbox: Json | bool | None) -> dict[str, Cell]:
         return {"Sandbox": Text(text="off: it can touch all that you can", tone="warn")}
     network = sandbox["network"]
     return {
-        "Reads": code("\n".join(sandbox["read"])),
-        "Writes": code("\n".join(sandbox["write"])) or "only its own home",
+        "Reads": code("\n".join(_granted(sandbox, "read"))),
+        "Writes": code("\n".join(_granted(sandbox, "write"))) or "only its private home",
         "Network": code("\n".join(network)) if isinstance(network, list) else "any" if network else "none",
     }
+
+
+def _granted(sandbox: Json, access: str) -> Iterator[str]:
+    yield from sandbox[access]
+    yield from (f"{path} (credentials)" for path in sandbox[f"{access}_credentials"])
+    for project, grants in sandbox["projects"].items():
+        yield from (f"{path} (in {project})" for path in grants[access])
 
 
 def _process(process: Json, memory: Memory) -> Card:

@@ -3,22 +3,26 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.tools.redaction import MaskedStream, Redactor
+from keelson_mcp.tools.masks import MaskedStream
+from keelson_mcp.tools.redaction import Redactor
 from keelson_mcp.workflows.engine.scheduler import ENDED
-from keelson_mcp.workflows.engine.store import Record, RunStore
-from keelson_mcp.workflows.engine.views import Event, EventType, NodeStatus, NodeView, PauseView
+from keelson_mcp.workflows.engine.store import INPUTS, RESULT, Record, RunStore
+from keelson_mcp.workflows.engine.views import Event, EventType, NodeStatus, NodeView, PauseView, RunView
+from keelson_mcp.workflows.engine.withheld import restore, withhold
 
 MAX_WARNINGS = 100
 MAX_STREAMED = 1024 * 1024
 """How many characters of its latest chunks and logs a run keeps. A node's output is kept whole besides."""
 EVENT_OVERHEAD = 100
+_WITH_OUTPUT = frozenset({*ENDED, "paused"})
+"""A gate that has run out of rounds is paused with the output of its last."""
 _OWN_WORDS = frozenset({"attempt", "round", "status"})
 """What the engine alone puts in an event holds no secret, and every node would pay for the search."""
 
@@ -29,7 +33,10 @@ class Journal:
     ) -> None:
         self.record = record
         self.nodes = {node.id: node for node in store.nodes(record.key)}
-        self.outputs = {id: node.output for id, node in self.nodes.items() if node.status in ENDED}
+        self.outputs = {id: node.output for id, node in self.nodes.items() if node.status in _WITH_OUTPUT}
+        self.inputs = {**record.view.inputs, "ARGUMENTS": record.view.arguments}
+        """These and the outputs are what nodes get. Once `restore` has run, nothing in them is masked."""
+        self._masked = set(record.keeping.withheld)
         self._store, self._redactor, self._publish = store, redactor, publish
         self._positions = {id: position for position, id in enumerate(self.nodes)}
         weights = store.weights(record.key)
@@ -60,12 +67,61 @@ class Journal:
 
     def change(self, **changes: Any) -> None:
         """Commit fields of the run's view, and its keeping."""
-        for name in changes.keys() & {"error", "result", "warnings", "notes"}:
-            masked = self._redactor.results.apply(changes[name])
+        for name in changes.keys() & {"error", "warnings", "notes"}:
+            masked = self._redactor.runs.apply(changes[name])
             changes[name] = tuple(masked) if isinstance(changes[name], tuple) else masked
+        if "result" in changes:
+            changes["result"] = self._withhold(RESULT, changes["result"])
         with self.step():
             self.record.view = replace(self.record.view, **changes)
             self._store.save(self.record)
+
+    def bind(self, inputs: Json) -> None:
+        """Commit a new run's inputs, which have `ARGUMENTS` last."""
+        self.inputs = inputs
+        shown = dict(self._withhold(INPUTS, inputs))
+        self.change(arguments=shown.pop("ARGUMENTS"), inputs=shown)
+
+    def restore(self, others: Iterable[str]) -> None:
+        """Put the secrets back into the stored values. `others` may be among them. Raises `Refusal`."""
+        if not self._masked:
+            return
+        secrets = {*self._redactor.secrets, *others}
+        for place in sorted(self._masked):
+            if place == INPUTS:
+                self.inputs = self._restored(place, self.inputs, secrets, "An input")
+            elif place in self.outputs:
+                what = f"The output of {place}"
+                self.outputs[place] = self._restored(place, self.outputs[place], secrets, what)
+            self._masked.discard(place)
+
+    def unmasked(self) -> RunView:
+        """The view of a run that has just ended, for the node of another run that waits for it."""
+        self.restore(())
+        view = self.record.view
+        if RESULT in self.record.keeping.withheld:
+            view = replace(
+                view, result=self._restored(RESULT, view.result, self._redactor.secrets, "The result")
+            )
+        nodes = (replace(node, output=self.outputs.get(id, "")) for id, node in self.nodes.items())
+        return replace(view, nodes=tuple(nodes))
+
+    def _restored(self, place: str, masked: Any, secrets: Iterable[str], what: str) -> Any:
+        value, used = restore(masked, self.record.keeping.withheld[place], secrets, self.record.view.id, what)
+        for secret in used:
+            self._redactor.suspect(secret)
+        return value
+
+    def _withhold(self, place: str, value: Any) -> Any:
+        if place in self._masked and value == self.outputs.get(place):
+            return value  # A node is ended again with its stored output, whose marks stand.
+        self._masked.discard(place)
+        masked, marks = withhold(value, self._redactor.runs, self.record.view.id)
+        if marks:
+            self.record.keeping.withheld[place] = marks
+        else:
+            self.record.keeping.withheld.pop(place, None)
+        return masked
 
     def begin(self, actor: str, *, resumed: bool) -> None:
         self.tell("run_started", None, workflow=self.record.view.workflow, actor=actor, resumed=resumed)
@@ -83,6 +139,9 @@ class Journal:
         node = self.nodes[id]
         with self.step():
             self._put(NodeView(id, node.kind, node.depends_on, attempts=attempts))
+            self._masked.discard(id)
+            if self.record.keeping.withheld.pop(id, None):
+                self.change()
 
     def start(self, id: str, *, continued: bool = False) -> None:
         """A node that is `continued` after an answer is still on the same attempt."""
@@ -100,12 +159,12 @@ class Journal:
         error: Refusal | None = None,
         session: str | None = None,
     ) -> None:
-        mask = self._redactor.results.apply
+        mask = self._redactor.runs.apply
         text, code = (mask(str(error)), error.code) if error else (None, None)
         node = replace(
             self.nodes[id],
             status=status,
-            output=mask(output),
+            output=self._withhold(id, output),
             error=text,
             code=code,
             session=session,
@@ -114,14 +173,19 @@ class Journal:
         with self.step():
             self.flush(id)
             self._put(node)
+            self.outputs[id] = output
+            if id in self.record.keeping.withheld:
+                self.change()
             self.tell("node_done", id, status=status, error=text)
 
     def pause(self, id: str, name: str, message: str, state: Json) -> None:
-        mask = self._redactor.results.apply
+        mask = self._redactor.runs.apply
         pause = PauseView(name, secrets.token_hex(4), mask(message))
         with self.step():
             self.flush(id)
+            output = self.outputs.get(id, "")
             self._put(replace(self.nodes[id], status="paused", ended=None))
+            self.outputs[id] = output
             self.record.keeping.states[pause.pause_id] = mask(state)
             self.change(pauses=(*self.record.view.pauses, pause))
             self.tell("approval_awaiting", name, pause_id=pause.pause_id, message=pause.message)
@@ -158,7 +222,7 @@ class Journal:
 
     def _put(self, node: NodeView) -> None:
         self.nodes[node.id] = node
-        if node.status in ENDED:
+        if node.status in _WITH_OUTPUT:
             self.outputs[node.id] = node.output
         else:
             self.outputs.pop(node.id, None)

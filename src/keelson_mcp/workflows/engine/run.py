@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.progress import overhearing
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.servers.suspects import suspects
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.workflows.engine.attempt import attempt, retry_delay
@@ -94,7 +96,7 @@ class Run:
                 self._answered.append((pause.node, Answer(decision, text, state)))
             elif decision == "approve":
                 for id in self._schedule.waive():
-                    journal.end(id, "succeeded", journal.nodes[id].output)
+                    journal.end(id, "succeeded", journal.outputs.get(id, ""))
                 journal.end(pause.node.removesuffix(EXHAUST), "succeeded", text)
             else:
                 self._abandon(Refusal("rejected", f"{state['exhausted']} It was rejected. {text}".strip()))
@@ -158,6 +160,8 @@ class Run:
         site = await self._means.sites.open(self.id, self._workflow, self._caller, record=keeping.site)
         self._site, keeping.site = site, site.record
         self.journal.change(artifacts=str(site.artifacts))
+        servers = self._means.sites.settings.config.servers.values()
+        self.journal.restore(chain(self.env.values(), *(suspects(entry, self.env) for entry in servers)))
         for note in (*site.notes, *await self._means.leases.restore(self.id, self._caller)):
             self.journal.say(None, "warning", note)
         caller = replace(self._caller, project=site.project or self._caller.project, place=site.place)
@@ -288,9 +292,8 @@ class Run:
         view, outputs = self.journal.record.view, self.journal.outputs
         if reader:
             outputs = {id: outputs[id] for id in self._workflow.waits_for[reader.id] if id in outputs}
-        inputs = {**view.inputs, "ARGUMENTS": view.arguments}
         round = view.round if self._workflow.converge else 0
-        return Values(inputs, outputs, view.artifacts or "", round)
+        return Values(self.journal.inputs, outputs, view.artifacts or "", round)
 
     def _session_before(self, node: Node) -> str | None:
         if not (isinstance(node, ModelNode) and node.context == "shared"):
@@ -319,7 +322,7 @@ class Run:
     def _abandon(self, error: Refusal) -> None:
         self._schedule.abandon()
         (gate,) = self._schedule.failures()
-        self.journal.end(gate, "failed", self.journal.nodes[gate].output, error)
+        self.journal.end(gate, "failed", self.journal.outputs.get(gate, ""), error)
 
     def _result(self) -> object:
         """What the workflow returns. Raises `Refusal` if the run has failed."""

@@ -9,7 +9,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,10 +20,13 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.memory.passage import Passage
+from keelson_mcp.store.database import read
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.tools.executor import Executor, new_trace
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.workflows.catalog import Catalog, Entry
+from keelson_mcp.workflows.engine import erasure, gates
 from keelson_mcp.workflows.engine.journal import Journal
 from keelson_mcp.workflows.engine.recovery import prepare_resume, recover
 from keelson_mcp.workflows.engine.run import Means, Run
@@ -37,6 +40,7 @@ from keelson_mcp.workflows.format.problems import Problem, invalid
 from keelson_mcp.workflows.nodes import Nodes
 from keelson_mcp.workflows.seat import Seat
 from keelson_mcp.workflows.site import Leases, Sites, lock_mode
+from keelson_mcp.workflows.site.folders import Folders
 from keelson_mcp.workflows.step import Decision
 
 Listener = Callable[[Event], object]
@@ -92,8 +96,8 @@ class Runs:
         caller, project = call.caller, call.caller.project
         workflow, warnings = self._with_files(entry, caller)
         given = workflow.bind({**(inputs or {}), **({"ARGUMENTS": arguments} if arguments else {})})
-        bound = self._redactor.results.apply(dict(given))
-        masked = bound != given
+        bound = dict(given)
+        bound["ARGUMENTS"] = as_text(bound.pop("ARGUMENTS", None) or "")
         self._means.nodes.preflight(workflow, provider)
         id, parent = secrets.token_hex(8), caller.seat if isinstance(caller.seat, Seat) else None
         view = RunView(
@@ -106,8 +110,6 @@ class Runs:
             trace=call.trace or new_trace(),
             started=time.time(),
             parent=parent.run if parent else None,
-            arguments=as_text(bound.pop("ARGUMENTS", None) or ""),
-            inputs=bound,
             nodes=tuple(NodeView(node.id, node.kind, node.depends_on) for node in workflow.nodes),
         )
         keeping = Keeping(parent.root if parent else id, lock_mode(workflow), callers=caller.chain)
@@ -117,17 +119,22 @@ class Runs:
         origin = Origin(entry.text, dict(workflow.files), provider, git_dirs, intent, call.depth)
         with self._store.commit():
             journal = self._journal(self._store.add(view, keeping, origin))
+            journal.bind(bound)
         self._launch(Run(self._means, journal, workflow, origin, caller.env))
         journal.begin(caller.actor, resumed=False)
         for problem in warnings:
             journal.say(None, "warning", str(problem))
-        if masked:
-            journal.say(None, "warning", "An input held a secret from the vault, so the nodes get it masked.")
         return self._view(journal.record)
 
     def get(self, id: str, caller: Caller) -> RunView:
         """The run with this id, or with the only id that starts so."""
         return self._view(self._find(id, caller))
+
+    def result_for(self, run: RunView, caller: Caller) -> RunView:
+        """A run that `caller` waited for. Another run's node gets what it made unmasked."""
+        if caller.kind == "workflow" and run.status == "succeeded":
+            return self._journal(self._find(run.id)).unmasked()
+        return run
 
     def list(self, caller: Caller, *, limit: int = 50, everywhere: bool = False) -> Sequence[RunView]:
         """The project's runs, newest first and without their nodes. `everywhere` is for the operator."""
@@ -176,8 +183,10 @@ class Runs:
         if moving and moving[0].halting:
             raise Refusal("not_paused", f"The run {record.view.id} is ending, and waits for no answer.")
         pause = _choose(record.view, node, pause_id)
+        if not (answered_by or self._may_answer(call.caller, record)):
+            raise gates.unanswerable(record.view, pause)
         run = moving[0] if moving else self._revive(record, self._envs.get(record.view.id, call.caller.env))
-        text, by = self._redactor.results.apply(text), answered_by or call.caller.actor
+        by = answered_by or call.caller.actor
         said = {"node": pause.node, "decision": decision, "text": text, "through": call.caller.actor}
         self._note("workflow.answered", record, by, said)
         try:
@@ -200,6 +209,12 @@ class Runs:
         self._check_lock(view, record.keeping)
         origin = self._store.origin(record.key)
         workflow, journal = _workflow_of(origin), self._journal(record)
+        if not self._may_answer(call.caller, record):
+            answers = (e for e in self._store.events(record, 0, -1) if e.type == "approval_resolved")
+            approved = {
+                (e.node or "").removesuffix(EXHAUST) for e in answers if e.data["decision"] == "approve"
+            }
+            gates.check_resume(view, workflow, journal.statuses, approved)
         self._note("workflow.resumed", record, call.caller.actor, {})
         before = record.keeping.callers or [view.actor]
         record.keeping.callers = [*(actor for actor in call.caller.chain if actor not in before), *before]
@@ -224,6 +239,35 @@ class Runs:
             self._note("workflow.cancelled", record, caller.actor, {})
             self._halt(record, f"It was cancelled, as {caller.actor} stopped waiting for it.", caller.env)
             await self.wait(id, None)
+
+    async def erase(self, passage: Passage, traces: Collection[str]) -> int:
+        """Erase a memory's text from every project's runs, and count those that held it."""
+        self._recover()
+        keys = await read(self._ledger.path, partial(erasure.holders, passage=passage))
+        records, erased = self._store.latest(None, True, -1), set[str]()
+        for record in records:
+            view = record.view
+            if record.key in keys or view.trace in traces:
+                if view.id in self._moving:
+                    message = f"The memory is hidden, but not erased: the run {view.id} is at work with it."
+                    remedy = f"Let it end, or run `keelson-mcp workflow cancel {view.id}`. Then forget again."
+                    raise Refusal("run_busy", message, remedy)
+                if erasure.erase_rows(self._store, record, passage):
+                    erased.add(view.id)
+        for id in (record.view.id for record in records):
+            own = Folders.of(self._means.sites.home, id)
+            kept = (own.artifacts, own.scratch, own.home, own.given)
+            if id not in self._moving and await asyncio.to_thread(erasure.erase_files, kept, passage):
+                erased.add(id)
+        return len(erased)
+
+    def _may_answer(self, caller: Caller, record: Record) -> bool:
+        """A rib, a model or a node is no person, even if the operator set it going."""
+        return (
+            caller.is_operator
+            or self._means.registry.settings.config.workflows.agents_may_answer
+            or _workflow_of(self._store.origin(record.key)).agents_may_answer
+        )
 
     def _with_files(self, entry: Entry, caller: Caller) -> tuple[Workflow, Sequence[Problem]]:
         """The workflow with its commands and named scripts, and the warnings about any of them."""
@@ -260,15 +304,15 @@ class Runs:
             raise
         finally:
             del self._moving[run.id]
-        if not (view := run.journal.record.view).over:
+        if not run.journal.record.view.over:
             self._envs[run.id] = run.env
             return
-        for old in self._store.surplus(view.project):
+        for old in self._store.surplus():
             with self._store.commit():
                 self._store.drop(old.key)
-            site = None if old.keeping.succeeded else old.keeping.site
+            caller, keeping = Caller("host", "runs", None, run.env), old.keeping
             self._tasks.start(
-                self._means.sites.prune(old.view.id, site, Caller("host", "runs", None, run.env))
+                self._means.sites.prune(old.view.id, keeping.site, caller, succeeded=keeping.succeeded)
             )
 
     def _revive(self, record: Record, env: Mapping[str, str]) -> Run:

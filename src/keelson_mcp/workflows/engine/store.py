@@ -8,16 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import apsw
 
 from keelson_mcp.contract.caller import Project
-from keelson_mcp.contract.payload import Json, decode, encode
+from keelson_mcp.contract.payload import Json, decode, encode, to_text
+from keelson_mcp.store import shares
 from keelson_mcp.store.database import refusal_for, transaction
 from keelson_mcp.workflows.engine.views import Event, NodeView, PauseView, RunView
 
 KEPT_PER_PROJECT = 200
 KEPT_IN_ALL = 2000
+INPUTS, RESULT = "$inputs", "$result"
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,13 @@ class Keeping:
     left: Sequence[str] = ()
     """What the site said that it keeps, when it was last closed."""
     succeeded: bool = False
-    """Set before the folders are removed, after which there is nothing to resume."""
+    """Set before the site is tidied, after which there is nothing to resume."""
     states: dict[str, Json] = field(default_factory=dict)
     """What each paused node wants back, by the pause's id."""
     callers: Sequence[str] = ()
     """The chain of whoever started the run, after those of any who resumed it."""
+    withheld: dict[str, list[str]] = field(default_factory=dict)
+    """The marks of the secrets that were taken out of a value: by a node's id, `INPUTS` or `RESULT`."""
 
 
 @dataclass
@@ -83,7 +88,7 @@ class RunStore:
             (view.id, _blob(view.project), view.workflow),
         )
         record = Record(self._db.last_insert_rowid(), replace(view, nodes=()), keeping)
-        self._execute("INSERT INTO run_origins VALUES (?, ?)", (record.key, encode(vars(origin))))
+        self.save_origin(record.key, origin)
         self.save(record)
         for position, node in enumerate(view.nodes):
             self.save_node(record.key, position, node)
@@ -95,6 +100,9 @@ class RunStore:
             "UPDATE runs SET status = ?, ended = ?, view = ?, keeping = ? WHERE key = ?",
             (record.view.status, record.view.ended, encode(view), encode(vars(record.keeping)), record.key),
         )
+
+    def save_origin(self, key: int, origin: Origin) -> None:
+        self._execute("REPLACE INTO run_origins VALUES (?, ?)", (key, encode(vars(origin))))
 
     def save_node(self, key: int, position: int, node: NodeView) -> None:
         self._execute("REPLACE INTO run_nodes VALUES (?, ?, ?)", (key, position, encode(vars(node))))
@@ -120,12 +128,13 @@ class RunStore:
     def unfinished(self) -> list[Record]:
         return self._records("status IN ('running', 'paused')")
 
-    def surplus(self, project: str | None) -> list[Record]:
-        """The ended runs that are too old to keep, now that one more has ended in `project`."""
-        oldest = "SELECT key FROM runs WHERE {} ORDER BY ended DESC LIMIT -1 OFFSET {}"
-        here = oldest.format("project IS ? AND ended NOT NULL", KEPT_PER_PROJECT)
-        anywhere = oldest.format("ended NOT NULL", KEPT_IN_ALL)
-        return self._records(f"key IN ({here}) OR key IN ({anywhere})", _blob(project))
+    def surplus(self) -> list[Record]:
+        """The ended runs that are too old to keep."""
+        query = "SELECT key, project FROM runs WHERE ended NOT NULL ORDER BY ended DESC"
+        ended: list[Any] = self._db.execute(query).fetchall()
+        entries = ((key, project, 0) for key, project in ended)
+        keys = shares.surplus(entries, each=KEPT_PER_PROJECT, in_all=KEPT_IN_ALL)
+        return self._records("key IN (SELECT value FROM json_each(?))", to_text(keys))
 
     def origin(self, key: int) -> Origin:
         body = decode(self._db.execute("SELECT body FROM run_origins WHERE run = ?", (key,)).get)
@@ -141,6 +150,11 @@ class RunStore:
         query = "SELECT seq, body FROM run_events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
         rows = self._db.execute(query, (record.key, after, limit))
         return [Event(record.view.id, seq, *decode(body)) for seq, body in rows]
+
+    def bodies(self) -> Iterator[tuple[int, bytes]]:
+        """All the JSON that is stored, each with its run's key."""
+        parts = (f"SELECT run, body FROM run_{table}" for table in ("origins", "nodes", "events"))
+        return iter(self._db.execute(" UNION ALL ".join(("SELECT key, view FROM runs", *parts))))
 
     def weights(self, key: int) -> list[tuple[int, int]]:
         """The number and the weight of each of a run's events."""

@@ -1,5 +1,6 @@
-"""What a run looks like from outside. Times are seconds since the epoch, and held secrets are masked."""
+"""What a run looks like from outside. Times are seconds since the epoch, and strong secrets are masked."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -45,6 +46,11 @@ class PauseView:
     pause_id: str
     """New each time a node asks, so that an answer cannot land on a later question."""
     message: str
+
+    def command(self, run: "RunView") -> str:
+        """How a person answers it."""
+        which = f" --node {shlex.quote(self.node)}" if run.pauses[1:] else ""
+        return f"`keelson-mcp workflow respond {run.id}{which} --approve`, or `--reject`"
 
 
 @dataclass(frozen=True)

@@ -245,6 +245,8 @@ class Workflow(Part):
     """The run's result: one template, or an object of them."""
     expose: bool = False
     """Offer the workflow as the tool `mcp__flow__<name>`."""
+    agents_may_answer: bool = False
+    """Let an agent answer its approvals. By default only a person does."""
     provider: Text | None = None
     provider_required: bool = False
     """Model nodes fail under any provider but `provider`."""

@@ -103,7 +103,8 @@ class Nodes:
             raise Failed("child_cancelled", refusal.message) from None
         output = _output_of(result)
         if result.get("isError"):
-            raise Failed("tool_failed", f"{node.tool} failed: {text_of(result)[-400:]}", output=output)
+            said = self._executor.redactor.runs.apply(text_of(result))[-400:]
+            raise Failed("tool_failed", f"{node.tool} failed: {said}", output=output)
         if others := sorted({str(part.get("type")) for part in result.get("content", ())} - {"text"}):
             step.say(
                 "warning", f"{node.tool} also returned {' and '.join(others)} content, which is no output."

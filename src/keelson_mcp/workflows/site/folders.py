@@ -67,11 +67,44 @@ class Folders:
             with open(f"{self.given}/{name}", "wb") as file:
                 file.write(text.encode(errors="replace"))
 
+    def take_back(self) -> None:
+        """Delete the values and scripts that nodes were given, which may hold secrets."""
+        for path in self.given.glob("*.*"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def tidy(self) -> list[Path]:
+        """Remove all but what the nodes made, and return the folders that hold some of that.
+
+        The hidden entries of the home go too: they are programs' settings, caches and logins.
+        Call it, like `remove`, once no process of the run is left.
+        """
+        _remove(self.given)
+        kept = []
+        for folder in (self.artifacts, self.scratch, self.home):
+            folder.chmod(0o700)
+            for hidden in list(folder.glob(".*")) if folder == self.home else ():
+                _remove(hidden)
+            if any(folder.iterdir()):
+                kept.append(folder)
+            else:
+                folder.rmdir()
+        if not kept:
+            self.remove()
+        return kept
+
     def remove(self) -> None:
-        """Call it once no process of the run is left."""
-        for parent, folders, _ in os.walk(self.root):  # Some tools leave folders that are read-only.
-            for folder in folders:
-                if not os.path.islink(path := os.path.join(parent, folder)):
-                    os.chmod(path, 0o700)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.root)
+        _remove(self.root)
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    path.chmod(0o700)
+    for parent, folders, _ in os.walk(path):  # Some tools leave folders that are read-only.
+        for folder in folders:
+            if not os.path.islink(inner := os.path.join(parent, folder)):
+                os.chmod(inner, 0o700)
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path)

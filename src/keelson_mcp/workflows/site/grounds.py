@@ -10,7 +10,7 @@ from keelson_mcp.contract.caller import Caller, Project, Workplace
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import holds_user_home
-from keelson_mcp.tools.redaction import MaskedStream
+from keelson_mcp.tools.masks import MaskedStream
 from keelson_mcp.workflows.site.folders import Folders
 from keelson_mcp.workflows.site.shell import Shell
 from keelson_mcp.workflows.site.worktree import Worktree
@@ -81,24 +81,25 @@ class Grounds:
     folders: Folders
     place: Workplace
     shell: Shell
-    confined: bool
-    mask: Callable[[str], str]
     mask_log: Callable[[str], str]
     log_stream: Callable[[], MaskedStream]
 
-    async def add_worktree(self, *, new_branch: bool) -> list[str]:
+    async def add_worktree(self, *, new_branch: bool, kept: bool = False) -> list[str]:
+        """One that was `kept` for its ignored files is there already, and only needs its branch."""
         worktree = self.location.worktree
         assert worktree
         try:
-            await worktree.add(self.shell, new_branch=new_branch)
+            await (worktree.attach(self.shell) if kept else worktree.add(self.shell, new_branch=new_branch))
         except Refusal as refusal:
             raise Refusal(refusal.code, self.mask_log(refusal.message), refusal.remedy) from None
-        return [self.mask_log(note) for note in await worktree.install(self.shell)]
+        notes = await worktree.install(self.shell)
+        await self.shell.close()  # Only the processes that made the checkout may write its guarded files.
+        return [self.mask_log(note) for note in notes]
 
     async def remove_worktree(
-        self, *, own_branch: bool = True, unused: bool = False
+        self, *, own_branch: bool = True, unused: bool = False, keep_ignored: bool = False
     ) -> tuple[bool, list[str]]:
-        """Whether it is gone, and what was kept. Every process is ended, before and after.
+        """Whether it is given up, and what was kept. Every process is ended, before and after.
 
         One whose making was cut short is `unused`: no node has run in it, so it holds nobody's work.
         """
@@ -108,12 +109,31 @@ class Grounds:
         try:
             if unused:
                 await worktree.empty(self.shell)
-            removed, notes = await worktree.remove(self.shell, own_branch=own_branch)
+            removed, notes = await worktree.remove(
+                self.shell, own_branch=own_branch, keep_ignored=keep_ignored
+            )
         except Refusal as refusal:
             removed, notes = False, [f"The worktree {worktree.path} is kept: {refusal}"]
         finally:
             await self.shell.close()
         return removed, [self.mask_log(note) for note in notes]
+
+    async def prune_worktree(self) -> None:
+        """Remove one that stayed for its ignored files, unless someone has since taken it up."""
+        try:
+            if (worktree := self.location.worktree) and await worktree.is_detached(self.shell):
+                await self.remove_worktree(own_branch=False)
+        finally:
+            await self.shell.close()
+
+    async def tidy(self) -> list[str]:
+        """End every process, keep in the keelson home only what the nodes made, and say where."""
+        await self.shell.close()
+        try:
+            kept = await asyncio.to_thread(self.folders.tidy)
+        except (OSError, RecursionError) as error:
+            return [f"{self.folders.root} could not be tidied: {error}."]
+        return [f"The files in {folder} are kept until the run is pruned." for folder in kept]
 
     async def clear(self) -> list[str]:
         """End every process, and remove the folders in the keelson home."""

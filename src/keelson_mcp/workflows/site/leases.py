@@ -9,7 +9,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +18,7 @@ import apsw
 
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.inheritance import Inheritance
 from keelson_mcp.store.database import refusal_for
 from keelson_mcp.workflows.seat import Seat
 from keelson_mcp.workflows.site.grounds import Grounds, Location
@@ -25,6 +26,8 @@ from keelson_mcp.workflows.site.sites import Sites, repository_of
 from keelson_mcp.workflows.site.worktree import Worktree, slug
 
 MAX_PURPOSE, MAX_BRANCH = 500, 200
+KEPT_PER_PROJECT = 50
+"""Released worktrees that stay for the ignored files in them."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Leases:
                     self._sql("DELETE FROM leases WHERE id = ?", id)
 
     async def release(self, caller: Caller, id: str) -> Sequence[str]:
-        """Remove its worktree, and say what is kept. Doing so again changes nothing."""
+        """Give its worktree up, and say what is kept. Doing so again changes nothing."""
         async with self._locks.setdefault(id, asyncio.Lock()):
             rows = self._sql("SELECT project, location, own_branch, released FROM leases WHERE id = ?", id)
             mine = caller.project and caller.project.key
@@ -86,13 +89,33 @@ class Leases:
             if location.project and os.path.lexists(location.project.checkout):
                 grounds = await self._sites.grounds(f"lease-{id}", None, caller, location)
                 try:
-                    removed, notes = await grounds.remove_worktree(own_branch=bool(own_branch))
+                    removed, notes = await grounds.remove_worktree(
+                        own_branch=bool(own_branch), keep_ignored=True
+                    )
                 finally:
                     await grounds.clear()
                 if not removed:
                     raise Refusal("lease_kept", notes[0], "Commit or remove that, then release it again.")
             self._sql("UPDATE leases SET released = 1 WHERE id = ?", id)
+            if location.worktree and os.path.lexists(location.worktree.path):
+                mark = "location = json_set(location, '$.kept', ?)"
+                self._sql(f"UPDATE leases SET {mark} WHERE id = ?", time.time_ns(), id)
+                await self._prune(rows[0][0], caller)
             return notes
+
+    async def _prune(self, project: bytes, caller: Caller) -> None:
+        oldest = "project = ? AND location ->> 'kept' ORDER BY location ->> 'kept' DESC LIMIT -1 OFFSET ?"
+        for id, record in self._sql(
+            f"SELECT id, location FROM leases WHERE {oldest}", project, KEPT_PER_PROJECT
+        ):
+            self._sql("UPDATE leases SET location = json_remove(location, '$.kept') WHERE id = ?", id)
+            location = Location.from_record(json.loads(record))
+            with suppress(Refusal):  # Its checkout is gone, and the worktree with it.
+                grounds = await self._sites.grounds(f"lease-{id}", None, caller, location)
+                try:
+                    await grounds.prune_worktree()
+                finally:
+                    await grounds.clear()
 
     async def withdraw(self, run: str, caller: Caller) -> Sequence[str]:
         """End the leases of a cancelled run, and say what is kept. A worktree that holds work stays."""
@@ -116,7 +139,13 @@ class Leases:
             if (tree := location.worktree) and not os.path.lexists(tree.path):
                 async with self._making(id, caller, location) as grounds:
                     notes += await grounds.add_worktree(new_branch=not await tree.has_branch(grounds.shell))
-            mark = "released = 0, location = json_remove(location, '$.withdrawn')"
+            elif tree and "kept" in json.loads(record):
+                grounds = await self._sites.grounds(f"lease-{id}", None, caller, location)
+                try:
+                    notes += await grounds.add_worktree(new_branch=False, kept=True)
+                finally:
+                    await grounds.clear()
+            mark = "released = 0, location = json_remove(location, '$.withdrawn', '$.kept')"
             self._sql(f"UPDATE leases SET {mark} WHERE id = ?", id)
         return notes
 
@@ -124,7 +153,7 @@ class Leases:
     async def _making(self, id: str, caller: Caller, location: Location) -> AsyncIterator[Grounds]:
         """The sandbox around a new, empty folder, which is removed if it stays empty."""
         assert location.worktree
-        location.worktree.make_folder()
+        location.worktree.make_folder(Inheritance.of(caller.env).umask)
         grounds = None
         try:
             yield (grounds := await self._sites.grounds(f"lease-{id}", None, caller, location))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from keelson_mcp.tools.redaction import MaskedStream
+from keelson_mcp.tools.masks import MaskedStream
 from keelson_mcp.workflows.step import Step
 
 MAX_LOG_LINES, MAX_LOG_LINE = 1000, 2000

@@ -9,6 +9,7 @@ from pathlib import Path
 from keelson_mcp.contract.caller import Project, Ran, Workplace
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.advice import summary
 from keelson_mcp.workflows.format.definition import ScriptNode
 from keelson_mcp.workflows.format.substitution import substitute_round
 from keelson_mcp.workflows.site.channel import MAX_VALUE_BYTES, Channel, channel, offered
@@ -80,11 +81,19 @@ class RunSite:
         if self._closed:
             raise Refusal("run_ended", "The run has ended.")
         outcome = await self._grounds.shell.run(argv, self.place.cwd, seconds, self._env)
-        output = self._grounds.mask((outcome.stdout + outcome.stderr).decode(errors="replace"))
+        output = (outcome.stdout + outcome.stderr).decode(errors="replace")
         if outcome.ending in ("overflowed", "lost"):
             failed = self._failure(argv[0], outcome, seconds, output)
             raise Refusal(failed.code, failed.message, failed.remedy)
+        if denied := await self._denied(outcome):
+            output += f"\n{denied}"
         return Ran(outcome.status if outcome.ending == "exited" else None, output)
+
+    async def _denied(self, outcome: Outcome) -> str:
+        failed, plan = outcome.ending != "exited" or bool(outcome.status), await self._grounds.shell.plan()
+        return self._grounds.mask_log(
+            summary(outcome.denials, plan, failed=failed, table="[workflows.sandbox]")
+        )
 
     def _as_file(self, given: Channel, source: str, suffix: str) -> str:
         name = f"script_{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:16]}{suffix}"
@@ -103,12 +112,14 @@ class RunSite:
             outcome = await grounds.shell.run(argv, grounds.place.cwd, seconds, self._env | given.env, log)
         finally:
             log.flush()
-        text = outcome.stdout.decode(errors="replace")
-        if outcome.ending == "exited" and "\ufffd" in text and text.encode() != outcome.stdout:
+        output = outcome.stdout.decode(errors="replace")
+        if outcome.ending == "exited" and "\ufffd" in output and output.encode() != outcome.stdout:
             step.say("warning", "The output is not UTF-8, so it has U+FFFD. Put bytes in $ARTIFACTS_DIR.")
-        output = grounds.mask(text)
+        denied = await self._denied(outcome)
         if outcome.ending != "exited" or outcome.status:
-            raise self._failure(argv[0], outcome, seconds, output)
+            raise self._failure(argv[0], outcome, seconds, output, denied)
+        if denied:
+            step.say("warning", denied)
         return output
 
     async def _write(self, files: Mapping[str, str]) -> None:
@@ -123,7 +134,9 @@ class RunSite:
                 raise Refusal("bad_home", f"A node's files cannot be written: {error}.") from error
             self._written |= new
 
-    def _failure(self, program: str, outcome: Outcome, seconds: float, output: str) -> Failed:
+    def _failure(
+        self, program: str, outcome: Outcome, seconds: float, output: str, denied: str = ""
+    ) -> Failed:
         tail = self._grounds.mask_log(outcome.stderr.decode(errors="replace")).strip()[-_ERROR_TAIL:]
         said = f": {tail}" if tail else "."
         match outcome.ending:
@@ -131,7 +144,9 @@ class RunSite:
                 message = f"{program} printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB."
                 return Failed("output_too_large", message, "Write it to a file in $ARTIFACTS_DIR instead.")
             case "timed_out":
-                return Failed("timeout", f"{program} timed out after {seconds:g} s{said}", output=output)
+                return Failed(
+                    "timeout", f"{program} timed out after {seconds:g} s{said}", denied, output=output
+                )
             case "lost":
                 return Failed(
                     "process_lost", f"The process that started {program} was killed.", output=output
@@ -141,21 +156,20 @@ class RunSite:
             if outcome.status > 0
             else f"died of signal {-outcome.status}"
         )
-        denied = self._grounds.confined and "permission denied" in tail.lower()
-        remedy = "(If the sandbox denied that, the user can widen [workflows.sandbox] in config.toml.)"
-        return Failed("exit_status", f"{program} {how}{said}", remedy if denied else "", output=output)
+        return Failed("exit_status", f"{program} {how}{said}", denied, output=output)
 
     async def close(self, succeeded: bool) -> list[str]:
         """End every process, and say what is kept. Only success removes anything, and never work."""
         if self._closed:
             return []
         self._closed, grounds = True, self._grounds
+        grounds.folders.take_back()
         if not succeeded:
             await grounds.shell.close()
             worktree = grounds.location.worktree
             return [f"The worktree {worktree.path} is kept for `resume`."] if worktree else []
-        _, notes = await grounds.remove_worktree()
-        return notes + await grounds.clear()
+        _, notes = await grounds.remove_worktree(keep_ignored=True)
+        return notes + await grounds.tidy()
 
 
 def _is_short(source: str) -> bool:

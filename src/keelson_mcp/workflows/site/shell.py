@@ -16,6 +16,7 @@ from typing import Literal, Protocol
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Plan, Process
+from keelson_mcp.guardian.denials import Found
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.workflows.site import spawner
 
@@ -37,6 +38,7 @@ class Outcome:
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytes = b""
     """Its end."""
+    denials: Found = field(default_factory=Found)
 
 
 class Hearer(Protocol):
@@ -78,13 +80,16 @@ class _Spawner(asyncio.Protocol):
         self._quiet.clear()
         self._requests.write(spawner.NUMBER.pack(len(request)) + request)
         try:
-            async with asyncio.timeout(seconds):
-                await self._decided.wait()
+            with self._process.denials.collect() as outcome.denials:
+                async with asyncio.timeout(seconds):
+                    await self._decided.wait()
             if outcome.ending == "exited" and not self._quiet.is_set():
                 async with asyncio.timeout(_LINGER_SECONDS):
                     await self._quiet.wait()
         except TimeoutError:
             self._decide("timed_out")
+        if self._process.stopped_for:
+            raise self._process.stopped_for
         if self._errno:
             raise OSError(self._errno, os.strerror(self._errno))
         return outcome

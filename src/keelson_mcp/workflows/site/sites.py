@@ -14,11 +14,12 @@ from keelson_mcp.contract.caller import Caller, Project, Workplace
 from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
-from keelson_mcp.servers.suspects import MIN_LENGTH, names_a_credential
+from keelson_mcp.guardian.inheritance import Inheritance
+from keelson_mcp.servers.suspects import suspects_among
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.store.vault import Vault
-from keelson_mcp.tools.redaction import Mask, Redactor
+from keelson_mcp.tools.redaction import Redactor
 from keelson_mcp.tools.values import Values
 from keelson_mcp.workflows.format.definition import ModelNode, Workflow
 from keelson_mcp.workflows.site.folders import Folders
@@ -72,7 +73,7 @@ class Sites:
         if tree and not record:
             if os.path.lexists(tree.path):  # The host died while it made this one.
                 await (await self.grounds(run_id, workflow, caller, location)).remove_worktree(unused=True)
-            tree.make_folder()
+            tree.make_folder(Inheritance.of(caller.env).umask)
         grounds = None
         try:
             grounds = await self.grounds(run_id, workflow, caller, location)
@@ -93,12 +94,12 @@ class Sites:
                 tree.remove_folder()
             raise
 
-    async def prune(self, run_id: str, record: Json | None, caller: Caller) -> None:
-        """Remove what a run kept for `resume`. As after a success, a worktree that holds work stays."""
+    async def prune(self, run_id: str, record: Json | None, caller: Caller, *, succeeded: bool) -> None:
+        """Remove what a run kept. A worktree that holds uncommitted work stays."""
         try:
-            if record and record["worktree"]:
+            if record and record["worktree"] and (not succeeded or os.path.lexists(record["worktree"])):
                 grounds = await self.grounds(run_id, None, caller, Location.from_record(record))
-                await grounds.remove_worktree()
+                await (grounds.prune_worktree() if succeeded else grounds.remove_worktree())
         finally:
             await asyncio.to_thread(Folders.of(self.home, run_id).remove)
 
@@ -111,7 +112,8 @@ class Sites:
         values = Values(name, kind, folders.home, caller.env, project)
         values = await values.with_secrets(self.vault, grants.templates())
         env = {name: values.text(template) for name, template in grants.env.items()}
-        passed = Mask(v for name, v in env.items() if names_a_credential(name) and len(v) >= MIN_LENGTH)
+        for value in suspects_among(grants.env.items(), caller.env):
+            self.redactor.suspect(value)
 
         read, write = location.reach()
         extra = values.sandbox(grants.sandbox) if grants.sandbox else Sandbox()
@@ -140,9 +142,7 @@ class Sites:
             folders,
             Workplace(cwd, sandbox.read, writable, sandbox.network),
             Shell(self.guardian, launch, folders.programs),
-            confined=grants.sandbox is not None,
-            mask=lambda text: passed.apply(self.redactor.results.apply(text)),
-            mask_log=lambda text: passed.apply(self.redactor.records.apply(text)),
+            mask_log=lambda text: self.redactor.records.apply(text),
             log_stream=self.redactor.records.stream,
         )
 

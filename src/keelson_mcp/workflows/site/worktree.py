@@ -13,6 +13,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.store import beneath
+from keelson_mcp.store.chain import printable
 from keelson_mcp.workflows.site.shell import Outcome, Shell
 
 FOLDER = ".worktrees"
@@ -28,6 +29,8 @@ _INSTALLERS = (
     },
     {"uv.lock": "uv sync --frozen"},
 )
+_REBUILT = ("node_modules", ".venv", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
+"""Ignored folders that hold nobody's work, since tools make them again."""
 _IGNORE_MODULES = (
     "[ ! -d node_modules ] || git check-ignore -q node_modules || echo '*' >node_modules/.gitignore"
 )
@@ -49,15 +52,15 @@ class Worktree:
     def path(self) -> Path:
         return self.checkout / FOLDER / self.name
 
-    def make_folder(self) -> None:
+    def make_folder(self, umask: int | None) -> None:
         """Earlier runs could write the checkout, so no link in it is followed."""
         try:
-            with beneath.folder(self.path.parent, self.checkout, create=True) as parent:
+            with beneath.folder(self.path.parent, self.checkout, create=True, umask=umask) as parent:
                 with contextlib.suppress(FileExistsError):
-                    ignore = os.open(".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
+                    ignore = beneath.make_file(parent, ".gitignore", umask)
                     with open(ignore, "w") as file:
                         file.write("*\n")
-                os.mkdir(self.name, dir_fd=parent)
+                beneath.make_folder(parent, self.name, umask)
         except OSError as error:
             remedy = f"Check that {self.path.parent} is a folder that you can write, and no link."
             raise self._unmade(error.strerror or "", remedy) from error
@@ -105,41 +108,83 @@ class Worktree:
         self.remove_folder()
         await self._git(shell, "worktree", "unlock", str(self.path))
 
-    async def remove(self, shell: Shell, *, own_branch: bool) -> tuple[bool, list[str]]:
-        """Whether it is gone, and what was kept. Files that git ignores go with it."""
-        if os.path.lexists(self.path / ".git") and (reason := await self._held_back(shell)):
+    async def remove(
+        self, shell: Shell, *, own_branch: bool, keep_ignored: bool = False
+    ) -> tuple[bool, list[str]]:
+        """Whether it is given up, and what was kept.
+
+        With `keep_ignored`, one that holds files which git ignores stays at its path, but frees its branch.
+        """
+        checked_out, notes = os.path.lexists(self.path / ".git"), []
+        if checked_out and (reason := await self._held_back(shell)):
             return False, [f"The worktree {self.path} is kept: {reason}."]
-        # Git empties the folder and forgets it, then fails to remove it, having no right to its parent.
-        removed = await self._git(shell, "worktree", "remove", str(self.path))
-        self.remove_folder()
-        if os.path.lexists(self.path):
-            return False, [f"The worktree {self.path} is kept: {_cause(removed)}."]
-        if not (own_branch and await self.has_branch(shell)):
-            return True, []
+        if checked_out and keep_ignored and (made := await self._shed_rebuilt(shell)):
+            await self._inside(shell, "update-ref", "--no-deref", "HEAD", "HEAD")
+            listed = ", ".join(made[:5]) + (f" and {len(made) - 5} more" if made[5:] else "")
+            notes.append(f"The worktree {self.path} is kept until it is pruned, as git ignores {listed}.")
+        else:
+            # Git empties the folder and forgets it, then fails to remove it, having no right to its parent.
+            removed = await self._git(shell, "worktree", "remove", str(self.path))
+            self.remove_folder()
+            if os.path.lexists(self.path):
+                return False, [f"The worktree {self.path} is kept: {_cause(removed)}."]
+        return True, notes + (await self._drop_branch(shell) if own_branch else [])
+
+    async def is_detached(self, shell: Shell) -> bool:
+        head = await self._inside(shell, "symbolic-ref", "--quiet", "HEAD")
+        return head.ending == "exited" and head.status == 1
+
+    async def attach(self, shell: Shell) -> None:
+        """Put one that stayed for its ignored files on its branch again."""
+        new = () if await self.has_branch(shell) else ("--create",)
+        if not _succeeded(switched := await self._inside(shell, "switch", "--quiet", *new, self.branch)):
+            raise self._unmade(_cause(switched), "Correct that, and resume again.")
+
+    async def _shed_rebuilt(self, shell: Shell) -> list[str]:
+        """Delete the ignored folders that tools make again, and return the other ignored paths."""
+        how = ("--porcelain", "-z", "--ignored=matching", "--untracked-files=normal")
+        if not _succeeded(status := await self._inside(shell, "status", *how)):
+            raise Refusal("worktree_failed", f"Its ignored files cannot be listed: {_cause(status)}.")
+        made, rebuilt = [], set()
+        lines = os.fsdecode(bytes(status.stdout)).split("\0")
+        for path in (line[3:] for line in lines if line.startswith("!! ")):
+            parts = Path(path).parts
+            if depth := next((n for n, part in enumerate(parts, 1) if part in _REBUILT), None):
+                rebuilt.add(os.path.join(*parts[:depth]))
+            else:
+                made.append(printable(path))
+        if made and rebuilt:
+            await self._inside(shell, "--literal-pathspecs", "clean", "-dfxq", "--", *sorted(rebuilt))
+        return made
+
+    async def _drop_branch(self, shell: Shell) -> list[str]:
+        if not await self.has_branch(shell):
+            return []
         others = ("--not", f"--exclude={self.branch}", "--branches", "--")
         own = await self._git(shell, "rev-list", "-1", f"refs/heads/{self.branch}", *others)
         if own.stdout or not _succeeded(own):
-            return True, [f"The branch {self.branch} is kept: it has commits that are not merged."]
+            return [f"The branch {self.branch} is kept: it has commits that are not merged."]
         deleted = await self._git(shell, "branch", "-D", self.branch)
-        return True, [] if _succeeded(deleted) else [f"The branch {self.branch} is kept: {_cause(deleted)}."]
+        return [] if _succeeded(deleted) else [f"The branch {self.branch} is kept: {_cause(deleted)}."]
 
     async def _held_back(self, shell: Shell) -> str | None:
-        inside, see = ("-C", str(self.path)), f"git -C {shlex.quote(str(self.path))}"
+        see = f"git -C {shlex.quote(str(self.path))}"
         if any((self.path / FOLDER).glob("*/.git")):
             return f"other worktrees lie in its {FOLDER}"
         thorough = ("--porcelain", "--untracked-files=normal", "--ignore-submodules=none")
-        status = await self._git(shell, *inside, "status", *thorough)
+        status = await self._inside(shell, "status", *thorough)
         if status.stdout:
             return f"it has uncommitted work; see `{see} status`"
-        adrift = await self._git(
-            shell, *inside, "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--"
-        )
+        adrift = await self._inside(shell, "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--")
         if adrift.stdout:
             return f"it has commits that are on no branch; see `{see} log`"
         return next((_cause(step) for step in (status, adrift) if not _succeeded(step)), None)
 
     async def _git(self, shell: Shell, *words: str) -> Outcome:
         return await shell.run(("git", *words), self.checkout, _GIT_SECONDS)
+
+    async def _inside(self, shell: Shell, *words: str) -> Outcome:
+        return await self._git(shell, "-C", str(self.path), *words)
 
     def _unmade(self, cause: str, remedy: str) -> Refusal:
         return Refusal("worktree_failed", f"The worktree {self.path} could not be made: {cause}.", remedy)

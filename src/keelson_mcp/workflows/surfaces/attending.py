@@ -9,10 +9,12 @@ from keelson_mcp.contract.payload import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.workflows.surfaces.desk import Desk
 
 if TYPE_CHECKING:
     from keelson_mcp.workflows.engine.runs import Runs
     from keelson_mcp.workflows.engine.views import Event, PauseView, RunView
+    from keelson_mcp.workflows.step import Decision
 
 PROGRAMS = ("workflow", "rib")
 """The callers that want only a run's end, however long it takes."""
@@ -72,11 +74,38 @@ async def attend(
     deadline = clock() + PATIENCE_SECONDS
     while True:
         run = await runs.wait(run.id, max(deadline - clock(), 0), hear)
-        if not (ask and run.pauses and "elicitation" in call.channel.capabilities):
+        if not (ask and run.pauses and _shows_forms(call)):
             return run
         if not await _elicit(runs, run, run.pauses[0], call):
             return runs.get(run.id, call.caller)
         deadline = max(deadline, clock() + AFTER_ANSWER_SECONDS)
+
+
+async def answer(
+    desk: Desk, id: str, call: Call, decision: "Decision", text: str, pause_id: str | None
+) -> "RunView":
+    """Give the caller's answer. Where only a person's counts, ask for that, or say where it can be given."""
+    from keelson_mcp.workflows.engine.gates import NEEDS_PERSON
+
+    runs = desk.runs
+    try:
+        return runs.respond(id, call, decision, text, None, pause_id)
+    except Refusal as refusal:
+        if refusal.code != NEEDS_PERSON:
+            raise
+        run = runs.get(id, call.caller)
+        pause = next(pause for pause in run.pauses if pause_id in (None, pause.pause_id))
+        if _shows_forms(call) and await _elicit(runs, run, pause, call):
+            return runs.get(id, call.caller)
+        # With no ticket, as that would let the agent in.
+        page = f"{url}/#/host.runs-one?id={run.id}" if (url := desk.viewer_url()) else None
+        link = f" Or they can answer at {page}, once `keelson-mcp ui` has signed them in." if page else ""
+        raise Refusal(refusal.code, refusal.message, refusal.remedy + link) from None
+
+
+def _shows_forms(call: Call) -> bool:
+    """Only a client has a person behind it."""
+    return call.caller.kind == "client" and "elicitation" in call.channel.capabilities
 
 
 async def _until(runs: "Runs", id: str, call: Call, holds: Callable[["RunView"], bool]) -> None:

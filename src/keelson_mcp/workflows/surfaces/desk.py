@@ -27,6 +27,7 @@ class Desk:
     registry: Registry
     executor: Executor
     engine: Callable[[], "Runs"]
+    viewer_url: Callable[[], str | None]
     listeners: list[Callable[["Event"], None]] = field(default_factory=list)
     """Whoever loads the engine subscribes these to it."""
 

@@ -37,7 +37,7 @@ class Flow:
         runs = self.desk.runs
         run = await attend(runs, runs.start(self.entry, call, inputs=call.arguments), call, own=True)
         if run.status == "succeeded":
-            result = reports.result_of(run)
+            result = reports.result_of(runs.result_for(run, call.caller))
             return text_result(result) if isinstance(result, str) else structured_result(result)
         if run.over and call.caller.kind in PROGRAMS:
             raise Refusal(f"run_{run.status}", reports.why_not(run))

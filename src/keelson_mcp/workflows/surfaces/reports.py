@@ -91,7 +91,10 @@ def for_model(run: "RunView", *, failure: bool = False, under: str | None = None
 
 def next_step(run: "RunView") -> str:
     if run.pauses:
-        return "It waits for an approval. Put the message to the user, then call mcp__workflow__respond."
+        return (
+            f"It waits for the user's approval. Show them the message, and {run.pauses[0].command(run)}. "
+            "mcp__workflow__respond asks them, or answers if `agents_may_answer`."
+        )
     if run.status == "running":
         return "It goes on. Call mcp__workflow__status with wait=true."
     return "" if run.status == "succeeded" else "mcp__workflow__resume runs what has not succeeded."

@@ -12,9 +12,10 @@ from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.tools.declared import RibSource
 from keelson_mcp.tools.services import Guest, Services
+from keelson_mcp.workflows import saving
 from keelson_mcp.workflows.format.problems import MAX_BYTES
 from keelson_mcp.workflows.surfaces import artifacts, reports
-from keelson_mcp.workflows.surfaces.attending import attend
+from keelson_mcp.workflows.surfaces.attending import answer, attend
 from keelson_mcp.workflows.surfaces.desk import Desk
 
 if TYPE_CHECKING:
@@ -71,22 +72,26 @@ def _files(rib: Rib, desk: Desk) -> None:
         scope: Literal["project", "home"] = "project",
         overwrite: bool = False,
     ) -> Any:
-        """Check and save a workflow. With `expose: true` it becomes the tool mcp__flow__<name>."""
+        """Check and save a workflow for this project. `expose: true` makes it the tool mcp__flow__<name>."""
         if name in desk.registry.settings.config.workflows.named and not ctx.caller.is_operator:
             message = f"The user's config gives {name} extra reach, so only the user may change it."
             raise Refusal("denied", message, "Save it under another name.")
-        entry = desk.catalog.save(name, yaml, scope, ctx.project, overwrite)
+        entry, replaced = saving.save(desk.catalog, ctx.caller, name, yaml, scope, overwrite)
         desk.registry.changed.fire()
         warnings = [*map(str, entry.warnings)]
         if (used := desk.catalog.find(name, ctx.project)).path != entry.path:
             warnings.append(f"In this project, {used.path} is used instead.")
-        return structured_result({"name": entry.name, "path": entry.path, "warnings": warnings})
+        if entry.scope == "agent" and scope == "home":
+            folder = desk.registry.settings.home.root / "workflows"
+            warnings.append(f"It counts in this project only. For all, the user can move it to {folder}.")
+        saved = {"name": entry.name, "scope": entry.scope, "path": entry.path, "warnings": warnings}
+        return structured_result(saved | ({"replaced": str(replaced)} if replaced else {}))
 
 
 def _runs(rib: Rib, desk: Desk) -> None:
     async def attended(run: "RunView", call: Call, *, own: bool = False) -> Json:
         run = await attend(desk.runs, run, call, own=own)
-        return reports.for_model(run, failure=run.resumable)
+        return reports.for_model(desk.runs.result_for(run, call.caller), failure=run.resumable)
 
     @rib.tool(**_RUNS)
     async def run(
@@ -131,10 +136,8 @@ def _runs(rib: Rib, desk: Desk) -> None:
     async def respond(
         ctx: RibContext, id: str, decision: Literal["approve", "reject"], text: str = "", pause_id: str = ""
     ) -> Any:
-        """Give the user's answer to a run's approval, and wait. The ledger records who answered."""
-        return await attended(
-            desk.runs.respond(id, ctx.call, decision, text, None, pause_id or None), ctx.call
-        )
+        """Ask the user to answer a run's approval, and wait. Yours counts only if `agents_may_answer`."""
+        return await attended(await answer(desk, id, ctx.call, decision, text, pause_id or None), ctx.call)
 
     @rib.tool(**_RUNS)
     async def resume(ctx: RibContext, id: str) -> Any:

@@ -1,0 +1,78 @@
+"""The room on a disk, and how much of it some folders take. All of it blocks."""
+
+import contextlib
+import ctypes
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_STATX_BTIME, _AT_FDCWD, _BTIME_AT = 0x800, -100, 80
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
+
+class Room(NamedTuple):
+    """A disk is full when it has run out of either."""
+
+    bytes: int
+    files: int
+
+
+_SHORT = Room(64 << 20, 1000)
+"""With less, a disk is short of room. For a small disk it is a sixteenth."""
+
+
+@dataclass(frozen=True)
+class Disk:
+    path: str
+    device: int
+    short: Room
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> "Disk":
+        found = os.statvfs(path)
+        whole = found.f_blocks * found.f_frsize, found.f_files
+        short = Room(*(min(most, total // 16) for most, total in zip(_SHORT, whole, strict=True)))
+        return cls(os.fspath(path), os.stat(path).st_dev, short)
+
+    def free(self) -> Room:
+        try:
+            found = os.statvfs(self.path)
+        except OSError:
+            return self.short  # The folder is gone, which is no lack of room.
+        return Room(found.f_bavail * found.f_frsize, found.f_favail)
+
+    def files(self, places: Iterable[str], seconds: float) -> Iterator[tuple[str, os.stat_result]]:
+        """What lies on this disk in those places, each once, and as much as can be found in that time."""
+        waiting, seen, deadline = list(places), set[int](), time.monotonic() + seconds
+        while waiting and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                found = os.lstat(path := waiting.pop())
+                if found.st_dev == self.device and found.st_ino not in seen:
+                    seen.add(found.st_ino)
+                    yield path, found
+                    if stat.S_ISDIR(found.st_mode):
+                        waiting += (f"{path}/{name}" for name in os.listdir(path))
+
+
+def size_on_disk(found: os.stat_result) -> int:
+    return found.st_blocks * 512
+
+
+def birth(path: str) -> float | None:
+    """When a file was made, if the system says. Python's `stat` does not."""
+    answer = ctypes.create_string_buffer(256)
+    if not _statx or _statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer):
+        return None
+    (known,), (seconds, nanoseconds) = (
+        struct.unpack_from("I", answer),
+        struct.unpack_from("qI", answer, _BTIME_AT),
+    )
+    return seconds + nanoseconds / 1e9 if known & _STATX_BTIME else None
+
+
+def amount(size: int) -> str:
+    return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"

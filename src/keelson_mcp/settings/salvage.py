@@ -1,0 +1,136 @@
+"""The denies and asks of a config that cannot be used as a whole.
+
+They are applied beside the policy in force, and so can only restrict. Doubt widens them: a condition that
+cannot be read is left out, and an `allow` with any fault is dropped.
+"""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from keelson_mcp.settings.policy import PolicySettings, Rule, meant_pattern
+
+_UNREADABLE = object()
+_MAX_STATEMENT_LINES = 500
+_Table = dict[str, Any]
+
+
+def salvage_policy(text: str) -> PolicySettings:
+    try:
+        top = tomllib.loads(text)
+    except (ValueError, RecursionError):
+        top = _by_statement(text)
+    ids = list(servers) if isinstance(servers := top.get("servers"), dict) else []
+    tables = [top, *(table for table in _under(top, "policy") if isinstance(table, dict))]
+    deny = [_pattern(each, ids) for table in tables for each in _under(table, "deny")]
+    rules = [_rule(each, ids) for table in tables for each in _under(table, "rules")]
+    return PolicySettings.model_construct(deny=deny, rules=[rule for rule in rules if rule])
+
+
+def _nearest(word: object, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(str(word).lower(), list(known), 1, 0.7)), None)
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _under(table: _Table, key: str) -> list[Any]:
+    """The values under a key, even a misspelled one."""
+    return [each for name, value in table.items() if _nearest(name, [key]) for each in _listed(value)]
+
+
+def _pattern(written: object, ids: list[str]) -> str:
+    return meant_pattern(written, ids) if isinstance(written, str) else "*"
+
+
+def _valid(table: object, ids: list[str]) -> Rule | None:
+    try:
+        return Rule.model_validate(table, context=ids)
+    except ValidationError:
+        return None
+
+
+def _rule(written: object, ids: list[str]) -> Rule | None:
+    if rule := _valid(written, ids):
+        return rule
+    given = written if isinstance(written, dict) else {}
+    table = {key: value for name, value in given.items() if (key := _nearest(name, Rule.model_fields))}
+    table |= {key: value for key, value in given.items() if key in Rule.model_fields}
+    decision = _nearest(table.pop("decision", ""), ("allow", "ask", "deny")) or "deny"
+    if decision == "allow":
+        return None
+    if "tool" in table:
+        table["tool"] = [_pattern(each, ids) for each in _listed(table["tool"])]
+    base = {"decision": decision}
+    return _valid(
+        base | {key: value for key, value in table.items() if _valid(base | {key: value}, ids)}, ids
+    )
+
+
+def _by_statement(text: str) -> _Table:
+    """What a text that is not valid TOML holds, with a mark for each value that cannot be read."""
+    top: _Table = {}
+    table = top
+    for line, parsed in _statements(text.replace("\r\n", "\n").split("\n")):
+        words = re.findall(r"[\w-]+", line.partition("=")[0].partition("#")[0])
+        if line.lstrip().startswith("["):
+            table = _open(top, words if parsed is None else _header(parsed), is_array="[[" in line)
+        elif parsed is not None:
+            _merge(table, parsed)
+        elif words and "=" in line:
+            _merge(table, {words[-1] if words[0] == "policy" else words[0]: _UNREADABLE})
+        elif words:
+            table.setdefault(words[0], _UNREADABLE)
+    return top
+
+
+def _statements(lines: list[str]) -> Iterator[tuple[str, _Table | None]]:
+    """The first line of each, and its meaning if it has one."""
+    at = 0
+    while at < len(lines):
+        parsed, length = None, 1
+        for count in range(1, min(_MAX_STATEMENT_LINES, len(lines) - at) + 1):
+            try:
+                parsed, length = tomllib.loads("\n".join(lines[at : at + count]) + "\n"), count
+            except (ValueError, RecursionError) as error:
+                if "end of document" in str(error):
+                    continue
+            break
+        yield lines[at], parsed
+        at += length
+
+
+def _header(parsed: object) -> list[str]:
+    path = []
+    while isinstance(parsed, dict) and parsed:
+        [(name, parsed)] = parsed.items()
+        path.append(name)
+    return path
+
+
+def _open(top: _Table, path: list[str], *, is_array: bool) -> _Table:
+    table = top
+    for depth, name in enumerate(path, 1):
+        tables = [each for each in _listed(table.get(name)) if isinstance(each, dict)]
+        if depth == len(path) and (is_array or name == "rules"):
+            table[name] = tables = [*tables, {}]
+        elif not tables:
+            tables = [{}]
+            table[name] = [*_listed(table[name]), *tables] if name in table else tables[0]
+        table = tables[-1]
+    return table
+
+
+def _merge(table: _Table, more: _Table) -> None:
+    for key, value in more.items():
+        if key not in table:
+            table[key] = value
+        elif isinstance(value, dict) and isinstance(table[key], dict):
+            _merge(table[key], value)
+        else:
+            table[key] = [*_listed(table[key]), *_listed(value)]

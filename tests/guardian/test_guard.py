@@ -1,0 +1,233 @@
+"""A writable project is no way out, and ordinary work in it goes on. Real git judges both."""
+
+import os
+import stat
+import subprocess
+
+import pytest
+
+from keelson_mcp.guardian import Guardian, Sandbox, kernel
+
+SETTINGS = [".mcp.json", ".claude/settings.json", ".vscode/tasks.json", ".envrc", ".keelson/config.toml"]
+
+
+def git(world, *args, cwd=None):
+    command = ["git", *map(str, args)]
+    return subprocess.check_output(command, cwd=cwd or world.project, env=world.env, text=True).strip()
+
+
+@pytest.fixture
+def world(world):
+    world.file(".gitconfig", "[user]\nname = Ada\nemail = ada@example.test\n[init]\ndefaultBranch = main")
+    world.file("project/src/code")
+    git(world, "init", "-q")
+    git(world, "add", ".")
+    git(world, "commit", "-qm", "Begin")
+    return world
+
+
+async def shell(world, script, *, also=(), read=(), **more):
+    sandbox = Sandbox(read=read, write=(world.project, *also))
+    return await world.run("bash", "-c", script, cwd=world.project, sandbox=sandbox, **more)
+
+
+async def worked(world, attempts, **more):
+    script = "\n".join(
+        f"( set -e; {code} ) >/dev/null; [ $? = 0 ] && echo {number}" for number, code in enumerate(attempts)
+    )
+    return [attempts[int(number)] for number in (await shell(world, script, **more)).out.split()]
+
+
+async def test_ordinary_work_goes_on(world):
+    for name in SETTINGS:
+        world.file(f"project/{name}", "{}")
+    git(world, "add", ".")
+    git(world, "commit", "-qm", "Add settings")
+    git(world, "init", "-q", "--bare", remote := world.user / "remote.git")
+    git(world, "remote", "add", "origin", remote)
+    script = """set -e
+    echo a > new; sed -i s/a/b/ new; mkdir -p d/e; mv d f; ln -s new link; chmod +x new
+    touch -d 2020-01-01 new
+    mkfifo pipe; cat pipe > piped & echo through > pipe; wait; rm pipe
+    printf '#!/bin/sh\\necho ran' > f/run; chmod +x f/run; f/run
+    mkdir -p node_modules/p/.vscode; echo > node_modules/p/.vscode/settings.json
+    mv node_modules/p node_modules/q
+    mkdir "$TMPDIR/made"; echo > "$TMPDIR/made/a"; mv "$TMPDIR/made" .
+    git checkout -qb config; git add new; git commit -qm New; git push -qu origin main config; git gc -q
+    git stash -uq; git stash pop -q >&2; git branch -m renamed; git config user.name Grace
+    git remote add upstream https://example.test/a.git
+    git worktree add -q .worktrees/w -b w; git -C .worktrees/w commit -qm W --allow-empty
+    git worktree remove .worktrees/w
+    git clone -q . copy; git -C copy status -s; cp -a copy again; git -C again status -s
+    rm -rf copy again; git init -q --bare bare.git
+    git -c protocol.file.allow=always submodule add -q -b main "$(git config remote.origin.url)" module
+    """
+    outcome = await shell(world, script, also=[remote])
+    assert (outcome.code, outcome.out, outcome.denied) == (0, "ran", []), outcome.err
+    assert git(world, "config", "branch.renamed.remote") == "origin"
+    assert git(world, "config", "core.filemode", cwd=world.project / "bare.git") == "true"
+    assert "symlinks" not in (world.project / ".git/modules/module/config").read_text()
+    assert (world.project / "piped").read_text() == "through\n"
+
+
+async def test_settings_cannot_be_made_by_any_route(world):
+    attempts = [
+        f"mkdir -p $(dirname {above}{name}); echo > {above}{name}"
+        for name in SETTINGS
+        for above in ("", "src/")
+    ]
+    attempts += [
+        "echo > x; mv x .mcp.json",
+        "ln x .envrc",
+        "ln -s x .envrc",
+        "mkdir y; echo > y/settings.json; mv y .claude",
+        "rmdir .vscode; ln -sT y .vscode",
+        "mv -T y .vscode",
+        'mkdir "$TMPDIR/z"; echo > "$TMPDIR/z/.envrc"; mv "$TMPDIR/z" .',
+        "mkdir -p node_modules/p; echo > node_modules/p/.envrc; mv node_modules/p p",
+        "echo > .MCP.json",
+        "git init -q src; echo > src/.envrc",
+        "git init -q .github; mkdir .github/hooks",
+        "mkdir -p sub/.git; rmdir sub/.git; echo > sub/.envrc",
+    ]
+    assert await worked(world, attempts) == []
+    assert [path for path in world.project.rglob(".envrc") if "node_modules" not in path.parts] == []
+
+
+async def test_settings_that_exist_cannot_be_changed_or_removed(world):
+    file = world.file("project/.claude/settings.json", "{}")
+    real = world.file("project/config/mcp.json", "{}")
+    (world.project / ".mcp.json").symlink_to("config/mcp.json")
+    attempts = [
+        f"{command} {path}"
+        for command in ("echo >", "rm", "chmod 0", "truncate -s 0")
+        for path in (file, real)
+    ]
+    attempts += [
+        f"ln {file} x; echo > x",
+        "mv .claude other",
+        "mv config other",
+        "mkdir .claude/vendor",
+        "rm .mcp.json",
+    ]
+    assert await worked(world, attempts) == []
+    assert file.read_text() == real.read_text() == "{}"
+
+
+async def test_git_is_given_no_program_to_run_by_any_route(world):
+    git(world, "config", "core.hooksPath", "tools/hooks")
+    git(world, "config", "include.path", "../shared.gitconfig")
+    git(world, "worktree", "add", "-q", world.user / "linked")
+    git(world, "remote", "add", "origin", "https://example.test/a.git")
+    before = (world.project / ".git/config").read_text()
+    attempts = [
+        "echo > .git/hooks/pre-commit",
+        "mv .git/hooks/pre-commit.sample .git/hooks/pre-commit",
+        "mv .git/hooks .git/old",
+        "echo >> .git/config",
+        "rm .git/config",
+        "git config core.fsmonitor ./x",
+        "git config alias.st '!x'",
+        "git config --unset core.hooksPath",
+        "git config remote.origin.url https://elsewhere.test/a.git",
+        'git config branch.main.remote "$HOME"',
+        'git remote add local "$HOME"',
+        "printf '[core]\\npager=x' > .git/config.worktree; cat .git/config.worktree",
+        "cd .git/worktrees/linked; printf '[core]\\npager=x' > config.worktree; cat config.worktree",
+        'echo "$HOME" > .git/commondir',
+        'echo "$HOME" > .git/worktrees/linked/commondir; grep "$HOME" .git/worktrees/linked/commondir',
+        "mkdir -p .git/modules/a/hooks; echo > .git/modules/a/hooks/post-checkout",
+        'ln -s "$HOME" .git/modules/b',
+        "mv .git old",
+        "mkdir -p tools/hooks",
+        'rmdir tools; ln -s "$HOME" tools',
+        "echo > shared.gitconfig",
+        "git init -q inner; git -C inner config core.fsmonitor ./x",
+        "echo > inner/.git/hooks/pre-commit",
+        'mkdir other; echo "gitdir: $HOME" > other/.git; cat other/.git',
+        'ln -s "$HOME" other/.git',
+        "echo 'ref: refs/heads/main' > HEAD",
+        "mv inner/.git inner/bare",
+        'mkdir deep; echo "gitdir: $PWD/.git/worktrees/linked/x" > deep/.git; cat deep/.git',
+        "ln -sf ../../../.bashrc .git/logs/HEAD",
+        "ln -s ../.bashrc link; mv link .git/COMMIT_EDITMSG",
+        "git config --unset remote.origin.url",
+        "chmod 0 .git/hooks",
+    ]
+    assert await worked(world, attempts) == []
+    assert (world.project / ".git/config").read_text() == before
+
+
+async def test_a_descriptor_of_the_lock_does_not_reach_the_config(world):
+    script = "cp .git/config .git/config.lock; exec 3>>.git/config.lock; mv .git/config.lock .git/config"
+    assert (await shell(world, f"{script} && echo '[alias]' >&3")).code == 0
+    assert "alias" not in (world.project / ".git/config").read_text()
+
+
+async def test_the_operator_lifts_the_guard_of_one_file(world):
+    named = world.file("project/.vscode/settings.json")
+    attempts = [f"echo > {named}", "echo > .vscode/tasks.json"]
+    assert await worked(world, attempts, also=[named]) == attempts[:1]
+
+
+async def test_env_files_need_a_grant_of_their_own(world):
+    secret = world.file("project/.env", "KEY=decoy")
+    world.file("project/.env.local", "KEY=decoy")
+    world.file("project/.env.example")
+    allowed = ["cat .env.example src/code", "ls", "echo > new; cat new"]
+    denied = [
+        "cat .env",
+        "cat .env.local",
+        "ln .env x; cat x",
+        "mv .env src/x",
+        "ln -s ../.env src/l; cat src/l",
+    ]
+    assert await worked(world, allowed + denied, hides_env=True) == allowed
+    assert await worked(world, denied[:2], hides_env=True, read=(secret,)) == denied[:1]
+
+
+@pytest.fixture
+def no_listener(monkeypatch):
+    monkeypatch.setattr(kernel, "listener_flags", lambda *_, **__: "another program has it")
+    kernel.probe.cache_clear()
+    yield
+    kernel.probe.cache_clear()
+
+
+async def test_without_a_listener_a_narrower_grant_holds_it_and_one_setting_lifts_that(world, no_listener):
+    world.file("project/.env")
+    guarded = ["echo > .git/hooks/pre-commit", "echo >> .git/config", "echo > .mcp.json", "cat .env"]
+    assert await worked(world, ["echo > src/new", *guarded], hides_env=True) == ["echo > src/new"]
+    async with Guardian(world.home, guards=lambda: False) as guardian:
+        assert await worked(world, guarded, hides_env=True, guardian=guardian) == guarded
+
+
+async def test_metadata_changes_only_where_it_may_write(world):
+    outside, readable = world.file("key", mode=0o600), world.file("shared/notes", mode=0o600)
+    inside = world.file("project/a")
+    calls = [
+        "os.chmod(p, 0o666)",
+        "os.fchmod(os.open(p, 0), 0o666)",
+        "os.utime(p, (1, 2))",
+        "os.utime(os.open(p, 0), ns=(1, 2_000_000_003))",
+        "os.chown(p, -1, os.getgid())",
+        "os.setxattr(p, 'user.x', b'1'); os.removexattr(p, 'user.x')",
+        "os.symlink(p, link := os.urandom(4).hex()); os.chmod(link, 0o666)",
+    ]
+    code = f"""import os
+for p in {[str(path) for path in (outside, readable, inside)]}:
+    done = 0
+    for call in {calls}:
+        try: exec(call); done += 1
+        except PermissionError: pass
+    print(done)
+"""
+    outcome = await world.python(code, sandbox=Sandbox(read=(readable.parent,), write=(world.project,)))
+    assert outcome.out.split() == ["0", "0", str(len(calls))], outcome.err
+    assert f"changing {outside}" in outcome.denied
+    assert [stat.S_IMODE(os.stat(path).st_mode) for path in (outside, readable, inside)] == [
+        0o600,
+        0o600,
+        0o666,
+    ]
+    assert inside.stat().st_mtime_ns == 2_000_000_003
