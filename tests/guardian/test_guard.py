@@ -186,6 +186,57 @@ async def test_env_files_need_a_grant_of_their_own(world):
     assert await worked(world, denied[:2], hides_env=True, read=(secret,)) == denied[:1]
 
 
+async def after(world, change, script, sandbox):
+    """Runs the script in a server's process that is older than the change."""
+    argv = "bash", "-ec", f"echo ready; read || true; {script}"
+    launch = world.launch(*argv, cwd=world.project, sandbox=sandbox, hides_env=True)
+    process = await world.guardian.spawn(launch)
+    assert await world.line(process) == "ready"
+    change()
+    return await world.finish(process)
+
+
+SWAP_PATH = """/usr/bin/python3 -c '
+import ctypes, os, threading
+path, libc = ctypes.create_string_buffer(4096), ctypes.CDLL(None)
+def swap():
+    while True:
+        for name in (b"/dev/null", b".env"):
+            libc.strcpy(path, name)
+threading.Thread(target=swap, daemon=True).start()
+seen = set()
+for _ in range(3000):
+    if (fd := libc.open(path, 0)) >= 0:
+        seen.add(os.read(fd, 9))
+        os.close(fd)
+print(seen)
+'"""
+
+
+@pytest.mark.parametrize("access", ["read", "write"])
+@pytest.mark.parametrize("is_renamed", [False, True])
+async def test_a_later_env_file_is_not_read_by_changing_the_path_of_an_open(world, access, is_renamed):
+    example = world.file("project/.env.example", "KEY=decoy")
+    make = example.rename if is_renamed else lambda path: path.write_text("KEY=decoy")
+    sandbox = Sandbox(**{access: (world.project,)})
+    outcome = await after(world, lambda: make(world.project / ".env"), SWAP_PATH, sandbox)
+    assert outcome.out == "{b''}", outcome.err
+
+
+async def test_work_goes_on_in_a_process_that_is_older_than_the_env_file(world):
+    script = """mkdir -p .venv/bin; cp /bin/echo .venv/bin; .venv/bin/echo ran
+    git commit -qm Empty --allow-empty; ls src; head -c1 /dev/urandom > /dev/null; echo said > /dev/stdout
+    /usr/bin/python3 -c 'import tempfile; tempfile.TemporaryFile(); tempfile.mkstemp(dir=".")'
+    exec 3<>"$HOME/kept"; cat .env ../key <(echo) || true"""
+    world.file("key", "decoy")
+    sandbox = Sandbox(write=(world.project,))
+    outcome = await after(world, lambda: world.file("project/.env", "KEY=decoy"), script, sandbox)
+    assert (outcome.code, outcome.out.split()) == (0, ["ran", "code", "said"]), outcome.err
+    assert f"reading {world.project}/.env" in outcome.denied
+    assert "opening a pipe" in outcome.denied[-1]
+    assert (world.private / "kept").exists()
+
+
 @pytest.fixture
 def no_listener(monkeypatch):
     monkeypatch.setattr(kernel, "listener_flags", lambda *_, **__: "another program has it")
@@ -200,6 +251,12 @@ async def test_without_a_listener_a_narrower_grant_holds_it_and_one_setting_lift
     assert await worked(world, ["echo > src/new", *guarded], hides_env=True) == ["echo > src/new"]
     async with Guardian(world.home, guards=lambda: False) as guardian:
         assert await worked(world, guarded, hides_env=True, guardian=guardian) == guarded
+
+
+async def test_without_a_listener_a_later_env_file_is_closed_too(world, no_listener):
+    sandbox = Sandbox(write=(world.project,))
+    outcome = await after(world, lambda: world.file("project/.env", "decoy"), "ls src; cat .env", sandbox)
+    assert (outcome.code, outcome.out) == (1, "code")
 
 
 async def test_metadata_changes_only_where_it_may_write(world):

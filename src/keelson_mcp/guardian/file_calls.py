@@ -1,6 +1,6 @@
 """Answers a child's requests about files: leaves them to Landlock, does them for it, or names a denial.
 
-Leaving a call to the kernel is always safe, as Landlock judges whatever the path is by then. What is done
+Leaving a call to the kernel is safe, as Landlock judges whatever the path is by then. What is done
 here uses only the real path that the rules allowed, opened again with no link followed at any step.
 """
 
@@ -41,6 +41,7 @@ from keelson_mcp.guardian.syscalls import (
 )
 from keelson_mcp.guardian.temporary import SHARED_FOLDERS
 
+_PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _GITS_TEST = re.compile(r"t(?!esting)[A-Za-z0-9]{6}")
 
 
@@ -84,6 +85,30 @@ class FileCalls:
                     return None
                 return self._needs_landlock("run", path)
 
+    def open_in_kernels_place(self, request: Open, thread: int) -> Answer | Denial:
+        """For an open that `answer` leaves to Landlock, where that is not safe. None denies it."""
+        (path, exists), flags, write = request.target, request.flags, _writes(request.flags)
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            return errno.EOPNOTSUPP
+        if exists and flags & os.O_CREAT and flags & os.O_EXCL:
+            return errno.EEXIST
+        if os.path.islink(path):
+            return errno.ELOOP
+        by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
+        if self._rules.is_others_process(path):
+            return None
+        if by is not By.KERNEL:
+            if write or not self._rules.lists(path):
+                return None
+            fd = open_real(path, os.O_RDONLY | os.O_DIRECTORY)
+        elif not exists:
+            return self._create(request, thread, by)
+        elif path in _PLAIN_DEVICES:
+            fd = open_real(path, flags & ~os.O_CREAT)
+        else:
+            return self._open_existing(path, flags & ~os.O_CREAT, write)
+        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+
     def _needs_landlock(self, action: Literal["run", "read", "write", "create"], path: str) -> Denial | None:
         """For what the listener cannot do. No grant helps with a name that goes when the process does."""
         denial = self._rules.denial(action, path)
@@ -114,6 +139,10 @@ class FileCalls:
             return self._refuse(request) if pipe is None else Descriptor(pipe, bool(flags & os.O_CLOEXEC))
         if exists:
             return self._open_existing(path, flags & ~os.O_CREAT, write)
+        return self._create(request, thread, by)
+
+    def _create(self, request: Open, thread: int, by: By) -> Answer | Denial:
+        path, flags, write = request.target.path, request.flags, _writes(request.flags)
         mode = request.mode & ~umask_of(thread)
         try:
             fd = open_real(path, flags | os.O_EXCL, mode)
@@ -122,7 +151,9 @@ class FileCalls:
                 raise
             is_allowed = self._rules.use(path, write=write)
             return self._open_existing(path, flags & ~os.O_CREAT, write) if is_allowed else None
-        self._made(path, fd, mode)
+        if by is By.LISTENER:
+            self._rules.made(path, fd)
+        _add_mode(fd, mode)
         return Descriptor(fd, bool(flags & os.O_CLOEXEC))
 
     def _refuse(self, request: Open) -> Denial | None:
@@ -191,7 +222,8 @@ class FileCalls:
             else:
                 return errno.EPERM
         with contextlib.suppress(OSError), closing(open_real(path, os.O_PATH)) as fd:
-            self._made(path, fd, mode)
+            self._rules.made(path, fd)
+            _add_mode(fd, mode)
         return 0
 
     def _may_make(self, request: Make) -> bool:
@@ -205,13 +237,6 @@ class FileCalls:
                 and not guard.kind(path)
             )
         return not (guard.kind(path) or (kind == stat.S_IFLNK and guard.holds_guarded(path)))
-
-    def _made(self, path: str, fd: int, mode: int) -> None:
-        found = os.fstat(fd)
-        self._rules.made(path, fd)
-        if mode & ~found.st_mode:  # The host's umask is not the child's.
-            with contextlib.suppress(OSError):
-                os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(found.st_mode) | mode)
 
     def _remove(self, request: Remove) -> Answer | Denial:
         path = request.target.path
@@ -291,6 +316,13 @@ class FileCalls:
 
 def umask_of(thread: int) -> int:
     return int(status_of(thread, "Umask"), 8)
+
+
+def _add_mode(fd: int, mode: int) -> None:
+    """The host's umask is not the child's."""
+    if mode & ~(found := stat.S_IMODE(os.fstat(fd).st_mode)):
+        with contextlib.suppress(OSError):
+            os.chmod(f"/proc/self/fd/{fd}", found | mode)
 
 
 def _writes(flags: int) -> bool:

@@ -111,6 +111,9 @@ def narrowed(grants: Iterable[Grant], guard: Guard, *, listener: bool) -> tuple[
 
     With a listener, that does all the writing. Without one, only a checkout's folders and files that exist
     can be written.
+
+    A `.env` that is not there yet is left out too, unless the child needs a rule on the whole folder to run
+    the programs that it installs or builds there. The listener then watches for one.
     """
     hidden = [
         e.path for folder in guard.env_folders for e in entries(folder) if guard.hides(e.path, write=False)
@@ -118,6 +121,8 @@ def narrowed(grants: Iterable[Grant], guard: Guard, *, listener: bool) -> tuple[
     hidden += [path for path in guard.hidden if guard.hides(path, write=False)]
     rules = list(guard.lifted)
     for grant in grants:
+        is_fixed = grant.source == "entry" and not (listener and _writes_within(grant, guard))
+        future = [f"{folder}/.env" for folder in guard.env_folders if is_fixed]
         if (
             grant.access == "write"
             and grant.path in guard.roots
@@ -125,8 +130,12 @@ def narrowed(grants: Iterable[Grant], guard: Guard, *, listener: bool) -> tuple[
         ):
             rules += [] if listener else _writable_parts(grant, guard)
             grant = replace(grant, access="read")
-        rules += _around(grant, hidden)
+        rules += _around(grant, [*hidden, *(path for path in future if guard.hides(path, write=False))])
     return tuple(rules)
+
+
+def _writes_within(grant: Grant, guard: Guard) -> bool:
+    return any(within(root, grant.path) for root in guard.roots)
 
 
 def _holds_checkout(grant: Grant, guard: Guard) -> bool:

@@ -23,12 +23,23 @@ from keelson_mcp.guardian.probes import classify
 from keelson_mcp.guardian.rules import Rules
 from keelson_mcp.guardian.seccomp import Answer, Descriptor, HiddenMemory, Later, Trap, Traps
 from keelson_mcp.guardian.socket_calls import SocketCalls
-from keelson_mcp.guardian.syscalls import Change, FileRequest, Reader, Request
+from keelson_mcp.guardian.syscalls import (
+    Change,
+    FileRequest,
+    Open,
+    Reader,
+    Request,
+    may_open_to_read,
+    number_of,
+)
 
 MAX_HELD = 256
 _RETRY_MS = 10
 _MAX_UNDELIVERED = 16
 _HIDDEN = Denial("other", "all but its fixed grants to a process that made itself undumpable", probe=True)
+_UNNAMED_PIPE = Denial(
+    "other", "opening a pipe by its path, in a process that is older than the project's .env"
+)
 logger = logging.getLogger(__name__)
 
 
@@ -159,8 +170,11 @@ class Listener:
         elif isinstance(request, NotADirectoryError):
             self._traps.answer(trap, errno.ENOTDIR)
         elif isinstance(request, OSError):
-            self._leave(trap, request.errno)
-        elif self._files.is_allowed_open(request):
+            if request.errno == errno.ENXIO and self._could_read_env(trap):
+                self._deny(trap, _UNNAMED_PIPE, Decision(_UNNAMED_PIPE))
+            else:
+                self._leave(trap, request.errno)
+        elif self._files.is_allowed_open(request) and not self._could_read_env(trap):
             self._traps.answer(trap, None)
         elif self._traps.still_waits(trap):
             try:
@@ -177,6 +191,11 @@ class Listener:
 
     def _outcome(self, trap: Trap, request: Request) -> Answer | Denial:
         try:
+            if isinstance(request, Open) and self._could_read_env(trap):
+                if trap.number == number_of("openat2"):
+                    return errno.ENOSYS  # Callers fall back on `openat`.
+                outcome = self._files.answer(request, trap.thread)
+                return self._files.open_in_kernels_place(request, trap.thread) if outcome is None else outcome
             if isinstance(request, FileRequest):
                 return self._files.answer(request, trap.thread)
             if isinstance(request, Change):
@@ -208,7 +227,7 @@ class Listener:
         if denial.action == "read" and (decision.reads_empty or denial.subject in self._plan.empty):
             if not self._traps.answer(trap, empty := Descriptor(os.open(os.devnull, os.O_RDONLY), True)):
                 _discard(empty)
-        elif denial.guarded:  # Landlock lets it read a `.env` that was made after it started.
+        elif denial.guarded:
             self._traps.answer(trap, errno.EACCES)
         elif denial.action in ("connect", "network"):
             self._traps.answer(trap, errno.EPERM if trap.number in self._never_continued else errno.EACCES)
@@ -217,7 +236,12 @@ class Listener:
 
     def _leave(self, trap: Trap, error: int | None = None) -> None:
         """Leave the call to Landlock, if it can judge it."""
-        self._traps.answer(trap, error or errno.EACCES if trap.number in self._never_continued else None)
+        is_judged = trap.number not in self._never_continued and not self._could_read_env(trap)
+        self._traps.answer(trap, None if is_judged else error or errno.EACCES)
+
+    def _could_read_env(self, trap: Trap) -> bool:
+        """If it went on, whatever it names now: another thread can change the path."""
+        return may_open_to_read(trap) and self._rules.exposes_env()
 
 
 def _discard(answer: Answer) -> None:

@@ -12,6 +12,7 @@ from enum import Enum
 
 from keelson_mcp.guardian import warden
 from keelson_mcp.guardian.denials import Denial, FileAction
+from keelson_mcp.guardian.env_watch import EnvWatch
 from keelson_mcp.guardian.places import STANDARD_FOLDERS, is_kernel_fact
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, exposed, within
@@ -44,6 +45,12 @@ class Rules:
         self._named = [grant for grant in profile.grants if grant.source in ("entry", "credential")]
         self._user_home = plan.user_home
         self._drafts: set[str] = set()
+        self._env_folders = [f for f in self.guard.env_folders if _holder(f, self._readable | self._listable)]
+        self._env = EnvWatch(self._is_exposed)
+
+    def exposes_env(self) -> bool:
+        """Whether Landlock would let it read a `.env`, so that no open to read may be left to the kernel."""
+        return self._env.finds(self._env_folders)
 
     def widen(self, grants: Iterable[Grant]) -> None:
         if new := [g for g in grants if g not in self._named and not exposed(g, self._protected)]:
@@ -128,6 +135,14 @@ class Rules:
     def is_own_process(self, path: str) -> bool:
         found = _PROCESS.fullmatch(path)
         return found is not None and warden.mark_of(int(found[1])) == self._mark
+
+    def is_others_process(self, path: str) -> bool:
+        return _PROCESS.fullmatch(path) is not None and not self.is_own_process(path)
+
+    def _is_exposed(self, path: str) -> bool:
+        """By a rule on its folder, or by one that it took along, as from `mv .env.example .env`."""
+        is_covered = _holder(os.path.dirname(path), self._readable) or _inode(path) in self._inodes.values()
+        return bool(is_covered) and self.guard.hides(path, write=False)
 
     def _kernel_allows(self, path: str, write: bool) -> bool:
         held = _holder(path, self._writable if write else self._readable)

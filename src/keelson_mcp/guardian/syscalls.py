@@ -250,6 +250,12 @@ def _real(path: str, flags: int) -> str:
     return real
 
 
+def may_open_to_read(trap: Trap) -> bool:
+    """By its registers alone, which the child cannot change."""
+    flags = {number_of("open"): trap.args[1], number_of("openat"): trap.args[2]}.get(trap.number)
+    return trap.number == number_of("openat2") if flags is None else flags & os.O_ACCMODE != os.O_WRONLY
+
+
 def status_of(thread: int, field: str) -> str:
     found = re.search(rf"\n{field}:\s*(\S+)".encode(), Path(f"/proc/{thread}/status").read_bytes())
     if found is None:
