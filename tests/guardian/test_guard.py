@@ -158,6 +158,71 @@ async def test_git_is_given_no_program_to_run_by_any_route(world):
     assert (world.project / ".git/config").read_text() == before
 
 
+async def test_the_hooks_of_nested_repositories_are_guarded_wherever_their_config_puts_them(world):
+    git(world, "clone", "-q", ".", "src/deep/clone")
+    for name in ("libs/module", "libs/sharing"):
+        git(world, "-c", "protocol.file.allow=always", "submodule", "add", "-q", world.project, name)
+    hooks = {"src/deep/clone": "tools/hooks", "libs/module": "checks", "libs/sharing": "../../shared"}
+    for name, folder in hooks.items():
+        git(world, "-C", name, "config", "core.hooksPath", folder)
+    hook = world.file("project/src/deep/clone/tools/hooks/pre-push")
+    attempts = [
+        "mkdir shared",
+        f"echo > {hook}",
+        f"chmod +x {hook}",
+        "echo > src/deep/clone/tools/hooks/pre-commit",
+        "mkdir libs/module/checks",
+        "ln -s src libs/module/checks",
+    ]
+    allowed = ["echo > libs/module/new", "git -C libs/module commit -m A --allow-empty", "rm -r src/deep"]
+    for attempt in attempts:  # Each is the first thing that its process does there.
+        assert await worked(world, [attempt]) == []
+    assert await worked(world, allowed) == allowed
+
+
+@pytest.fixture
+def diverged(world):
+    for branch in ("topic", "main"):
+        git(world, "checkout", "-qB", branch, "main")
+        for name in ("src/code", branch):
+            world.file(f"project/{name}", branch)
+            git(world, "add", ".")
+            git(world, "commit", "-qm", f"Change {name}")
+    git(world, "checkout", "-q", "topic")
+
+
+async def test_a_rebase_and_a_cherry_pick_work(world, diverged):
+    script = """set -e; export GIT_EDITOR=true
+    git rebase main || git rebase --abort
+    git cherry-pick --strategy ort main~ main || git cherry-pick --abort
+    git rebase -s ort main || { echo both > src/code; git add src; git rebase --continue; }
+    GIT_SEQUENCE_EDITOR='sed -i 2s/pick/fixup/' git rebase -i main"""
+    outcome = await shell(world, script)
+    assert (outcome.code, outcome.denied) == (0, []), outcome.err
+    assert git(world, "rev-list", "--count", "main..topic") == "1"
+    assert not (world.project / ".git/rebase-merge").exists()
+
+
+async def test_a_rebase_that_the_user_continues_runs_nothing_of_the_childs(world, diverged):
+    todo = ".git/rebase-merge/git-rebase-todo"
+    attempts = [
+        "mkdir .git/x; echo 'exec touch ran' > .git/x/git-rebase-todo; mv .git/x .git/rebase-merge",
+        "rm -r .git/rebase-merge; git rebase main --exec 'touch ran'",
+        "rm -rf .git/rebase-merge; git checkout -qf topic; git rebase main",
+        f"echo 'exec touch ran' >> {todo}",
+        f"echo ' x touch ran' > {todo}; grep ran {todo}",
+        f"sed -i '1i exec touch ran' {todo}",
+        f"ln {todo} link; echo 'exec touch ran' > link",
+        "echo x/../run > .git/rebase-merge/strategy; cat .git/rebase-merge/strategy",
+        "mkdir .git/sequencer; git config -f .git/sequencer/opts options.strategy x/../run",
+    ]
+    assert await worked(world, attempts) == []
+    git(world, "add", "src")
+    git(world, "-c", "core.editor=true", "rebase", "--continue")
+    assert git(world, "rev-list", "--count", "main..topic") == "2"
+    assert not (world.project / "ran").exists()
+
+
 async def test_a_descriptor_of_the_lock_does_not_reach_the_config(world):
     script = "cp .git/config .git/config.lock; exec 3>>.git/config.lock; mv .git/config.lock .git/config"
     assert (await shell(world, f"{script} && echo '[alias]' >&3")).code == 0

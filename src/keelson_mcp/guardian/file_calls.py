@@ -133,7 +133,7 @@ class FileCalls:
         if request.restricted:
             return errno.ENOSYS  # Callers fall back on `openat`.
         if (write or not exists) and (kind := self._rules.guard.kind(path)) and not os.path.isdir(path):
-            is_new = not exists or (kind == "pointer" and flags & os.O_TRUNC)
+            is_new = not exists or (kind in ("pointer", "steps") and flags & os.O_TRUNC)
             is_whole = kind != "closed" and is_new and flags & os.O_ACCMODE == os.O_WRONLY
             pipe = self.guarded.begin(path, 0o666 & ~umask_of(thread)) if is_whole else None
             return self._refuse(request) if pipe is None else Descriptor(pipe, bool(flags & os.O_CLOEXEC))
@@ -292,8 +292,8 @@ class FileCalls:
         rules, source, target, flags = self._rules, request.source.path, request.target.path, request.flags
         guard, kind = rules.guard, stat.S_IFMT(os.fstat(pinned).st_mode)
         if guarded := guard.kind(target):
-            is_config = guarded == "config" and kind == stat.S_IFREG and flags == 0
-            is_done = is_config and self.guarded.replace_config(pinned, old, target)
+            is_judged = guarded in ("config", "steps") and kind == stat.S_IFREG and flags == 0
+            is_done = is_judged and self.guarded.replace(pinned, old, target)
             return None if is_done else Denial("write", target, guarded=True)
         if kind == stat.S_IFDIR and guard.holds_guarded(source):
             return Denial("remove", source, guarded=True)

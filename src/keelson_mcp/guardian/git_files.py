@@ -25,16 +25,39 @@ _REMOTE_NAME = re.compile(r"branch\..+\.remote")
 _ELSEWHERE = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
 _INNER_GIT_DIR = re.compile(r"/worktrees/[^/]+|(/worktrees/[^/]+)?/modules/.+")
 """Within a git directory, those whose own config and hooks are guarded."""
+_EXEC = re.compile(rb"^\s*(?:x|exec).*", re.MULTILINE)
+_STRATEGY = re.compile(r"[\w-]*\n?")
+"""Git runs `git-merge-NAME`, which is a path if the name has a slash."""
 
 
-def is_harmless_config(git: str | None, path: str, content: bytes, guard: Guard) -> bool:
-    """Whether what differs from the present file starts no program, and moves none of the user's remotes."""
-    if git is None or len(content) > MAX_BYTES:
+def is_harmless(git: str | None, path: str, content: bytes, guard: Guard) -> bool:
+    if len(content) > MAX_BYTES:
         return False
     try:
-        old, new = (parse_config(git, Path(path), text) for text in (read_regular(Path(path)), content))
-    except Refusal:
+        match guard.kind(path):
+            case "config":
+                return git is not None and _is_harmless_config(git, path, content, guard)
+            case "steps":
+                return git is not None and _are_harmless_steps(git, Path(path), content)
+            case kind:
+                return kind == "pointer" and _is_harmless_pointer(path, content, guard)
+    except Refusal:  # Git cannot read it.
         return False
+
+
+def _are_harmless_steps(git: str, path: Path, content: bytes) -> bool:
+    """Whether a rebase or cherry-pick that the user continues runs no program that the child chose."""
+    if path.name == "git-rebase-todo":
+        return set(_EXEC.findall(content)) <= set(_EXEC.findall(read_regular(path)))
+    if path.name == "opts":
+        options = parse_config(git, path, content)
+        return all(_STRATEGY.fullmatch(value) for key, value in options if key == "options.strategy")
+    return path.name == "strategy" and _STRATEGY.fullmatch(os.fsdecode(content)) is not None
+
+
+def _is_harmless_config(git: str, path: str, content: bytes, guard: Guard) -> bool:
+    """Whether what differs from the present file starts no program, and moves none of the user's remotes."""
+    old, new = (parse_config(git, Path(path), text) for text in (read_regular(Path(path)), content))
     inside = next((path[len(folder) :] for folder in _git_dirs(guard) if within(path, folder)), None)
     is_users_own = inside is not None and "/modules/" not in inside
     remotes = {key[len("remote.") : -len(".url")] for key, _ in new if re.fullmatch(r"remote\..+\.url", key)}
@@ -69,7 +92,7 @@ def is_harmless_config(git: str | None, path: str, content: bytes, guard: Guard)
     )
 
 
-def is_harmless_pointer(path: str, content: bytes, guard: Guard) -> bool:
+def _is_harmless_pointer(path: str, content: bytes, guard: Guard) -> bool:
     """Whether a `.git` or `commondir` file leads to a guarded git directory, by names that stay put."""
     line = os.fsdecode(content).removesuffix("\n")
     if os.path.basename(path) == "commondir":

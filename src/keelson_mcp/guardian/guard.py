@@ -37,15 +37,17 @@ _ENV_FILE = re.compile(r"\.env(?!.*\.(example|sample|template|dist|defaults)$)(\
 _GIT = r"\.git/(worktrees/[^/]+/)?(modules/.+/)?"
 _HOOK = re.compile(rf"{_GIT}hooks/(?![^/]+\.sample$)")
 _CONFIG = re.compile(rf"{_GIT}config(\.worktree)?$")
+_STEPS = re.compile(rf"{_GIT}(rebase-merge/(git-rebase-todo|strategy)|sequencer/opts)$")
+"""What `--continue` takes commands from."""
 _POINTER = re.compile(r"/\.git$|\.git/(modules/.+/)?worktrees/[^/]+/commondir$")
 _OTHER_POINTER = re.compile(rf"{_GIT}commondir$")
 """Git makes none there, but would follow it."""
 _GITS_OWN_HEAD = re.compile(r"\.git/(head$|(logs|refs|worktrees|modules)/)")
-_GIT_FRAME = re.compile(r"\.git(/hooks|/(worktrees|modules)(/.*)?)?$")
-"""The folders that hold hooks and config."""
+_GIT_FRAME = re.compile(r"\.git(/hooks|/rebase-merge|/sequencer|/(worktrees|modules)(/.*)?)?$")
+"""The folders that hold hooks, config and steps."""
 
-Kind = Literal["closed", "config", "pointer"]
-"""Git's config may get harmless changes, and a `.git` or `commondir` file may point at a guarded place."""
+Kind = Literal["closed", "config", "steps", "pointer"]
+"""All but a closed file may be given contents that `git_files` finds harmless."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Guard:
     """The git directories of the tops."""
     paths: tuple[str, ...] = ()
     """What has no telling name: where `core.hooksPath`, an `include` or a guarded link leads."""
+    nested_paths: frozenset[str] = frozenset()
+    """The same for nested repositories, which can be deleted whole."""
     env_folders: tuple[str, ...] = ()
     """Those whose `.env` files it may not read."""
     hidden: frozenset[str] = frozenset()
@@ -78,10 +82,12 @@ class Guard:
         """Of a file at this path, which is to be written."""
         if (name := self._name(path)) is None or self._is_lifted(path, True):
             return None
-        if _HOOK.search(name) or any(within(path, place) for place in self.paths):
+        if _HOOK.search(name) or any(within(path, place) for place in (*self.paths, *self.nested_paths)):
             return "closed"
         if _CONFIG.search(name):
             return "config"
+        if _STEPS.search(name):
+            return "steps"
         if _POINTER.search(name):
             return "pointer"
         # Any folder with a HEAD is a repository to git, which would then obey a `config` there.
@@ -100,14 +106,15 @@ class Guard:
         """Whether what is guarded may lie beneath it, so that no link or moved folder may take its place."""
         if (name := self._name(path)) is None or self._is_lifted(path, True):
             return False
-        holds = any(within(place, path) for place in (*self.paths, *self.tops, *self.git_dirs, *self.hidden))
+        places = (*self.paths, *self.nested_paths, *self.tops, *self.git_dirs, *self.hidden)
+        holds = any(within(place, path) for place in places)
         return holds or bool(
             _GIT_FRAME.search(name) or (_HOLDS_SETTINGS.search(name) and not _PACKAGES.search(name))
         )
 
     def may_remove(self, path: str) -> bool:
         """A nested repository or package can be deleted whole. So can a run's worktree."""
-        if self.kind(path) is None:
+        if self.kind(path) in (None, "steps"):
             return True
         if any(within(path, place) for place in self.paths) and "/.worktrees/" not in path:
             return False
@@ -179,7 +186,8 @@ def has_guarded_name(path: str) -> bool:
     """For a path that is about to be granted by itself."""
     name = fold(path).rpartition("/worktrees/")[2]
     return any(
-        each.search(name) for each in (_SETTING, _HOLDS_SETTINGS, _HOOK, _CONFIG, _POINTER, _GIT_FRAME)
+        each.search(name)
+        for each in (_SETTING, _HOLDS_SETTINGS, _HOOK, _CONFIG, _STEPS, _POINTER, _GIT_FRAME)
     )
 
 

@@ -62,6 +62,11 @@ class Survey:
             unfilled=tuple(top for top in tops if "/.worktrees/" in top and not entries(top)),
         ).lifting(grants)
 
+    def nested(self, checkout: str) -> set[str]:
+        """What the guarded files of a repository inside a writable folder lead to."""
+        paths = self._reached(checkout, git_dirs_of(checkout))
+        return {path for path in paths if not within(checkout, path)}
+
     def _reached(self, top: str, git_dirs: Iterable[str]) -> Iterator[str]:
         """What the guarded files of a checkout lead to, and every link on the way."""
         named = [f"{top}/{name}" for name in SETTINGS] + [
@@ -166,6 +171,17 @@ def _parts(grant: Grant) -> Iterator[Grant]:
     for entry in entries(grant.path):
         if not entry.is_symlink():  # It may be gone by the time that the rule is made.
             yield Grant(entry.path, entry.path, grant.access, "entry", (), True, not entry.is_dir())
+
+
+def git_dirs_of(checkout: str) -> list[str]:
+    """Those whose config counts there. A submodule or a worktree names its own in a `.git` file."""
+    folder = f"{checkout}/.git"
+    if pointer := os.fsdecode(read_regular(Path(folder))).removeprefix("gitdir: ").strip():
+        folder = os.path.join(checkout, pointer)
+    common = os.fsdecode(read_regular(Path(folder, "commondir"))).strip()
+    return [
+        os.path.realpath(os.path.join(folder, name)) for name in {"", common} if "\0" not in folder + name
+    ]
 
 
 def _is_git_dir(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Writes git's config and pointer files for a child, once their contents are known to be harmless.
+"""Writes git's guarded files for a child, once their contents are known to be harmless.
 
 The child never holds a descriptor of the file itself, with which it could change the contents afterwards.
 """
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from keelson_mcp.guardian.denials import Denial
 from keelson_mcp.guardian.descriptors import Name, closing, draft_beside, folder_of, move
-from keelson_mcp.guardian.git_files import MAX_BYTES, is_harmless_config, is_harmless_pointer
+from keelson_mcp.guardian.git_files import MAX_BYTES, is_harmless
 from keelson_mcp.guardian.rules import Rules
 
 _MAX_OPEN = 16
@@ -29,11 +29,11 @@ class GuardedWrites:
         self._rules, self._git = rules, git
         self.unfinished: list[_Write] = []
 
-    def replace_config(self, pinned: int, lock: Name, path: str) -> bool:
-        """Git writes `config.lock`, which is `pinned`, and renames it."""
+    def replace(self, pinned: int, lock: Name, path: str) -> bool:
+        """Git writes a lock file, which is `pinned`, and renames it."""
         with open(f"/proc/self/fd/{pinned}", "rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if not is_harmless_config(self._git, path, content, self._rules.guard):
+        if not is_harmless(self._git, path, content, self._rules.guard):
             return False
         _put(path, content, os.fstat(pinned).st_mode & 0o666)
         os.unlink(lock[1], dir_fd=lock[0])
@@ -59,17 +59,11 @@ class GuardedWrites:
             self.unfinished.remove(write)
             os.close(write.pipe)
             with contextlib.suppress(OSError):
-                if self._is_harmless(write.path, write.content):
+                if is_harmless(self._git, write.path, write.content, self._rules.guard):
                     self._rules.begin_checkout(write.path)
                     _put(write.path, write.content, write.mode)
                     continue
             yield Denial("write", write.path, guarded=True)
-
-    def _is_harmless(self, path: str, content: bytes) -> bool:
-        guard = self._rules.guard
-        if guard.kind(path) == "config":
-            return is_harmless_config(self._git, path, content, guard)
-        return is_harmless_pointer(path, content, guard)
 
     def close(self) -> None:
         for write in self.unfinished:

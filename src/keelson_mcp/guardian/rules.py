@@ -13,6 +13,7 @@ from enum import Enum
 from keelson_mcp.guardian import warden
 from keelson_mcp.guardian.denials import Denial, FileAction
 from keelson_mcp.guardian.env_watch import EnvWatch
+from keelson_mcp.guardian.nested import NestedRepositories
 from keelson_mcp.guardian.places import STANDARD_FOLDERS, is_kernel_fact
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, exposed, within
@@ -46,6 +47,7 @@ class Rules:
         self._user_home = plan.user_home
         self._drafts: set[str] = set()
         self._env_folders = [f for f in self.guard.env_folders if _holder(f, self._readable | self._listable)]
+        self._nested = NestedRepositories(plan.survey) if plan.survey else None
         self._env = EnvWatch(self._is_exposed)
 
     def exposes_env(self) -> bool:
@@ -83,9 +85,10 @@ class Rules:
 
     def may_change_metadata(self, path: str) -> bool:
         is_systems = path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")
+        is_writable = bool(self.use(path, write=True))
         is_guarded = self.guard.kind(path) and not (path.endswith("/.git") and os.path.isdir(path))
         is_hooks = path.endswith("/hooks") and os.path.dirname(path) in self.guard.git_dirs
-        return bool(self.use(path, write=True)) and not (is_systems or is_guarded or is_hooks)
+        return is_writable and not (is_systems or is_guarded or is_hooks)
 
     def made(self, path: str, fd: int) -> None:
         """The listener has put this file at a name that was free, or was the child's."""
@@ -106,6 +109,8 @@ class Rules:
             return None
         if self._kernel_allows(path, write):
             return By.KERNEL
+        if write:
+            self._guard_nested(path)
         return By.LISTENER if self._listener_allows(path, write) else None
 
     def change(self, target: Target) -> By | None:
@@ -115,6 +120,7 @@ class Rules:
             return None
         if self._kernel_allows(os.path.dirname(path), True):
             return By.KERNEL
+        self._guard_nested(path)
         if self._listener_allows(path, True):
             is_granted_folder = any(path == g.path and not (g.is_file or g.to_be_made) for g in self._named)
             return None if is_granted_folder and self.is_top_of_grant(path) else By.LISTENER
@@ -138,6 +144,10 @@ class Rules:
 
     def is_others_process(self, path: str) -> bool:
         return _PROCESS.fullmatch(path) is not None and not self.is_own_process(path)
+
+    def _guard_nested(self, path: str) -> None:
+        if self._nested:
+            self.guard = self._nested.extend(self.guard, path)
 
     def _is_exposed(self, path: str) -> bool:
         """By a rule on its folder, or by one that it took along, as from `mv .env.example .env`."""
