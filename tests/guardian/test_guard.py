@@ -206,7 +206,7 @@ async def test_a_rebase_and_a_cherry_pick_work(world, diverged):
 async def test_a_rebase_that_the_user_continues_runs_nothing_of_the_childs(world, diverged):
     todo = ".git/rebase-merge/git-rebase-todo"
     attempts = [
-        "mkdir .git/x; echo 'exec touch ran' > .git/x/git-rebase-todo; mv .git/x .git/rebase-merge",
+        f"mkdir .git/x; echo 'x ran' > .git/x/git-rebase-todo; mv .git/x .git/rebase-merge; grep ran {todo}",
         "rm -r .git/rebase-merge; git rebase main --exec 'touch ran'",
         "rm -rf .git/rebase-merge; git checkout -qf topic; git rebase main",
         f"echo 'exec touch ran' >> {todo}",

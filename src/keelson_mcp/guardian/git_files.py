@@ -25,7 +25,7 @@ _REMOTE_NAME = re.compile(r"branch\..+\.remote")
 _ELSEWHERE = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
 _INNER_GIT_DIR = re.compile(r"/worktrees/[^/]+|(/worktrees/[^/]+)?/modules/.+")
 """Within a git directory, those whose own config and hooks are guarded."""
-_EXEC = re.compile(rb"^\s*(?:x|exec).*", re.MULTILINE)
+_EXEC = re.compile(rb"^[^\S\n]*(?:x|exec).*", re.MULTILINE)
 _STRATEGY = re.compile(r"[\w-]*\n?")
 """Git runs `git-merge-NAME`, which is a path if the name has a slash."""
 

@@ -179,9 +179,8 @@ def git_dirs_of(checkout: str) -> list[str]:
     if pointer := os.fsdecode(read_regular(Path(folder))).removeprefix("gitdir: ").strip():
         folder = os.path.join(checkout, pointer)
     common = os.fsdecode(read_regular(Path(folder, "commondir"))).strip()
-    return [
-        os.path.realpath(os.path.join(folder, name)) for name in {"", common} if "\0" not in folder + name
-    ]
+    named = [folder, os.path.join(folder, common)] if common else [folder]
+    return [os.path.realpath(path) for path in named if "\0" not in path]
 
 
 def _is_git_dir(path: str) -> bool:

@@ -4,18 +4,21 @@ To search all of a large folder would delay every command. So it looks above eac
 and once at the likely places, for hooks that lie outside their own repository.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from keelson_mcp.guardian.descriptors import closing, open_real
 from keelson_mcp.guardian.git import read_regular
+from keelson_mcp.guardian.git_files import MAX_BYTES
 from keelson_mcp.guardian.guard import Guard
 from keelson_mcp.guardian.guard_survey import Survey, git_dirs_of
 from keelson_mcp.guardian.needs import entries
 
-_SUBMODULE = re.compile(r"^\s*path\s*=\s*([^\0\n]*[^\0\s])", re.MULTILINE)
+_SUBMODULE = re.compile(r"^[ \t]*path ?= ?([^\0\r\n]+)", re.MULTILINE)
 
 
 class NestedRepositories:
@@ -53,5 +56,6 @@ class NestedRepositories:
 
 def _likely(top: str) -> Iterator[str]:
     yield from (entry.path for entry in entries(top) if entry.is_dir(follow_symlinks=False))
-    modules = os.fsdecode(read_regular(Path(top, ".gitmodules")))
-    yield from (os.path.realpath(f"{top}/{path}") for path in _SUBMODULE.findall(modules))
+    with contextlib.suppress(OSError), closing(open_real(f"{top}/.gitmodules", os.O_NONBLOCK)) as fd:
+        modules = os.fsdecode(os.read(fd, MAX_BYTES))
+        yield from (os.path.realpath(f"{top}/{path}") for path in _SUBMODULE.findall(modules))
