@@ -15,13 +15,6 @@ from tests.support.programs import program
 SERVER = [sys.executable, str(FIXTURES / "snippet_server.py")]
 
 
-def file(keelson, name, text="old"):
-    path = keelson.user_home / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
-
-
 def needs(path):
     """A snippet with which the server dies at its start unless it can read the file."""
     return f"open({str(path)!r})"
@@ -50,12 +43,12 @@ def sandbox(keelson, id="s"):
 
 def in_claude(keelson, **snippets):
     servers = {id: {"command": SERVER[0], "args": [SERVER[1], code]} for id, code in snippets.items()}
-    return file(keelson, ".claude.json", json.dumps({"mcpServers": servers}))
+    return keelson.user_file(".claude.json", json.dumps({"mcpServers": servers}))
 
 
 @pytest.mark.parametrize("folder", [".notes", ".config/notes-mcp", "Notes"])
 def test_import_offers_its_existing_folder_in_the_home_for_writing(keelson, folder):
-    settings = file(keelson, f"{folder}/settings")
+    settings = keelson.user_file(f"{folder}/settings")
     in_claude(keelson, notes=needs(settings))
     (_, question), output = at_terminal(keelson, "yy", "import")
     assert question == (
@@ -68,13 +61,13 @@ def test_import_offers_its_existing_folder_in_the_home_for_writing(keelson, fold
 
 
 def test_a_folder_with_its_name_is_not_offered_if_it_holds_the_project(keelson):
-    beside, project = file(keelson, "work/beside.txt"), file(keelson, "work/app/a").parent
+    beside, project = keelson.user_file("work/beside.txt"), keelson.user_file("work/app/a").parent
     keelson.data("add", "work", "--yes", "--", *SERVER, needs(beside), cwd=project)
     assert sandbox(keelson, "work") == {"read": [str(beside)]}
 
 
 def test_a_server_that_dies_at_each_denial_is_tried_until_it_starts(keelson):
-    files = [file(keelson, f".{name}/a") for name in ("one", "two", "three")]
+    files = [keelson.user_file(f".{name}/a") for name in ("one", "two", "three")]
     added = keelson.data("add", "s", "--yes", "--", *SERVER, *map(needs, files))
     folders = [str(path.parent) for path in files]
     assert [grant["path"] for grant in added["granted"]] == folders
@@ -82,7 +75,7 @@ def test_a_server_that_dies_at_each_denial_is_tried_until_it_starts(keelson):
 
 
 def test_what_the_user_refused_is_not_asked_again(keelson):
-    one, two = file(keelson, ".one/a"), file(keelson, ".two/a")
+    one, two = keelson.user_file(".one/a"), keelson.user_file(".two/a")
     questions, output = at_terminal(keelson, "ny", "add", "s", "--", *SERVER, tries(one), tries(two))
     assert len(questions) == 2 and sandbox(keelson) == {"read": [str(two.parent)]}
     assert f"still denies reading {one}. To allow it: keelson-mcp grant s --read {one.parent}" in output
@@ -95,7 +88,7 @@ def test_the_question_says_that_the_project_means_every_project(keelson):
 
 
 def test_a_credential_is_never_proposed(keelson):
-    config, key = file(keelson, ".kube/config"), file(keelson, ".ssh/id")
+    config, key = keelson.user_file(".kube/config"), keelson.user_file(".ssh/id")
     done = keelson.run("add", "kube", "--yes", "--", *SERVER, tries(config), tries(key))
     assert sandbox(keelson, "kube") == {}
     assert f"credentials. If it is for them: keelson-mcp grant kube --read {config}" in done.stdout
@@ -103,14 +96,14 @@ def test_a_credential_is_never_proposed(keelson):
 
 
 def test_add_with_no_terminal_grants_nothing(keelson):
-    settings = file(keelson, ".s/settings")
+    settings = keelson.user_file(".s/settings")
     done = keelson.run("add", "s", "--", *SERVER, needs(settings), input="y\n")
     assert done.returncode == 1 and f"keelson-mcp grant s --read {settings.parent}" in done.stderr
     assert sandbox(keelson) == {}
 
 
 def test_replace_keeps_the_clients_entry_until_nothing_is_denied(keelson):
-    config = file(keelson, ".kube/config")
+    config = keelson.user_file(".kube/config")
     client, command = in_claude(keelson, s=tries(config), fine="pass"), f"keelson-mcp grant s --read {config}"
     keelson.data("import", "--yes")
 
@@ -125,15 +118,15 @@ def test_replace_keeps_the_clients_entry_until_nothing_is_denied(keelson):
 
 
 def test_a_go_module_is_only_read_and_runs_from_any_project(keelson):
-    module = file(keelson, "app/go.mod", "module app\n").parent
-    file(keelson, "app/main.go", 'package main\nfunc main() { println("the module ran") }\n')
+    module = keelson.user_file("app/go.mod", "module app\n").parent
+    keelson.user_file("app/main.go", 'package main\nfunc main() { println("the module ran") }\n')
     assert "the module ran" in keelson.run("add", "s", "--", program("go"), "run", ".", cwd=module).stderr
     assert sandbox(keelson) == {"read": [str(module)]}
     assert "the module ran" in keelson.run("restart", "s").stderr
 
 
 def test_add_leaves_a_relative_package_alone_once_go_has_moved(keelson):
-    module, go = file(keelson, "app/go.mod").parent, file(keelson, "bin/go", "#!/bin/sh\n")
+    module, go = keelson.user_file("app/go.mod").parent, keelson.user_file("bin/go", "#!/bin/sh\n")
     go.chmod(0o755)  # A stand-in, as Go has had -C only since 1.20.
     keelson.run("add", "s", "--", go, "-C", "../user/app", "run", ".")
     assert tomllib.loads(keelson.config.read_text())["servers"]["s"]["args"] == [

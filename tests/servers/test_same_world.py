@@ -51,13 +51,6 @@ def obey(keelson, result):
     keelson.data(*shlex.split(command)[1:])
 
 
-def file(keelson, name, text="old"):
-    path = keelson.user_home / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
-
-
 def sandbox(keelson):
     return tomllib.loads(keelson.config.read_text())["servers"]["s"]["sandbox"]
 
@@ -80,7 +73,7 @@ def test_its_folder_and_home_are_the_callers_and_its_caches_private(keelson):
 
 
 def test_a_swallowed_denial_is_told_with_a_success(keelson):
-    folder, wire = file(keelson, "Documents/sales/a.csv").parent, keelson.connect()
+    folder, wire = keelson.user_file("Documents/sales/a.csv").parent, keelson.connect()
     code = f"import glob; r = glob.glob('{folder}/*.csv')"
     result = run(wire, code)
     assert not result.get("isError")
@@ -116,7 +109,7 @@ def test_the_note_is_not_hidden_behind_a_structured_value(keelson):
 def test_the_grant_is_the_narrowest_that_is_useful(keelson, code, options):
     names = ".notes/deep/old .config/notes/old code/other/.git/HEAD code/app/a .kube/config .ssh/id .bashrc"
     for name in names.split():
-        file(keelson, name)
+        keelson.user_file(name)
     wire, code = keelson.connect(cwd=keelson.user_home / "code/app"), f"home = os.environ['HOME']; {code}"
     result = run(wire, code)
     assert grants(result) == [options and f"keelson-mcp grant s {options.format(home=keelson.user_home)}"]
@@ -126,7 +119,7 @@ def test_the_grant_is_the_narrowest_that_is_useful(keelson, code, options):
 
 
 def test_probes_are_told_only_with_a_failure(keelson):
-    file(keelson, ".netrc")
+    keelson.user_file(".netrc")
     wire, probe = client(keelson), "with contextlib.suppress(OSError): open(os.path.expanduser('~/.netrc'))\n"
     assert value(wire, probe + "r = 1") == 1
     assert ".netrc" in text_of(run(wire, probe + "1 / 0"))
@@ -144,12 +137,12 @@ def test_always_lets_the_held_call_go_on_once_and_keeps_the_process(keelson):
     (row,) = keelson.data("ledger", "list", "--tool", "sandbox.answered")["calls"]
     assert row["actor"].startswith("human:")
     assert "always" in keelson.run("ledger", "show", row["id"]).stdout
-    assert value(client(keelson, cwd=file(keelson, "other/a").parent), WRITE) == 1
+    assert value(client(keelson, cwd=keelson.user_file("other/a").parent), WRITE) == 1
 
 
 def test_reading_is_allowed_alone_unless_the_user_adds_writing(keelson):
     both, code = {"action": "accept", "content": {"allow": "this project", "write": True}}, "r = os.listdir()"
-    reader = client(keelson, "this project", {"action": "cancel"}, cwd=file(keelson, "other/a").parent)
+    reader = client(keelson, "this project", {"action": "cancel"}, cwd=keelson.user_file("other/a").parent)
     assert value(reader, code) == ["a"] and run(reader, WRITE)["isError"]
     assert value(client(keelson, both), f"{code}; {WRITE}") == 1
 
@@ -160,7 +153,7 @@ def test_this_project_holds_there_alone(keelson):
     assert value(client(keelson, "this project"), WRITE) == value(other, WRITE) == 1
     keelson.stop()
     assert value(client(keelson), WRITE) == 1
-    assert run(keelson.connect(cwd=file(keelson, "other/a").parent), WRITE)["isError"]
+    assert run(keelson.connect(cwd=keelson.user_file("other/a").parent), WRITE)["isError"]
     keelson.data("grant", "s", "--this-project", "--revoke", "--write", "${project}")
     assert run(keelson.connect(), WRITE)["isError"]
 
@@ -188,20 +181,20 @@ def test_an_unanswered_form_is_not_repeated_and_waits_for_the_operator(keelson, 
 
 
 def test_credentials_are_never_put_in_a_form(keelson):
-    config, key, wire = file(keelson, ".kube/config"), file(keelson, ".ssh/id"), client(keelson)
+    config, key, wire = keelson.user_file(".kube/config"), keelson.user_file(".ssh/id"), client(keelson)
     assert "Those are credentials" in text_of(run(wire, f"open('{config}')"))
     assert wire.asked == []
     for refused in ("--read ~/.ssh", "--write ~/.ssh/id", "--read ~/.config", "--read ~/.claude.json"):
-        file(keelson, ".config/a"), file(keelson, ".claude.json")
+        keelson.user_file(".config/a"), keelson.user_file(".claude.json")
         assert json.loads(keelson.cli("grant", "s", *refused.split()).stdout)["code"] == "dangerous_grant"
     keelson.data("grant", "s", "--read", config, "--read", key)
     assert sandbox(keelson)["read_credentials"] == [str(config), str(key)]
     assert value(wire, f"r = open('{config}').read() + open('{key}').read()") == "oldold"
-    assert run(wire, f"open('{file(keelson, '.kube/other')}')")["isError"]
+    assert run(wire, f"open('{keelson.user_file('.kube/other')}')")["isError"]
 
 
 def test_time_limits_stand_still_while_the_user_is_asked(keelson):
-    settings = file(keelson, ".notes/settings")
+    settings = keelson.user_file(".notes/settings")
     start = f"G['settings'] = open(os.path.expanduser('~/.notes/{settings.name}')).read()"
     keelson.configure({"s": child("snippet_server.py", start, timeout=4, startup_timeout=4)})
     wire = client(keelson, "always")
@@ -211,7 +204,7 @@ def test_time_limits_stand_still_while_the_user_is_asked(keelson):
 
 
 def test_what_was_denied_at_its_start_is_told_with_the_first_call(keelson):
-    blocked = file(keelson, ".commander/config.json")
+    blocked = keelson.user_file(".commander/config.json")
     start = f"with contextlib.suppress(OSError): open('{blocked.parent}' + '/config.json')"
     wire = keelson.configure({"s": child("snippet_server.py", start)}).connect()
     assert f"denied reading {blocked}" in text_of(run(wire, "r = 1"))
@@ -222,7 +215,7 @@ def test_a_link_in_a_grants_place_widens_nothing(keelson):
     (keelson.project / "out").mkdir()
     grants = {"write": ["${project}", "${project}/out"]}
     wire = keelson.configure({"s": child("snippet_server.py", sandbox=grants)}).connect()
-    assert run(wire, f"os.rmdir('out'); os.symlink('/', 'out'); open('{file(keelson, 'papers/a')}')")[
+    assert run(wire, f"os.rmdir('out'); os.symlink('/', 'out'); open('{keelson.user_file('papers/a')}')")[
         "isError"
     ]
 
@@ -239,7 +232,7 @@ def test_a_projects_env_file_does_not_stop_a_server_from_starting(keelson, libra
 
 
 def test_a_program_that_is_allowed_runs_from_the_next_call(keelson):
-    file(keelson, "tools/hello", "#!/bin/sh\necho hi").chmod(0o755)
+    keelson.user_file("tools/hello", "#!/bin/sh\necho hi").chmod(0o755)
     wire = client(keelson, "always")
     code = "import subprocess; r = subprocess.getoutput('~/tools/hello')"
     assert "from its next call on" in text_of(run(wire, code))
@@ -255,7 +248,7 @@ def test_a_file_in_tmp_that_the_call_names_is_kept(keelson):
 
 
 def test_git_libraries_get_the_identity_and_no_token(keelson):
-    file(keelson, ".gitconfig", '[user]\nname = Ada\n[url "https://decoy@example.com/"]\ninsteadOf = x:')
+    keelson.user_file(".gitconfig", '[user]\nname = Ada\n[url "https://decoy@example.com/"]\ninsteadOf = x:')
     code = "import subprocess; r = [subprocess.getoutput('cd /; git config -l')]\n"
     code += "r.append(open(os.path.expanduser('~/.gitconfig')).read())"
     for seen in value(keelson.connect(), code):

@@ -73,6 +73,12 @@ class Keelson:
         self.env |= {name: text for name, text in settings.items() if not name.startswith(("GIT_", "EMAIL"))}
         return self
 
+    def user_file(self, name, text="old"):
+        path = self.user_home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
     def write_config(self, text):
         """Save it in one step, so that a running host never reads half."""
         draft = self.root / "config.draft"
