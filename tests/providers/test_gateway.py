@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from keelson_mcp.contract.provider import Text, Thinking
+from keelson_mcp.providers import spending
 from keelson_mcp.providers.gateway import messages, rejections, transcripts
 from keelson_mcp.providers.gateway.rejections import Rejected, retry_after, words_in
 from tests.support import flows
@@ -300,6 +301,21 @@ async def test_the_sessions_unused_for_longest_go_whole(tmp_path, monkeypatch):
         assert len(it.server.bodies[-1]["messages"]) == 5
         monkeypatch.setattr(transcripts, "MAX_SESSION_BYTES", 10)
         assert (await it.refusal(session=used.session)).code == "session_too_long"
+
+
+async def test_a_busy_project_leaves_another_its_session_and_its_usage(tmp_path, monkeypatch):
+    monkeypatch.setattr(transcripts, "MAX_TOTAL_BYTES", 4 * transcripts.LEAST_BYTES)
+    monkeypatch.setattr(spending, "KEPT_REQUESTS", 3)
+    monkeypatch.setattr(spending, "FLOOR_REQUESTS", 2)
+    (other := tmp_path / "quiet").mkdir()
+    async with bench(tmp_path, *[says("Yes")] * 8) as it:
+        quiet, oldest = await it.turn(cwd=other), await it.turn()
+        for _ in range(5):
+            await it.turn()
+        assert it.rows("SELECT count(*) FROM usage GROUP BY project ORDER BY 1") == [(1,), (3,)]
+        assert (await it.refusal(session=oldest.session)).code == "unknown_session"
+        await it.turn(session=quiet.session, cwd=other)
+        assert len(it.server.bodies[-1]["messages"]) == 3
 
 
 async def test_the_caller_s_proxy_is_used_and_no_key_goes_in_the_clear(tmp_path, monkeypatch):

@@ -13,8 +13,15 @@ from keelson_mcp.settings.providers import Budgets
 
 DAY_SECONDS = 24 * 3600
 KEPT_REQUESTS = 1_000_000
+FLOOR_REQUESTS = 1000
+"""What each project keeps whatever the others do."""
 LABELS = ("source", "workflow", "run", "node", "conversation", "rib")
 _TOKENS = "total(input + output + cache_write)"
+_PRUNE = """
+    DELETE FROM usage WHERE project IS ?1 AND rowid <= min(
+        ?2, (SELECT rowid FROM usage WHERE project IS ?1 ORDER BY rowid DESC LIMIT 1 OFFSET ?3)
+    )
+"""
 logger = logging.getLogger(__name__)
 
 
@@ -36,12 +43,16 @@ class Account:
         row = (*where, *spent, *map(labels.get, LABELS))
         try:
             self._database.execute(f"INSERT INTO usage VALUES ({', '.join('?' * len(row))})", row)
-            self._database.execute(
-                "DELETE FROM usage WHERE rowid <= last_insert_rowid() - ?", (KEPT_REQUESTS,)
-            )
+            self._prune(self._database.last_insert_rowid() - KEPT_REQUESTS)
         except (apsw.Error, OverflowError) as error:
             # The tokens are spent, and losing the answer too would not help.
             logger.error("Usage was not recorded: %s", error)
+
+    def _prune(self, last: int) -> None:
+        execute = self._database.execute
+        old = "SELECT DISTINCT project FROM usage NOT INDEXED WHERE rowid <= ?"
+        for (project,) in execute(old, (last,)).fetchall():
+            execute(_PRUNE, (project, last, FLOOR_REQUESTS))
 
     def check(self, *, starting: bool = False) -> None:
         """Raise `Refusal` if a budget leaves nothing for one more request."""

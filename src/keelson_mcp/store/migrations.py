@@ -253,4 +253,13 @@ MIGRATIONS = (
         "ledger_spared",
         "CREATE TABLE ledger_spared (digest TEXT PRIMARY KEY, ids BLOB NOT NULL) STRICT;",
     ),
+    Migration(
+        "transcripts and usage by project",
+        """
+        ALTER TABLE transcripts ADD COLUMN project BLOB;
+        DROP INDEX transcripts_by_family;
+        CREATE INDEX transcripts_by_family ON transcripts (family, at, size, project);
+        CREATE INDEX usage_by_project ON usage (project);
+        """,
+    ),
 )

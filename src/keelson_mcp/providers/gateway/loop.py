@@ -84,7 +84,7 @@ class Gateway:
                     break
                 messages += result_messages(calls, await _run(calls, toolbox, tools))
         try:
-            session = self._transcripts.save(request.session, messages[known:])
+            session = self._transcripts.save(request.session, messages[known:], request.call.caller.project)
         except apsw.Error as error:  # The answer is paid for, and is worth having without its session.
             session = secrets.token_hex(16)
             yield Notice(

@@ -6,12 +6,15 @@ No row ever changes, so any number of turns can go on from the same one.
 import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import apsw
 
+from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.payload import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.providers.gateway.messages import Message, ToolCall
+from keelson_mcp.store import shares
 from keelson_mcp.tools.redaction import Redactor
 
 MAX_SESSION_BYTES = 16 * 1024 * 1024
@@ -26,15 +29,8 @@ _CHAIN = """
     )
     SELECT body FROM chain JOIN transcripts USING (id) ORDER BY depth DESC
 """
-# A family is all the turns that stem from one first turn. Those unused for longest go, each whole.
-_PRUNE = """
-    DELETE FROM transcripts WHERE family != ?1 AND family IN (
-        SELECT family FROM (
-            SELECT family, sum(sum(size)) OVER (ORDER BY max(at) DESC) AS kept
-            FROM transcripts GROUP BY family
-        ) WHERE kept > ?2
-    )
-"""
+# A family is all the turns that stem from one first turn. It is in the project of its latest, and goes whole.
+_FAMILIES = "SELECT family, project, sum(size) FROM transcripts GROUP BY family ORDER BY max(at) DESC"
 _FORGET = """
     DELETE FROM transcripts WHERE family IN (
         SELECT family FROM transcripts WHERE id IN (SELECT value FROM json_each(?))
@@ -58,7 +54,7 @@ class Transcripts:
         # Masked again, for what has become a secret since.
         return [_message(each) for body in bodies for each in self._redactor.outbound.apply(decode(body))]
 
-    def save(self, parent: str | None, messages: Sequence[Message]) -> str:
+    def save(self, parent: str | None, messages: Sequence[Message], project: Project | None) -> str:
         """Store the messages of one turn, and return the session that ends with them. Raises `apsw.Error`."""
         id, execute = secrets.token_hex(16), self._database.execute
         body = encode(self._redactor.outbound.apply(list(map(_plain, messages))))
@@ -66,11 +62,25 @@ class Transcripts:
             family = execute("SELECT family FROM transcripts WHERE id = ?", (parent,)).get if parent else id
             if family is None:
                 return id  # Its past was dropped meanwhile, and half a session must not pass for a whole one.
-            row = (id, parent, family, time.time(), max(len(body), LEAST_BYTES), body)
-            execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?, ?)", row)
+            row = (
+                id,
+                parent,
+                family,
+                time.time(),
+                max(len(body), LEAST_BYTES),
+                body,
+                project and project.key,
+            )
+            execute("INSERT INTO transcripts VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             if execute("SELECT total(size) FROM transcripts").get > MAX_TOTAL_BYTES:
-                execute(_PRUNE, (family, MAX_TOTAL_BYTES * 0.9))
+                self._prune()
         return id
+
+    def _prune(self) -> None:
+        families: list[Any] = self._database.execute(_FAMILIES).fetchall()
+        count, room = len(families), MAX_TOTAL_BYTES * 9 // 10
+        for family in shares.surplus(families, each=count, in_all=count, max_bytes=room):
+            self._database.execute("DELETE FROM transcripts WHERE family = ?", (family,))
 
     def forget(self, sessions: Sequence[str]) -> None:
         """Delete these sessions, with every turn before and after them."""
