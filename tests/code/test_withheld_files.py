@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import subprocess
 
 import pytest
 import tomlkit
 
 from keelson_mcp import Host
+from keelson_mcp.contract.payload import text_of
 from tests.code.test_hands import Hands
+from tests.support.flows import save
 
 FILES = {
     ".env": "PASS=decoy\n",
@@ -96,3 +99,25 @@ async def test_the_shell_cannot_read_one_either(hands):
     command = "mv bad moved; cp -r . $TMPDIR/copy; grep -rh 'decoy\\|plain' . $TMPDIR; true"
     printed = await hands("shell", command=command)
     assert "plain" in printed and "decoy" not in printed
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_nor_can_the_shell_of_a_run_whose_own_nodes_can(hands, isolated):
+    root = hands.root.rename(hands.root.with_name("repository"))
+    script = "git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm first"
+    await asyncio.to_thread(subprocess.run, script, shell=True, cwd=root, check=True)
+    command = f"cat .env keys.py {root}/.env src/app.py; true"
+    save(
+        hands.host.home.root,
+        "look",
+        {"id": "before", "bash": "cat .env"},
+        {"id": "tool", "depends_on": ["before"], "tool": "mcp__code__shell", "with": {"command": command}},
+        {"id": "after", "depends_on": ["tool"], "bash": 'echo "$KEELSON_NODE_tool_OUTPUT"; cat .env'},
+        worktree={"enabled": isolated},
+    )
+    configure(hands, {"decision": "deny", "tool": "mcp__code__read", "arguments": {"path": PATHS}})
+    result = await hands.host.call("mcp__workflow__run", {"name": "look"}, cwd=root)
+    printed = json.loads(text_of(result))
+    assert not result.get("isError"), printed
+    of_the_tool, _, of_the_node = printed["result"].rpartition("PASS=")
+    assert "plain" in of_the_tool and "decoy" not in of_the_tool and of_the_node.strip() == "decoy"

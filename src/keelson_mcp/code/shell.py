@@ -40,8 +40,9 @@ async def run(
 ) -> Ran:
     """Returns, or is cancelled, only once every process of the command is gone."""
     place, argv = workspace.place, ("bash", "-c", f"exec 2>&1; {command}")
+    hidden = await asyncio.to_thread(_withheld, workspace) if workspace.refusal else ()
     if place.run:
-        return await place.run(argv, seconds)
+        return await place.run(argv, seconds, hidden)
     # What one command leaves in its home, such as a cache, is for commands with the same reach alone.
     reach = hashlib.sha256(ascii((place.cwd, place.read, place.write, place.network)).encode()).hexdigest()
     home = settings.home.root / "shells" / reach[:16]
@@ -55,7 +56,7 @@ async def run(
         caller.env,
         allow_unconfined=settings.config.unconfined,
         toolchains=True,
-        hidden=await asyncio.to_thread(_withheld, workspace),
+        hidden=hidden,
     )
     process, output, status = await guardian.spawn(launch), _Output(), None
     os.close(process.stdin)
@@ -80,7 +81,9 @@ async def run(
 def _withheld(workspace: Workspace) -> tuple[Path, ...]:
     """The files that a rule on paths denies, whether or not git ignores them."""
     found: list[Path] = []
-    for folder, folders, names in os.walk(workspace.root) if workspace.refusal else ():
+    # A run in a worktree may also read the checkout around it.
+    top = next(filter(workspace.root.is_relative_to, workspace.place.read), workspace.root)
+    for folder, folders, names in os.walk(top):
         folders[:] = [name for name in folders if name not in (".git", "node_modules", "site-packages")]
         paths = (Path(folder, name) for name in names)
         found += [

@@ -44,8 +44,10 @@ class Workplace:
     read: tuple[Path, ...] = ()
     write: tuple[Path, ...] = ()
     network: bool | tuple[str, ...] = True
-    run: Callable[[Sequence[str], float], Awaitable[Ran]] | None = field(default=None, compare=False)
-    """A run's own shell, with that run's grants. It takes a command's words, and its seconds."""
+    run: Callable[[Sequence[str], float, tuple[Path, ...]], Awaitable[Ran]] | None = field(
+        default=None, compare=False
+    )
+    """A run's own shell, with that run's grants. It takes a command's words, seconds and hidden files."""
 
 
 class Channel(Protocol):

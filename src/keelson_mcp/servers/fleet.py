@@ -62,6 +62,9 @@ class Servers:
             view = self._views[caller.project] = standing, self._view(caller.project, standing)
         return view[1]
 
+    def problem(self, caller: Caller) -> Refusal | None:
+        return self._trust.standing(caller.project).problem
+
     def _view(self, project: Project | None, standing: Standing) -> dict[str, Server]:
         view = {id: server for id, server in self._servers.items() if _belongs(server.entry, project)}
         for id, entry in standing.config.servers.items():

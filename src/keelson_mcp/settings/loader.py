@@ -93,12 +93,23 @@ def salvaged_policy(path: Path) -> PolicySettings:
     """What a file with an error still denies or asks."""
     from keelson_mcp.settings.salvage import salvage_policy
 
+    return salvage_policy(_any_text(path))
+
+
+def _salvaged(path: Path, in_force: Config) -> list[PolicySettings]:
+    from keelson_mcp.settings.salvage import salvage_limits, salvage_policy
+
+    text = _any_text(path)
+    return [salvage_policy(text), *salvage_limits(text, in_force)]
+
+
+def _any_text(path: Path) -> str:
     try:
         data = _read(path)
     except Refusal:
-        return PolicySettings()
+        return ""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return salvage_policy(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"))
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
 def _overrides(env: Mapping[str, str]) -> Iterator[tuple[str, tuple[str, str], object]]:
@@ -163,7 +174,7 @@ class Settings:
         self.home = home
         self.changed = Signal()
         self.error: Refusal | None = None
-        self.salvaged: PolicySettings | None = None
+        self.salvaged: list[PolicySettings] = []
         """The denies and asks of a broken edit. They hold beside those of the last good config."""
         self._env = env
         self._path = str(home.config)
@@ -181,9 +192,9 @@ class Settings:
         before = self.digest, str(self.error)
         try:
             self.config, self.digest = self._load()
-            self.error = self.salvaged = None
+            self.error, self.salvaged = None, []
         except Refusal as refusal:
-            self.error, self.salvaged = refusal, salvaged_policy(self.home.config)
+            self.error, self.salvaged = refusal, _salvaged(self.home.config, self.config)
         if changed or (self.digest, str(self.error)) != before:
             self.changed.fire()
 

@@ -10,9 +10,11 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from keelson_mcp.settings.config import Config, ExposeSettings
 from keelson_mcp.settings.policy import PolicySettings, Rule, meant_pattern
+from keelson_mcp.settings.servers import ServerEntry
 
 _UNREADABLE = object()
 _MAX_STATEMENT_LINES = 500
@@ -20,15 +22,82 @@ _Table = dict[str, Any]
 
 
 def salvage_policy(text: str) -> PolicySettings:
-    try:
-        top = tomllib.loads(text)
-    except (ValueError, RecursionError):
-        top = _by_statement(text)
+    top = _parsed(text)
     ids = list(servers) if isinstance(servers := top.get("servers"), dict) else []
     tables = [top, *(table for table in _under(top, "policy") if isinstance(table, dict))]
     deny = [_pattern(each, ids) for table in tables for each in _under(table, "deny")]
     rules = [_rule(each, ids) for table in tables for each in _under(table, "rules")]
     return PolicySettings.model_construct(deny=deny, rules=[rule for rule in rules if rule])
+
+
+def salvage_limits(text: str, in_force: Config) -> list[PolicySettings]:
+    """What the text newly keeps from callers outside `[policy]`. Each is apart, so none lifts another."""
+    top = _parsed(text)
+    limits = [rules for table in _under(top, "expose") for rules in _of_expose(table, in_force.expose)]
+    for servers in _under(top, "servers"):
+        for id, entry in in_force.servers.items() if isinstance(servers, dict) else ():
+            for table in _listed(servers.get(id)):
+                limits += _of_server(id, table, entry)
+    return [PolicySettings.model_construct(rules=rules) for rules in limits]
+
+
+def _of_expose(table: object, in_force: ExposeSettings) -> Iterator[list[Rule]]:
+    for key, value in _edits(table, in_force):
+        where = {"reason": f"see expose.{key}", "caller": ["client:*"]}
+        if key == "hide" and (words := _words(value)):
+            yield _deny(where, tool=[meant_pattern(word, ()) for word in words])
+        elif key == "read_only" and value:
+            yield _deny(where, capability=["write", "execute"])
+
+
+def _of_server(id: str, table: object, in_force: ServerEntry) -> Iterator[list[Rule]]:
+    for key, value in _edits(table, in_force):
+        where = {"reason": f"see servers.{id}.{key}", "tool": [f"mcp__{id}__*"]}
+        words = _words(value)
+        tools, is_read = [f"mcp__{id}__{word}" for word in words], words == _listed(value)
+        match key:
+            case "disabled_tools" if words and is_read:
+                yield _deny(where, tool=tools)
+            case "except_projects" if words and is_read:
+                yield _deny(where, project=words)
+            case "tools":  # The protocol's other methods, such as `resources/read`, are no tools.
+                yield _deny(where, unless={"tool": [*tools, f"mcp__{id}__*/*"]})
+            case "projects" if words:
+                yield _deny(where, unless={"project": words})
+            case "projects":
+                yield _deny(where)
+            case "disabled_tools" | "except_projects" | "enabled" if value not in ([], True):
+                yield _deny(where)
+            case "sandbox" if _is_another_sandbox(value, in_force):
+                yield _deny(where)  # No rule can narrow the sandbox of a process.
+
+
+def _is_another_sandbox(written: object, in_force: ServerEntry) -> bool:
+    try:
+        sandbox = ServerEntry.model_validate({"command": "any", "sandbox": written}).sandbox
+    except ValidationError:
+        return True
+    return sandbox is not None and sandbox.model_dump() != in_force.model_dump()["sandbox"]
+
+
+def _edits(table: object, in_force: BaseModel) -> Iterator[tuple[str, Any]]:
+    for name, value in table.items() if isinstance(table, dict) else ():
+        # Other programs' word for `tools` is nearest to its opposite.
+        key = "tools" if name == "enabled_tools" else _nearest(name, type(in_force).model_fields)
+        if key and value != getattr(in_force, key):
+            yield key, value
+
+
+def _deny(where: _Table, unless: _Table | None = None, **conditions: Any) -> list[Rule]:
+    deny = Rule.model_construct(decision="deny", unless_allowed=True, **where | conditions)
+    return [Rule.model_construct(decision="allow", **unless), deny] if unless else [deny]
+
+
+def _parsed(text: str) -> _Table:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError):
+        return _by_statement(text)
 
 
 def _nearest(word: object, known: Iterable[str]) -> str | None:
@@ -37,6 +106,10 @@ def _nearest(word: object, known: Iterable[str]) -> str | None:
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _words(value: object) -> list[str]:
+    return [each for each in _listed(value) if isinstance(each, str)]
 
 
 def _under(table: _Table, key: str) -> list[Any]:

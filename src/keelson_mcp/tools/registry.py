@@ -15,6 +15,7 @@ from keelson_mcp.tools.declared import RibSource
 from keelson_mcp.tools.names import fold, matches, owner
 
 CALL_TOOL = "mcp__host__call_tool"
+SEARCH_TOOLS = "mcp__host__search_tools"
 READ_RESULT = "mcp__host__read_result"
 TURN_RESULT_BYTES = 20_000
 """Above this, Copilot would move a result to a file of its own."""
@@ -28,6 +29,9 @@ class Scope(Protocol):
     """Sources that not every caller has."""
 
     def of(self, caller: Caller) -> Mapping[str, Source]: ...
+
+    def problem(self, caller: Caller) -> Refusal | None:
+        """Why the caller lacks those of its own project, if it had them before an edit."""
 
     def __iter__(self) -> Iterator[Source]: ...
 
@@ -142,6 +146,8 @@ class Registry:
             return tool
         known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
         remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."
+        if source is None and (problem := self.scope.problem(caller)):
+            remedy += f" This project's own servers are off: {problem}"
         raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", remedy)
 
     def roots_changed(self, caller: Caller) -> None:

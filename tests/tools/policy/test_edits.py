@@ -1,11 +1,13 @@
 """A deny holds from the moment it is saved, even if the rest of its file does not count yet."""
 
 import pytest
+import tomlkit
 from hypothesis import given
 from hypothesis import strategies as st
 
 from keelson_mcp import Refusal
 from keelson_mcp.settings.salvage import salvage_policy
+from tests.support.keelson import child
 from tests.support.policies import TOUCH
 
 LOOK = "mcp__files__look"
@@ -68,6 +70,66 @@ async def test_an_edit_of_a_trusted_project_restricts_at_once_and_lifts_nothing(
         await bench.call(LOOK)
     with pytest.raises(Refusal, match="as it was last trusted"):
         await bench.call()
+
+
+SERVER = tomlkit.dumps({"servers": {"s": child("snippet_server.py")}})
+TYPO = "\n[results]\nmax_byte = 1\n"
+
+
+def server_with(**keys):
+    return tomlkit.dumps({"servers": {"s": child("snippet_server.py") | keys}})
+
+
+async def use_server(bench):
+    return await bench.call("mcp__s__run", code="r = 1")
+
+
+async def test_every_other_way_to_deny_holds_beside_an_error(bench):
+    config, here, elsewhere = bench.host.home.config, str(bench.project), str(bench.host.home.root)
+    denying = [
+        server_with(enabled=False),
+        server_with(enable="no"),
+        server_with(disabled_tools=["r*"]),
+        server_with(disable_tools="run"),
+        server_with(disabled_tools=[1]),
+        server_with(tools=["other"]),
+        server_with(tools=[]),
+        server_with(enabled_tools=["other"]),
+        server_with(projects=[elsewhere]),
+        server_with(except_projects=[here]),
+        server_with(sandbox={"network": False}),
+        f'{SERVER}[expose]\nhide = ["mcp__s__run"]',
+        f"{SERVER}[expose]\nread_only = true",
+    ]
+    harmless = [
+        SERVER,
+        server_with(enabled=True, disabled_tools=["other"], tools=["run"], timeot=1),
+        server_with(enabled_tools=["run"], projects=[here], except_projects=[elsewhere]),
+    ]
+    config.write_text(SERVER)
+    assert await use_server(bench)
+    for error in (TYPO, "\n[broken"):
+        for text in denying:
+            config.write_text(text + error)
+            bench.host.settings.reload()
+            with pytest.raises(Refusal, match=r"denied.*see (servers\.s|expose)\..*has an error"):
+                await use_server(bench)
+            assert await bench.call(LOOK), text
+        for text in harmless:
+            config.write_text(text + error)
+            bench.host.settings.reload()
+            assert await use_server(bench), text
+
+
+@pytest.mark.parametrize("error", ["", TYPO])
+async def test_a_tool_that_an_edit_of_a_trusted_project_disables_is_gone(bench, error):
+    (path := bench.project / ".keelson/config.toml").parent.mkdir()
+    path.write_text(SERVER)
+    bench.host.trust.grant(bench.caller().project, SERVER)
+    assert await use_server(bench)
+    path.write_text(server_with(disabled_tools=["run"]) + error)
+    with pytest.raises(Refusal, match=r"\.keelson"):
+        await use_server(bench)
 
 
 PIECES = [

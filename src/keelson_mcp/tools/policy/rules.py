@@ -69,8 +69,7 @@ class Rules:
         settings, standing = self._settings, self._trust.standing(project)
         its = "the project's .keelson/config.toml"
         files = [RuleFile(settings.config.policy, "config.toml")]
-        if settings.salvaged:
-            files.append(RuleFile(settings.salvaged, "config.toml", settings.error))
+        files += [RuleFile(policy, "config.toml", settings.error) for policy in settings.salvaged]
         if standing.edited:
             is_broken = standing.problem and standing.problem.code == "bad_config"
             files.append(RuleFile(standing.edited, its, standing.problem if is_broken else None))

@@ -76,11 +76,11 @@ class RunSite:
             argv = ("bun", "--no-env-file", *program)
         return Done((await self._run(step, argv, node.timeout / 1000, given)).removesuffix("\n"))
 
-    async def _command(self, argv: Sequence[str], seconds: float) -> Ran:
+    async def _command(self, argv: Sequence[str], seconds: float, hidden: tuple[Path, ...]) -> Ran:
         """For the tools that a model or a tool node calls."""
         if self._closed:
             raise Refusal("run_ended", "The run has ended.")
-        outcome = await self._grounds.shell.run(argv, self.place.cwd, seconds, self._env)
+        outcome = await self._grounds.shell.run(argv, self.place.cwd, seconds, self._env, hidden=hidden)
         output = (outcome.stdout + outcome.stderr).decode(errors="replace")
         if outcome.ending in ("overflowed", "lost"):
             failed = self._failure(argv[0], outcome, seconds, output)

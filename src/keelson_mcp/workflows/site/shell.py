@@ -1,7 +1,7 @@
 """Runs commands in one sandbox, and leaves none of their processes behind.
 
 Commands that follow each other share a spawner. Those that overlap have one each, so that ending a
-spawner's family ends exactly one command.
+spawner's family ends exactly one command. So has a command from which files are hidden.
 """
 
 import asyncio
@@ -161,12 +161,15 @@ class Shell:
     async def plan(self) -> Plan:
         async with self._planning:
             if self._plan is None:
-                try:
-                    plan = await self._guardian.plan(self._launch)
-                except OSError as error:
-                    raise Refusal("spawn_failed", f"The sandbox could not be prepared: {error}.") from error
-                self._plan = replace(plan, env={**plan.env, "PATH": f"{plan.env['PATH']}:{self._extras}"})
+                self._plan = await self._new_plan(())
         return self._plan
+
+    async def _new_plan(self, hidden: tuple[Path, ...]) -> Plan:
+        try:
+            plan = await self._guardian.plan(replace(self._launch, hidden=hidden))
+        except OSError as error:
+            raise Refusal("spawn_failed", f"The sandbox could not be prepared: {error}.") from error
+        return replace(plan, env={**plan.env, "PATH": f"{plan.env['PATH']}:{self._extras}"})
 
     async def run(
         self,
@@ -175,6 +178,7 @@ class Shell:
         seconds: float,
         env: Mapping[str, str] | None = None,
         hear: Hearer | None = None,
+        hidden: tuple[Path, ...] = (),
     ) -> Outcome:
         """Returns, or is cancelled, only once every process of the command is gone."""
         words = [os.fsencode(word) for word in (await self._find(argv[0]), *argv[1:])]
@@ -182,7 +186,7 @@ class Shell:
             raise Refusal("bad_command", f"The command for {argv[0]} holds a NUL.", "Remove it.")
         variables = {name.encode(): value.encode(errors="replace") for name, value in (env or {}).items()}
         request = marshal.dumps((words, variables, os.fsencode(cwd)))
-        link, reusable = await self._spawner(), False
+        link, reusable = await self._spawner(hidden), False
         try:
             outcome = await link.run(request, seconds, hear)
             reusable = outcome.ending == "exited" and link.usable and len(self._idle) < _MAX_IDLE
@@ -190,7 +194,7 @@ class Shell:
         except OSError as error:
             raise Refusal("spawn_failed", f"{argv[0]} could not start in {cwd}: {error.strerror}.") from error
         finally:
-            if reusable:
+            if reusable and not hidden:
                 self._idle.append(link)
             else:
                 await self._stop(link)
@@ -203,12 +207,13 @@ class Shell:
             self._programs[name] = found
         return self._programs[name]
 
-    async def _spawner(self) -> _Spawner:
-        while self._idle:
+    async def _spawner(self, hidden: tuple[Path, ...]) -> _Spawner:
+        while self._idle and not hidden:
             if (link := self._idle.pop()).usable:
                 return link
             await self._stop(link)
-        link = _Spawner(await self._guardian.spawn(await self.plan()))
+        plan = await (self._new_plan(hidden) if hidden else self.plan())
+        link = _Spawner(await self._guardian.spawn(plan))
         attaching = asyncio.create_task(link.attach())
         try:
             await asyncio.shield(attaching)
