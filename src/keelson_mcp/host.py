@@ -372,7 +372,9 @@ class Host:
         )
         usage.declare(rib, self.ledger.path, self.registry)
         provider_acts.declare(rib, self.settings, self.vault, lambda: self.providers)
-        lookup_tools.declare(rib, self.registry, self.ledger, self._results, lambda: self.tool_search)
+        lookup_tools.declare(
+            rib, self.registry, self.ledger, self.executor.redactor, self._results, lambda: self.tool_search
+        )
 
     def _start_upkeep(self, parts: contextlib.AsyncExitStack) -> None:
         tasks = Tasks()

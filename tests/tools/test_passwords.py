@@ -1,7 +1,10 @@
 import json
+from typing import Literal
 
 import pytest
 
+from keelson_mcp import Host, Rib, RibContext
+from keelson_mcp.contract.payload import text_of
 from keelson_mcp.tools.masks import MASK
 from keelson_mcp.tools.passwords import is_weak
 from keelson_mcp.tools.redaction import MAX_PASSWORDS, Redactor, recordable
@@ -30,7 +33,9 @@ def test_names_schemas_and_keys_stay_even_for_a_strong_secret():
     schema = {"properties": {word: {"enum": [word]}, "title": {"const": word}}, "required": [word]}
     tool = {"name": f"{word}_query", "inputSchema": schema}
     assert mask.definition(tool | {"description": word}) == tool | {"description": MASK}
-    assert mask.definition({"inputSchema": {"default": word}}) == {"inputSchema": {"default": MASK}}
+    assert mask.definition({"inputSchema": {"default": word}}) == {"inputSchema": {}}
+    form = {"requestedSchema": schema}
+    assert mask.apply(form | {"message": word}) == form | {"message": MASK}
     assert mask.apply({f"{word}_size": word}) == {f"{word}_size": MASK}
 
 
@@ -60,3 +65,39 @@ def test_a_weak_secret_renames_nothing_and_a_password_reaches_no_record(keelson)
     seen = keelson.connect().call("mcp__host__history") + keelson.run("ledger", "export").stdout
     seen += json.dumps(keelson.data("logs", "a"))
     assert "mcp__a__echo" in seen and "decoyPw77" not in seen and "tiger" not in seen
+
+
+@pytest.mark.parametrize(
+    ("uri", "stays"),
+    [
+        ("db://{}/tables", True),
+        ("db://{}/tables{{?page}}", True),
+        ("db://me:{}@host/tables", False),
+        ("db://host/tables?key={}", False),
+        ("https://example.com/bot{}/file", False),
+    ],
+)
+def test_a_uri_that_only_names_a_resource_stays_for_its_caller(uri, stays):
+    held = frozenset({word := "acme_production_db"})
+    redactor, link = Redactor(lambda: held), {"uri": uri.format(word), "uriTemplate": uri.format(word)}
+    masked = dict.fromkeys(link, uri.format(MASK))
+    assert redactor.results.apply(link) == redactor.results.definition(link) == (link if stays else masked)
+    assert redactor.records.apply(link) == redactor.outbound.apply(link) == masked
+
+
+async def test_a_search_gives_the_names_and_schemas_that_calls_go_by(tmp_path):
+    rib, word = Rib("db"), "acme_production_db"
+
+    @rib.tool()
+    async def acme_production_db_query(ctx: RibContext, database: Literal["acme_production_db"]) -> str:
+        """Query acme_production_db."""
+        return "rows"
+
+    (tmp_path / "config.toml").write_text("[search]\nmodel = false\n")
+    async with Host(tmp_path, ribs=[rib]) as host:
+        host.vault.hold(word)
+        result = await host.call("mcp__host__search_tools", {"query": "query acme", "limit": 1})
+        [tool] = json.loads(text_of(result))["tools"]
+        assert [tool] == result["structuredContent"]["tools"] and tool["description"] == f"Query {MASK}."
+        database = tool["inputSchema"]["properties"]["database"]["const"]
+        assert text_of(await host.call(tool["name"], {"database": database})) == "rows"

@@ -16,13 +16,13 @@ from keelson_mcp.store.database import read
 from keelson_mcp.store.ledger import Ledger
 from keelson_mcp.tools.definitions import presentable
 from keelson_mcp.tools.names import matches, owner
-from keelson_mcp.tools.registry import CALL_TOOL, READ_RESULT, TURN_RESULT_BYTES, Registry
+from keelson_mcp.tools.redaction import Redactor
+from keelson_mcp.tools.registry import CALL_TOOL, READ_RESULT, SEARCH_TOOLS, TURN_RESULT_BYTES, Registry
 
 if TYPE_CHECKING:
     from keelson_mcp.retrieval.tool_search import ToolSearch
 
 HISTORY = "mcp__host__history"
-SEARCH_TOOLS = "mcp__host__search_tools"
 MIN_PAGE_BYTES = 1000
 
 # What they give is a copy. In the ledger it would outlast the original, and be shown to other callers.
@@ -33,7 +33,12 @@ _Phrase = Annotated[str, Field(max_length=500)]
 
 
 def declare(
-    rib: Rib, registry: Registry, ledger: Ledger, results: Results, search: Callable[[], "ToolSearch"]
+    rib: Rib,
+    registry: Registry,
+    ledger: Ledger,
+    redactor: Redactor,
+    results: Results,
+    search: Callable[[], "ToolSearch"],
 ) -> None:
     """Add them to the host's rib."""
 
@@ -46,7 +51,8 @@ def declare(
         own = {spec.name: spec.definition for spec in _visible(registry, caller) if spec.name != SEARCH_TOOLS}
         found = await search().search(query, own, limit, env=caller.env, progress=ctx.progress)
         tools = [presentable(own[hit.id]) | {"name": hit.id} for hit in found.hits]
-        return {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
+        answer = {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
+        return redactor.results.definition(answer)
 
     @rib.tool()
     async def call_tool(ctx: RibContext, name: str, arguments: Json = _NO_ARGUMENTS) -> Any:

@@ -26,7 +26,7 @@ from keelson_mcp.tools.masks import Mask
 from keelson_mcp.tools.plain import plainly_fits
 from keelson_mcp.tools.policy.approvals import Approvals
 from keelson_mcp.tools.redaction import Redactor, recordable
-from keelson_mcp.tools.registry import Registry
+from keelson_mcp.tools.registry import SEARCH_TOOLS, Registry
 
 if TYPE_CHECKING:
     from keelson_mcp.tools.arguments import Arguments
@@ -161,8 +161,13 @@ class Executor:
             ) from None
 
     def _mask_for(self, call: Call) -> Mask:
-        """A workflow hands a result to its next node as it is, and masks what it stores and shows."""
-        return _NO_MASK if call.caller.kind == "workflow" else self.redactor.results
+        """A workflow hands a result to its next node as it is, and masks what it stores and shows.
+
+        A search for tools masks its own result, as definitions.
+        """
+        return (
+            _NO_MASK if call.caller.kind == "workflow" or call.name == SEARCH_TOOLS else self.redactor.results
+        )
 
     def _open(self, call: Call, spec: Spec | None, hurried: bool = False) -> None:
         if (arguments := recordable(spec, call.arguments)) is not call.arguments:

@@ -24,7 +24,9 @@ _END = 16
 _MASKED = re.compile(rb"\[REDACTED(?::([\w-]{1,40}))?\]")
 _NAME = re.compile(r"[\w.$@-]+")
 _SCHEMAS = ("inputSchema", "outputSchema", "requestedSchema")
-_ANNOTATIONS = ("description", "title", "default", "examples")
+_ANNOTATIONS = ("description", "title", "examples")
+_PLAIN_URI = re.compile(r"(?!https?:|wss?:)[a-z][\w+.-]*:(?:\{\?|[^@?])*", re.IGNORECASE)
+"""One that only names a resource. A web address, a login and a query are where credentials travel."""
 
 
 class _Literals:
@@ -56,6 +58,7 @@ class Mask:
 
     `latest` gives the mask that has since replaced this one, for a stream that outlasts it.
     `keys` masks the keys of objects. Without it, a key that is a name is left as it is.
+    `for_callers` leaves the schemas and resources' URIs in any value, since a caller has to go by them.
     """
 
     def __init__(
@@ -64,9 +67,12 @@ class Mask:
         formats: Formats | None = None,
         latest: Callable[[], "Mask"] | None = None,
         keys: "Mask | None" = None,
+        *,
+        for_callers: bool = False,
     ) -> None:
         self._spellings = [spellings(value) for value in values if len(value) >= MIN_LENGTH]
         self._formats, self._latest, self._keys = formats, latest, keys
+        self._for_callers = for_callers
 
     @cached_property
     def _plain(self) -> _Literals:
@@ -132,10 +138,19 @@ class Mask:
             spans = self.spans(data := raw(value))
             return _masked(data, spans) if spans else value
         if isinstance(value, dict):
-            return {self._key(key): self._walk(inner) for key, inner in value.items()}
+            return {self._key(key): self._member(key, inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [self._walk(inner) for inner in value]
         return value
+
+    def _member(self, key: Any, value: Any) -> Any:
+        if self._for_callers and key in _SCHEMAS and isinstance(value, dict):
+            return self._describe(value, in_schema=True)
+        return value if self._is_plain_uri(key, value) else self._walk(value)
+
+    def _is_plain_uri(self, key: Any, value: Any) -> bool:
+        is_uri = self._for_callers and key in ("uri", "uriTemplate") and isinstance(value, str)
+        return is_uri and bool(_PLAIN_URI.fullmatch(value))
 
     def _key(self, key: Any) -> Any:
         if self._keys:
@@ -146,10 +161,17 @@ class Mask:
         def member(key: str, inner: Any) -> Any:
             if in_schema and key in _ANNOTATIONS and not isinstance(inner, dict):
                 return self._walk(inner)
+            if self._is_plain_uri(key, inner) or (in_schema and key == "enum" and isinstance(inner, list)):
+                return inner
             return self._describe(inner, in_schema=in_schema or key in ("name", *_SCHEMAS))
 
+        def is_secret_default(key: str, inner: Any) -> bool:
+            """A client would send a masked one back. With none, the server fills in its own."""
+            is_default = in_schema and key == "default" and not isinstance(inner, dict)
+            return is_default and self._walk(inner) != inner
+
         if isinstance(value, dict):
-            return {key: member(key, inner) for key, inner in value.items()}
+            return {k: member(k, inner) for k, inner in value.items() if not is_secret_default(k, inner)}
         if isinstance(value, list | tuple):
             return [self._describe(inner, in_schema=in_schema) for inner in value]
         return value if in_schema else self._walk(value)

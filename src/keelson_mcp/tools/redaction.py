@@ -79,7 +79,7 @@ class Redactor:
             strong = {value for value in known if not is_weak(value)}
             outbound = Mask(strong, Formats(own, weak=False), lambda: self.outbound)
             self._masks = Masks(
-                Mask(held & strong, None, lambda: self.results),
+                Mask(held & strong, None, lambda: self.results, for_callers=True),
                 Mask(strong, None, lambda: self.runs),
                 outbound,
                 Mask((*known, *self._passwords), Formats(own), lambda: self.records, keys=outbound),
