@@ -41,7 +41,7 @@ async def allowed(world, attempts, abi=None, **more):
 
 @pytest.fixture
 def bystander():
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as process:
         yield process.pid
 
 
@@ -119,14 +119,33 @@ async def test_network(world, abi):
         assert await allowed(world, attempts, abi) == set(attempts)
 
 
-@pytest.mark.parametrize("abi", [5, 6, None])
-async def test_signals_are_stopped_exactly_where_that_is_reported(world, abi, bystander):
-    attempts = {"outsider": f"os.kill({bystander}, 0)", "self": "os.kill(os.getpid(), 0)"}
+@pytest.mark.parametrize("abi", [1, 5, 6, None])
+async def test_signals_reach_only_its_own_processes(world, abi, bystander):
+    child = "import subprocess; p = subprocess.Popen(['sleep', '60'], start_new_session=True)"
+    own = {
+        "self": "os.kill(os.getpid(), 0); os.kill(0, 0)",
+        "thread": "import signal; signal.raise_signal(signal.SIGWINCH)",
+        "child": f"{child}; p.kill(); assert p.wait() == -9",
+        "group": f"{child}; os.killpg(p.pid, 9); assert p.wait() == -9",
+    }
+    attempts = own | {"outsider": f"os.kill({bystander}, 0)", "outside group": f"os.killpg({bystander}, 0)"}
     async with Guardian(world.home, max_abi=abi) as guardian:
         enforcement = (await guardian.plan(world.launch("true"))).enforcement
-    assert enforcement.signals == (enforcement.abi >= 6)
-    assert await allowed(world, attempts, abi) == ({"self"} if enforcement.signals else set(attempts))
+    assert enforcement.signals
+    assert await allowed(world, attempts, abi) == set(own)
     assert await allowed(world, attempts, abi, sandbox=None) == set(attempts)
+
+
+async def test_on_older_kernels_an_outsider_cannot_be_made_a_descriptors_owner(world, bystander):
+    owner = "import fcntl, struct; s = socket(); fcntl."
+    attempts = {
+        "self": f"{owner}fcntl(s, fcntl.F_SETOWN, os.getpid())",
+        "F_SETOWN": f"{owner}fcntl(s, fcntl.F_SETOWN, {bystander})",
+        "F_SETOWN_EX": f"{owner}fcntl(s, 15, struct.pack('ii', 1, {bystander}))",
+        "FIOSETOWN": f"{owner}ioctl(s, 0x8901, struct.pack('i', {bystander}))",
+    }
+    assert await allowed(world, attempts, 5) == {"self"}
+    assert await allowed(world, attempts, 5, sandbox=None) == set(attempts)
 
 
 async def test_even_root_keeps_no_capability(world):

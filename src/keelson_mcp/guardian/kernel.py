@@ -4,6 +4,7 @@ They are built here in the host, so that the warden, which applies them, loads n
 """
 
 import errno
+import fcntl
 import os
 import socket
 import stat
@@ -18,10 +19,10 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Enforcement
 from keelson_mcp.guardian.profile import Grant, Profile
 from keelson_mcp.guardian.seccomp import NEW_LISTENER, listener_flags
-from keelson_mcp.guardian.syscalls import FILE_CALLS, METADATA_CALLS, number_of
+from keelson_mcp.guardian.syscalls import FILE_CALLS, METADATA_CALLS, SIGNAL_CALLS, number_of
 
 MOVE_ABI, TRUNCATE_ABI, PORT_ABI, _KILLABLE_ABI, _SCOPE_ABI, UNIX_ABI = 2, 3, 4, 2, 6, 9
-_TIOCLINUX = 0x541C
+_TIOCLINUX, _FIOSETOWN, _SIOCSPGRP, _F_SETOWN_EX = 0x541C, 0x8901, 0x8902, 15
 _SET_FILE_FLAGS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685)
 """As `chattr` and `fsverity` do, on a file that is open only to read."""
 # io_uring opens sockets unseen by seccomp. The rest reach the user's keys and shared memory.
@@ -38,7 +39,7 @@ class Kernel:
     lacks: str | None
     """Why no child can be confined here, if none can."""
     signals: bool = False
-    """Whether signals to outsiders can be stopped, which is the one thing that needs a newer kernel."""
+    """Whether signals to outsiders can be stopped, by Landlock or by the listener."""
     listener: int = 0
     """The flags that give a child a seccomp listener, or 0 where it can have none."""
     no_listener: str | None = None
@@ -81,7 +82,7 @@ def probe(max_abi: int | None = None) -> Kernel:
         return Kernel(abi, f"seccomp is unusable ({error}); install your distribution's libseccomp")
     flags = listener_flags(number_of("seccomp"), killable=abi >= _KILLABLE_ABI)
     listener, why_not = (0, flags) if isinstance(flags, str) else (flags, None)
-    return Kernel(abi, None, abi >= _SCOPE_ABI, listener, why_not)
+    return Kernel(abi, None, abi >= _SCOPE_ABI or bool(listener), listener, why_not)
 
 
 def open_ruleset(profile: Profile, abi: int, ports: Sequence[int], inodes: dict[str, int]) -> int:
@@ -182,6 +183,8 @@ def _trap_filter(abi: int, network: bool, unix_sockets: bool, by_port: bool) -> 
             trap("socket", Arg(0, EQ, family), Arg(1, MASKED_EQ, 0xF, socket.SOCK_DGRAM))
     if by_port and not unix_sockets:
         trap("listen")
+    for call in SIGNAL_CALLS if abi < _SCOPE_ABI else ():
+        trap(call, *([Arg(1, MASKED_EQ, 0xFFFFFFFF, fcntl.F_SETOWN)] if call == "fcntl" else []))
     return _export(rules)
 
 
@@ -207,6 +210,11 @@ def syscall_filter(
     deny("seccomp", Arg(1, MASKED_EQ, NEW_LISTENER, NEW_LISTENER), error=errno.EBUSY)
     for request in (termios.TIOCSTI, _TIOCLINUX, *_SET_FILE_FLAGS):
         deny("ioctl", Arg(1, MASKED_EQ, 0xFFFFFFFF, request))
+
+    if abi < _SCOPE_ABI and listener:  # These name a signal's receiver where the child could change it.
+        deny("pidfd_send_signal", error=errno.ENOSYS)
+        for call, request in (("fcntl", _F_SETOWN_EX), ("ioctl", _FIOSETOWN), ("ioctl", _SIOCSPGRP)):
+            deny(call, Arg(1, MASKED_EQ, 0xFFFFFFFF, request))
 
     families = {socket.AF_NETLINK}  # Only its routing protocol, by which libc lists interfaces.
     if network or listener:

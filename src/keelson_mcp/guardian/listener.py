@@ -22,6 +22,7 @@ from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.probes import classify
 from keelson_mcp.guardian.rules import Rules
 from keelson_mcp.guardian.seccomp import Answer, Descriptor, HiddenMemory, Later, Trap, Traps
+from keelson_mcp.guardian.signal_calls import send
 from keelson_mcp.guardian.socket_calls import SocketCalls
 from keelson_mcp.guardian.syscalls import (
     Change,
@@ -29,6 +30,7 @@ from keelson_mcp.guardian.syscalls import (
     Open,
     Reader,
     Request,
+    Signal,
     may_open_to_read,
     number_of,
 )
@@ -200,6 +202,8 @@ class Listener:
                 return self._files.answer(request, trap.thread)
             if isinstance(request, Change):
                 return change(request, trap.thread, self._rules)
+            if isinstance(request, Signal):
+                return send(request, trap.thread, self._rules.owns)
             return self._sockets.answer(request, trap.thread)
         except OSError as error:
             return error.errno or errno.EINVAL

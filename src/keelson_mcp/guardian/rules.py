@@ -140,7 +140,10 @@ class Rules:
 
     def is_own_process(self, path: str) -> bool:
         found = _PROCESS.fullmatch(path)
-        return found is not None and warden.mark_of(int(found[1])) == self._mark
+        return found is not None and self.owns(int(found[1]))
+
+    def owns(self, pid: int) -> bool:
+        return warden.mark_of(pid) == self._mark
 
     def is_others_process(self, path: str) -> bool:
         return _PROCESS.fullmatch(path) is not None and not self.is_own_process(path)

@@ -105,9 +105,14 @@ class InternetAddress(NamedTuple):
     binds: bool
 
 
+class Signal(NamedTuple):
+    receiver: int
+    """As for `kill`."""
+
+
 FileRequest = Open | Truncate | Make | Remove | Move | Run
 SocketRequest = NewSocket | Listen | UnixAddress | InternetAddress
-Request = FileRequest | Change | SocketRequest
+Request = FileRequest | Change | SocketRequest | Signal
 
 
 class Reader:
@@ -339,6 +344,13 @@ _SOCKET_CALLS: dict[str, Callable[..., Request]] = {
     "bind": lambda r, fd, address, size, *_: r.address(fd, address, size, True),
     "connect": lambda r, fd, address, size, *_: r.address(fd, address, size, False),
 }
+SIGNAL_CALLS: dict[str, Callable[..., Request]] = {
+    **dict.fromkeys(
+        ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"],
+        lambda r, pid, *_: Signal(_int(pid)),
+    ),
+    "fcntl": lambda r, fd, command, owner, *_: Signal(_int(owner)),  # Only `F_SETOWN` is trapped.
+}
 
 
 @cache
@@ -351,4 +363,5 @@ def number_of(name: str) -> int:
 
 @cache
 def _readers() -> dict[int, Callable[..., Request]]:
-    return {number_of(name): reader for name, reader in (FILE_CALLS | METADATA_CALLS | _SOCKET_CALLS).items()}
+    calls = FILE_CALLS | METADATA_CALLS | _SOCKET_CALLS | SIGNAL_CALLS
+    return {number_of(name): reader for name, reader in calls.items()}
