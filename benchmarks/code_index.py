@@ -19,10 +19,10 @@ from pathlib import Path
 
 import uvloop
 
-from keelson_mcp.code.intelligence.facts import MAX_BYTES
-from keelson_mcp.code.intelligence.index import SETTLED_NS
+from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages import language_of, parse, workers
-from keelson_mcp.code.workspace import Workspace
+from keelson_mcp.features.code.index.extract import MAX_BYTES
+from keelson_mcp.features.code.index.index import SETTLED_NS
 from keelson_mcp.host import Host
 
 PROBE, ADDED = "probe.py", "added.py"

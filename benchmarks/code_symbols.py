@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from keelson_mcp.code.intelligence.facts import read
+from keelson_mcp.features.code.index.extract import read
 
 STDLIB = Path(sysconfig.get_path("stdlib")).resolve()
 

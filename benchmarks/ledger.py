@@ -19,22 +19,22 @@ from pathlib import Path
 import uvloop
 
 from keelson_mcp import Rib, RibContext
-from keelson_mcp.contract.payload import Json
+from keelson_mcp.contract.json import Json
+from keelson_mcp.database.connection import open_database, read
+from keelson_mcp.features.admin.ledger_views import CHECKED_ROWS
 from keelson_mcp.host import Host
+from keelson_mcp.ledger import queries, verify
+from keelson_mcp.ledger.chain import summarize
+from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.ledger.retention import MB, Retention
 from keelson_mcp.settings.home import Home
-from keelson_mcp.store import audit, history
-from keelson_mcp.store.chain import summarize
-from keelson_mcp.store.database import open_database, read
-from keelson_mcp.store.ledger import Ledger
-from keelson_mcp.store.retention import MB, Retention
-from keelson_mcp.viewer.boards.calls import CHECKED_ROWS
 
 ROUNDS, CALLS = 9, 500
 FILTERS = {
-    "list": history.Filter(),
-    "list_common_tool": history.Filter(tool="mcp__server3__*"),
-    "list_no_match": history.Filter(tool="*absent*"),
-    "list_oldest_trace": history.Filter(trace=f"{0:032x}"),
+    "list": queries.Filter(),
+    "list_common_tool": queries.Filter(tool="mcp__server3__*"),
+    "list_no_match": queries.Filter(tool="*absent*"),
+    "list_oldest_trace": queries.Filter(trace=f"{0:032x}"),
 }
 rib = Rib("bench")
 
@@ -87,8 +87,10 @@ async def call_cpu(host: Host) -> float:
     return (time.thread_time() - start) / CALLS * 1e6
 
 
-def listing(wanted: history.Filter) -> Callable[[Host], Awaitable[float]]:
-    return lambda host: milliseconds(read(host.ledger.path, lambda db: history.recent(db, wanted, 50, [])))
+def listing(wanted: queries.Filter) -> Callable[[Host], Awaitable[float]]:
+    return lambda host: milliseconds(
+        read(host.core.ledger.path, lambda db: queries.recent(db, wanted, 50, []))
+    )
 
 
 async def waits_during(host: Host, work: Awaitable[object]) -> Json:
@@ -120,7 +122,7 @@ async def run(root: Path, rows: int) -> Json:
         figures["call_cpu_us"] = await compare(hosts, call_cpu)
         for name, wanted in FILTERS.items():
             figures[f"{name}_ms"] = await compare(hosts, listing(wanted))
-        figures["page_check_ms"] = round(await milliseconds(audit.verify(full.ledger, CHECKED_ROWS)))
+        figures["page_check_ms"] = round(await milliseconds(verify.verify(full.ledger, CHECKED_ROWS)))
         peak, cpu = peak_mb(), time.process_time()
         await full.verify_ledger()
         figures["verify_cpu_s"] = round(time.process_time() - cpu, 1)

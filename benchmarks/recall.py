@@ -24,10 +24,11 @@ import apsw
 import numpy
 import uvloop
 
+from keelson_mcp.embeddings.embedder import Embedder
+from keelson_mcp.embeddings.vectors import with_vectors
+from keelson_mcp.features.memory.entries import Entry, scope_of
+from keelson_mcp.features.memory.feature import MemoryFeature
 from keelson_mcp.host import Host
-from keelson_mcp.memory.entries import Entry, scope_of
-from keelson_mcp.retrieval.embedder import Embedder
-from keelson_mcp.retrieval.vectors import with_vectors
 from keelson_mcp.settings.config import SearchSettings
 
 QUERIES = 100
@@ -60,7 +61,7 @@ def sentences() -> list[str]:
 
 
 async def fill(host: Host, project: Path, texts: list[str], count: int) -> None:
-    embedder, caller, now = host.embedder, host.caller(project), int(time.time())
+    embedder, caller, now = host.core.embedder(), host.caller(project), int(time.time())
     vectors = await embedder.embed(await embedder.fetch(env=os.environ), texts)
     known = dict(zip(texts, vectors, strict=True)) if len(texts) >= count else {}
     arrays, choose = [numpy.frombuffer(each, numpy.float32) for each in vectors], random.Random(1)
@@ -71,8 +72,8 @@ async def fill(host: Host, project: Path, texts: list[str], count: int) -> None:
     scope = scope_of(caller.project)
     drafts = [Entry("", scope, "lesson", text, "", "evidence", "", "", now, now) for text in known]
     embedder.known = known
-    await host.library.restore(drafts, caller)
-    await host.index.catch_up()
+    await host.core.features[MemoryFeature].service().restore(drafts, caller)
+    await host.core.features[MemoryFeature].index().catch_up()
 
 
 def baseline(db: apsw.Connection, path: Path, dimensions: int) -> apsw.Connection:
@@ -89,7 +90,7 @@ async def measure(options: argparse.Namespace, scratch: Path) -> None:
     queries = [" ".join(text.split()[:8]) for text in texts[:QUERIES]]
     (project := root / "project").mkdir(parents=True, exist_ok=True)
     async with Host(root / "home") as host, aclosing(Primed(host.home, lambda: options.model)) as embedder:
-        host.embedder, embedder.known, db = embedder, {}, host.ledger.db
+        host.core.embedder.loaded, embedder.known, db = embedder, {}, host.core.db
         if not db.execute("SELECT count(*) FROM search_entries").get:
             await fill(host, project, texts[QUERIES:][: options.sentences], options.memories)
         model = await embedder.fetch(env=os.environ)

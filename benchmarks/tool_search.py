@@ -21,9 +21,10 @@ from pathlib import Path
 
 import uvloop
 
+from keelson_mcp.embeddings import fts_terms, ranking
+from keelson_mcp.features.discovery.feature import DiscoveryFeature
+from keelson_mcp.features.discovery.tool_search import ToolIndex
 from keelson_mcp.host import Host
-from keelson_mcp.retrieval import ranking, words
-from keelson_mcp.retrieval.tool_search import Catalog
 from keelson_mcp.settings.config import SearchSettings
 
 DATA = Path(__file__).with_name("data")
@@ -43,18 +44,18 @@ async def real_tools(host: Host, project: Path) -> dict[str, dict]:
 
 
 async def quality(host: Host, tools: dict[str, dict], queries: dict[str, list[str]]) -> None:
-    model, catalog = await host.embedder.fetch(env=os.environ), Catalog(tools)
-    vectors = dict(enumerate(await host.embedder.embed(model, catalog.prose)))
+    model, catalog = await host.core.embedder().fetch(env=os.environ), ToolIndex(tools)
+    vectors = dict(enumerate(await host.core.embedder().embed(model, catalog.prose)))
     ranks = {"lexical": [], "vector": [], "fused": []}
     for query, labels in queries.items():
         right = {f"mcp__{label}" for label in labels}
         if unknown := right - tools.keys():
             raise SystemExit(f"No such tool: {unknown}")
-        [vector] = await host.embedder.embed(model, [query])
+        [vector] = await host.core.embedder().embed(model, [query])
         found = {
-            "lexical": ranking.lexical(catalog.bm25(words.query_terms(query)), 5),
+            "lexical": ranking.lexical(catalog.bm25(fts_terms.query_terms(query)), 5),
             "vector": ranking.best(catalog.cosines(vector, vectors), 5),
-            "fused": (await host.tool_search.search(query, tools, 5)).hits,
+            "fused": (await host.core.features[DiscoveryFeature].search().search(query, tools, 5)).hits,
         }
         for way, hits in found.items():
             ranks[way].append(next((at for at, hit in enumerate(hits) if hit.id in right), 5))
@@ -71,12 +72,12 @@ async def scale(host: Host, tools: dict[str, dict], queries: list[str], size: in
         for name, definition in tools.items()
     )
     many, start = dict(itertools.islice(copies, size)), time.perf_counter()
-    while note := (await host.tool_search.search(queries[0], many, 5)).note:
+    while note := (await host.core.features[DiscoveryFeature].search().search(queries[0], many, 5)).note:
         print(note)
     indexing, times = time.perf_counter() - start, []
     for query in queries:
         start = time.perf_counter()
-        await host.tool_search.search(query, many, 5)
+        await host.core.features[DiscoveryFeature].search().search(query, many, 5)
         times.append(time.perf_counter() - start)
     median, load = statistics.median(times) * 1000, os.getloadavg()[0]
     print(f"{size:5} tools: indexed in {indexing:.1f} s, searched in {median:.1f} ms (load {load:.1f})")

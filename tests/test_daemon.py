@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from keelson_mcp.transports import launch
-from keelson_mcp.transports.socket import is_newer
+from keelson_mcp.transports.stdio import host_launcher
+from keelson_mcp.transports.unix_socket import is_newer
 from tests.support.flows import held, save
 from tests.support.keelson import faulty
 from tests.support.waiting import PATIENCE_S, eventually, is_running
@@ -26,7 +26,7 @@ def greeting(keelson, **fields):
     hello = {"method": "hello", "version": "0", "role": "client", "cwd": str(keelson.project), "env": {}}
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(PATIENCE_S)
-        link.connect(str(keelson.home / launch.SOCKET))
+        link.connect(str(keelson.home / host_launcher.SOCKET))
         link.sendall(json.dumps(hello | fields).encode() + b"\n")
         with link.makefile("rb") as lines:
             yield link, json.loads(lines.readline())
@@ -38,7 +38,7 @@ def welcome(keelson, **fields):
 
 
 def log_of(keelson):
-    return (keelson.home / launch.LOG).read_text()
+    return (keelson.home / host_launcher.LOG).read_text()
 
 
 def has_left(pid):
@@ -62,7 +62,7 @@ def test_the_host_owes_nothing_to_the_shim_that_started_it(keelson):
     assert b"decoy-value" not in (host / "environ").read_bytes()
     pipes = {os.path.realpath(f"/proc/{shim}/fd/{fd}").rpartition("/")[2] for fd in (0, 1, 2)}
     assert not pipes & {os.path.realpath(fd).rpartition("/")[2] for fd in (host / "fd").iterdir()}
-    assert (keelson.home / launch.SOCKET).stat().st_mode & 0o777 == 0o600
+    assert (keelson.home / host_launcher.SOCKET).stat().st_mode & 0o777 == 0o600
 
 
 def test_a_home_may_be_long_spaced_and_new(keelson):
@@ -82,8 +82,8 @@ def test_an_idle_host_leaves_once_its_last_client_has(keelson):
     wire = keelson.configure(host={"idle_minutes": 0.001}).connect()
     pid = keelson.pid()
     # The host looks at its log right after its idle time, so a trimmed log shows that it chose to stay.
-    (keelson.home / launch.LOG).write_bytes(b"old\n" * launch.MAX_LOG_BYTES)
-    eventually(lambda: len(log_of(keelson)) < launch.MAX_LOG_BYTES)
+    (keelson.home / host_launcher.LOG).write_bytes(b"old\n" * host_launcher.MAX_LOG_BYTES)
+    eventually(lambda: len(log_of(keelson)) < host_launcher.MAX_LOG_BYTES)
     assert wire.data("mcp__host__status")["pid"] == pid
     wire.close()
     assert has_left(pid) and "idle" in log_of(keelson)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from keelson_mcp import Host, Refusal, Rib, RibContext
-from keelson_mcp.contract.payload import text_of
+from keelson_mcp.contract.json import text_of
 
 rib = Rib("tides")
 
@@ -46,7 +46,7 @@ async def host(tmp_path):
 
 def rows(host):
     query = "SELECT kind, name, status FROM ledger WHERE kind IN ('intent', 'outcome') ORDER BY id"
-    return host.ledger.db.execute(query).fetchall()
+    return host.core.ledger.db.execute(query).fetchall()
 
 
 async def test_a_function_is_a_tool(host, tmp_path):
@@ -97,9 +97,18 @@ async def test_a_home_has_one_host(host):
         await Host(host.home.root).__aenter__()
 
 
-def test_embedding_loads_no_transport():
-    loaded = "import sys; from keelson_mcp import Host; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", loaded], text=True).split()
+def test_embedding_loads_no_transport(tmp_path):
+    program = """
+import asyncio, sys
+from keelson_mcp import Host
+
+async def boot():
+    async with Host(sys.argv[1]):
+        print(*sys.modules)
+
+asyncio.run(boot())
+"""
+    modules = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split()
     assert not {"keelson_mcp.transports", "mcp", "starlette", "uvicorn"} & set(modules)
 
 

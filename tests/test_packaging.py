@@ -9,10 +9,10 @@ ROOT = Path(__file__).parents[1]
 DATA = (
     "py.typed",
     "cli/scaffold/*.in",
-    "clients/recipes.toml",
-    "providers/pi/extension.js",
+    "features/servers/local/recipes.toml",
+    "features/models/pi/extension.js",
     "viewer/static/*",
-    "workflows/starters/*.yaml",
+    "features/workflows/starters/*.yaml",
 )
 
 
@@ -23,10 +23,10 @@ def test_a_wheel_holds_the_code_its_data_and_the_manual_and_nothing_else(tmp_pat
     with ZipFile(path) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
 
-    wanted = {f"keelson_mcp/lookup/pages/{page.name}" for page in ROOT.glob("docs/*.md")}
-    wanted.add("keelson_mcp/lookup/pages/viewer.png")
+    wanted = {f"keelson_mcp/features/discovery/pages/{page.name}" for page in ROOT.glob("docs/*.md")}
+    wanted.add("keelson_mcp/features/discovery/pages/viewer.png")
     for pattern in ("**/*.py", *DATA):
-        files = list((ROOT / "src/keelson_mcp").glob(pattern))
+        files = list((ROOT / "keelson_mcp").glob(pattern))
         assert files, pattern
-        wanted |= {file.relative_to(ROOT / "src").as_posix() for file in files}
+        wanted |= {file.relative_to(ROOT).as_posix() for file in files}
     assert held == wanted

@@ -20,14 +20,14 @@ def test_demo_holds_and_leaves_nothing_behind(keelson):
 
 
 def test_demo_fails_if_the_decoy_can_be_read(keelson, monkeypatch, capsys):
-    act = demo.Link.act
+    request = demo.HostClient.request
 
     def without_the_sandbox(link, name, /, **arguments):
         if name == "add_server":
             arguments["entry"]["sandbox"] = False
-        return act(link, name, **arguments)
+        return request(link, name, **arguments)
 
-    monkeypatch.setattr(demo.Link, "act", without_the_sandbox)
+    monkeypatch.setattr(demo.HostClient, "request", without_the_sandbox)
     monkeypatch.setenv("HOME", str(keelson.user_home))
     monkeypatch.setattr("tempfile.tempdir", str(keelson.root))
     with pytest.raises(Refusal, match=r"Step 3 .* did not hold: not-a-real-key"):

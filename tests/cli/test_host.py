@@ -76,7 +76,7 @@ def test_stop_ends_a_frozen_host(keelson):
 
 DEAF_HOST = """
 import signal, sys
-from keelson_mcp.transports import launch
+from keelson_mcp.transports.stdio import host_launcher as launch
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 held = launch.take_over(sys.argv[1])
 print(flush=True)

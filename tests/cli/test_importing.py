@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from keelson_mcp.clients import imports
+from keelson_mcp.features.agents.importing import history
 from keelson_mcp.settings.home import Home
 from tests.support.keelson import FIXTURES
 
@@ -41,7 +41,7 @@ def test_imported_servers_work_and_their_tokens_are_only_in_the_vault(keelson):
     files = [path for path in keelson.home.rglob("*") if path.is_file()]
     assert [path.name for path in files if TOKEN.encode() in path.read_bytes()] == ["secrets.json"]
     assert keelson.data("ledger", "list", "--tool", "*import_servers")["calls"]
-    known = imports.load(Home.at(keelson.home))[0]
+    known = history.load(Home.at(keelson.home))[0]
     assert (known.id, known.client, known.file, known.variables) == ("a", "claude", str(file), ("ZONE",))
 
 
@@ -54,7 +54,7 @@ def test_a_second_import_changes_nothing_even_after_an_edit(keelson):
     assert (actions(again), again["written"]) == ({"a": "keep"}, False)
     save(keelson.user_home / ".cursor/mcp.json", alias=KEYED)
     assert actions(keelson.data("import", "--yes")) == {"a": "keep"}
-    assert [known.name for known in imports.load(Home.at(keelson.home))] == ["a", "alias"]
+    assert [known.name for known in history.load(Home.at(keelson.home))] == ["a", "alias"]
     save(file, a=WORKS)
     assert "has changed since" in keelson.run("import").stdout
     assert keelson.config.read_text() == edited
@@ -124,7 +124,7 @@ async def act(name, arguments):
         left, replace = iter(range(int(os.environ["WRITES"]) - 1)), os.replace
         os.replace = lambda *paths: (replace(*paths), next(left, None) is None and os._exit(9))
         (caller := host.caller()).kind = "operator"
-        await host.executor.call(Call(f"mcp__host__{name}", json.loads(json.dumps(arguments)), caller))
+        await host.core.executor.call(Call(f"mcp__host__{name}", json.loads(json.dumps(arguments)), caller))
 
 importing.act = lambda name, **arguments: asyncio.run(act(name, arguments))
 main.main()
@@ -143,4 +143,4 @@ def test_an_import_that_was_killed_leaves_no_twins(keelson, writes):
     keelson.data("import", "--yes")
     assert sorted(entries(keelson)) == ["a", "a-cursor"]
     assert keelson.data("secret", "list")["names"] == ["a-cursor.API_TOKEN", "a.API_TOKEN"]
-    assert len(imports.load(Home.at(keelson.home))) == 3
+    assert len(history.load(Home.at(keelson.home))) == 3

@@ -8,7 +8,7 @@ import termios
 
 import pytest
 
-from keelson_mcp.store.vault import MAX_VALUE_BYTES
+from keelson_mcp.vault.vault import MAX_VALUE_BYTES
 
 TOKEN = "hunter2-correct-horse"
 

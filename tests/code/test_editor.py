@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from keelson_mcp import Host, Refusal
 from keelson_mcp.code.editor import Edit, Editor, Workspace, journal
-from keelson_mcp.code.editor.draft import Draft
-from keelson_mcp.code.text import decode, plain
+from keelson_mcp.code.editor.draft import FileDraft
+from keelson_mcp.code.files.text import decode, plain
 
 
 class Desk:
@@ -178,7 +178,7 @@ def test_the_diff_is_one_that_git_applies(desk):
     @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.randoms(use_true_random=False))
     def applies(parts, random):
         before = "".join(f"{part}<{n}>" for n, (part, _) in enumerate(parts))
-        draft, expected = Draft("f", before), plain(before)
+        draft, expected = FileDraft("f", before), plain(before)
         for n in random.sample(range(len(parts)), len(parts)):
             old, new = f"{plain(parts[n][0])[-3:]}<{n}>", plain(parts[n][1])
             draft.replace(old, new)

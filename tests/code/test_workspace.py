@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keelson_mcp.code.workspace import Workspace
+from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.caller import Caller, Project, Workplace
+from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.home import Home
-from keelson_mcp.store import beneath
-from keelson_mcp.store.projects import find_project
+from keelson_mcp.system import nofollow
 from tests.support.runs import refusal
 from tests.support.vendors import plant
 
@@ -65,7 +65,7 @@ def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path):
     real.parent.rename(tmp_path / "aside")
     real.parent.symlink_to(tmp_path / "other")
     with pytest.raises(NotADirectoryError):
-        beneath.read(real, 100)
+        nofollow.read(real, 100)
 
 
 def test_what_starts_programs_is_not_written_by_any_spelling(tmp_path):

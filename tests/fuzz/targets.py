@@ -10,26 +10,26 @@ from unittest.mock import patch
 import httpx2
 
 import keelson_mcp
-from keelson_mcp.clients.plan import Planner
-from keelson_mcp.clients.survey import Survey
-from keelson_mcp.contract.payload import decode, encode
+from keelson_mcp.contract.json import decode, encode
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.protocol import bulk, eras
+from keelson_mcp.features.agents.importing.discover import Discovery
+from keelson_mcp.features.agents.importing.plan import Planner
+from keelson_mcp.features.servers.remote.http import events_in, message_of
+from keelson_mcp.features.workflows.format import conditions, loader
+from keelson_mcp.features.workflows.format.substitution import TemplateValues, substitute, substitute_value
+from keelson_mcp.protocol import large_json, versions
 from keelson_mcp.protocol.framing import MAX_DEPTH, Lines, Malformed, parse
-from keelson_mcp.servers.remote.web import events_in, message_of
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import parse_config
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.arguments import Arguments
-from keelson_mcp.tools.definitions import presentable
+from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.names import fold, mint, owner
-from keelson_mcp.transports.relay import Relay
-from keelson_mcp.workflows.format import conditions, loader
-from keelson_mcp.workflows.format.substitution import Values, substitute, substitute_value
+from keelson_mcp.tools.validation import ArgumentValidator
+from keelson_mcp.transports.stdio.relay import Relay
 
 TARGETS = {}
 ROOT = Path(__file__).resolve().parents[2]
-STARTERS = Path(keelson_mcp.__file__).parent / "workflows" / "starters"
+STARTERS = Path(keelson_mcp.__file__).parent / "features" / "workflows" / "starters"
 
 _TOKEN = re.compile(rb'"(?:[^"\\\n]|\\.)*"|[\w.-]+|\s+|.', re.S)
 _VALUES = [
@@ -69,7 +69,7 @@ def lines(*messages):
     return b"".join(encode({"jsonrpc": "2.0"} | message) + b"\n" for message in messages)
 
 
-STATELESS = {eras.VERSION_KEY: eras.STATELESS, eras.CAPABILITIES_KEY: {}}
+STATELESS = {versions.VERSION_KEY: versions.STATELESS, versions.CAPABILITIES_KEY: {}}
 CONVERSATION = lines(
     {"id": 10, "method": "initialize", "params": {"protocolVersion": "2025-06-18"}},
     {"method": "notifications/initialized", "params": {}},
@@ -103,8 +103,8 @@ def pieces(data):
             return None
 
     if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
-        with patch.object(bulk, "PIECE_BYTES", 12 + len(data) % 20):
-            assert judged(lambda data: bulk.decode(data, MAX_DEPTH)) == judged(decode)
+        with patch.object(large_json, "PIECE_BYTES", 12 + len(data) % 20):
+            assert judged(lambda data: large_json.decode(data, MAX_DEPTH)) == judged(decode)
 
 
 @target(CONVERSATION)
@@ -159,7 +159,7 @@ def condition(data):
         conditions.parse(when)
     except ValueError:
         return
-    assert conditions.evaluate(when, Values(outputs={"a": output})).holds in (True, False)
+    assert conditions.evaluate(when, TemplateValues(outputs={"a": output})).holds in (True, False)
 
 
 @target(
@@ -171,7 +171,7 @@ def condition(data):
 )
 def substitution(data):
     template, schema, output, *_ = *text(data).split("\0"), "", ""
-    values = Values({"x-y": output}, {"a": output})
+    values = TemplateValues({"x-y": output}, {"a": output})
     assert isinstance(substitute(template, values), str)
     template, schema = (
         parse(b'{"result":{"a":%b}}' % template.encode()),
@@ -228,7 +228,7 @@ def config_import(data):
     with tempfile.TemporaryDirectory() as name, contextlib.suppress(Refusal):
         folder, env = Path(name), {"HOME": name, "PATH": name}
         (folder / "servers").write_bytes(data)
-        survey = Survey(env, folder)
+        survey = Discovery(env, folder)
         survey.file(folder / "servers")
         for step in Planner(Home.at(folder / "keelson"), env, folder).plan(survey.found):
             if step.entry:
@@ -260,9 +260,9 @@ def schema(data):
     if isinstance(message := parse(b'{"result":%b}' % data), Malformed):
         return
     definition = message["result"]
-    shown = eras.definition_for(eras.HANDSHAKE, presentable(definition))["inputSchema"]
+    shown = versions.definition_for(versions.HANDSHAKE, normalize_definition(definition))["inputSchema"]
     assert shown["type"] == "object" and not shown.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
     assert all(isinstance(inner, dict) for inner in shown.get("properties", {}).values())
     if isinstance(arguments := definition.get("arguments"), dict):
         with contextlib.suppress(Refusal):
-            Arguments(definition.get("inputSchema")).check("tool", arguments)
+            ArgumentValidator(definition.get("inputSchema")).check("tool", arguments)

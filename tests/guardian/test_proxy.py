@@ -9,7 +9,7 @@ import pytest
 
 from keelson_mcp import Refusal
 from keelson_mcp.guardian import Guardian, Sandbox
-from keelson_mcp.settings.hosts import parse_host
+from keelson_mcp.settings.network_rules import parse_host
 from tests.support.programs import program
 from tests.support.site import site
 

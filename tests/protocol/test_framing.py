@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keelson_mcp.contract.payload import decode, encode
+from keelson_mcp.contract.json import decode, encode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol.framing import MAX_DEPTH, Lines, Malformed, parse
 

@@ -7,14 +7,14 @@ import threading
 import pytest
 
 from keelson_mcp import Host
-from keelson_mcp.contract.payload import encode
-from keelson_mcp.protocol import bulk
+from keelson_mcp.contract.json import encode
+from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.peer import Peer
-from keelson_mcp.transports.web.streamable import Streamable
+from keelson_mcp.transports.http.streamable import Streamable
 from tests.support import crowd, web
 from tests.support.keelson import child
 
-SIZE = 3 * bulk.LONG_BYTES
+SIZE = 3 * large_json.LONG_BYTES
 TOKEN = "ghp_" + "a" * 36
 
 
@@ -29,8 +29,8 @@ def held(monkeypatch):
             assert go_on.wait(20), "the loop was held up"
             return work(*arguments)
 
-        work = getattr(bulk, name)
-        monkeypatch.setattr(bulk, name, waiting)
+        work = getattr(large_json, name)
+        monkeypatch.setattr(large_json, name, waiting)
         return begun, go_on
 
     yield hold
@@ -63,7 +63,7 @@ async def test_a_long_reply_lets_a_short_one_pass_and_can_still_be_cancelled(hel
     peer.cancel(0)
     go_on.set()
     reply = await sent.get()
-    assert bulk.json_of(reply) == encode({"jsonrpc": "2.0", "id": 1, "result": {"text": "." * SIZE}})
+    assert large_json.json_of(reply) == encode({"jsonrpc": "2.0", "id": 1, "result": {"text": "." * SIZE}})
     assert sent.empty()
 
 
@@ -76,7 +76,7 @@ async def test_a_peers_long_replies_keep_their_order_and_wait_for_no_other_peers
         return encode(reply)
 
     sent, go_on = asyncio.Queue(), threading.Event()
-    monkeypatch.setattr(bulk, "encode", first_is_slow)
+    monkeypatch.setattr(large_json, "encode", first_is_slow)
     one, other = Peer(sent.put_nowait, answer, None), Peer(sent.put_nowait, answer, None)
     for id, peer in enumerate([one, one, other]):
         peer.receive({"id": id, "method": "m"})

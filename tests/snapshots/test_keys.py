@@ -40,11 +40,13 @@ async def test_a_failure_keeps_the_last_good_frame_and_only_a_change_is_a_versio
 
     async with Host(tmp_path, ribs=[rib]) as host:
         assert len(script) == 5
-        frames = [await host.snapshots.read(KEY, host.caller())]
+        frames = [await host.core.snapshots.read(KEY, host.caller())]
         while script:
-            await host.snapshots.recompose(KEY).wait()
+            await host.core.snapshots.recompose(KEY).wait()
             frames.append(
-                await host.snapshots.read(KEY, host.caller()) if not script else host.snapshots.latest(KEY)
+                await host.core.snapshots.read(KEY, host.caller())
+                if not script
+                else host.core.snapshots.latest(KEY)
             )
     assert [frame.version for frame in frames] == [1, 1, 2, 3, 4]
     assert [frame.heading()["stale"] for frame in frames] == [False, False, True, True, False]
@@ -62,12 +64,12 @@ async def test_requests_during_a_run_share_one_fresh_run(tmp_path, rib):
         return len(runs)
 
     async with Host(tmp_path, ribs=[rib]) as host:
-        readers = asyncio.gather(*(host.snapshots.read(KEY, host.caller()) for _ in range(5)))
+        readers = asyncio.gather(*(host.core.snapshots.read(KEY, host.caller()) for _ in range(5)))
         await until(lambda: runs)
-        asked = [host.snapshots.recompose(KEY) for _ in range(50)]
+        asked = [host.core.snapshots.recompose(KEY) for _ in range(50)]
         go.set()
         await asyncio.gather(readers, *(event.wait() for event in asked))
-        assert host.snapshots.latest(KEY).data == 2
+        assert host.core.snapshots.latest(KEY).data == 2
     assert [(caller.kind, caller.project) for caller in runs] == [("host", None)] * 2
 
 
@@ -78,10 +80,10 @@ async def test_a_composer_that_always_asks_for_its_own_key_runs_once_more(tmp_pa
         return (await ctx.snapshot(KEY) or 0) + 1
 
     async with Host(tmp_path, ribs=[rib]) as host:
-        await host.snapshots.read(KEY, host.caller())
-        await until(lambda: host.snapshots.latest(KEY).version >= 2)
+        await host.core.snapshots.read(KEY, host.caller())
+        await until(lambda: host.core.snapshots.latest(KEY).version >= 2)
         await asyncio.sleep(0.1)
-        assert host.snapshots.latest(KEY).data == 2
+        assert host.core.snapshots.latest(KEY).data == 2
 
 
 async def test_a_cadence_runs_only_while_someone_watches(tmp_path, rib):
@@ -95,14 +97,14 @@ async def test_a_cadence_runs_only_while_someone_watches(tmp_path, rib):
     async with Host(tmp_path, ribs=[rib]) as host:
         await asyncio.sleep(0.15)
         assert not runs
-        stop = host.snapshots.watch(KEY, host.caller(), lambda: heard.append(None))
+        stop = host.core.snapshots.watch(KEY, host.caller(), lambda: heard.append(None))
         await until(lambda: len(heard) >= 3)
         stop()
         await asyncio.sleep(0.05)
         seen = len(runs)
         await asyncio.sleep(0.25)
         assert len(runs) == seen
-        assert (await host.snapshots.read(KEY, host.caller())).data == seen + 1
+        assert (await host.core.snapshots.read(KEY, host.caller())).data == seen + 1
 
 
 async def test_a_rib_publishes_to_its_own_keys_within_bounds(tmp_path, rib):
@@ -120,7 +122,7 @@ async def test_a_rib_publishes_to_its_own_keys_within_bounds(tmp_path, rib):
         for number in range(MAX_UNDECLARED_KEYS):
             assert await put(f"rib:t:{number}", [number]) == {"read": [number]}
         assert await put("rib:t") == "too_many_keys"
-        assert len(host.snapshots.keys(host.caller())) == MAX_UNDECLARED_KEYS
+        assert len(host.core.snapshots.keys(host.caller())) == MAX_UNDECLARED_KEYS
 
 
 async def test_a_key_goes_with_its_rib_and_its_watchers_stay_for_the_next(tmp_path, rib):
@@ -129,11 +131,11 @@ async def test_a_key_goes_with_its_rib_and_its_watchers_stay_for_the_next(tmp_pa
         return "here"
 
     async with Host(tmp_path, ribs=[rib]) as host:
-        source, snapshots = host.registry.ribs()["t"], host.snapshots
+        source, snapshots = host.core.registry.ribs()["t"], host.core.snapshots
         snapshots.watch(KEY, host.caller(), lambda: None)
         await until(lambda: snapshots.latest(KEY).data)
-        host.registry.remove("t")
+        host.core.registry.remove("t")
         assert (snapshots.keys(host.caller()), snapshots.latest(KEY).data) == ([], None)
-        host.registry.add(source)
+        host.core.registry.add(source)
         await until(lambda: snapshots.latest(KEY).data == "here")
         assert snapshots.latest(KEY).version > 1

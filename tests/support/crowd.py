@@ -11,7 +11,7 @@ from pathlib import Path
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import connect
 
-from keelson_mcp.transports import launch
+from keelson_mcp.transports.stdio import host_launcher
 from keelson_mcp.version import VERSION
 from tests.support import web
 from tests.support.waiting import PATIENCE_S, is_running
@@ -72,7 +72,7 @@ class Socket(Client):
         super().__init__(stateless)
         self._link = self.enter_context(socket.socket(socket.AF_UNIX))
         self._link.settimeout(PATIENCE_S)
-        self._link.connect(str(keelson.home / launch.SOCKET))
+        self._link.connect(str(keelson.home / host_launcher.SOCKET))
         self._lines = self.enter_context(self._link.makefile("rb"))
         cwd = str(folder or keelson.project)
         self.write({"version": VERSION, "role": "client", "cwd": cwd, "env": keelson.env, "method": "hello"})

@@ -3,7 +3,7 @@
 import fcntl
 from pathlib import Path
 
-from keelson_mcp.retrieval import download, pins
+from keelson_mcp.embeddings import download, pins
 from keelson_mcp.settings.config import SearchSettings
 
 FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "model"

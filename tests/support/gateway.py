@@ -162,7 +162,7 @@ class Bench:
         raise AssertionError(f"The turn ended with {reply}.")
 
     def rows(self, query):
-        return self.host.ledger.db.execute(query).fetchall()
+        return self.host.core.ledger.db.execute(query).fetchall()
 
     @property
     def outcomes(self):

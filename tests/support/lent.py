@@ -14,6 +14,7 @@ from keelson_mcp.contract.provider import Request
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.host import Host
+from tests.support.features import providers_of
 from tests.support.keelson import faulty
 from tests.support.model import Responses, ScriptedModel, Turn, Use
 from tests.support.programs import node, npm_program
@@ -135,7 +136,7 @@ class Bench:
     async def run(self, prompt="Go.", **fields):
         """One turn, on a host of its own."""
         async with Host(self.keelson.home) as host:
-            return await host.providers.run(
+            return await providers_of(host).run(
                 Request(prompt, Call("turn", {}, self.caller(host)), **fields), self.events.append
             )
 

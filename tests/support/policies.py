@@ -10,9 +10,10 @@ import tomlkit
 
 from keelson_mcp import Host, Rib, RibContext
 from keelson_mcp.contract.caller import NoChannel
-from keelson_mcp.contract.payload import text_of
+from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.provider import Finished, Request
 from keelson_mcp.contract.tool import Call
+from tests.support.features import providers_of
 from tests.support.flows import save
 from tests.support.waiting import PATIENCE_S
 
@@ -48,22 +49,22 @@ class Bench:
         self.host.home.config.write_text(
             tomlkit.dumps(tables | {"policy": {"rules": rules, **(policy or {})}})
         )
-        self.host.settings.reload()
-        assert self.host.settings.error is None
+        self.host.core.settings.reload()
+        assert self.host.core.settings.error is None
 
     def caller(self, actor="client:claude-code"):
         kind, name = actor.split(":")
         return replace(self.host.caller(self.project), kind=kind, name=name)
 
     async def call(self, tool=TOUCH, actor="client:claude-code", /, **arguments):
-        return await self.host.executor.call(Call(tool, arguments, self.caller(actor), self.channel))
+        return await self.host.core.executor.call(Call(tool, arguments, self.caller(actor), self.channel))
 
     async def act(self, name, /, **arguments):
         return (await self.call(f"mcp__host__{name}", "operator:cli", **arguments)).get("structuredContent")
 
     async def turn(self, actor="client:claude-code", /, **arguments):
         request = Request(json.dumps(arguments), Call("", {}, self.caller(actor)), allowed_tools=[TOUCH])
-        return (await self.host.providers.run(request)).text
+        return (await providers_of(self.host).run(request)).text
 
     async def asked(self):
         """The newest question, once the caller has been told its command."""
@@ -75,7 +76,7 @@ class Bench:
 
     def events(self):
         query = "SELECT name, actor FROM ledger WHERE name LIKE 'approval.%' ORDER BY id"
-        return list(self.host.ledger.db.execute(query))
+        return list(self.host.core.ledger.db.execute(query))
 
 
 @asynccontextmanager

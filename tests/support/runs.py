@@ -11,6 +11,7 @@ import yaml
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.host import Host
+from tests.support.features import runs_of, workflows_of
 
 
 class Bench:
@@ -47,10 +48,12 @@ class Bench:
 
     def start(self, name, call=None, **options):
         call = call or self.call()
-        return self.host.runs.start(self.host.workflows.find(name, call.caller.project), call, **options)
+        return runs_of(self.host).start(
+            workflows_of(self.host).find(name, call.caller.project), call, **options
+        )
 
     async def settled(self, run):
-        run = await self.host.runs.wait(run.id, 60)
+        run = await runs_of(self.host).wait(run.id, 60)
         assert run.status != "running"
         return run
 
@@ -59,13 +62,13 @@ class Bench:
 
     async def answer(self, run, decision="approve", text="", **options):
         person = self.call(kind="operator")
-        return await self.settled(self.host.runs.respond(run.id, person, decision, text, **options))
+        return await self.settled(runs_of(self.host).respond(run.id, person, decision, text, **options))
 
     async def resume(self, run):
-        return await self.settled(self.host.runs.resume(run.id, self.call()))
+        return await self.settled(runs_of(self.host).resume(run.id, self.call()))
 
     def events(self, run, type):
-        events = self.host.runs.events(run.id, self.call().caller, 0, 100_000)
+        events = runs_of(self.host).events(run.id, self.call().caller, 0, 100_000)
         return [event for event in events if event.type == type]
 
     def words(self, name="log"):

@@ -6,11 +6,12 @@ import secrets
 import subprocess
 
 from keelson_mcp.contract.caller import Caller
+from keelson_mcp.features.workflows.format.definition import Workflow
+from keelson_mcp.features.workflows.format.substitution import TemplateValues
+from keelson_mcp.features.workflows.node_context import NodeContext
 from keelson_mcp.host import Host
-from keelson_mcp.store.projects import find_project
-from keelson_mcp.workflows.format.definition import Workflow
-from keelson_mcp.workflows.format.substitution import Values
-from keelson_mcp.workflows.step import Step
+from keelson_mcp.projects.detect import find_project
+from tests.support.features import workspaces_of
 
 
 def workflow(*nodes, **top):
@@ -26,12 +27,12 @@ class Bench:
         self.project.mkdir()
         (self.user / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
         self.env = {"HOME": str(self.user), "PATH": "/usr/bin:/bin", "API_KEY": "the-callers-key"}
-        self.sites = host.sites
+        self.sites = workspaces_of(host)
 
     def configure(self, text):
         self.host.home.config.write_text(f'vault.backend = "file"\n{text}')
-        self.host.settings.reload()
-        assert self.host.settings.error is None
+        self.host.core.settings.reload()
+        assert self.host.core.settings.error is None
 
     def git(self, *words, cwd=None):
         done = subprocess.run(
@@ -59,7 +60,7 @@ class Bench:
         def say(kind, text):
             self.said.append((kind, text))
 
-        return Step("run", definition, definition.nodes[-1], Values(**values), site, None, say)
+        return NodeContext("run", definition, definition.nodes[-1], TemplateValues(**values), site, None, say)
 
     async def bash(self, source, site=None, seconds=60, **values):
         """Run it as a node that depends on each of `outputs`."""

@@ -11,8 +11,9 @@ from keelson_mcp.contract.caller import Caller, Workplace
 from keelson_mcp.contract.provider import Request
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.host import Host
-from keelson_mcp.store.projects import find_project
+from keelson_mcp.projects.detect import find_project
 from tests.support.agents import DUMMY_KEY, MODEL
+from tests.support.features import providers_of
 from tests.support.model import ScriptedModel
 from tests.support.programs import CACHE, npm_program
 from tests.support.waiting import PATIENCE_S, is_running
@@ -121,10 +122,10 @@ class Bench:
 
     async def ask(self, prompt="Go.", **request):
         call = Call("test", {}, self.caller, trace="t" * 32)
-        return await self.host.providers.run(Request(prompt, call, **request), self.events.append)
+        return await providers_of(self.host).run(Request(prompt, call, **request), self.events.append)
 
     def rows(self, query, *values):
-        return list(self.host.ledger.db.execute(query, values))
+        return list(self.host.core.ledger.db.execute(query, values))
 
 
 @contextlib.asynccontextmanager

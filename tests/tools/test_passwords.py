@@ -4,10 +4,10 @@ from typing import Literal
 import pytest
 
 from keelson_mcp import Host, Rib, RibContext
-from keelson_mcp.contract.payload import text_of
-from keelson_mcp.tools.masks import MASK
-from keelson_mcp.tools.passwords import is_weak
-from keelson_mcp.tools.redaction import MAX_PASSWORDS, Redactor, recordable
+from keelson_mcp.contract.json import text_of
+from keelson_mcp.tools.redaction.masks import MASK
+from keelson_mcp.tools.redaction.passwords import is_weak
+from keelson_mcp.tools.redaction.redactor import MAX_PASSWORDS, Redactor, recordable
 from tests.support.keelson import faulty
 
 

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keelson_mcp import Host, Refusal
-from keelson_mcp.contract.payload import encode
-from keelson_mcp.servers.log import Log, Stderr
+from keelson_mcp.contract.json import encode
+from keelson_mcp.features.servers.log import ServerLog, Stderr
 from keelson_mcp.settings.loader import parse_config
-from keelson_mcp.tools.masks import MASK
-from keelson_mcp.tools.redaction import MaskedFormatter, Redactor
+from keelson_mcp.tools.redaction.masks import MASK
+from keelson_mcp.tools.redaction.redactor import MaskedFormatter, Redactor
+from tests.support.features import runs_of
 from tests.support.flows import bash, save
 from tests.support.policies import bench_in
 
@@ -144,7 +145,7 @@ def test_a_stream_learns_of_a_secret_that_came_after_it():
 
 def test_logs_hold_no_key_that_came_line_by_line_and_no_token_in_a_traceback(tmp_path):
     redactor = Redactor(frozenset)
-    stderr = Stderr(log := Log(tmp_path / "a.log", redactor))
+    stderr = Stderr(log := ServerLog(tmp_path / "a.log", redactor))
     for line in f"before\n{KEY}\nafter\n".splitlines(keepends=True):
         stderr.feed(line.encode())
     assert log.tail(9) == ["before", "[REDACTED:private-key]", "after"]
@@ -158,9 +159,9 @@ async def test_a_workflows_log_holds_no_key(tmp_path):
     save(tmp_path / "home", "leak", bash("a", "cat key >&2"))
     async with Host(tmp_path / "home") as host:
         await host.call("mcp__workflow__run", {"name": "leak"}, cwd=project)
-        [run] = host.runs.list(caller := host.caller(project))
+        [run] = runs_of(host).list(caller := host.caller(project))
         logged = [
-            event.data["text"] for event in host.runs.events(run.id, caller) if event.type == "node_log"
+            event.data["text"] for event in runs_of(host).events(run.id, caller) if event.type == "node_log"
         ]
     assert logged == ["[REDACTED:private-key]"]
 

@@ -102,7 +102,7 @@ def test_a_collector_that_refuses_shows_in_status(keelson, collector):
 
 
 async def test_a_missing_sdk_shows_in_status_and_calls_go_on(keelson, collector, monkeypatch):
-    monkeypatch.delitem(sys.modules, "keelson_mcp.tools.telemetry_export", raising=False)
+    monkeypatch.delitem(sys.modules, "keelson_mcp.tools.telemetry.export", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     keelson.configure(telemetry={"endpoint": collector.url})
     async with Host(keelson.home) as host, asyncio.timeout(PATIENCE_S):

@@ -12,13 +12,13 @@ from keelson_mcp import Host, Refusal
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.contract.views import parse_view
-from keelson_mcp.viewer import footprint
+from keelson_mcp.features.servers import memory_use
 
 OPERATOR = Caller("operator", "viewer", None, {})
 
 
 async def look(host, block, /, **arguments):
-    result = await host.executor.call(Call(f"mcp__host__{block}", arguments, OPERATOR))
+    result = await host.core.executor.call(Call(f"mcp__host__{block}", arguments, OPERATOR))
     return parse_view(result["structuredContent"])
 
 
@@ -28,7 +28,7 @@ async def test_no_agent_has_the_pages_and_looking_is_not_recorded(tmp_path):
             await look(host, block)
         assert (await look(host, "calls")).rows == []
         listed = {tool["name"] for tool in await host.tools()}
-        rib = host.registry.ribs()["host"]
+        rib = host.core.registry.ribs()["host"]
         for block in rib.manifest.blocks.values():
             assert not listed & {
                 rib.names[name] for name in (block.read, *(a.tool for a in block.actions.values())) if name
@@ -57,7 +57,7 @@ async def test_an_act_cannot_be_tried_as_a_tool(tmp_path):
     async with Host(tmp_path) as host:
         with pytest.raises(Refusal, match="an act, not a tool"):
             await look(host, "tool_call", name="mcp__host__stop", arguments={})
-        assert not host.stopping.is_set()
+        assert not host.core.stopping.is_set()
 
 
 async def test_the_manual_s_rib_works(tmp_path):
@@ -76,7 +76,7 @@ def test_a_server_s_memory_takes_in_its_descendants():
     command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, hog]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
         shell.stdout.readline()
-        size = footprint.measure(os.getpid(), [shell.pid])[shell.pid]
+        size = memory_use.measure(os.getpid(), [shell.pid])[shell.pid]
         shell.communicate(b"\n")
     assert size > 50_000_000
-    assert shell.pid not in footprint.measure(os.getpid(), [shell.pid])
+    assert shell.pid not in memory_use.measure(os.getpid(), [shell.pid])

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from keelson_mcp import ProposedCall, Refusal, Rib, RibContext, Verdict
-from keelson_mcp.contract.payload import text_of
+from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.tools.policy import approvals
 from tests.support.policies import TOUCH, bench_in
@@ -20,7 +20,7 @@ async def test_an_approval_covers_those_arguments_once(bench):
     bench.configure(ASK | {"reason": "It writes."}, ASK)
     arguments = {"path": f"\u202e{TOKEN}"}
     call = asyncio.create_task(
-        bench.host.executor.call(Call(TOUCH, arguments, bench.caller(), bench.channel))
+        bench.host.core.executor.call(Call(TOUCH, arguments, bench.caller(), bench.channel))
     )
     question = await bench.asked()
     assert question["text"] == '"path": "\\u202e[REDACTED:github]"'
@@ -37,7 +37,7 @@ async def test_an_approval_covers_those_arguments_once(bench):
         await again
     once = [("approval.asked", "client:claude-code"), ("approval.answered", "operator:cli")]
     assert bench.events() == once * 2
-    assert TOKEN not in str(list(bench.host.ledger.db.execute("SELECT * FROM ledger")))
+    assert TOKEN not in str(list(bench.host.core.ledger.db.execute("SELECT * FROM ledger")))
 
 
 @pytest.mark.parametrize("tool", [TOUCH, "mcp__relay__on", "mcp__flow__step"])
@@ -66,7 +66,7 @@ async def test_a_question_expires_is_withdrawn_and_yields_to_a_new_deny(bench):
     assert "nobody approved it" in await bench.turn()
     ends = [name for name, _ in bench.events()[1::2]]
     assert ends == ["approval.withdrawn", "approval.answered", "approval.expired"]
-    assert (bench.host.approvals.questions, bench.touched) == ([], [])
+    assert (bench.host.core.approvals.questions, bench.touched) == ([], [])
 
 
 async def test_only_the_operator_settles_and_questions_are_bounded(bench, monkeypatch):
@@ -82,8 +82,8 @@ async def test_only_the_operator_settles_and_questions_are_bounded(bench, monkey
     for caller in (bench.caller(), operator.delegate("model", "m"), operator.delegate("rib", "relay")):
         for act in ("approval_resolve", "answers_approve", "approval_list", "approvals"):
             with pytest.raises(Refusal, match="Unknown tool"):
-                await bench.host.executor.call(Call(f"mcp__host__{act}", {"id": id}, caller))
-    bench.host.approvals.close()
+                await bench.host.core.executor.call(Call(f"mcp__host__{act}", {"id": id}, caller))
+    bench.host.core.approvals.close()
     with pytest.raises(Refusal, match="host stopped"):
         await call
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keelson_mcp import Refusal
-from keelson_mcp.settings.salvage import salvage_policy
+from keelson_mcp.settings.broken_config import salvage_policy
 from tests.support.keelson import child
 from tests.support.policies import TOUCH
 
@@ -38,14 +38,14 @@ async def config(request, bench):
     if request.param == "home":
         return bench.host.home.config
     (bench.project / ".keelson").mkdir()
-    bench.host.trust.grant(bench.caller().project, "")
+    bench.host.core.trust.grant(bench.caller().project, "")
     return bench.project / ".keelson/config.toml"
 
 
 async def test_a_deny_holds_beside_an_error_and_its_caller_hears_of_that(bench, config):
     for fault, text in BROKEN.items():
         config.write_text(text)
-        bench.host.settings.reload()
+        bench.host.core.settings.reload()
         with pytest.raises(Refusal, match=f"denied.*has an error.*{config}"):
             await bench.call(path="a")
         assert await bench.call(LOOK), fault
@@ -63,7 +63,7 @@ async def test_a_deny_that_cannot_be_read_denies_every_tool_but_no_act(bench, co
 async def test_an_edit_of_a_trusted_project_restricts_at_once_and_lifts_nothing(bench):
     (path := bench.project / ".keelson/config.toml").parent.mkdir()
     path.write_text(f"{RULE}unless_allowed = true\n")
-    bench.host.trust.grant(bench.caller().project, path.read_text())
+    bench.host.core.trust.grant(bench.caller().project, path.read_text())
     assert await bench.call(LOOK)
     path.write_text(f'[policy]\ndeny = ["{LOOK}"]\n{RULE.replace("deny", "allow")}{path.read_text()}')
     with pytest.raises(Refusal, match="denied by the pattern"):

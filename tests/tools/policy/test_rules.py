@@ -6,11 +6,12 @@ import pytest
 import tomlkit
 
 from keelson_mcp import Refusal
-from keelson_mcp.clients.connect.registration import NAME
-from keelson_mcp.contract.payload import text_of
+from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.agents.connect.registration import NAME
 from keelson_mcp.settings.loader import parse_config
-from keelson_mcp.tools.policy import values
+from keelson_mcp.tools.policy import argument_match
+from tests.support.features import runs_of
 from tests.support.keelson import child
 from tests.support.policies import TOUCH
 
@@ -54,7 +55,7 @@ async def test_one_rule_holds_for_a_client_a_node_a_rib_and_a_model(bench):
         assert f"{TOUCH} is denied by rule 1 in config.toml: It holds keys. Do without" in told
     assert bench.touched == ["notes"] * 4
     query = "SELECT actor FROM ledger WHERE name = ? AND status = 'denied' ORDER BY id"
-    actors = [actor for (actor,) in bench.host.ledger.db.execute(query, (TOUCH,))]
+    actors = [actor for (actor,) in bench.host.core.ledger.db.execute(query, (TOUCH,))]
     assert actors == ["client:codex", "workflow:step", "rib:relay", "model:eager"]
 
 
@@ -83,9 +84,9 @@ async def test_a_resumed_run_is_bound_by_its_starter_and_its_resumer(bench, star
     bench.configure(deny(tool=TOUCH))
     await bench.call("mcp__flow__step", starter, path="x")
     bench.configure(deny(tool=TOUCH, caller="client:*"))
-    [run] = bench.host.runs.list(bench.caller())
-    bench.host.runs.resume(run.id, Call("", {}, bench.caller(resumer)))
-    assert "made for client:a" in (await bench.host.runs.wait(run.id, None)).nodes[0].error
+    [run] = runs_of(bench.host).list(bench.caller())
+    runs_of(bench.host).resume(run.id, Call("", {}, bench.caller(resumer)))
+    assert "made for client:a" in (await runs_of(bench.host).wait(run.id, None)).nodes[0].error
 
 
 async def test_an_allow_lifts_only_a_later_rule_that_says_so(bench):
@@ -106,7 +107,7 @@ async def test_a_project_tightens_and_cannot_loosen(bench):
     (config := bench.project / ".keelson" / "config.toml").parent.mkdir()
     config.write_text(tomlkit.dumps({"policy": {"rules": [allow(tool=TOUCH), REST], "ask_timeout": 9999}}))
     assert await runs(bench.call(LOOK))
-    bench.host.trust.grant(bench.caller().project, config.read_text())
+    bench.host.core.trust.grant(bench.caller().project, config.read_text())
     assert "rule 2 in the project's" in await said(bench.call(LOOK))
     bench.configure(REST)
     assert not await runs(bench.call())
@@ -124,7 +125,10 @@ async def test_rules_by_project_and_by_finding(bench):
         assert await runs(bench.call()) != applies
     bench.configure(deny(finding="suppression"))
     for found, passes in [((), True), (("empty_handler",), True), (("suppression",), False)]:
-        assert await runs(bench.host.executor.call(Call(TOUCH, {}, bench.caller(), findings=found))) == passes
+        assert (
+            await runs(bench.host.core.executor.call(Call(TOUCH, {}, bench.caller(), findings=found)))
+            == passes
+        )
 
 
 async def test_a_path_is_denied_however_it_is_spelled(bench):
@@ -171,7 +175,7 @@ async def test_nested_values_regexes_and_any_argument(bench):
 
 
 async def test_a_check_that_runs_out_of_time_denies(bench, monkeypatch):
-    monkeypatch.setattr(values, "BUDGET_SECONDS", -1)
+    monkeypatch.setattr(argument_match, "BUDGET_SECONDS", -1)
     bench.configure(deny(arguments={"path": "x"}))
     assert "because a policy failed" in await said(bench.call(path="y"))
 

@@ -1,0 +1,183 @@
+"""`connect` and `disconnect`: the host in the coding agents' own configs."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from keelson_mcp.cli.host_client import HostClient, keelson_home, launching, request
+from keelson_mcp.cli.output import emit, note, say, table
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.agents.connect.health import ConnectionHealth
+
+app = typer.Typer()
+
+Choice = Literal["claude", "codex", "copilot", "all"]
+_OPENING_SECONDS = 10
+
+
+@app.command()
+def connect(
+    client: Annotated[Choice | None, typer.Argument(help="`all` is every one that is installed.")] = None,
+    local: Annotated[bool, typer.Option("--local", help="For this project only.")] = False,
+    http: Annotated[bool, typer.Option("--http", help="Over HTTP, to a host that keeps running.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take out the imported entries that work here.")
+    ] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Show each client's state.")] = False,
+) -> None:
+    """Register the host in a coding agent, and carry its permission rules over."""
+    from keelson_mcp.features.agents.connect.journal import AGENTS
+    from keelson_mcp.features.agents.connect.registration import is_installed
+
+    if listing and not (local or http or replace):
+        rows = [asdict(row) for row in wirings() if client in (None, "all", row.client)]
+        emit({"clients": rows}, lambda: _render_list(rows))
+        return
+    if listing or client is None:
+        remedy = "Write `keelson-mcp connect claude|codex|copilot|all`, or `keelson-mcp connect --list`."
+        raise Refusal("bad_arguments", "Name a client, or give --list alone.", remedy)
+    clients = [each for each in AGENTS if is_installed(each, os.environ)] if client == "all" else [client]
+    if not clients:
+        remedy = "Name one to connect it even so, as in `keelson-mcp connect claude`."
+        raise Refusal("unknown_client", "Neither Claude Code, Codex nor Copilot is installed.", remedy)
+    folder, url = os.getcwd(), _serve_http(local) if http else ""
+    report = request(
+        "connect", clients=clients, program=_program(), folder=folder, local=local, url=url, replacing=replace
+    )
+    if not http:
+        _await_opening(folder)
+    emit(report, lambda: _render(report))
+
+
+@app.command()
+def disconnect(client: Annotated[Choice, typer.Argument()] = "all") -> None:
+    """Undo `connect`, in every project, and put back the entries that it replaced."""
+    import asyncio
+
+    from keelson_mcp.features.agents.connect import leftovers
+    from keelson_mcp.features.agents.connect.journal import AGENTS
+
+    home, clients = keelson_home(), list(AGENTS) if client == "all" else [client]
+    try:
+        report = request("disconnect", clients=clients)
+    except Refusal as refusal:
+        if refusal.code != "bad_config":
+            raise
+        from keelson_mcp.features.agents.connect import offline_disconnect
+
+        note(f"Going on without a host. {refusal.message}")
+        report = asyncio.run(offline_disconnect.disconnect(home, clients, os.environ))
+    folder = Path(host_launcher.working_folder() or "/")
+    report |= asdict(leftovers.find(home, os.environ, folder, clients, report["clients"]))
+    emit(report, lambda: _render_undone(report))
+    if report["registered"]:
+        raise typer.Exit(1)
+
+
+def wirings() -> "list[ConnectionHealth]":
+    """Each client's state, as seen from here. It starts no host."""
+    from keelson_mcp.features.agents.connect.health import wiring
+
+    url = None
+    with suppress(Refusal), HostClient(start=False) as link:
+        url = link.request("overview")["url"]
+    return wiring(keelson_home(), os.environ, Path.cwd(), url)
+
+
+def warn_of_codex() -> None:
+    """After servers were added: Codex passes on only the variables that `connect` named to it."""
+    from keelson_mcp.features.agents.connect.health import withheld_by_codex
+
+    try:
+        for line in withheld_by_codex(keelson_home(), os.environ):
+            note(line)
+    except Refusal as refusal:  # The servers are added all the same.
+        note(str(refusal))
+
+
+def _program() -> list[str]:
+    """This command by the path that it was run as, since a link such as pipx's outlives an upgrade."""
+    path = os.path.abspath(sys.argv[0])
+    return [path] if os.path.basename(path) == "keelson-mcp" else [sys.executable, "-P", "-m", "keelson_mcp"]
+
+
+def _await_opening(folder: str) -> None:
+    """The host saves it once this command has hung up. Without it, a first turn may come before the tools."""
+    home, deadline = host_launcher.home_path(os.environ), time.monotonic() + _OPENING_SECONDS
+    while not startup_cache_file.load(home, folder, None) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _serve_http(local: bool) -> str:
+    with launching():
+        host_launcher.start_host(host_launcher.home_path(os.environ), persistent=True)
+    with HostClient() as link:
+        host = link.request("overview")
+        if not host["url"]:
+            message = f"The host does not serve HTTP. {host['url_error'] or '`[http]` turns it off.'}"
+            raise Refusal("no_http", message, "Or connect without --http.")
+        query = f"?project={link.request('project_add', path=os.getcwd())['name']}" if local else ""
+    return f"{host['url']}/api/mcp{query}"
+
+
+def _render(report: Json) -> None:
+    for client in report["clients"]:
+        name = client["client"] + (f" in {client['project']}" if client["project"] else "")
+        say(f"Connected {name}." if client["files"] else f"{name} is connected already.", bold=True)
+        for file in client["files"]:
+            say(f"  Wrote {file}")
+        for row in client["replaced"]:
+            say(f"  Took out the server {row['name']!r}; the host serves it as {row['id']!r}.")
+        for row in client["kept"]:
+            say(f"  Kept the server {row['name']!r} in {row['file']}. {row['reason']}", color="yellow")
+        for line in client["notes"]:
+            say(f"  {line}", color="yellow")
+    for line in report.get("data", []):  # A host of an older version sends none.
+        say(line)
+    if failing := ", ".join(map(repr, report["failing"])):
+        say(f"Not working yet: {failing}. `keelson-mcp doctor` says why.", color="yellow")
+    if report["clients"][0]["http"]:
+        say("The host runs until it is stopped. After that, or a reboot, run `keelson-mcp start`.")
+    say("Restart any agent that is open. `keelson-mcp disconnect` undoes this.")
+
+
+def _render_undone(report: Json) -> None:
+    left = {row["client"] for row in report["registered"]}
+    if gone := ", ".join(client for client in report["clients"] if client not in left):
+        say(f"Disconnected {gone}.")
+    elif not left:
+        say("`keelson-mcp connect` has left nothing to undo.")
+    for row in report["restored"]:
+        say(f"  Put the server {row['name']!r} back in {row['file']}")
+    for line in report.get("data", []):
+        say(f"  {line}")
+    for line in report["notes"] + report["unchecked"]:
+        say(f"  {line}", color="yellow")
+    for row in report["registered"]:
+        say(f"{row['client']} still has the host, as {row['key']} in {row['file']}", color="red")
+    for row in report["missing"]:
+        say(f"The server {row['name']!r} is not in {row['file']}, where it came from.", color="yellow")
+    if left or report["missing"]:
+        say(
+            "This home has no record to undo that from. If another home made the change, such as the one "
+            "that a backup replaced, run `KEELSON_HOME=THAT-HOME keelson-mcp disconnect`. Otherwise edit "
+            f"those files by hand; the imported servers are in {keelson_home().config}."
+        )
+
+
+def _render_list(rows: list[Json]) -> None:
+    cells = [(r["client"], r["state"], r["transport"], r["project"], r["file"]) for r in rows]
+    table(["client", "state", "transport", "only in", "file"], cells)
+    for row in rows:
+        if row["problem"]:
+            say(f"\n{row['client']}: {row['problem']} {row['fix']}", color="red")

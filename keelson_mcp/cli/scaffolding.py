@@ -1,0 +1,47 @@
+"""`rib new`: a package that installs and passes its test as it stands."""
+
+import shlex
+import sys
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from keelson_mcp.cli.output import emit, say
+from keelson_mcp.contract.refusal import Refusal
+
+
+def new(
+    id: Annotated[str, typer.Argument(help="Small letters and digits, with '-' between them.")],
+    folder: Annotated[Path | None, typer.Argument(help="By default ./keelson-rib-ID.")] = None,
+) -> None:
+    """Write a new rib's package, with one tool and a test."""
+    from keelson_mcp.contract.rib import Rib
+    from keelson_mcp.settings.base import check_id
+
+    try:
+        Rib(check_id(id)).manifest().check()
+    except (ValueError, Refusal) as error:
+        raise Refusal("bad_arguments", str(error)) from None
+    root = (folder or Path(f"keelson-rib-{id}")).absolute()
+    if root.exists() and any(root.iterdir()):
+        raise Refusal("folder_exists", f"{root} is not empty.", "Name another folder after the id.")
+    package = f"keelson_rib_{id.replace('-', '_')}"
+    values = {"id": id, "package": package, "title": id.replace("-", " ").capitalize()}
+    places = {
+        "pyproject.toml": "pyproject.toml",
+        "rib.py": f"{package}/__init__.py",
+        "test_rib.py": "tests/test_rib.py",
+    }
+    for template, place in places.items():
+        text = (Path(__file__).with_name("scaffold") / f"{template}.in").read_text("utf-8")
+        (root / place).parent.mkdir(parents=True, exist_ok=True)
+        (root / place).write_text(Template(text).substitute(values), "utf-8")
+    (root / "tests" / "__init__.py").touch()
+
+    def render() -> None:
+        say(f"Wrote {root}. Next:\n\n  cd {shlex.quote(str(root))}")
+        say(f"  {shlex.quote(sys.executable)} -m unittest\n  keelson-mcp rib add .")
+
+    emit({"id": id, "path": str(root)}, render)

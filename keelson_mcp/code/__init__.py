@@ -1,0 +1,1 @@
+"""Editing and parsing source files. It needs no host; `features.code` offers it as tools."""

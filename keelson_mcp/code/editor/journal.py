@@ -1,0 +1,296 @@
+"""Changes many files as one, whenever the process dies, and keeps what is needed to take a change back.
+
+A transaction is one record, and the record's name is its state:
+
+    open/ID.staging    new contents are being written beside their files. No file has changed.
+    open/ID.applying   they are being renamed over their files. One whose draft is gone has been changed.
+    done/ID            all have changed.
+
+Whatever is left in `open` is rolled back.
+"""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import marshal
+import os
+import stat
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from keelson_mcp.code.files.workspace import refusing
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.database import project_quota
+from keelson_mcp.system import nofollow
+from keelson_mcp.system.atomic_write import sync
+
+KEPT = 200
+"""For each checkout."""
+KEPT_IN_ALL, KEPT_BYTES = 2000, 256 << 20
+logger = logging.getLogger(__name__)
+
+
+class FileChange(NamedTuple):
+    """None stands for no file."""
+
+    path: str
+    before: bytes | None
+    after: bytes | None
+    twin: str | None = None
+    """The path of an earlier change, of which this is a hard link."""
+    mode: int | None = None
+
+    def reversed(self) -> "FileChange":
+        return self._replace(before=self.after, after=self.before)
+
+
+class Transaction(NamedTuple):
+    id: str
+    root: str
+    changes: Sequence[FileChange]
+    made: Sequence[str] = ()
+    """Folders to make first, outermost first."""
+    emptied: Sequence[str] = ()
+    """Folders to remove afterwards, if they are empty."""
+    umask: int | None = None
+    """For what is new. It is not recorded, since what is taken back has its old mode."""
+
+    def draft(self, index: int, kind: str = "new") -> str:
+        return f".keelson-{self.id}-{index}.{kind}"
+
+
+class EditJournal:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._open, self._done = folder, folder / "open", folder / "done"
+        self._roots: dict[Path, str] = {}
+        """By record, as reading one may take megabytes."""
+
+    def commit(self, transaction: Transaction, cancelled: threading.Event) -> None:
+        """Make every change, or raise and make none."""
+        record = self._open / f"{transaction.id}.staging"
+        with self._locked():
+            self._recover()
+            try:
+                with refusing(f"The journal in {self._folder}", "written"):
+                    _save(record, transaction)
+                for path in map(Path, transaction.made):
+                    with refusing(str(path), "made"), nofollow.folder(path.parent) as fd:
+                        with contextlib.suppress(FileExistsError):
+                            nofollow.make_folder(fd, path.name, transaction.umask)
+                        os.fsync(fd)
+                everything = dict(enumerate(transaction.changes))
+                _stage(transaction, everything, "new")
+                record = _moved(record, record.with_suffix(".applying"))
+                for index, change in everything.items():
+                    if not _apply(change, transaction.draft(index)):
+                        message = f"{change.path} was changed by someone else during the edit."
+                        raise Refusal("stale_file", message, "Read it again.")
+                if cancelled.is_set():
+                    raise Refusal("cancelled", "The edit was cancelled.")
+                _moved(record, self._done / transaction.id)
+            finally:
+                self._recover()
+            _remove_folders(transaction.emptied)
+            self._prune()
+
+    def find(self, id: str) -> Transaction | None:
+        try:
+            return _load(self._done / id) if id.isalnum() and id.isascii() and len(id) < 99 else None
+        except FileNotFoundError:
+            return None
+
+    def recover(self) -> None:
+        with self._locked():
+            self._recover()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self._open, self._done):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        with (self._folder / "lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _recover(self) -> None:
+        for record in list(self._open.iterdir()):
+            try:
+                _roll_back(record)
+            except (OSError, Refusal) as error:
+                logger.error(
+                    "The edit %s is not rolled back yet, and will be tried again: %s", record.stem, error
+                )
+
+    def _prune(self) -> None:
+        records = sorted(
+            ((path.stat(), path) for path in self._done.iterdir()), key=lambda each: -each[0].st_mtime_ns
+        )
+        if len(records) <= KEPT and sum(status.st_size for status, _ in records) <= KEPT_BYTES:
+            return
+        self._roots = {path: self._roots.get(path) or _root_of(path) for _, path in records}
+        # Checkouts come and go, so those that are gone share one floor.
+        owners = {root: root if os.path.isdir(root) else None for root in set(self._roots.values())}
+        entries = ((path, owners[self._roots[path]], status.st_size) for status, path in records)
+        for path in project_quota.surplus(entries, each=KEPT, in_all=KEPT_IN_ALL, max_bytes=KEPT_BYTES):
+            path.unlink()
+
+
+def _root_of(record: Path) -> str:
+    try:
+        return _load(record).root
+    except (OSError, EOFError, ValueError, TypeError):  # A damaged record must not fail a finished edit.
+        return ""
+
+
+def _roll_back(record: Path) -> None:
+    """It can itself be cut short at any step, and begun again."""
+    try:
+        transaction = _load(record)
+    except (EOFError, ValueError, TypeError):  # It was never written in full, so nothing followed it.
+        record.unlink()
+        return
+    _remove_drafts(transaction, "old")
+    if record.suffix == ".applying":
+        applied = {
+            index: change.reversed()
+            for index, change in enumerate(transaction.changes)
+            if _is_applied(change, transaction.draft(index))
+        }
+        _stage(transaction, applied, "old")
+        for index, change in applied.items():
+            _apply(change, transaction.draft(index, "old"))
+        record = _moved(record, record.with_suffix(".staging"))
+    _remove_drafts(transaction, "old")
+    _remove_drafts(transaction, "new")
+    _remove_folders(transaction.made)
+    record.unlink()
+
+
+def _is_applied(change: FileChange, draft: str) -> bool:
+    """By us, and untouched since. While its draft is there, the same contents are someone else's work."""
+    path = Path(change.path)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(path.parent) as fd:
+        waiting, file = _status(fd, draft), _status(fd, path.name)
+        if waiting and not (file and os.path.samestat(waiting, file)):
+            return False
+        if _holds(fd, path.name, change.after):
+            return True
+        if not _holds(fd, path.name, change.before):
+            logger.warning("%s has changed since an edit was cut short, so it is left as it is.", path)
+    return False
+
+
+def _stage(transaction: Transaction, changes: dict[int, FileChange], kind: str) -> None:
+    staged: dict[str, tuple[Path, str]] = {}
+    for index, change in changes.items():
+        path, draft = Path(change.path), transaction.draft(index, kind)
+        if change.after is None:
+            continue
+        with refusing(change.path, "written"), nofollow.folder(path.parent) as fd:
+            if change.twin in staged:
+                folder, first = staged[change.twin]
+                with nofollow.folder(folder) as source:
+                    os.link(first, draft, src_dir_fd=source, dst_dir_fd=fd, follow_symlinks=False)
+            else:
+                umask = transaction.umask if change.mode is None else 0o077
+                with open(nofollow.make_file(fd, draft, umask), "wb") as file:
+                    file.write(change.after)
+                    file.flush()
+                    _inherit(file.fileno(), fd, path.name, change.mode)
+                    os.fsync(file.fileno())
+                staged[change.path] = path.parent, draft
+            os.fsync(fd)
+
+
+def _inherit(draft: int, fd: int, name: str, mode: int | None) -> None:
+    """Give a draft its file's mode and, as far as this user may, its owner and extended attributes."""
+    if (status := _status(fd, name)) and stat.S_ISREG(status.st_mode):
+        mode = stat.S_IMODE(status.st_mode)
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+            with contextlib.suppress(OSError):
+                os.fchown(draft, *owner)
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(name, flags, dir_fd=fd), "rb") as file, contextlib.suppress(OSError):
+            for attribute in os.listxattr(file.fileno()) if hasattr(os, "listxattr") else ():
+                with contextlib.suppress(OSError):
+                    os.setxattr(draft, attribute, os.getxattr(file.fileno(), attribute))
+    if mode is not None:
+        os.fchmod(draft, mode)
+
+
+def _apply(change: FileChange, draft: str) -> bool:
+    """False if the file is no longer as it was."""
+    path = Path(change.path)
+    with refusing(change.path, "written"), nofollow.folder(path.parent) as fd:
+        if not _holds(fd, path.name, change.before):
+            return False
+        if change.after is None:
+            os.unlink(path.name, dir_fd=fd)
+        elif change.before is None and _linked(fd, draft, path.name):
+            os.unlink(draft, dir_fd=fd)
+        else:
+            os.rename(draft, path.name, src_dir_fd=fd, dst_dir_fd=fd)
+        os.fsync(fd)
+    return True
+
+
+def _linked(fd: int, draft: str, name: str) -> bool:
+    """Unlike a rename, a link never overwrites. False on a file system that has none."""
+    try:
+        os.link(draft, name, src_dir_fd=fd, dst_dir_fd=fd, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP):
+            raise
+        return False
+    return True
+
+
+def _holds(fd: int, name: str, data: bytes | None) -> bool:
+    if data is None:
+        return _status(fd, name) is None
+    try:
+        return nofollow.read_in(fd, name, len(data))[0] == data
+    except OSError:
+        return False
+
+
+def _status(fd: int, name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=fd, follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+
+
+def _remove_drafts(transaction: Transaction, kind: str) -> None:
+    for index, change in enumerate(transaction.changes):
+        with contextlib.suppress(OSError), nofollow.folder(Path(change.path).parent) as fd:
+            os.unlink(transaction.draft(index, kind), dir_fd=fd)
+
+
+def _remove_folders(folders: Sequence[str]) -> None:
+    for path in map(Path, reversed(folders)):
+        with contextlib.suppress(OSError), nofollow.folder(path.parent) as fd:
+            os.rmdir(path.name, dir_fd=fd)
+
+
+def _save(record: Path, transaction: Transaction) -> None:
+    id, root, changes, made, emptied, _ = transaction
+    with record.open("xb") as file:
+        file.write(marshal.dumps((id, root, [tuple(change) for change in changes], [*made], [*emptied]), 4))
+        file.flush()
+        os.fsync(file.fileno())
+    sync(record.parent)
+
+
+def _load(record: Path) -> Transaction:
+    id, root, changes, made, emptied = marshal.loads(record.read_bytes())
+    return Transaction(id, root, [FileChange(*change) for change in changes], made, emptied)
+
+
+def _moved(record: Path, to: Path) -> Path:
+    os.rename(record, to)
+    sync(to.parent)
+    return to

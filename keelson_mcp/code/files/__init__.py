@@ -1,0 +1,1 @@
+"""Which files a caller may reach, and their text."""

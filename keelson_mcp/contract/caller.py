@@ -1,0 +1,143 @@
+"""Who is calling, and from where."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, Protocol
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+
+Kind = Literal["client", "operator", "embedder", "host", "rib", "workflow", "model"]
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    """A repository, seen from one of its checkouts. A folder outside git is a project too."""
+
+    id: str
+    """The git common directory, else the folder. A repository's worktrees have the same id."""
+    checkout: Path = field(hash=False)
+    """The top of the caller's own working tree: what `${project}` stands for."""
+    git_dirs: tuple[Path, ...] = field(default=(), hash=False)
+    """Git's directories outside the checkout (a linked worktree, a submodule), granted along with it."""
+
+    @property
+    def key(self) -> bytes:
+        """The id as a table holds it: a path need not be UTF-8, and SQLite's text must be."""
+        return os.fsencode(self.id)
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    status: int | None
+    """The exit code, or minus the signal. None if its time ran out."""
+    output: str
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """Where a turn's files and commands may reach. It is a run's sandbox, or the caller's checkout."""
+
+    cwd: Path
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    network: bool | tuple[str, ...] = True
+    run: Callable[[Sequence[str], float, tuple[Path, ...]], Awaitable[CommandResult]] | None = field(
+        default=None, compare=False
+    )
+    """A run's own shell, with that run's grants. It takes a command's words, seconds and hidden files."""
+
+
+class Channel(Protocol):
+    """The way back to whoever made a call."""
+
+    @property
+    def stateless(self) -> bool:
+        """Whether the caller takes an `input_required` result and calls again with the answers."""
+
+    @property
+    def capabilities(self) -> Json:
+        """The MCP client capabilities that the caller declared."""
+
+    @property
+    def log_level(self) -> str | None:
+        """The least level of log message that the caller wants, if it wants any."""
+
+    def notify(self, method: str, params: Json) -> None:
+        """Send progress or a log message. The channel adds the caller's own progress token."""
+
+    async def ask(self, method: str, params: Json) -> Json:
+        """Put an elicitation, sampling or roots request to the caller."""
+
+
+class NoChannel:
+    """The channel of a caller that hears nothing and cannot be asked."""
+
+    stateless = False
+    log_level = None
+
+    @property
+    def capabilities(self) -> Json:
+        return {}
+
+    def notify(self, method: str, params: Json) -> None:
+        pass
+
+    async def ask(self, method: str, params: Json) -> Json:
+        raise Refusal("cannot_ask", f"The caller cannot answer {method}.")
+
+
+NO_CHANNEL: Channel = NoChannel()
+
+
+@dataclass(eq=False, slots=True)
+class Caller:
+    """One connection to the host. It compares by identity, so no two callers are taken for one."""
+
+    kind: Kind
+    name: str
+    project: Project | None
+    env: Mapping[str, str] = field(repr=False)
+    """The caller's environment. It holds keys, so it is never stored."""
+    channel: Channel = NO_CHANNEL
+    """The way back between calls."""
+    session_key: object = field(default_factory=object)
+    """Who owns the server processes that this caller starts. Callers with no connection share a seat."""
+    place: Workplace | None = None
+    """Where a model or a workflow's node works, which may be a worktree of the project."""
+    on_update: Callable[[str, Json], None] = lambda source, params: None
+    """Hears that a resource which the caller subscribes to has changed."""
+    on_dropped: Callable[[str], None] = lambda source: None
+    """Hears that a source was replaced, and has forgotten the caller's subscriptions."""
+    origins: tuple[str, ...] = ()
+    """The actors who set this caller going, outermost first. What restricts them restricts it."""
+    folder: Path | None = None
+    """Where in the checkout it was started, if that is known."""
+
+    def delegate(self, kind: Kind, name: str) -> "Caller":
+        """A rib or a model that works for this caller."""
+        origins = self.origins if (kind, name) == (self.kind, self.name) else self.chain
+        return replace(self, kind=kind, name=name, origins=origins)
+
+    def detached(self) -> "Caller":
+        """This caller on a seat of its own and with no channel, to start a server that is not to stay."""
+        return replace(self, channel=NO_CHANNEL, session_key=object())
+
+    @property
+    def chain(self) -> tuple[str, ...]:
+        return (*self.origins, self.actor)
+
+    @property
+    def actor(self) -> str:
+        """How the ledger names this caller, such as `client:claude-code`."""
+        return f"{self.kind}:{self.name}"
+
+    @property
+    def project_id(self) -> str | None:
+        return self.project.id if self.project else None
+
+    @property
+    def is_operator(self) -> bool:
+        return self.kind == "operator"

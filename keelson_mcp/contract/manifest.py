@@ -1,0 +1,177 @@
+"""All that a rib contributes, as data. The host works from this, and never needs the rib's code."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.quality import LANGUAGES
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Capability
+
+MAX_SECONDS = 7 * 24 * 3600
+MIN_CADENCE_SECONDS = 0.1
+# No underscore, or the credentials of `a`, `rib_a_*`, would take in those of `a_b`.
+_ID = re.compile(r"(?=.{1,40}$)[a-z0-9]+(?:-[a-z0-9]+)*")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_KEY = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_SUFFIX = re.compile(r"\.[A-Za-z0-9_+-]{1,20}")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a rib must reach besides its data folder. The operator sees this before it is installed."""
+
+    read: tuple[str, ...] = ()
+    """Absolute paths, `~/…` or `${project}`, as in a server's entry."""
+    write: tuple[str, ...] = ()
+    network: bool | tuple[str, ...] = False
+
+
+@dataclass(frozen=True)
+class Function:
+    """One of a rib's functions: a tool, or a hook that only the host calls."""
+
+    definition: Json
+    capabilities: frozenset[Capability]
+    bounds: Bounds
+    operator_only: bool = False
+    unrecorded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockAction:
+    tool: str
+    title: str
+    consequence: str
+
+
+@dataclass
+class BlockEntry:
+    title: str
+    follows: str | None = None
+    """A snapshot key. The viewer reads the block again at each of its frames."""
+    read: str | None = None
+    """The tool that reads it."""
+    actions: dict[str, BlockAction] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SnapshotEntry:
+    hook: str | None
+    """Its composer. Without one, the rib or a workflow publishes its frames."""
+    every: float | None = None
+    workflow: str | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: Literal["block", "snapshot"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Surface:
+    title: str
+    regions: tuple[Region, ...]
+
+
+@dataclass(frozen=True)
+class CheckEntry:
+    hook: str
+    languages: tuple[str, ...]
+    hard: bool
+
+
+@dataclass(frozen=True)
+class LanguageEntry:
+    hook: str
+    """Its `syntax` check."""
+    suffixes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    title: str
+    needs: Needs
+    tools: dict[str, Function]
+    hooks: dict[str, Function]
+    """Composers, policies and checks, and under these names the rest: `start`, `stop`, `auth`, `run`."""
+    blocks: dict[str, BlockEntry]
+    snapshots: dict[str, SnapshotEntry]
+    surfaces: dict[str, Surface]
+    policies: dict[str, tuple[str, ...]]
+    """By hook, the patterns of the tools whose calls it judges."""
+    workflows: dict[str, str]
+    """The text of each file in its `workflows/` folder."""
+    docs: dict[str, str]
+    """Markdown, by topic."""
+    checks: dict[str, CheckEntry]
+    languages: dict[str, LanguageEntry]
+
+    def owns(self, key: str) -> bool:
+        return bool(_KEY.fullmatch(key)) and (key == f"rib:{self.id}" or key.startswith(f"rib:{self.id}:"))
+
+    def check(self) -> None:
+        """Raise `Refusal` for the first rule that a rib from outside breaks."""
+        if problem := next(iter(self._problems()), None):
+            raise Refusal("bad_rib", f"The rib {self.id[:60]!r} cannot be used: {problem}.")
+
+    def _problems(self) -> list[str]:
+        found = []
+        if not _ID.fullmatch(self.id):
+            found.append("an id is up to 40 small letters and digits, with single '-' between them")
+        names = [*self.blocks, *self.surfaces, *(name for b in self.blocks.values() for name in b.actions)]
+        names += [*self.checks, *self.languages]
+        found += [
+            f"{name!r} is not letters, digits, '-' and '_'" for name in names if not _NAME.fullmatch(name)
+        ]
+        for name, function in (self.tools | self.hooks).items():
+            seconds, size = function.bounds.seconds, function.bounds.output_bytes
+            if function.definition.get("name") != name:
+                found.append(f"the definition of {name!r} has another name")
+            if not (0 < seconds <= MAX_SECONDS and 0 < size <= MAX_MESSAGE_BYTES):
+                found.append(f"the bounds of {name!r} are out of range")
+        for name, block in self.blocks.items():
+            for action, entry in block.actions.items():
+                if not (entry.title.strip() and entry.consequence.strip()):
+                    found.append(f"the action {name}/{action} needs a title and a consequence")
+        keys = [*self.snapshots, *(block.follows for block in self.blocks.values() if block.follows)]
+        found += [f"the key {key!r} is outside rib:{self.id}[:*]" for key in keys if not self.owns(key)]
+        cadences = (entry.every for entry in self.snapshots.values() if entry.every is not None)
+        if not all(MIN_CADENCE_SECONDS <= every <= MAX_SECONDS for every in cadences):
+            found.append(f"a cadence is from {MIN_CADENCE_SECONDS} s to a week")
+        return (
+            found
+            + self._quality_problems()
+            + [f"it names {name!r}, which it does not declare" for name in self._dangling()]
+        )
+
+    def _quality_problems(self) -> list[str]:
+        found = [f"the language {name} is built in" for name in self.languages if name in LANGUAGES]
+        for name, language in self.languages.items():
+            if not (language.suffixes and all(map(_SUFFIX.fullmatch, language.suffixes))):
+                found.append(f"the language {name} needs a list of suffixes such as ['.lua']")
+        known = [*LANGUAGES, *self.languages]
+        for name, check in self.checks.items():
+            if not (check.languages and set(check.languages) <= set(known)):
+                found.append(f"the check {name} needs a list of languages from {', '.join(known)}")
+        return found
+
+    def _dangling(self) -> list[str]:
+        tools = [
+            tool for b in self.blocks.values() for tool in (b.read, *(a.tool for a in b.actions.values()))
+        ]
+        hooks = [*self.policies, *(entry.hook for entry in self.snapshots.values())]
+        hooks += [entry.hook for entry in self.checks.values()] + [e.hook for e in self.languages.values()]
+        regions = [region for surface in self.surfaces.values() for region in surface.regions]
+        return [
+            *(name for name in tools if name and name not in self.tools),
+            *(name for name in hooks if name and name not in self.hooks),
+            *(
+                r.name
+                for r in regions
+                if r.name not in (self.blocks if r.kind == "block" else self.snapshots)
+            ),
+        ]

@@ -1,0 +1,149 @@
+"""Models: what a turn is, what a provider streams, and how a feature asks for one."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from keelson_mcp.contract.caller import Workplace
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.tool import Call
+
+Effort = Literal["none", "low", "medium", "high", "xhigh"]
+TIERS = ("fast", "balanced", "deep")
+FILE_AND_SHELL_TOOLS = {
+    "Read": "mcp__code__read",
+    "Glob": "mcp__code__glob",
+    "Grep": "mcp__code__grep",
+    "Write": "mcp__code__edit",
+    "Edit": "mcp__code__edit",
+    "Bash": "mcp__code__shell",
+}
+"""The file and shell tools, as workflow files name them."""
+HANDS = tuple(FILE_AND_SHELL_TOOLS)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn, as a workflow node, a chat or a rib asks for it."""
+
+    prompt: str
+    call: Call
+    """The call that the turn is part of. The model's own calls are recorded under it."""
+    place: Workplace | None = None
+    """None gives the model no files and no shell."""
+    provider: str | None = None
+    model: str | None = None
+    """A model's name, a tier, or `auto`."""
+    model_by_provider: Mapping[str, str] = field(default_factory=dict)
+    system: str | None = None
+    effort: Effort | None = None
+    options: Json = field(default_factory=dict)
+    """What only some providers have, such as `thinking` and `hooks`. The others refuse it."""
+    session: str | None = None
+    """An earlier reply's session, to go on from."""
+    allowed_tools: Sequence[str] | None = None
+    """Patterns of host tools, and `HANDS`. None is the hands alone."""
+    denied_tools: Sequence[str] = ()
+    idle_seconds: float = 600
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """What the usage is filed under: `source`, and `workflow`, `run`, `node`, `conversation` or `rib`."""
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Thinking:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """A finished call of a tool. The toolbox reports these, so a provider need not."""
+
+    name: str
+    arguments: Json
+    ok: bool
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one request to a model spent. Cached tokens are not counted in `input`."""
+
+    model: str
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something about the turn that its owner should know: a retry, a fallback, a finding."""
+
+    code: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of a turn that ended cleanly."""
+
+    text: str
+    """The final answer, without what the model said between its tool calls."""
+    session: str | None = None
+
+
+Event = Text | Thinking | ToolUse | Usage | Notice | Finished
+
+
+class Toolbox(Protocol):
+    """The tools of one turn. Every use goes through the executor, as a call by the model."""
+
+    @property
+    def definitions(self) -> Sequence[Json]:
+        """The MCP definition of each, the file and shell tools among them. A provider offers no others."""
+
+    def malformed(self, name: str, text: str, problem: str) -> Json:
+        """The result for a call whose arguments could not be read."""
+
+    async def call(self, name: str, arguments: Json) -> Json:
+        """The MCP result. A refusal comes back as an `isError` result, for the model to read."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request as a provider gets it, with the model chosen and the tools at hand."""
+
+    request: Request
+    model: str | None
+    """None is the provider's own default."""
+    toolbox: Toolbox
+
+
+class Provider(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    def stream(self, turn: Turn) -> AsyncIterator[Event]:
+        """Run the turn, tool calls included. It ends with `Finished`, or raises `Refusal`: also for any
+        part of the request that it cannot honour."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    provider: str
+    session: str | None
+    """It names its provider, and outlasts the host."""
+    tool_uses: Sequence[ToolUse] = ()
+    notices: Sequence[Notice] = ()
+
+
+class Turns(Protocol):
+    def provider_for(self, wanted: str | None) -> str:
+        """The id of the provider that would serve, or a `Refusal` that names the remedy."""
+
+    async def run(self, request: Request, on_event: Callable[[Event], None] | None = None) -> Reply: ...

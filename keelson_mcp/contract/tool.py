@@ -1,0 +1,163 @@
+"""What a tool is, and the interfaces that the executor composes."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, get_args
+
+from keelson_mcp.contract.caller import NO_CHANNEL, Caller, Channel
+from keelson_mcp.contract.json import Json
+
+Capability = Literal["read", "write", "execute", "network"]
+ALL_CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
+
+MAX_MESSAGE_BYTES = 64 * 1024 * 1024
+RESULT = "return"
+"""In `unrecorded`, the result. No parameter can have this name."""
+OPERATIONS = (
+    "prompts/get",
+    "resources/read",
+    "resources/subscribe",
+    "resources/unsubscribe",
+    "completion/complete",
+)
+
+
+def only_reads(capabilities: frozenset[Capability]) -> bool:
+    return not capabilities & {"write", "execute"}
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """The limits that the executor holds a call to."""
+
+    seconds: float = 60
+    output_bytes: int = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """All that is known of a tool without running it."""
+
+    name: str
+    """The minted name, `mcp__<id>__<tool>`."""
+    definition: Json
+    """The MCP definition as its owner wrote it, under the owner's own name for the tool."""
+    capabilities: frozenset[Capability]
+    bounds: Bounds
+    operator_only: bool = False
+    """An act of the operator's. To any other caller the tool does not exist."""
+    unrecorded: tuple[str, ...] = ()
+    """Arguments whose values stay out of the ledger, such as a secret being set."""
+    checks_arguments: bool = False
+    """Its server judges the arguments, and may accept more than the schema says. The host passes them on."""
+
+    @property
+    def read_only(self) -> bool:
+        return only_reads(self.capabilities)
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of one tool."""
+
+    name: str
+    arguments: Json
+    caller: Caller
+    channel: Channel = NO_CHANNEL
+    extra: Json = field(default_factory=dict)
+    """The request's other parameters (`_meta`, `inputResponses`), which are only relayed."""
+    trace: str = ""
+    """Joins the ledger's rows for one piece of work. The executor starts a trace if this is empty."""
+    parent: int | None = None
+    """The ledger's intent for the call that made this one."""
+    intent: int | None = None
+    """This call's own intent, once it is recorded."""
+    findings: tuple[str, ...] = ()
+    """What the gates noticed of a model's call, for policies to match."""
+    depth: int = 0
+    """How many calls stand above this one."""
+    approved: bool = False
+    """A person has approved this very call."""
+
+    def nested(self, name: str, arguments: Json, caller: Caller | None = None) -> "Call":
+        """A call that this one makes, in the same trace."""
+        parent = self.intent or self.parent
+        return Call(
+            name, arguments, caller or self.caller, trace=self.trace, parent=parent, depth=self.depth + 1
+        )
+
+
+class Tool(Protocol):
+    @property
+    def spec(self) -> Spec: ...
+
+    async def run(self, call: Call) -> Json:
+        """Do the work and return an MCP result, or raise `Refusal`. Only the executor calls this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """What a source has for a caller."""
+
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    """By minted name, as are the prompts."""
+    prompts: Mapping[str, Json] = field(default_factory=dict)
+    resources: Sequence[Json] = ()
+    templates: Sequence[Json] = ()
+    operations: Mapping[str, Tool] = field(default_factory=dict)
+    """Those of `OPERATIONS` that it serves. As tools, they take the same path as any call."""
+    about: Json = field(default_factory=dict)
+    """Its `capabilities`, `instructions` and `serverInfo`."""
+
+
+class Source(Protocol):
+    """The owner of everything under one id: a rib or a server."""
+
+    @property
+    def id(self) -> str: ...
+
+    def listing(self, caller: Caller) -> Listing:
+        """What is known now, without waiting and without starting anything."""
+
+    def prefetch(self, caller: Caller) -> asyncio.Future[None] | None:
+        """Begin to learn the offer if it is unknown. Returns what a listing should wait for, if anything."""
+
+    async def load(self, caller: Caller) -> Listing:
+        """The offer, however long it takes to learn, or a `Refusal` that says why there is none."""
+
+    def roots_changed(self, caller: Caller) -> None:
+        """The caller's roots are no longer what it last said."""
+
+    def release(self, caller: Caller) -> None:
+        """The caller's seat is gone: end whatever was kept for it."""
+
+
+class ResourceProvider(Protocol):
+    """The resources of a built-in source. Each call's arguments hold a `uri`; updates go to `on_update`."""
+
+    def resources(self, caller: Caller) -> Sequence[Json]: ...
+
+    async def read(self, call: Call) -> Json: ...
+
+    async def subscribe(self, call: Call) -> Json: ...
+
+    async def unsubscribe(self, call: Call) -> Json: ...
+
+    def release(self, caller: Caller) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A policy's demand that a person approve a call."""
+
+    source: str
+    """Who demands it, such as `rule 2 in config.toml`."""
+    reason: str = ""
+    elicit: bool = False
+    """The caller's own user may answer, in the client's form."""
+
+
+class Policy(Protocol):
+    async def check(self, spec: Spec, call: Call) -> Sequence[Ask] | None:
+        """Raise `Refusal` to deny the call, as any other exception does. What it returns is asked last."""

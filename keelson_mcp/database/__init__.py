@@ -1,0 +1,1 @@
+"""`host.db`: opening it, its schema, and the room that it needs."""

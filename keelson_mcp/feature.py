@@ -1,0 +1,97 @@
+"""What a feature is to the host, and how features find each other.
+
+A feature is a package in `features/` whose `feature.py` has
+
+    async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> Feature | None
+
+`setup` declares the feature's operator commands and pages on `admin`, adds its tools to the core, and pushes
+its clean-up on `stack`. It runs at every boot, so anything slow to import belongs behind a `Lazy`.
+"""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Literal, TypeVar
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Options
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+
+OPERATOR: Options = {"operator_only": True, "max_output": MAX_MESSAGE_BYTES, "timeout": 3600}
+"""For a page or an operator command. The time limit is long, as what it calls has its own."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One line of `keelson-mcp doctor`."""
+
+    status: Literal["ok", "note", "problem"]
+    """A note is worth knowing, but nothing is broken."""
+    message: str
+    fix: str = ""
+
+    @classmethod
+    def of(
+        cls, refusal: Refusal, fix: str = "Correct that, and run `keelson-mcp doctor` again."
+    ) -> "Finding":
+        """A refusal is a problem, unless it only says that `doctor` was run outside a project."""
+        return cls(
+            "note" if refusal.code == "no_project" else "problem", refusal.message, refusal.remedy or fix
+        )
+
+    def row(self, check: str) -> Json:
+        return {"check": check} | asdict(self)
+
+
+Check = Callable[[Caller], AsyncIterator[Finding]]
+"""Yields what it finds. A `Refusal` that it raises is a problem, and the remedy is its fix."""
+
+
+class Feature:
+    """What `setup` returns, if the host or another feature has anything to ask of it."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has work that no caller waits for. A busy host does not leave."""
+        return False
+
+    def status(self, caller: Caller) -> Json:
+        """Its keys in the report of `keelson-mcp status`."""
+        return {}
+
+    def checks(self, caller: Caller) -> Mapping[str, Check]:
+        """Its checks for `keelson-mcp doctor`, by name."""
+        return {}
+
+    def env_changed(self) -> None:
+        """`keelson-mcp start` has given the running host an environment, now in `Core.env`."""
+
+    async def stop(self) -> None:
+        """End whatever calls tools by itself. Every feature stops before any is cleaned up."""
+
+
+F = TypeVar("F", bound=Feature)
+
+
+class Features:
+    """The features of one host, in the order of their set-up. Look one up when it is used, not in `setup`."""
+
+    def __init__(self) -> None:
+        self._by_type: dict[type[Feature], Feature] = {}
+
+    def add(self, feature: Feature) -> None:
+        self._by_type[type(feature)] = feature
+
+    def __iter__(self) -> Iterator[Feature]:
+        return iter(self._by_type.values())
+
+    def get(self, kind: type[F]) -> F | None:
+        feature = self._by_type.get(kind)
+        return feature if isinstance(feature, kind) else None
+
+    def __getitem__(self, kind: type[F]) -> F:
+        if (feature := self.get(kind)) is None:
+            name = kind.__name__.removesuffix("Feature").lower()
+            raise Refusal("feature_missing", f"This host was built without the feature {name!r}.")
+        return feature

@@ -1,0 +1,73 @@
+"""The Ledger page. What it shows is built in `ledger_views`, which is imported on first use."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.database.connection import read
+from keelson_mcp.feature import OPERATOR
+from keelson_mcp.ledger import queries
+from keelson_mcp.ledger import verify as audit
+from keelson_mcp.ledger.chain import Status
+from keelson_mcp.ledger.ledger import Ledger
+
+MAX_CALLS = 1000
+
+
+def declare(rib: Rib, ledger: Ledger) -> None:
+    # Verifying reads many rows, so it follows nothing.
+    chain = rib.block("chain", title="Chain")
+    calls = rib.block("calls", title="Calls", follows="rib:host:ledger")
+    one = rib.block("trace", title="Trace", follows="rib:host:ledger")
+    rib.surface("ledger", chain, calls, title="Ledger")
+    rib.surface("ledger-trace", one, title="Trace")
+
+    @rib.snapshot("rib:host:ledger", every=0.5)
+    async def head(ctx: RibContext) -> int:
+        return ledger.anchor.latest.id
+
+    async def recent(wanted: queries.Filter, limit: int) -> list[Json]:
+        running = ledger.running
+        return await read(ledger.path, lambda db: queries.recent(db, wanted, limit, running))
+
+    @chain.read(**OPERATOR)
+    async def verify(ctx: RibContext) -> Any:
+        from keelson_mcp.features.admin import ledger_views as calls
+
+        try:
+            return calls.verified(await audit.verify(ledger, newest=calls.CHECKED_ROWS))
+        except Refusal as refusal:
+            return calls.broken(refusal)
+
+    @calls.read(**OPERATOR)
+    async def listing(
+        ctx: RibContext,
+        tool: Annotated[str, Field(description="Part of a name, or a glob pattern.")] = "",
+        actor: Annotated[str, Field(description="Part of a caller's name, or a glob pattern.")] = "",
+        status: Literal[Status, "running", "event"] | None = None,
+        limit: Annotated[int, Field(ge=1, le=MAX_CALLS)] = 50,
+    ) -> Any:
+        from keelson_mcp.features.admin import ledger_views as calls
+
+        wanted = queries.Filter(_pattern(tool), _pattern(actor), status=status)
+        return calls.listing(await recent(wanted, limit), filtered=wanted != queries.Filter())
+
+    @one.read(**OPERATOR)
+    async def trace(ctx: RibContext, trace: str, call: Annotated[int, Field(ge=0, lt=2**63)] = 0) -> Any:
+        from keelson_mcp.features.admin import ledger_views as calls
+
+        if not (found := await recent(queries.Filter(trace=trace), MAX_CALLS)):
+            raise Refusal(
+                "unknown_trace", f"The ledger has no trace {trace[:64]!r}.", "It may have been pruned."
+            )
+        return calls.trace(
+            found, await read(ledger.path, lambda db: queries.show(db, call or found[-1]["id"]))
+        )
+
+
+def _pattern(typed: str) -> str | None:
+    text = typed.strip()
+    return text if set(text) & set("*?[") else f"*{text}*" if text else None

@@ -1,0 +1,62 @@
+"""The Tools page. What it shows is built in `tool_views`, which is imported on first use."""
+
+from typing import Any
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.contract.tool import Spec
+from keelson_mcp.feature import OPERATOR
+from keelson_mcp.tools.executor import Executor
+from keelson_mcp.tools.registry import Registry
+
+
+def declare(rib: Rib, registry: Registry, executor: Executor) -> None:
+    every = rib.block("tools", title="Tools", follows="rib:host:tools")
+    one = rib.block("tool", title="Tool")
+    rib.surface("tools", every, title="Tools")
+    rib.surface("tools-one", one, title="Tool")
+    changes = 0
+
+    def changed() -> None:
+        nonlocal changes
+        changes += 1
+
+    registry.changed.subscribe(changed)
+
+    @rib.snapshot("rib:host:tools", every=1)
+    async def count(ctx: RibContext) -> int:
+        return changes
+
+    async def listed(name: str, caller: Caller) -> Spec:
+        spec = (await registry.resolve(name, caller)).spec
+        if spec.operator_only:
+            raise Refusal("unknown_tool", f"{name} is an act, not a tool.", "Use the command line for it.")
+        return spec
+
+    @every.read(**OPERATOR)
+    async def tools(ctx: RibContext, search: str = "") -> Any:
+        from keelson_mcp.features.admin import tool_views as tools
+
+        await registry.prefetch(ctx.caller, patience=0)  # The page fills as each server is listed.
+        return tools.listing([tool.spec for tool in registry.tools(ctx.caller)], search)
+
+    @one.read(**OPERATOR)
+    async def tool(ctx: RibContext, name: str) -> Any:
+        from keelson_mcp.features.admin import tool_views as tools
+
+        return tools.detail(await listed(name, ctx.caller))
+
+    @one.action(
+        title="Call",
+        consequence="Calls the tool for real, as an agent would. The call goes into the ledger.",
+        # The call itself records its arguments, and knows which of them are secret.
+        **(OPERATOR | {"unrecorded": ["arguments"]}),
+    )
+    async def call(ctx: RibContext, name: str, arguments: Json) -> Any:
+        from keelson_mcp.features.admin import tool_views as tools
+
+        await listed(name, ctx.caller)
+        made = ctx.call.nested(name, arguments)
+        return tools.outcome(await executor.call(made), made)

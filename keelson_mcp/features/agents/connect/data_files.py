@@ -1,0 +1,98 @@
+"""Keeps a moved data file and its original in step: `connect` takes changes in, `disconnect` gives it back.
+
+It goes by the clients' own entries, so it needs no config.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import apsw
+
+from keelson_mcp.contract.json import encode
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.database.connection import connect
+from keelson_mcp.features.agents.formats.locations import Env, user_home
+from keelson_mcp.features.agents.importing import history
+from keelson_mcp.features.agents.importing.discover import Discovery, FoundServer
+from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.servers.local import moved_data
+from keelson_mcp.features.servers.local.entry_builder import EntryBuilder
+from keelson_mcp.features.servers.local.proposed_grants import original_data
+from keelson_mcp.settings.home import Home
+
+_COPIED = """
+    SELECT max(at) FROM ledger
+    WHERE kind = 'intent' AND name = 'mcp__host__import_servers' AND instr(preview, ?)
+"""
+
+
+def take_in(home: Home, env: Env, ids: Iterable[str]) -> list[str]:
+    """What clients have done with these servers' own files. Returns a line for each change or failure."""
+    wanted = set(ids)
+    return [*_exchange(home, env, [each for each in history.load(home) if each.id in wanted], back=False)]
+
+
+def give_back(home: Home, env: Env, clients: Iterable[str] | None) -> list[str]:
+    """For the servers that came from these clients, or from any. Returns what went where."""
+    try:
+        origins = [each for each in history.load(home) if clients is None or each.client in clients]
+    except Refusal as fault:
+        return [f"No data was given back; a server's is in {home.server_home('ID')}. {fault}"]
+    return [*_exchange(home, env, origins, back=True)]
+
+
+def _exchange(home: Home, env: Env, origins: list[Imported], *, back: bool) -> Iterator[str]:
+    for kept, (variable, originals) in _files(home, env, origins).items():
+        id = kept.parent.name
+        try:
+            went = moved_data.exchange(home, kept, originals, partial(_is_as_copied, home, kept), back=back)
+        except OSError as error:
+            yield f"The data of {id} in {kept} could not be merged with its original: {error}."
+            continue
+        for copy in went:
+            if copy.target == kept:
+                yield f"Merged the changes in {copy.source} into the data of {id}, {kept}."
+            else:
+                yield f"Copied the data of {id} from {kept} back to {copy.target}."
+        if back and not originals and kept.is_file():
+            yield (
+                f"The data of {id} stays in {kept}, since no installation of its package was found. Set "
+                f"{variable} to that path in the client's entry. Or, with npx, start it once and run "
+                "`keelson-mcp disconnect` again."
+            )
+
+
+def _files(home: Home, env: Env, origins: list[Imported]) -> dict[Path, tuple[str, dict[Path, None]]]:
+    """For each moved file: the variable that names it, and where the clients' entries look for it."""
+    files: dict[Path, tuple[str, dict[Path, None]]] = {}
+    entries = {file: _entries(file, env) for file in {origin.file for origin in origins}}
+    for origin in origins:
+        for found in entries[origin.file]:
+            if (found.name, found.project and str(found.project)) != (origin.name, origin.project):
+                continue
+            # Not the current folder: a user's memories must not land in whatever repository that is.
+            draft = EntryBuilder(found.entry, origin.id, found.project or user_home(env), env, home)
+            if moved := original_data(draft, partial(moved_data.known_folders, home)):
+                kept, variable, originals = moved
+                files.setdefault(kept, (variable, {}))[1].update(dict.fromkeys(originals))
+    return files
+
+
+def _entries(file: str, env: Env) -> list[FoundServer]:
+    survey = Discovery(env, user_home(env))
+    with contextlib.suppress(Refusal):
+        if os.path.isabs(file):
+            survey.file(Path(file))
+    return [found for found in survey.found if found.entry.get("command")]
+
+
+def _is_as_copied(home: Home, kept: Path, original: Path) -> bool:
+    """For a home that has no record of the copy: the ledger says when `import` made it."""
+    pair = encode([str(original), str(kept)]).decode()
+    with contextlib.suppress(apsw.Error), contextlib.closing(connect(home.database)) as db:
+        [(microseconds,)] = db.execute(_COPIED, (pair,))
+        return microseconds is not None and original.stat().st_ctime_ns < microseconds * 1000
+    return False

@@ -1,0 +1,129 @@
+"""Whether each client is connected, and would work as things now stand. It needs no host."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect import journal, registration
+from keelson_mcp.features.agents.connect.file_edits import FileEdits
+from keelson_mcp.features.agents.connect.journal import AGENTS, AgentConnection, ConnectJournal
+from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
+from keelson_mcp.features.agents.formats.locations import Env, user_home
+from keelson_mcp.features.agents.formats.parsing import at
+from keelson_mcp.features.agents.importing import history
+from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.loader import read_config
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionHealth:
+    client: str
+    state: Literal["connected", "broken", "not connected", "not installed"]
+    file: str
+    project: str | None = None
+    transport: Literal["stdio", "http"] | None = None
+    problem: str = ""
+    fix: str = ""
+
+
+def wiring(home: Home, env: Env, folder: Path, url: str | None = None) -> list[ConnectionHealth]:
+    """A row for each connection, and one for each client that has none. `url` is the running host's."""
+    known = journal.load(home)
+    return [
+        _examine(connection, known, home, env, folder, url)
+        for client in AGENTS
+        for connection in [c for c in known.connections if c.client == client] or [AgentConnection(client)]
+    ]
+
+
+def withheld_by_codex(home: Home, env: Env) -> Iterator[str]:
+    """What a connected Codex keeps from the servers that the config now has, and the fix."""
+    for connection in journal.load(home).connections:
+        if connection.client == "codex" and not connection.http:
+            file, keys = registration.place(connection, env)
+            try:
+                if entry := FileEdits().get(file, *keys):
+                    _check_codex(entry, home, env)
+            except Refusal as fault:
+                yield f"{fault.message} {fault.remedy or _again(connection)}"
+
+
+def _again(connection: AgentConnection) -> str:
+    return f"Run `{connection.command}`{f' in {connection.project}' if connection.project else ''}."
+
+
+def _examine(
+    connection: AgentConnection, known: ConnectJournal, home: Home, env: Env, folder: Path, url: str | None
+) -> ConnectionHealth:
+    client, draft = connection.client, FileEdits()
+    file, keys = registration.place(connection, env)
+    row = ConnectionHealth(client, "connected", str(file), connection.project)
+    again = _again(connection)
+    try:
+        entry = draft.get(file, *keys)
+        if connection not in known.connections and not registration.is_shim(entry):
+            installed = registration.is_installed(client, env)
+            return replace(
+                row, state="not connected" if installed else "not installed", fix=again * installed
+            )
+        row = replace(row, transport="http" if connection.http else "stdio")
+        if entry is None:
+            raise Refusal("miswired", f"{file} no longer has the entry {registration.NAME!r}.")
+        if at(entry, "enabled") is False:
+            raise Refusal("miswired", f"Its entry in {file} is disabled.", "Take `enabled = false` out.")
+        if connection.http:
+            _check_http(entry, home, env, url)
+        else:
+            _check_stdio(client, entry, home, env)
+        servers = read_config(home.config).servers
+        PermissionRules(
+            draft, connection, env, folder, servers, history.load(home), known.tools, True
+        ).carry()
+        if draft.steps:
+            raise Refusal("miswired", "A deny or ask rule does not cover its tool under the host's name.")
+    except Refusal as fault:
+        if fault.code == "bad_config":  # The host's own, which no `connect` mends.
+            raise
+        return replace(row, state="broken", problem=fault.message, fix=fault.remedy or again)
+    return row
+
+
+def _check_stdio(client: str, entry: object, home: Home, env: Env) -> None:
+    command = str(at(entry, "command"))
+    if not shutil.which(command, path=env.get("PATH")):
+        raise Refusal("miswired", f"It runs {command}, which is not there.")
+    reached = Home.at(str(at(entry, "env", "KEELSON_HOME") or user_home(env) / ".keelson"))
+    if reached != home:
+        raise Refusal("miswired", f"It uses the home {reached.root}, not {home.root}.")
+    if client == "codex":
+        _check_codex(entry, home, env)
+
+
+def _check_codex(entry: object, home: Home, env: Env) -> None:
+    entries = list(read_config(home.config).servers.values())
+    passed = [*(at(entry, "env_vars") or []), *(at(entry, "env") or {})]
+    if lacking := [name for name in registration.needed_variables(entries) if name not in passed]:
+        raise Refusal("miswired", f"Codex does not pass on {', '.join(lacking)}, which servers need.")
+    if path := at(entry, "env", "PATH"):
+        for command in (each.command for each in entries if each.command and os.sep not in each.command):
+            if shutil.which(command, path=env.get("PATH")) and not shutil.which(command, path=str(path)):
+                raise Refusal("miswired", f"The PATH that Codex passes on does not lead to {command}.")
+
+
+def _check_http(entry: object, home: Home, env: Env, url: str | None) -> None:
+    if url is None:
+        raise Refusal("miswired", "It connects over HTTP, which no host serves.", "Run `keelson-mcp start`.")
+    if not str(at(entry, "url")).startswith(f"{url}/"):
+        raise Refusal("miswired", f"The host has moved to {url}.")
+    header, token = str(at(entry, "headers", "Authorization") or ""), home.token
+    current = token.read_text(encoding="utf-8-sig").strip() if token.exists() else None
+    if (variable := registration.TOKEN_VARIABLE) in header:
+        if env.get(variable) != current:
+            fix = f"Run `export {variable}=$(keelson-mcp token)`."
+            raise Refusal("miswired", f"{variable} does not hold the token.", fix)
+    elif header and header != f"Bearer {current}":
+        raise Refusal("miswired", "Its token has been replaced.")

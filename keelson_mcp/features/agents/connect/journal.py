@@ -1,0 +1,50 @@
+"""`connections.json`: where the host is registered, and each step that it took to get there."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect.file_edits import FileEdit
+from keelson_mcp.settings.home import Home
+from keelson_mcp.vault.files import PrivateFile
+
+Agent = Literal["claude", "codex", "copilot"]
+AGENTS: tuple[Agent, ...] = ("claude", "codex", "copilot")
+
+
+@dataclass(frozen=True, slots=True)
+class AgentConnection:
+    client: Agent
+    project: str | None = None
+    """The one checkout that it is for. None for all of the user's."""
+    http: bool = False
+
+    @property
+    def command(self) -> str:
+        return f"keelson-mcp connect {self.client}{' --local' * bool(self.project)}{' --http' * self.http}"
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectJournal:
+    connections: list[AgentConnection] = field(default_factory=list)
+    steps: list[FileEdit] = field(default_factory=list)
+    created: list[str] = field(default_factory=list)
+    """Files and folders, which go once they are empty."""
+    tools: dict[str, list[str]] = field(default_factory=dict)
+    """Each server's own names for its tools, as they were when the rules were carried over."""
+
+
+def _file(home: Home) -> PrivateFile[ConnectJournal]:
+    return PrivateFile(home.root / "connections.json", ConnectJournal)
+
+
+def load(home: Home) -> ConnectJournal:
+    try:
+        return _file(home).read()
+    except Refusal as refusal:
+        remedy = "Repair it, or delete it and take `keelson` out of each client by hand."
+        raise Refusal("connections_unreadable", refusal.message, remedy) from None
+
+
+async def save(home: Home, journal: ConnectJournal) -> None:
+    await _file(home).write(journal)

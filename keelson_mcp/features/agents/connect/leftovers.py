@@ -1,0 +1,47 @@
+"""What `disconnect` could not undo because this home has no record of it, as after a restore."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect import registration, replacement
+from keelson_mcp.features.agents.connect.file_edits import FileEdits
+from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection
+from keelson_mcp.features.agents.formats.locations import Env
+from keelson_mcp.features.agents.formats.parsing import at
+from keelson_mcp.features.agents.importing import history
+from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.home import Home
+
+
+@dataclass
+class Leftovers:
+    registered: list[dict[str, str]] = field(default_factory=list)
+    """The host's entries that are still in a client's file."""
+    missing: list[dict[str, str]] = field(default_factory=list)
+    """Imported entries that a client which had the host no longer has."""
+    unchecked: list[str] = field(default_factory=list)
+
+
+def find(home: Home, env: Env, folder: Path, clients: Sequence[Agent], undone: Sequence[Agent]) -> Leftovers:
+    """Look at the user's files and this checkout's. `undone` are the clients that this home had connected."""
+    found, draft, checkout = Leftovers(), FileEdits(), str(find_project(folder).checkout)
+    for client in clients:
+        places = dict.fromkeys(
+            registration.place(AgentConnection(client, each), env) for each in (None, checkout)
+        )
+        try:
+            left = [(file, keys) for file, keys in places if _is_the_host(draft.get(file, *keys))]
+            found.registered += [{"client": client, "file": str(f), "key": ".".join(k)} for f, k in left]
+            for origin in history.load(home) if left or client in undone else ():
+                file, keys = Path(origin.file), replacement.keys_of(origin)
+                if origin.client == client and file.is_file() and draft.get(file, *keys) is None:
+                    found.missing.append({"name": origin.name, "id": origin.id, "file": origin.file})
+        except Refusal as fault:
+            found.unchecked.append(f"{client} could not be checked. {fault.message}")
+    return found
+
+
+def _is_the_host(entry: object) -> bool:
+    return registration.is_shim(entry) or "/api/mcp" in str(at(entry, "url"))

@@ -1,0 +1,249 @@
+"""Carrying a client's allow, ask and deny rules over to the names that its servers' tools have here.
+
+The old rules stay. Claude Code matches patterns; Codex and Copilot match only whole names, so their rules
+for a whole server are spelled out tool by tool.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect.file_edits import FileEdits
+from keelson_mcp.features.agents.connect.journal import AgentConnection
+from keelson_mcp.features.agents.connect.registration import NAME, place, servers_key
+from keelson_mcp.features.agents.formats.dialects import Fields
+from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
+from keelson_mcp.projects.detect import find_project, is_among
+from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.tools.names import MAX_LENGTH, mint
+
+_MANAGED = (
+    "/etc/claude-code/managed-settings.json",
+    "/Library/Application Support/ClaudeCode/managed-settings.json",
+)
+
+
+class Alias(NamedTuple):
+    """A client's name for one of the host's servers."""
+
+    name: str
+    id: str
+    tools: Mapping[str, str] | None
+    """Minted names by the server's own. None if it could not be listed."""
+    origin: Imported | None = None
+    """None if only the names agree. That is reason enough to restrict, but not to allow."""
+
+
+def _spelled(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))
+
+
+def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
+    """The rules that say of a server's tools, under their new names, what this one says of the old."""
+    pattern, bracket, condition = rule.strip().partition("(")
+    old, new = f"mcp__{_spelled(alias.name)}__", f"mcp__{NAME}__mcp__{alias.id}__"
+    if pattern == old[:-2] or pattern.startswith(old):
+        tool = pattern[len(old) :] or "*"
+    elif allows:
+        return []  # Claude Code ignores an allow rule whose server is a pattern.
+    else:
+        server, _, tool = pattern.removeprefix("mcp__").partition("__")
+        if pattern.endswith("*") and _matches(pattern, old):
+            tool = "*"
+        else:
+            tool = (tool or "*") if pattern.startswith("mcp__") and _matches(server, old[5:-2]) else ""
+
+    rules = [new + tool] if "*" in tool else []
+    named = [
+        f"mcp__{NAME}__{minted}"
+        for own, minted in (alias.tools or {}).items()
+        if _matches(pattern, old + _spelled(own)) or _matches(tool, _spelled(own))
+    ]
+    rules += [name for name in named if not _matches(new + tool, name) or "*" not in tool]
+    if tool and not rules:
+        rules.append(f"mcp__{NAME}__{mint(alias.id, [tool])[tool]}")
+        if alias.tools is None and not allows and "_" in tool:
+            # The `_` may stand for a character that gets the tool a hash here.
+            rules.append(f"mcp__{NAME}__{f'mcp__{alias.id}__{tool}'[: MAX_LENGTH - 9]}_*")
+    return [each + bracket + condition for each in rules if not _matches(pattern, each)]
+
+
+@dataclass
+class PermissionRules:
+    draft: FileEdits
+    connection: AgentConnection
+    env: Env
+    folder: Path
+    servers: Mapping[str, ServerEntry]
+    imported: Sequence[Imported]
+    tools: Mapping[str, Sequence[str]]
+    restrictions_only: bool = False
+    notes: list[str] = field(default_factory=list)
+    adjusted: dict[str, Path] = field(default_factory=dict)
+    """Servers whose entry another file adds to, so that Codex would not start without that entry."""
+
+    def carry(self) -> None:
+        client = self.connection.client
+        if client == "claude":
+            self._claude()
+            return
+        for project, file in self._server_files():
+            for alias in self._aliases(project):
+                if entry := table(self.draft.get(file), servers_key(client), alias.name):
+                    self._entry(project, file, alias, entry)
+        if client == "copilot":
+            self._copilot()
+
+    def _aliases(self, project: Path | None) -> list[Alias]:
+        """Those that a file of this project, or of the user, can mean."""
+        client = self.connection.client
+        pairs: list[tuple[str, str, Imported | None]] = [
+            (origin.name, origin.id, origin)
+            for origin in self.imported
+            if origin.client == client or (client == "copilot" and Path(origin.file).name == ".mcp.json")
+            if not (project and origin.project) or _same_project(project, Path(origin.project or ""))
+        ]
+        own = {(name, id) for name, id, _ in pairs}
+        others = {(origin.name, origin.id) for origin in self.imported} | {(id, id) for id in self.servers}
+        pairs += [(name, id, None) for name, id in sorted(others - own) if self._serves(id, project)]
+        return [
+            Alias(name, id, mint(id, self.tools[id]) if id in self.tools else None, origin)
+            for name, id, origin in pairs
+            if id in self.servers and name != NAME
+        ]
+
+    def _serves(self, id: str, project: Path | None) -> bool:
+        """False for a server of other projects alone, which this one's rules must not take from them."""
+        only = self.servers[id].projects if id in self.servers else None
+        return not (project and only) or is_among(find_project(project), only)
+
+    def _projects(self) -> list[Path]:
+        """Every folder that is known to be one where the client works, and has the host."""
+        client, only = self.connection.client, self.connection.project
+        known = [origin.project for origin in self.imported if origin.project]
+        known += table(self.draft.get(user_files(client, self.env)[0]), "projects")
+        folders = dict.fromkeys([find_project(self.folder).checkout, self.folder, *map(Path, known)])
+        return [f for f in folders if os.path.isdir(f) and (only is None or _same_project(f, Path(only)))]
+
+    def _server_files(self) -> list[tuple[Path | None, Path]]:
+        client = self.connection.client
+        names = [*PROJECT_FILES[client], *([".mcp.json"] if client == "copilot" else [])]
+        files = [(project, project / name) for project in self._projects() for name in names]
+        return [(None, user_files(client, self.env)[0]), *((p, f) for p, f in files if os.path.isfile(f))]
+
+    def _claude(self) -> None:
+        names, own = ("settings.json", "settings.local.json"), client_folder("claude", self.env)
+        files: list[tuple[Path | None, Path]] = [(None, own / name) for name in names]
+        files += [(None, Path(file)) for file in _MANAGED]
+        files += [(project, project / ".claude" / name) for project in self._projects() for name in names]
+        for project, file in files:
+            if not os.path.isfile(file):
+                continue
+            aliases, target = self._aliases(project), own / names[0] if str(file) in _MANAGED else file
+            for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
+                allows = verdict == "allow"
+                denied = _list(self.draft.get(file, "deniedMcpServers")) if verdict == "deny" else []
+                whole = [f"mcp__{_spelled(str(name))}" for each in denied if (name := at(each, "serverName"))]
+                carried = [
+                    new
+                    for rule in _list(self.draft.get(file, "permissions", verdict)) + whole
+                    for alias in aliases
+                    if alias.origin or not allows
+                    for new in claude_rules(str(rule), alias, allows=allows)
+                ]
+                self.draft.extend("claude", target, ("permissions", verdict), carried)
+
+    def _entry(self, project: Path | None, file: Path, alias: Alias, entry: dict[str, object]) -> None:
+        """`import` gave the host an entry's filters. This covers those added since, and Codex's approvals."""
+        try:
+            limits = of_entry(Fields(entry))
+        except ValueError as fault:
+            message = f"In {file}, the entry of {alias.name!r} is faulty: {fault}."
+            raise Refusal("bad_client_config", message, "Nothing was changed. Correct it there.") from None
+        # A refusal here holds in every project, and the host already keeps the server out of this one.
+        if not (project and is_among(find_project(project), self.servers[alias.id].except_projects)):
+            self._refuse(alias, limits)
+        if self.connection.client != "codex":
+            return
+        if not entry.keys() & {"command", "url"}:
+            self.adjusted[alias.name] = file
+        default = entry.get("default_tools_approval_mode")
+        if alias.tools is None and default not in (None, "auto", "approve"):
+            self.notes.append(
+                f"The server {alias.id!r} could not be listed, so its approval mode is not carried over. "
+                f"Once it works, run `{self.connection.command}` again."
+            )
+        may_allow = not self.restrictions_only and alias.origin and alias.origin.file == str(file)
+        ours, keys = place(self.connection, self.env)
+        for own, minted in (alias.tools or mint(alias.id, table(entry, "tools"))).items():
+            mode = at(entry, "tools", own, "approval_mode") or default
+            now = self.draft.get(ours, *keys, "tools", minted)
+            if mode in (None, "auto") or (mode == "approve" and not may_allow):
+                continue
+            if now is None:
+                self.draft.put("codex", ours, (*keys, "tools", minted), {"approval_mode": mode})
+            elif at(now, "approval_mode") in (None, "approve") and mode != "approve":
+                self.draft.put("codex", ours, (*keys, "tools", minted, "approval_mode"), mode)
+
+    def _refuse(self, alias: Alias, limits: Restrictions) -> None:
+        held = self.servers[alias.id]
+        if not held.enabled:
+            return
+        tools = alias.tools or mint(alias.id, limits.disabled_tools - {*held.disabled_tools})
+        refused = [minted for own, minted in tools.items() if not _passes(own, limits)]
+        file, keys = place(self.connection, self.env)
+        key = "disabled_tools" if self.connection.client == "codex" else "excludeTools"
+        self.draft.extend(self.connection.client, file, (*keys, key), refused)
+
+    def _copilot(self) -> None:
+        own = client_folder("copilot", self.env)
+        settings = [own / "settings.json", own / "config.json"]
+        off = [name for file in settings for name in _list(self.draft.get(file, "disabledMcpServers"))]
+        for alias in self._aliases(None):
+            if alias.name in off:
+                self._refuse(alias, Restrictions(enabled=False))
+        if self.restrictions_only:
+            return
+        file = own / "permissions-config.json"
+        for location, state in table(self.draft.get(file), "locations").items():
+            aliases = self._aliases(Path(location) if os.path.isdir(location) else None)
+            approvals = list(_copilot_approvals(_list(at(state, "tool_approvals")), aliases))
+            self.draft.extend("copilot", file, ("locations", location, "tool_approvals"), approvals)
+
+
+def _copilot_approvals(approvals: Sequence[object], aliases: Sequence[Alias]) -> Iterator[object]:
+    for approval in approvals:
+        for alias in aliases:
+            if alias.origin and (at(approval, "kind"), at(approval, "serverName")) == ("mcp", alias.name):
+                for own, minted in (alias.tools or {}).items():
+                    if at(approval, "toolName") in (None, own):
+                        yield {"kind": "mcp", "serverName": NAME, "toolName": minted}
+
+
+def _passes(tool: str, limits: Restrictions) -> bool:
+    def among(patterns: frozenset[str]) -> bool:
+        return any(_matches(pattern, tool) for pattern in patterns)
+
+    return (
+        limits.enabled and (limits.tools is None or among(limits.tools)) and not among(limits.disabled_tools)
+    )
+
+
+def _same_project(one: Path, other: Path) -> bool:
+    return find_project(one).id == find_project(other).id
+
+
+def _list(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

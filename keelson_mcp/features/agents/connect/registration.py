@@ -1,0 +1,203 @@
+"""The entry and the skill that make a client use the host, and where each belongs."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect.file_edits import FileEdits, Keys
+from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection
+from keelson_mcp.features.agents.formats.locations import (
+    PROJECT_FILES,
+    Env,
+    client_folder,
+    user_files,
+    user_home,
+)
+from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.settings.variables import variables
+
+NAME = "keelson"
+TOKEN_VARIABLE = "KEELSON_MCP_TOKEN"
+SKILL = """\
+---
+name: keelson
+description: Use when a task needs one of the user's MCP servers, or an MCP tool is missing or failing.
+---
+
+The user's MCP servers run confined behind one server, `keelson`. Their tools are named
+`mcp__<server>__<tool>` there. Search your tools for the server's name before you reach for a shell.
+
+- If a tool is missing or failing, call `mcp__host__status`: it gives each server's state and last error.
+- A refusal says what to do next. If it names a `keelson-mcp` command, such as `grant`, `trust`, `login`
+  or `secret set`, show that command to the user. Do not run it, or get the same effect another way.
+- `keelson-mcp doctor` checks the whole set-up, and `keelson-mcp ledger list` shows the calls made.
+"""
+
+_KEYRING_VARIABLES = ("DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR")
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_STDIO_KEYS = ("command", "args", "env", "env_vars", "cwd")
+_HTTP_KEYS = ("url", "headers", "headersHelper", "http_headers_helper")
+_CALL_SECONDS = 3600
+_FIRST_TURN_MS = 15_000
+"""How long a first turn may wait. A client's own second or two are too short in a project that is new."""
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """How a client reaches the host."""
+
+    program: Sequence[str]
+    url: str = ""
+    token: str = ""
+
+
+def servers_key(client: str) -> str:
+    return "mcp_servers" if client == "codex" else "mcpServers"
+
+
+def is_installed(client: Agent, env: Env) -> bool:
+    places = [client_folder(client, env), *user_files(client, env)]
+    return any(map(os.path.exists, places)) or bool(shutil.which(client, path=env.get("PATH", "")))
+
+
+def place(connection: AgentConnection, env: Env) -> tuple[Path, Keys]:
+    client, project = connection.client, connection.project
+    keys = (servers_key(client), NAME)
+    if project is None:
+        return user_files(client, env)[0], keys
+    if client != "claude":
+        return Path(project, PROJECT_FILES[client][0]), keys
+    # Claude Code files all of a repository's worktrees under the main one.
+    repository = Path(find_project(Path(project)).id)
+    main = str(repository.parent) if repository.name == ".git" else project
+    return user_files(client, env)[0], ("projects", main, *keys)
+
+
+def is_shim(entry: object) -> bool:
+    """Whether an entry runs `keelson-mcp stdio`, for every server."""
+    args = at(entry, "args")
+    words = [str(at(entry, "command")), *map(str, args if isinstance(args, list) else [])]
+    return words[-1] == "stdio" and any("keelson-mcp" in word.replace("_", "-") for word in words)
+
+
+def needed_variables(entries: Sequence[ServerEntry]) -> list[str]:
+    templates = [template for entry in entries for template in entry.templates()]
+    templates += [text or "" for e in entries for text in (e.oauth.client_id, e.oauth.client_secret)]
+    named = {found.name for template in templates for found in variables(template) if found.kind == "env"}
+    return sorted(named.union(_KEYRING_VARIABLES) - {"HOME", "PATH"})
+
+
+def needed_folders(entries: Sequence[ServerEntry], env: Env) -> list[str]:
+    """Where servers' commands lie that an agent started from a desktop would not find."""
+    commands = {entry.command for entry in entries if entry.command and "/" not in entry.command}
+    commands |= {"node"} if commands else set()  # Many a command is a script that asks PATH for it.
+    found = (shutil.which(command, path=env.get("PATH", "")) for command in commands)
+    folders = {os.path.dirname(path) for path in found if path and os.path.isabs(path)} - {*_SYSTEM_PATH}
+    return [folder for folder in dict.fromkeys(env.get("PATH", "").split(":")) if folder in folders]
+
+
+def register(
+    draft: FileEdits,
+    connection: AgentConnection,
+    address: Address,
+    home: Home,
+    env: Env,
+    entries: Sequence[ServerEntry],
+    *,
+    known: bool,
+) -> list[str]:
+    """Make or update the entry and the skill, and return what the user should know.
+
+    `known`: an entry that is there is of our making. Keys that the user has added to it stay.
+    """
+    client, (file, keys) = connection.client, place(connection, env)
+    old = draft.get(file, *keys)
+    if old is not None and not (isinstance(old, dict) and (known or is_shim(old))):
+        message = f"{file} has a server named {NAME!r} that is something else."
+        raise Refusal("name_taken", message, "Rename or remove it there, and connect again.")
+    if connection.http:
+        wanted = dict.fromkeys(_STDIO_KEYS) | _http(connection, address, home, file)
+    else:
+        wanted = dict.fromkeys(_HTTP_KEYS) | _stdio(client, address, home, env, entries, old or {})
+    wanted |= _patience(client, entries, old or {})
+    if old is None:
+        draft.put(client, file, keys, {key: value for key, value in wanted.items() if value}, "entry")
+    for key, value in wanted.items():
+        if value or draft.get(file, *keys, key):
+            draft.put(client, file, (*keys, key), value or None)
+
+    folder = ".github" if client == "copilot" else f".{client}"
+    base = Path(connection.project, folder) if connection.project else client_folder(client, env)
+    if not draft.text(skill := base / "skills" / NAME / "SKILL.md"):
+        draft.write(client, skill, SKILL)
+    if client == "codex" and draft.get(file, grace := "mcp_optional_startup_grace_ms") is None:
+        draft.put(client, file, (grace,), _FIRST_TURN_MS)
+    settings = base / ("settings.local.json" if connection.project else "settings.json")
+    if (
+        client == "claude"
+        and draft.get(settings, *(wait := ("env", "CLAUDE_CODE_MCP_STARTUP_WAIT_MS"))) is None
+    ):
+        draft.put(client, settings, wait, str(_FIRST_TURN_MS))
+
+    notes = []
+    if connection.project and client != "claude":
+        notes.append(f"{client} reads {file} only in a folder that you have told it to trust.")
+    if TOKEN_VARIABLE in str(wanted):
+        export = f"export {TOKEN_VARIABLE}=$(keelson-mcp token)"
+        notes.append(f"Others may see {file}, so the token is not in it. Run `{export}` before {client}.")
+    return notes
+
+
+def _stdio(
+    client: Agent, address: Address, home: Home, env: Env, entries: Sequence[ServerEntry], old: Json
+) -> Json:
+    given = {name: value for name, value in table(old, "env").items() if name != "KEELSON_HOME"}
+    if home.root != (user_home(env) / ".keelson").resolve():
+        given["KEELSON_HOME"] = str(home.root)
+    folders = needed_folders(entries, env)
+    if not {*folders} <= {*str(given.get("PATH")).split(":")}:
+        # The agent's own PATH comes first where the client can say so. Codex expands nothing.
+        given["PATH"] = env["PATH"] if client == "codex" else ":".join(["${PATH}", *folders])
+    command, *args = address.program
+    entry = {"command": command, "args": [*args, "stdio"], "env": given}
+    if client != "codex":
+        return {"type": "stdio" if client == "claude" else "local"} | entry
+    passed = list(old.get("env_vars") or [])
+    return entry | {"env_vars": passed + [name for name in needed_variables(entries) if name not in passed]}
+
+
+def _http(connection: AgentConnection, address: Address, home: Home, file: Path) -> Json:
+    token_file = shlex.quote(str(home.token))
+    helper = f"""printf '{{"Authorization": "Bearer %s"}}' "$(cat {token_file})\""""
+    if connection.client == "claude":
+        return {"type": "http", "url": address.url, "headersHelper": helper}
+    if connection.client == "codex":
+        return {"url": address.url, "http_headers_helper": helper}
+    token = address.token if connection.project is None and _is_private(file) else f"${{{TOKEN_VARIABLE}}}"
+    return {"type": "http", "url": address.url, "headers": {"Authorization": f"Bearer {token}"}}
+
+
+def _is_private(file: Path) -> bool:
+    """Unreadable by other users, and in no repository, as the target of a dotfile's link may be."""
+    file = file.resolve()
+    closed = not file.exists() or any(not path.stat().st_mode & 0o077 for path in (file, *file.parents))
+    return closed and not any((folder / ".git").exists() for folder in file.parents)
+
+
+def _patience(client: Agent, entries: Sequence[ServerEntry], old: Json) -> Json:
+    """The host bounds each call itself, so the client must not give up first."""
+    seconds = int(max([_CALL_SECONDS, *(entry.timeout for entry in entries)])) + 60
+    settings: dict[Agent, Json] = {
+        "claude": {},
+        "codex": {"startup_timeout_sec": 60, "tool_timeout_sec": seconds},
+        "copilot": {"tools": ["*"], "timeout": seconds * 1000},
+    }
+    return {key: value for key, value in settings[client].items() if key not in old}

@@ -1,0 +1,79 @@
+"""`--replace`: which of a client's imported entries may go, now that the host serves them."""
+
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.features.agents.connect.file_edits import Keys
+from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
+from keelson_mcp.features.agents.connect.registration import NAME, servers_key
+from keelson_mcp.features.agents.importing.history import Imported, fingerprint
+from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.variables import variables
+
+
+def take_out(rules: PermissionRules, failures: Mapping[str, str]) -> Json:
+    """Remove the entries that can go. Returns them as `replaced`, and the rest as `kept`, with reasons."""
+    client, draft = rules.connection.client, rules.draft
+    replaced, kept = [], []
+    for origin in rules.imported:
+        if origin.client != client or origin.file == "-":
+            continue
+        file, keys = Path(origin.file), keys_of(origin)
+        if (entry := draft.get(file, *keys)) is None or origin.name == NAME:
+            continue
+        row = {"name": origin.name, "id": origin.id, "file": origin.file}
+        if reason := _reason_to_stay(origin, entry, rules, failures):
+            kept.append(row | {"reason": reason})
+        else:
+            draft.put(client, file, keys, None)
+            replaced.append(row)
+    return {"replaced": replaced, "kept": kept}
+
+
+def keys_of(origin: Imported) -> Keys:
+    keys = (servers_key(origin.client), origin.name)
+    in_state = origin.project and Path(origin.file).name == ".claude.json"
+    return ("projects", origin.project or "", *keys) if in_state else keys
+
+
+def _reason_to_stay(
+    origin: Imported, entry: object, rules: PermissionRules, failures: Mapping[str, str]
+) -> str:
+    connection, server = rules.connection, rules.servers.get(origin.id)
+    if server is None:
+        return f"The host no longer has the server {origin.id!r}."
+    if fingerprint(entry) != origin.fingerprint:
+        return "It has changed since it was imported."
+    if not server.enabled:
+        return "It is disabled, so it could not be tried."
+    if connection.project:
+        if not origin.project or _project(origin.project) != _project(connection.project):
+            return "It serves other folders than this project, which `--local` does not connect."
+    elif connection.http and (
+        server.projects
+        or server.except_projects
+        or any(v.kind == "project" for text in server.templates() for v in variables(text))
+    ):
+        return "It needs a project, which an HTTP client names only when connected with `--local`."
+    elif origin.project and _is_committed(Path(origin.file), Path(origin.project)):
+        return "Its file is committed, and others may need it. `--local --replace` takes it out even so."
+    if origin.id not in rules.tools or origin.id in failures:
+        return f"It does not work here yet. {failures.get(origin.id, '')}".strip()
+    if other := rules.adjusted.get(origin.name):
+        return f"{other} adjusts it, and Codex does not start if it is missing."
+    return ""
+
+
+def _project(folder: str) -> str:
+    return find_project(Path(folder)).id
+
+
+def _is_committed(file: Path, project: Path) -> bool:
+    if not file.is_relative_to(project) or not (git := shutil.which("git")):
+        return False
+    # A repository's config can name a monitor for git to run.
+    command = [git, "-c", "core.fsmonitor=false", "ls-files", "--error-unmatch", "--", file.name]
+    return subprocess.run(command, cwd=file.parent, capture_output=True, timeout=30).returncode == 0

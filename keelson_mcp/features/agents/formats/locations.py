@@ -1,0 +1,89 @@
+"""Where each client keeps its MCP servers. What the files mean is `dialects`' job."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from keelson_mcp.projects.detect import find_project
+
+Client = Literal["claude", "claude-desktop", "codex", "copilot", "vscode", "cursor", "gemini", "opencode"]
+Env = Mapping[str, str]
+
+PROJECT_FILES: Mapping[Client, tuple[str, ...]] = {
+    "claude": (".mcp.json",),
+    "codex": (".codex/config.toml",),
+    "copilot": (".github/mcp.json", ".copilot/mcp-config.json"),
+    "vscode": (".vscode/mcp.json", ".vscode/settings.json"),
+    "cursor": (".cursor/mcp.json",),
+    "gemini": (".gemini/settings.json",),
+    "opencode": ("opencode.json", "opencode.jsonc", ".opencode/opencode.json", ".opencode/opencode.jsonc"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigLocation:
+    client: Client
+    file: Path
+    project: Path | None = None
+    """The folder whose file this is. None for the user's own."""
+
+
+def user_home(env: Env) -> Path:
+    return Path(env.get("HOME") or os.path.expanduser("~"))
+
+
+def client_folder(client: Client, env: Env) -> Path:
+    """The folder of a client's user-level settings."""
+    home = user_home(env)
+    xdg = Path(env.get("XDG_CONFIG_HOME") or home / ".config")
+    applications = home / "Library/Application Support" if sys.platform == "darwin" else xdg
+    folders: Mapping[Client, str | Path] = {
+        "claude": env.get("CLAUDE_CONFIG_DIR") or home / ".claude",
+        "claude-desktop": applications / "Claude",
+        "codex": env.get("CODEX_HOME") or home / ".codex",
+        "copilot": env.get("COPILOT_HOME") or home / ".copilot",
+        "vscode": applications / "Code/User",
+        "cursor": home / ".cursor",
+        "gemini": Path(env.get("GEMINI_CLI_HOME") or home, ".gemini"),
+        "opencode": xdg / "opencode",
+    }
+    return Path(folders[client]).absolute()
+
+
+def user_files(client: Client, env: Env) -> list[Path]:
+    """The files that may hold a client's user-level servers, the usual one first. They need not exist."""
+    if client == "claude":
+        return [Path(env.get("CLAUDE_CONFIG_DIR") or user_home(env), ".claude.json").absolute()]
+    names = {
+        "claude-desktop": ["claude_desktop_config.json"],
+        "codex": ["config.toml"],
+        "copilot": ["mcp-config.json"],
+        "vscode": ["mcp.json", "settings.json"],
+        "cursor": ["mcp.json"],
+        "gemini": ["settings.json"],
+        "opencode": ["opencode.json", "opencode.jsonc"],
+    }
+    return [client_folder(client, env) / name for name in names[client]]
+
+
+def sources(env: Env, folder: Path) -> list[ConfigLocation]:
+    """The files that exist: the user's, then those from the top of `folder`'s checkout down to `folder`."""
+    clients: list[Client] = [*PROJECT_FILES, "claude-desktop"]
+    places = [ConfigLocation(client, file) for client in clients for file in user_files(client, env)]
+    folder, top = folder.resolve(), find_project(folder).checkout
+    places += [
+        ConfigLocation(client, place / name, place)
+        for place in [*reversed(folder.parents), folder]
+        if place.is_relative_to(top)
+        for client, names in PROJECT_FILES.items()
+        for name in names
+    ]
+    # In the user's home folder, a project's file and the user's own are the same one.
+    found: dict[str, ConfigLocation] = {}
+    for source in places:
+        if os.path.isfile(source.file):
+            found.setdefault(os.path.realpath(source.file), source)
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""`import`: turning the servers in agents' configs into entries of ours."""

@@ -1,0 +1,75 @@
+"""The operator's act that carries out an import's plan."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.core import Core
+from keelson_mcp.features.agents.importing import history
+from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.servers.feature import ServersFeature
+from keelson_mcp.features.servers.trial_commands import try_all
+from keelson_mcp.features.servers.trial_start import SECONDS, whole
+from keelson_mcp.settings.loader import read_config
+
+
+def declare(rib: Rib, core: Core) -> None:
+    home, settings, vault = core.home, core.settings, core.vault
+    one_at_a_time = asyncio.Lock()
+
+    async def write(
+        entries: dict[str, Json],
+        secrets: dict[str, str],
+        copies: list[tuple[Path, Path]],
+        origins: list[Imported],
+        env: Mapping[str, str],
+    ) -> None:
+        from keelson_mcp.features.servers.local.moved_data import DataCopy, carry_over
+        from keelson_mcp.settings import editing
+
+        async with one_at_a_time, contextlib.AsyncExitStack() as undo:
+            settings.reload()
+            stored = {name: await vault.get(name, env) for name in secrets.keys() & vault.names()}
+            if entries.keys() & read_config(home.config).servers or not stored.items() <= secrets.items():
+                message = "The config or the vault has changed since the plan was made."
+                raise Refusal("plan_outdated", message, "Run `keelson-mcp import` again.")
+            for name in (name for name in secrets if name not in stored):
+                await vault.set(name, secrets[name], env)
+                undo.push_async_callback(vault.remove, name, env)
+            await asyncio.to_thread(carry_over, [DataCopy(*pair) for pair in copies], home)
+            keys = [("servers", id) for id in entries]
+            async with history.recording(home, origins):
+                await asyncio.to_thread(
+                    editing.put_all, home.config, zip(keys, entries.values(), strict=True)
+                )
+            undo.pop_all()
+            settings.reload()
+
+    @rib.tool(
+        operator_only=True,
+        capabilities=["execute"],
+        timeout=SECONDS,
+        max_output=MAX_MESSAGE_BYTES,
+        unrecorded=["entries", "secrets", "origins"],
+    )
+    async def import_servers(
+        ctx: RibContext,
+        entries: dict[str, Json],
+        secrets: dict[str, str],
+        copies: list[tuple[Path, Path]],
+        origins: list[Imported],
+        start: list[str],
+    ) -> Json:
+        """Add these servers and secrets, all or none. Then list the tools of those in `start`."""
+        servers = core.features[ServersFeature].servers
+        try:
+            await whole(write(entries, secrets, copies, origins, ctx.caller.env))
+        except Refusal as refusal:
+            raise Refusal(refusal.code, f"Nothing was imported. {refusal.message}", refusal.remedy) from None
+        listed = await try_all(ctx, servers, home, start)
+        return {"added": list(entries), "secrets": list(secrets), "listed": listed}

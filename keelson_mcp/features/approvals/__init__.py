@@ -1,0 +1,1 @@
+"""Where the operator answers the calls that a policy holds back."""

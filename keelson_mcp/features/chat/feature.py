@@ -1,0 +1,43 @@
+"""Sets up chat, which is loaded on first use."""
+
+from collections.abc import Collection
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.rib import Rib
+from keelson_mcp.core import Core
+from keelson_mcp.feature import Feature
+from keelson_mcp.features.chat import commands
+from keelson_mcp.system.lazy import Lazy
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.chat.turns import Chats
+    from keelson_mcp.features.memory.passage import Passage
+
+
+@dataclass
+class ChatFeature(Feature):
+    chats: "Lazy[Chats]"
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.chats.loaded and self.chats.loaded.live)
+
+    async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
+        return {"turns": await self.chats().store.erase(passage)}
+
+    async def stop(self) -> None:
+        if self.chats.loaded:
+            await self.chats.loaded.close()
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ChatFeature:
+    @Lazy
+    def chats() -> "Chats":
+        from keelson_mcp.features.chat.turns import Chats
+
+        return Chats(core)
+
+    commands.declare(admin, chats)
+    return ChatFeature(chats)

@@ -1,0 +1,40 @@
+"""What a chat's model is told: the system prompt, and the transcript when it has no session to go on from."""
+
+from collections.abc import Iterable
+
+from keelson_mcp.contract.caller import Workplace
+from keelson_mcp.contract.json import to_text
+from keelson_mcp.features.chat.store import StoredTurn
+
+REPLAY_CHARACTERS = 100_000
+
+
+def system_prompt(place: Workplace | None, briefing: str) -> str:
+    """A paragraph for each thing that the model should know before the user speaks."""
+    paragraphs = ["You are talking with a developer, through keelson-mcp. Be brief, and say what you did."]
+    if place:
+        leave = "You may change it." if place.write else "Do not change it: that takes `chat --write`."
+        paragraphs.append(f"Their project is in {place.cwd}. {leave}")
+    return "\n\n".join(filter(None, [*paragraphs, briefing]))
+
+
+def replay(backwards: Iterable[StoredTurn], prompt: str) -> tuple[str, bool]:
+    """The prompt after as many of the latest turns as fit, and whether any were cut or left out."""
+    lines: list[str] = []
+    room, half = REPLAY_CHARACTERS, REPLAY_CHARACTERS // 2
+    for exchange in backwards:
+        turn: dict[str, object] = {"user": exchange.prompt[:half], "assistant": exchange.text[:half]}
+        if exchange.tools:
+            turn["tools_used"] = sorted({use["name"] for use in exchange.tools})
+        if exchange.status != "ok":
+            turn["unfinished"] = exchange.status
+        room -= len(exchange.prompt) + len(exchange.text)
+        if room >= 0 or not lines:
+            lines.append(to_text(turn))
+        if room < 0:
+            break
+    if not lines:
+        return prompt, False
+    cut = room < 0
+    heading = f"The {'end of our conversation' if cut else 'conversation so far'}, a turn to a line:"
+    return "\n".join([heading, *reversed(lines), "", "The user now says:", prompt]), cut

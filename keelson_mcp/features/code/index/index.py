@@ -1,0 +1,241 @@
+"""One checkout's stored index, and how it is brought up to date. It is used from one thread."""
+
+import json
+import os
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
+from functools import cached_property
+from posixpath import basename
+from typing import Any
+
+import apsw
+
+from keelson_mcp.code.files.workspace import Workspace
+from keelson_mcp.code.languages import LANGUAGES, Import, language_of
+from keelson_mcp.code.languages.workers import COUNT, Workers
+from keelson_mcp.contract.json import well_formed
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.code.index import extract
+from keelson_mcp.features.code.index.graph import Edge, ImportGraph, edges_of, targets_of
+from keelson_mcp.features.code.index.resolution import MANIFEST, Resolver, key_of
+from keelson_mcp.system import nofollow
+
+SCHEMA = """
+    CREATE TABLE checkout (root BLOB NOT NULL);
+    CREATE TABLE files (
+        id INTEGER PRIMARY KEY, path TEXT NOT NULL UNIQUE, language TEXT,
+        stamp TEXT, digest BLOB, skipped TEXT, broken INTEGER NOT NULL
+    );
+    CREATE TABLE imports (
+        file INTEGER PRIMARY KEY REFERENCES files ON DELETE CASCADE,
+        sought TEXT, targets TEXT, edges TEXT,  -- NULL until they are resolved.
+        written TEXT NOT NULL
+    );
+    CREATE TABLE symbols (
+        file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, position INTEGER NOT NULL,
+        name TEXT, qualified TEXT, kind TEXT, line INTEGER, first_line INTEGER, end_line INTEGER,
+        signature TEXT, local INTEGER, PRIMARY KEY (file, position)
+    ) WITHOUT ROWID;
+    CREATE INDEX symbols_by_name ON symbols (name, qualified);
+    CREATE TABLE mentions (
+        file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, name TEXT NOT NULL, lines TEXT NOT NULL,
+        PRIMARY KEY (file, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX mentions_by_name ON mentions (name);
+"""
+
+SETTLED_NS = 2_100_000_000
+"""Timestamps can be 2 s coarse, so a file this young may change again and keep them."""
+
+_SUFFIXES = (*(suffix for language in LANGUAGES for suffix in language.suffixes), ".json", ".mod", ".toml")
+_BATCH_FILES, _BATCH_BYTES = 64, 512 << 10
+_FEW_FILES = 100
+_THIS_RUN = f" {uuid.uuid4().hex}"
+"""Ends the stamp of a file that a worker died on. The file may be innocent, so the next host tries again."""
+
+_Readings = list[extract.ParseResult | Refusal]
+
+
+class FileChanged(Exception):
+    """A file was written between the refresh and the answer."""
+
+
+class CodeIndex:
+    def __init__(self, db: apsw.Connection, workspace: Workspace, workers: Workers) -> None:
+        self._workers = workers
+        self.workspace = workspace
+        self._db = db
+        self._misnamed: dict[str, str] = {}
+
+    def rows(self, sql: str, *values: Any) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+    def refresh(self, stopping: threading.Event) -> None:
+        """Read every file whose status is not the one stored. No program can set a ctime back."""
+        settled = time.time_ns() - SETTLED_NS
+        found = self._listing()
+        stored = {path: rest for path, *rest in self.rows("SELECT path, stamp, digest FROM files")}
+        with self._db:
+            self._unresolve(stored.keys() ^ found.keys(), found)
+            for path in stored.keys() - found.keys():
+                self.rows("DELETE FROM files WHERE path = ?", path)
+        stamps = {
+            path: f"{s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {s.st_ino}" for path, s in found.items()
+        }
+        due = {
+            path: found[path].st_size
+            for path, stamp in stamps.items()
+            if path not in stored or stored[path][0] not in (stamp, stamp + _THIS_RUN)
+        }
+        known = {path: stored[path][1] for path in due if path in stored}
+        for batch, readings in self._read(due, known):
+            with self._db:
+                for path, reading in zip(batch, readings, strict=True):
+                    stamp = stamps[path] if found[path].st_ctime_ns < settled else None
+                    self._store(path, stamp, known.get(path), reading)
+            if stopping.is_set():
+                raise Refusal("host_stopping", "The host is stopping.", "Call again.")
+
+    def _listing(self) -> dict[str, os.stat_result]:
+        found = {}
+        for path, status in self.workspace.stats(_SUFFIXES).items():
+            if not (language_of(path) or MANIFEST.fullmatch(basename(path))):
+                continue
+            if (shown := well_formed(path)) == path:
+                found[path] = status
+            else:
+                self._misnamed[shown] = "Its name is not UTF-8."
+        return found
+
+    def _read(
+        self, sizes: dict[str, int], known: dict[str, bytes | None]
+    ) -> Iterator[tuple[list[str], _Readings]]:
+        """Few batches are queued at a time, so others' parsing waits for one batch and not for them all."""
+        flying: deque[tuple[list[str], Future[_Readings]]] = deque()
+        for batch in _batches(sizes):
+            sources, settled = dict[str, bytes](), dict[str, extract.ParseResult]()
+            for path in batch:
+                if isinstance(found := self._source(path, known.get(path)), bytes):
+                    sources[path] = found
+                else:
+                    settled[path] = found
+            yield list(settled), list(settled.values())
+            if sources:
+                flying.append((list(sources), self._workers.submit(extract.read, list(sources.items()))))
+            if len(flying) > COUNT:
+                oldest, readings = flying.popleft()
+                yield oldest, readings.result()
+        yield from ((batch, readings.result()) for batch, readings in flying)
+
+    def _source(self, path: str, known: bytes | None) -> bytes | extract.ParseResult:
+        """Its bytes, if they need parsing. Those whose digest is `known` do not."""
+        try:
+            data, _ = nofollow.read(self.workspace.root / path, extract.MAX_BYTES)
+        except OSError as error:
+            return extract.ParseResult(None, skipped=f"{error.strerror}.")
+        digest = extract.digest_of(data)
+        return data if digest != known and language_of(path) else extract.ParseResult(digest)
+
+    def _store(
+        self, path: str, stamp: str | None, known: bytes | None, read: extract.ParseResult | Refusal
+    ) -> None:
+        if isinstance(read, Refusal):
+            read = extract.ParseResult(None, skipped=read.message)
+        if read.digest is None:
+            stamp = stamp and stamp + _THIS_RUN
+        elif read.digest == known:
+            self.rows("UPDATE files SET stamp = ? WHERE path = ?", stamp, path)
+            return
+        language, found = language_of(path), read.facts
+        row = path, language and language.id, stamp, read.digest, read.skipped, bool(found and found.broken)
+        self.rows("DELETE FROM files WHERE path = ?", path)
+        [(file,)] = self.rows("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id", *row)
+        if language is None:
+            self._unresolve([path], ())
+        elif found:
+            self.rows("INSERT INTO imports (file, written) VALUES (?, ?)", file, json.dumps(found.imports))
+            # One statement for all the rows leaves the GIL to the host's loop.
+            fields = ", ".join(f"value ->> {at}" for at in range(len(extract.Symbol._fields)))
+            symbols, mentions = json.dumps(found.symbols), json.dumps(found.references)
+            self.rows(f"INSERT INTO symbols SELECT ?, key, {fields} FROM json_each(?)", file, symbols)
+            self.rows("INSERT INTO mentions SELECT ?, key, value FROM json_each(?)", file, mentions)
+
+    def _unresolve(self, changed: Collection[str], present: Collection[str]) -> None:
+        """Forget the imports whose meaning may change as these files come or go. A manifest changes any."""
+        forget = "UPDATE imports SET edges = NULL WHERE edges IS NOT NULL"
+        if len(changed) > _FEW_FILES or not all(map(language_of, changed)):
+            self.rows(forget)
+            return
+        keys = set(map(key_of, changed))
+        for marker in (path for path in changed if basename(path) == "__init__.py"):
+            # It moves the root of the imports beneath it, and decides which packages there are top-level.
+            folder = marker.removesuffix("__init__.py")
+            keys.update(key_of(p) for p in present if p.startswith(folder) and p.endswith("/__init__.py"))
+            self.rows(f"{forget} AND file IN (SELECT id FROM files WHERE instr(path, ?) = 1)", folder)
+        for key in keys:
+            self.rows(f"{forget} AND instr(sought, ?)", json.dumps(key))
+
+    @cached_property
+    def graph(self) -> ImportGraph:
+        joined = "FROM imports JOIN files ON id = file"
+        if unresolved := self.rows(f"SELECT file, path, written {joined} WHERE edges IS NULL"):
+            resolver = Resolver((path for (path,) in self.rows("SELECT path FROM files")), self.text)
+            with self._db:
+                for file, path, written in unresolved:
+                    edges = edges_of(path, map(Import._make, json.loads(written)), resolver)
+                    row = *map(json.dumps, (resolver.take_sought(), targets_of(edges), edges)), file
+                    self.rows("UPDATE imports SET sought = ?, targets = ?, edges = ? WHERE file = ?", *row)
+        [(targets,)] = self.rows(f"SELECT json_group_object(path, json(targets)) {joined}")
+        return ImportGraph(_Edges(dict(self.rows(f"SELECT path, edges {joined}"))), json.loads(targets))
+
+    def text(self, path: str) -> str:
+        """A file as it was indexed, so that stored line numbers fit it."""
+        [(digest,)] = self.rows("SELECT digest FROM files WHERE path = ?", path)
+        if digest is None:
+            return ""
+        try:
+            data = self.workspace.read(path, extract.MAX_BYTES)
+        except Refusal:
+            data = None
+        if data is None or extract.digest_of(data) != digest:
+            self.rows("UPDATE files SET stamp = NULL WHERE path = ?", path)
+            raise FileChanged(path)
+        return extract.decoded(path, data)
+
+    def skipped(self) -> dict[str, str]:
+        """The files that are not indexed, each with the reason."""
+        stored = self.rows("SELECT path, skipped FROM files WHERE skipped IS NOT NULL ORDER BY path")
+        return dict(stored) | self._misnamed
+
+
+class _Edges(Mapping[str, list[Edge]]):
+    """A file's edges are decoded only when they are asked for."""
+
+    def __init__(self, stored: dict[str, str]) -> None:
+        self._stored = stored
+
+    def __getitem__(self, path: str) -> list[Edge]:
+        return list(map(Edge._make, json.loads(self._stored[path])))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    weight = 0
+    for path, size in sizes.items():
+        batch.append(path)
+        weight += size
+        if len(batch) == _BATCH_FILES or weight >= _BATCH_BYTES:
+            yield batch
+            batch, weight = [], 0
+    if batch:
+        yield batch

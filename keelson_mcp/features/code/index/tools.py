@@ -1,0 +1,67 @@
+"""The tools of code intelligence. Their definitions are in every agent's context, so they say little."""
+
+import asyncio
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from keelson_mcp.contract.rib import Rib, RibContext
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.code.index.indexes import Indexes
+    from keelson_mcp.features.code.shared import CodeTools
+
+FIRST_INDEX_SECONDS = 300
+Kind = Literal[
+    "function", "method", "class", "struct", "interface", "enum", "type", "module", "macro", "variable"
+]
+_Name = Annotated[str, Field(max_length=200)]
+
+
+def declare(rib: Rib, around: "CodeTools") -> Callable[[], "Indexes"]:
+    """Add them to the rib. Returns the way to the indexes, which are loaded on first use."""
+
+    @cache
+    def indexes() -> "Indexes":
+        from keelson_mcp.features.code.index.indexes import Indexes
+
+        made = Indexes(around.core.home, around.workers)
+        around.closing.push_async_callback(made.close)
+        return made
+
+    async def ask(ctx: RibContext, question: str, *arguments: object) -> Any:
+        """`question` is `module:function`. It is imported in a thread, since that would pause the loop."""
+        answer = await asyncio.to_thread(pkgutil.resolve_name, f"{__package__}.{question}")
+        return await indexes().ask(await around.workspace(ctx.call), lambda index: answer(index, *arguments))
+
+    tool = rib.tool(read_only=True, timeout=FIRST_INDEX_SECONDS)
+
+    @tool
+    async def map(ctx: RibContext, budget: Annotated[int, Field(ge=200, le=50_000)] = 2000) -> Any:
+        """Map the project's most used definitions (Python, JS, TS, Go, Rust) within a budget of tokens."""
+        return await ask(ctx, "repository_map:repository_map", budget)
+
+    @tool
+    async def symbols(ctx: RibContext, query: _Name, kind: Kind | None = None, path: str = ".") -> Any:
+        """Find definitions whose names contain the query's words, in a file or folder."""
+        return await ask(ctx, "queries:symbols", query, kind, path)
+
+    @tool
+    async def outline(ctx: RibContext, path: str) -> Any:
+        """List a file's definitions, with signatures and lines."""
+        return await ask(ctx, "queries:outline", path)
+
+    @tool
+    async def symbol(ctx: RibContext, name: _Name, path: str = ".") -> Any:
+        """Get the source and callers of one definition, such as `parse` or `Parser.parse`."""
+        return await ask(ctx, "queries:symbol", name, path)
+
+    @tool
+    async def imports(ctx: RibContext, path: str = ".") -> Any:
+        """Get a file's imports, dependents and cycle, or a folder's most imported files and cycles."""
+        return await ask(ctx, "queries:imports", path)
+
+    return indexes

@@ -1,0 +1,48 @@
+"""Sets up the tools that look things up. Tool search is loaded on first use."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.rib import Rib
+from keelson_mcp.core import Core
+from keelson_mcp.feature import Check, Feature, Finding
+from keelson_mcp.features.discovery import tools
+from keelson_mcp.system.lazy import Lazy
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.discovery.tool_search import ToolSearch
+
+
+@dataclass
+class DiscoveryFeature(Feature):
+    core: Core
+    search: "Lazy[ToolSearch]"
+
+    def checks(self, caller: Caller) -> Mapping[str, Check]:
+        return {"search": self._check_model}
+
+    async def _check_model(self, caller: Caller) -> AsyncIterator[Finding]:
+        """It downloads and loads nothing."""
+        state, message, remedy = self.core.embedder().state()
+        if state == "failed":
+            yield Finding("problem", f"{message} Search matches words only.", remedy)
+        else:
+            yield Finding("ok", message)
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> DiscoveryFeature:
+    on_demand = await stack.enter_async_context(AsyncExitStack())
+
+    @Lazy
+    def search() -> "ToolSearch":
+        from keelson_mcp.features.discovery.tool_search import ToolSearch
+
+        made = ToolSearch(core.db, core.embedder())
+        on_demand.push_async_callback(made.close)
+        return made
+
+    tools.declare(admin, core.registry, core.ledger, core.redactor, core.large_results, search)
+    return DiscoveryFeature(core, search)

@@ -1,0 +1,57 @@
+"""Memory for those who are no MCP client: workflows, chat, ribs and an embedder.
+
+Each use is a call of `mcp__mem__*`, so it meets the policies, a rib's grants and the ledger.
+"""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.memory import Verb
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.tools.block_provenance import value_of
+from keelson_mcp.tools.executor import Executor
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.memory.service import MemoryService
+
+Folder = str | os.PathLike[str]
+
+
+class MemoryClient:
+    """Implements `contract.memory.Memories`."""
+
+    def __init__(self, executor: Executor, library: Callable[[], "MemoryService"]) -> None:
+        self._executor, self._library = executor, library
+
+    async def use(self, call: Call, verb: Verb, /, **arguments: object) -> Json:
+        given = {name: value for name, value in arguments.items() if value is not None}
+        return dict(value_of(await self._executor.call(call.nested(f"mcp__mem__{verb}", given))))
+
+    async def briefing(self, call: Call) -> str:
+        from keelson_mcp.features.memory.prompt import prompt
+
+        if not self._library().briefing(call.caller.project):
+            return ""  # An empty memory adds no call to the ledger, and puts no question to a policy.
+        return prompt((await self.use(call, "recall", query=""))["items"])
+
+
+class EmbeddedMemory:
+    """`Host.memory`. The options are the tools' parameters."""
+
+    def __init__(self, client: MemoryClient, caller: Callable[[Folder | None], Caller]) -> None:
+        self._client, self._caller = client, caller
+
+    async def remember(self, text: str, *, cwd: Folder | None = None, **options: object) -> Json:
+        return await self._client.use(self._origin(cwd), "remember", text=text, **options)
+
+    async def recall(self, query: str, *, cwd: Folder | None = None, **options: object) -> Json:
+        return await self._client.use(self._origin(cwd), "recall", query=query, **options)
+
+    async def note(self, text: str, *, cwd: Folder | None = None, **options: object) -> Json:
+        return await self._client.use(self._origin(cwd), "note", text=text, **options)
+
+    def _origin(self, cwd: Folder | None) -> Call:
+        return Call("", {}, self._caller(cwd))

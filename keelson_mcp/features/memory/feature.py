@@ -1,0 +1,47 @@
+"""Sets up memory. Its store and its index are loaded on first use."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.rib import Rib
+from keelson_mcp.core import Core
+from keelson_mcp.feature import Feature
+from keelson_mcp.features.memory import commands, tools
+from keelson_mcp.features.memory.client import MemoryClient
+from keelson_mcp.system.lazy import Lazy
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.memory.index import MemoryIndex
+    from keelson_mcp.features.memory.service import MemoryService
+
+
+@dataclass
+class MemoryFeature(Feature):
+    client: MemoryClient
+    """For other features. Its calls pass the policies and are recorded."""
+    service: "Lazy[MemoryService]"
+    """The store itself, with the operator's powers."""
+    index: "Lazy[MemoryIndex]"
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> MemoryFeature:
+    on_demand = await stack.enter_async_context(AsyncExitStack())
+
+    @Lazy
+    def index() -> "MemoryIndex":
+        from keelson_mcp.features.memory.index import MemoryIndex
+
+        made = MemoryIndex(core.db, core.embedder())
+        on_demand.push_async_callback(made.close)
+        return made
+
+    @Lazy
+    def service() -> "MemoryService":
+        from keelson_mcp.features.memory.service import MemoryService
+
+        return MemoryService(core, index())
+
+    core.add_rib(tools.rib(service), stack)
+    commands.declare(admin, service, core.embedder, index)
+    return MemoryFeature(MemoryClient(core.executor, service), service, index)

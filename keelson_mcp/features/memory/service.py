@@ -1,0 +1,245 @@
+"""Writing, finding, judging and forgetting entries. The rows and the index change in one transaction.
+
+Only what agents may recall is in the index, so a restricted or rejected entry takes no place in a search.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from keelson_mcp.contract.caller import Caller, Project
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.memory import MAX_QUERY, EntryType, Scope, Standing
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.core import Core
+from keelson_mcp.database.connection import read, transaction
+from keelson_mcp.embeddings.ranking import Hits
+from keelson_mcp.features.memory import entries, erasure
+from keelson_mcp.features.memory import prompt as briefing
+from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
+from keelson_mcp.features.memory.index import MemoryIndex
+from keelson_mcp.features.memory.passage import Passage
+from keelson_mcp.features.memory.store import MemoryStore
+from keelson_mcp.ledger import verify
+from keelson_mcp.ledger.chain import label
+
+MAX_NOTES = 100
+_BATCH = 20
+
+
+class MemoryService:
+    def __init__(self, core: Core, index: MemoryIndex) -> None:
+        self.store = MemoryStore(core.db)
+        self.changes = 0
+        """It grows whenever a page would look different."""
+        self._core, self._index = core, index
+
+    async def remember(
+        self,
+        call: Call,
+        text: str,
+        type: EntryType,
+        scope: Scope | None,
+        *,
+        section: str = "",
+        sources: Sequence[str] = (),
+        confidence: float | None = None,
+        stale_days: int | None = None,
+    ) -> Json:
+        project, now = call.caller.project, int(time.time())
+        if scope == "project" and project is None:
+            remedy = 'Remember it with the scope "user". Over HTTP, add ?project=NAME to the address.'
+            raise Refusal("no_project", "This connection has no project to keep it in.", remedy)
+        place = USER if scope == "user" else scope_of(project)
+        who = label(call.caller.actor), label(call.trace)
+        draft = Entry(
+            "", place, type, text, section, "evidence", *who, now, now, 0, tuple(sources), confidence
+        )
+        draft = self.checked(replace(draft, expires=stale_days and now + stale_days * DAY))
+        with transaction(self.store.db):
+            twin = self._twin(draft, seen_from(project))
+            entry = self._merge(twin, draft) if twin else self._add(draft, call.caller)
+            self.store.touch([entry], "wrote", call)
+        self.changes += 1
+        scope = "user" if entry.scope == USER else "project"
+        answer = {"id": entry.id, "scope": scope, "standing": entry.standing, "merged": twin is not None}
+        if entry.standing not in RECALLED:
+            answer["note"] = f"The user has {entry.standing} this memory, so no agent will recall it."
+        return answer
+
+    def checked(self, draft: Entry) -> Entry:
+        """The entry as it may be stored. Raises `Refusal`, which never quotes it."""
+        _bound("The text", draft.text, entries.MAX_NOTE if draft.section else entries.MAX_TEXT)
+        _bound("The section's name", draft.section, entries.MAX_SECTION)
+        if len(draft.sources) > entries.MAX_SOURCES:
+            raise Refusal("bad_arguments", f"A memory has at most {entries.MAX_SOURCES} sources.")
+        for source in draft.sources:
+            _bound("A source", source, entries.MAX_SOURCE)
+        for text in (draft.text, draft.section, *draft.sources):
+            for form in {text, visible(text)}:
+                if category := self._core.redactor.contains_secret(form):
+                    message = f"It holds what looks like a secret ({category}), so it was not kept."
+                    raise Refusal("contains_secret", message, "Say where the secret is kept, not what it is.")
+        if not (text := visible(draft.text)):
+            raise Refusal("bad_arguments", "The text is empty.")
+        section = " ".join(visible(draft.section).split())
+        return replace(draft, text=text, section=section, sources=tuple(map(visible, draft.sources)))
+
+    def _twin(self, draft: Entry, scopes: Sequence[str]) -> Entry | None:
+        """What the operator has hidden stays hidden, in whichever section or scope it is written again."""
+        twins = self.store.twins(draft.text)
+        hidden = (twin for twin in twins if twin.standing not in RECALLED and twin.scope in scopes)
+        same = (twin for twin in twins if (twin.scope, twin.section) == (draft.scope, draft.section))
+        return next(hidden, None) or next(same, None)
+
+    def _merge(self, twin: Entry, draft: Entry) -> Entry:
+        if twin.standing != "evidence":
+            return self.store.update(twin, repeats=twin.repeats + 1)
+        return self.store.update(
+            twin,
+            repeats=twin.repeats + 1,
+            updated=draft.updated,
+            expires=twin.expires and draft.expires and max(twin.expires, draft.expires),
+            sources=tuple(dict.fromkeys(twin.sources + draft.sources))[: entries.MAX_SOURCES],
+        )
+
+    def _add(self, draft: Entry, caller: Caller) -> Entry:
+        while not draft.id or self.store.has(draft.id):
+            draft = replace(draft, id=os.urandom(5).hex())
+        if draft.standing in RECALLED:
+            self._index.put(draft.id, draft.text, draft.scope, env=caller.env)
+        return self.store.insert(draft)
+
+    async def restore(self, drafts: Sequence[Entry], caller: Caller) -> Json:
+        """Add entries that are `checked`, and leave as it is any that is there already."""
+        self._require_room([d for d in drafts if d.standing == "instruction" and not self._twin(d, ())])
+        added: list[Entry] = []
+        for start in range(0, len(drafts), _BATCH):
+            with transaction(self.store.db):
+                batch = drafts[start : start + _BATCH]
+                added += (self._add(draft, caller) for draft in batch if not self._twin(draft, ()))
+            self.changes += 1
+            await asyncio.sleep(0)
+        instructions = sum(entry.standing == "instruction" for entry in added)
+        return {"added": len(added), "known": len(drafts) - len(added), "instructions": instructions}
+
+    async def recall(
+        self, call: Call, query: str, type: EntryType | None, limit: int, days: int | None
+    ) -> Json:
+        answer: Json = {"notice": briefing.NOTICE}
+        if query.strip():
+            found, hits = await self.search(call.caller, query, limit, type, days)
+            shown = briefing.within(found, briefing.RECALL_CHARACTERS)
+            cut = f"{len(found) - len(shown)} more were too long to include." if shown != found else ""
+            answer["search"] = hits.mode
+            if note := f"{hits.note} {cut}".strip():
+                answer["note"] = note
+        else:
+            shown = self.briefing(call.caller.project)
+        self.store.touch(shown, "recalled", call)
+        self.changes += 1
+        return answer | {"items": [entry.for_agent() for entry in shown]}
+
+    async def search(
+        self, caller: Caller, query: str, limit: int, type: EntryType | None = None, days: int | None = None
+    ) -> tuple[list[Entry], Hits]:
+        """What an agent would recall, best first."""
+        _bound("The query", query, MAX_QUERY)
+        scopes, now = seen_from(caller.project), time.time()
+        since = now - days * DAY if days else 0
+        found: dict[str, Entry] = {}
+
+        def weigh(ids: list[str]) -> dict[str, float]:
+            found.clear()
+            found.update((entry.id, entry) for entry in self.store.by_ids(ids))
+            return {
+                entry.id: entries.weight(entry, now)
+                for entry in found.values()
+                if entry.standing in RECALLED and type in (None, entry.type)
+                if entry.updated >= since and not entry.is_stale(now)
+            }
+
+        hits = await self._index.search(query, scopes, limit, weigh, env=caller.env)
+        return [found[id] for id in hits.ids], hits
+
+    async def newest(
+        self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str = ""
+    ) -> list[Entry]:
+        """For the operator, so of any standing. It may read every row, and so runs in a thread."""
+        return await read(
+            self._core.ledger.path, lambda db: MemoryStore(db).newest(scopes, limit, standing, containing)
+        )
+
+    def briefing(self, project: Project | None) -> list[Entry]:
+        """The notebook, by section and oldest first, then the instructions."""
+        now = time.time()
+        newest = (note for note in self.store.notes(scope_of(project), MAX_NOTES) if not note.is_stale(now))
+        notes = briefing.within(newest, briefing.NOTEBOOK_CHARACTERS)[::-1]
+        notes.sort(key=lambda note: note.section)
+        return notes + self.store.instructions(seen_from(project))[::-1]
+
+    def judge(self, id: str, standing: Standing, caller: Caller) -> Json:
+        entry = self.store.find(id)
+        if standing == "instruction" and entry.standing != standing:
+            self._require_room([entry])
+        with transaction(self.store.db):
+            self.store.update(entry, standing=standing)
+            if standing not in RECALLED:
+                self._index.delete(entry.id)
+            elif entry.standing not in RECALLED:
+                self._index.put(entry.id, entry.text, entry.scope, env=caller.env)
+        self.changes += 1
+        return {"id": entry.id, "standing": standing}
+
+    def _require_room(self, promoted: Sequence[Entry]) -> None:
+        """Every instruction goes into every prompt, so they are bounded here and none is dropped there."""
+        limit = briefing.INSTRUCTION_CHARACTERS
+        for scope in {entry.scope for entry in promoted}:
+            held = [*self.store.instructions([scope]), *(e for e in promoted if e.scope == scope)]
+            if sum(len(entry.text) for entry in held) > limit:
+                message = f"The instructions of {scope} would be over their limit of {limit:,} characters."
+                remedy = "Make room with `keelson-mcp memory demote ID`."
+                raise Refusal("too_many_instructions", message, remedy)
+
+    async def forget(self, id: str, caller: Caller) -> Json:
+        """The rows go last, so that a `forget` which is cut short can be given again."""
+        entry = self.store.find(id)
+        same = [twin for twin in self.store.twins(entry.text) if twin.scope == entry.scope]
+        for twin in same:
+            self.judge(twin.id, "rejected", caller)
+        texts = [twin.text for twin in same]
+        passage = Passage([*texts, *self._core.redactor.records.apply(texts)])
+        traces = {touch["trace"] for twin in same for touch in self.store.touches(twin)}
+        erased: dict[str, int] = {}
+        for feature in self._core.features:
+            if isinstance(feature, erasure.Eraser):
+                erased |= await feature.erase(passage, traces)
+        erased["results"] = await self._core.large_results.erase(
+            [*passage.marks, *(twin.id for twin in same)]
+        )
+        erased["previews"] = 0
+        for twin in same:
+            erased["previews"] += await self._erase_previews(twin, passage)
+            self.store.delete(twin)
+        self.changes += 1
+        await verify.require_empty_log(self._core.ledger, "The memory is forgotten")
+        counts = {f"erased_{name}": count for name, count in erased.items()}
+        return {"id": entry.id, "forgotten": [twin.id for twin in same], **counts}
+
+    async def _erase_previews(self, entry: Entry, passage: Passage) -> int:
+        erased, seen = 0, None
+        while (touches := self.store.touches(entry)) != seen:  # It may be written again meanwhile.
+            seen = touches
+            find = partial(erasure.holders, entry=entry, touches=touches, passage=passage)
+            erased += await verify.erase(self._core.ledger, await read(self._core.ledger.path, find))
+        return erased
+
+
+def _bound(what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        message = f"{what} has {len(text):,} characters, and the limit is {limit:,}."
+        raise Refusal("bad_arguments", message, "Shorten it.")

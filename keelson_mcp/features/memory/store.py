@@ -1,0 +1,109 @@
+"""The entries' rows in `host.db`, and which calls wrote and recalled each."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from typing import Any, Literal
+
+import apsw
+
+from keelson_mcp.contract.json import Json, decode, to_text
+from keelson_mcp.contract.memory import Standing
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.database.connection import transaction
+from keelson_mcp.features.memory.entries import Entry, gist, iso, visible
+from keelson_mcp.ledger.chain import label
+
+_NAMES = [field.name for field in fields(Entry)]
+_SELECT = f"SELECT {', '.join(_NAMES)} FROM memories"
+_IN_SCOPES = "scope IN (SELECT value FROM json_each(?))"
+_NEWEST = "ORDER BY updated DESC, key DESC"
+KEPT_TOUCHES = 100
+"""For each entry. The ledger has the older calls."""
+
+
+class MemoryStore:
+    def __init__(self, db: apsw.Connection) -> None:
+        self.db = db
+
+    def _select(self, clause: str, *values: Any) -> Iterator[Entry]:
+        for row in self.db.execute(f"{_SELECT} {clause}", values).fetchall():
+            found: dict[str, Any] = dict(zip(_NAMES, row, strict=True))
+            found["sources"] = tuple(decode(found["sources"]))
+            yield Entry(**found)
+
+    def insert(self, entry: Entry) -> Entry:
+        row = vars(entry) | {"key": None, "sources": to_text(entry.sources), "gist": gist(entry.text)}
+        marks = ", ".join("?" * len(row))
+        self.db.execute(f"INSERT INTO memories ({', '.join(row)}) VALUES ({marks})", tuple(row.values()))
+        return replace(entry, key=self.db.last_insert_rowid())
+
+    def update(self, entry: Entry, **changes: Any) -> Entry:
+        columns = ", ".join(f"{name} = ?" for name in changes)
+        values = (to_text(value) if name == "sources" else value for name, value in changes.items())
+        self.db.execute(f"UPDATE memories SET {columns} WHERE key = ?", (*values, entry.key))
+        return replace(entry, **changes)
+
+    def delete(self, entry: Entry) -> None:
+        self.db.execute("DELETE FROM memories WHERE key = ?", (entry.key,))
+
+    def has(self, id: str) -> bool:
+        return bool(self.db.execute("SELECT 1 FROM memories WHERE id = ?", (id,)).get)
+
+    def find(self, id: str) -> Entry:
+        for entry in self._select("WHERE id = ?", label(id.strip().lower())):
+            return entry
+        remedy = "`keelson-mcp memory list --all` shows the ids."
+        raise Refusal("unknown_memory", f"There is no memory {id[:100]!r}.", remedy)
+
+    def by_ids(self, ids: Sequence[str]) -> list[Entry]:
+        return list(self._select("WHERE id IN (SELECT value FROM json_each(?))", to_text(ids)))
+
+    def twins(self, text: str) -> list[Entry]:
+        """The entries that say the same, in every scope."""
+        return list(self._select("WHERE gist = ?", gist(text)))
+
+    def newest(
+        self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str
+    ) -> list[Entry]:
+        """Of every scope, if `scopes` is None."""
+        clause = (
+            f"WHERE (? OR {_IN_SCOPES}) AND standing = coalesce(?, standing)"
+            f" AND instr(lower(text), lower(?)) {_NEWEST} LIMIT ?"
+        )
+        return list(
+            self._select(clause, scopes is None, to_text(scopes), standing, visible(containing), limit)
+        )
+
+    def after(self, scopes: Sequence[str] | None, key: int, limit: int) -> list[Entry]:
+        clause = f"WHERE key > ? AND (? OR {_IN_SCOPES}) ORDER BY key LIMIT ?"
+        return list(self._select(clause, key, scopes is None, to_text(scopes), limit))
+
+    def notes(self, scope: str, limit: int) -> list[Entry]:
+        clause = f"WHERE scope = ? AND section != '' AND standing = 'evidence' {_NEWEST} LIMIT ?"
+        return list(self._select(clause, scope, limit))
+
+    def instructions(self, scopes: Sequence[str]) -> list[Entry]:
+        return list(
+            self._select(f"WHERE {_IN_SCOPES} AND standing = 'instruction' {_NEWEST}", to_text(scopes))
+        )
+
+    def touch(self, entries: Sequence[Entry], how: Literal["wrote", "recalled"], call: Call) -> None:
+        who = (how, call.intent, label(call.caller.actor), label(call.trace), int(time.time()))
+        with transaction(self.db):
+            for entry in entries:
+                self.db.execute("INSERT INTO memory_touches VALUES (?, ?, ?, ?, ?, ?)", (entry.key, *who))
+                self.db.execute(
+                    "DELETE FROM memory_touches WHERE entry = ?1 AND rowid <="
+                    " (SELECT rowid FROM memory_touches WHERE entry = ?1 ORDER BY rowid DESC LIMIT ?2, 1)",
+                    (entry.key, KEPT_TOUCHES),
+                )
+
+    def touches(self, entry: Entry) -> list[Json]:
+        """Newest first."""
+        query = "SELECT how, call, actor, trace, at FROM memory_touches WHERE entry = ? ORDER BY rowid DESC"
+        return [
+            {"how": how, "call": call, "actor": actor, "trace": trace, "time": iso(at)}
+            for how, call, actor, trace, at in self.db.execute(query, (entry.key,))
+        ]

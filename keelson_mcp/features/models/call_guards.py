@@ -1,0 +1,87 @@
+"""What the host notices of a model's calls in one turn. It is pure: the toolbox acts on what it says."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keelson_mcp.contract.json import Json, to_text
+
+TOLD_AFTER = 2
+STOPPED_AFTER = 4
+"""Failures of one call, with no edit or command that succeeded in between."""
+
+_SUPPRESSION = re.compile(
+    r"#\s*(?:noqa|nosec|type:\s*ignore|(?:pylint|pyright|ruff|mypy):\s*(?:disable|ignore|noqa))"
+    r"|eslint-disable|biome-ignore|@ts-(?:ignore|nocheck|expect-error)|//\s*nolint|#!?\[allow\(|@SuppressWarnings"
+    r"|@pytest\.mark\.(?:skip|xfail)|@unittest\.skip|\b(?:it|test|describe)\.skip\("
+)
+_EMPTY_HANDLER = re.compile(
+    r"\bexcept\b[^:\n]{0,200}:(?:[ \t]*#[^\n]*)?\s{0,200}(?:pass\b|\.\.\.)"
+    r"|\bcatch\s{0,9}(?:\([^()]{0,200}\))?\s{0,9}\{\s{0,200}\}"
+    r"|\.catch\(\s{0,9}(?:\(\w{0,40}\)|\w{1,40})\s{0,9}=>\s{0,9}\{\s{0,200}\}\s{0,9}\)"
+    r"|\bif err != nil \{\s{0,200}\}|\bErr\(_\w{0,40}\) => (?:\{\s{0,200}\}|\(\))"
+)
+
+
+@dataclass(frozen=True)
+class GuardFinding:
+    code: str
+    text: str
+
+
+class Repeats:
+    """Only failures count, so polling that succeeds is never held up."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[str] = Counter()
+
+    def record(self, name: str, arguments: Json, *, ok: bool, changes: bool) -> int:
+        """Returns how often this very call has now failed."""
+        key = to_text([name, _sorted(arguments)])
+        if not ok:
+            self._failures[key] += 1
+        elif changes:
+            self._failures.clear()  # A test that failed may well be run again after an edit.
+        else:
+            del self._failures[key]
+        return self._failures[key]
+
+
+def _sorted(value: object) -> object:
+    return {key: _sorted(value[key]) for key in sorted(value)} if isinstance(value, dict) else value
+
+
+class Edits:
+    """Looks at the arguments of reads and edits, as `mcp__code__*` spells them."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._known: set[str] = set()
+
+    def _path(self, path: object) -> str:
+        return os.path.normpath(os.path.join(self._folder, str(path)))
+
+    def saw(self, arguments: Json) -> None:
+        """A call that read or wrote succeeded, so the model knows those files."""
+        self._known.update(
+            self._path(part["path"]) for part in [arguments, *_edits(arguments)] if "path" in part
+        )
+
+    def findings(self, arguments: Json) -> Iterator[GuardFinding]:
+        for edit in _edits(arguments):
+            path, old, new = edit.get("path"), str(edit.get("old", "")), str(edit.get("new", ""))
+            if self._path(path) not in self._known and os.path.lexists(self._path(path)):
+                yield GuardFinding("edit_before_read", f"The model edits {path} without having read it.")
+            for code, pattern, what in (
+                ("suppression", _SUPPRESSION, "a suppression"),
+                ("empty_handler", _EMPTY_HANDLER, "an empty error handler"),
+            ):
+                if len(pattern.findall(new)) > len(pattern.findall(old)):
+                    yield GuardFinding(code, f"The model's edit of {path} adds {what}.")
+
+
+def _edits(arguments: Json) -> list[Json]:
+    edits = arguments.get("edits")
+    return [edit for edit in edits if isinstance(edit, dict)] if isinstance(edits, list) else []

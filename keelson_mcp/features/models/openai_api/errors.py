@@ -1,0 +1,72 @@
+"""What a gateway's error means: whether to wait, to speak the other protocol, or to give up. It is pure."""
+
+import math
+import random
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+
+from keelson_mcp.contract.json import decode, to_text
+
+ATTEMPTS = 5
+FIRST_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 60
+
+
+@dataclass
+class ApiError(Exception):
+    """An HTTP status that is no success, or with `status` 0, a connection lost before any status."""
+
+    status: int
+    words: str
+    retry_after: float | None = None
+
+    def is_absent(self, model: str) -> bool:
+        """Whether the server lacks the endpoint. A 404 may as well mean that it lacks the model."""
+        about_the_model = rf"model|deployment|(?<![\w/]){re.escape(model)}(?!\w)"
+        return self.status in (404, 405, 501) and not re.search(about_the_model, self.words, re.IGNORECASE)
+
+    @property
+    def is_about_images(self) -> bool:
+        named = re.search(r"image|\bvision|multi-?modal", self.words, re.IGNORECASE)
+        return self.status in (400, 404, 413, 415, 422, 500) and bool(named)
+
+    def wait(self, attempt: int) -> float | None:
+        """The seconds until the next attempt, or None if there is to be none."""
+        passing = self.status in (0, 408, 429) or (self.status >= 500 and self.status != 501)
+        if not passing or attempt >= ATTEMPTS or "insufficient_quota" in self.words or self.is_about_images:
+            return None
+        if self.retry_after is not None:
+            return self.retry_after if self.retry_after <= MAX_WAIT_SECONDS else None
+        return FIRST_WAIT_SECONDS * 2.0 ** (attempt - 1) * random.uniform(0.75, 1.25)
+
+
+def retry_after(header: str, now: float) -> float | None:
+    """The seconds that a `Retry-After` asks for, as a number or as a date."""
+    with suppress(ValueError):
+        return max(0, seconds) if math.isfinite(seconds := float(header)) else None
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(header)
+        return max(0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now)
+    return None
+
+
+def words_in(body: str) -> str:
+    """The message in an error's body. A web page has none."""
+    try:
+        return words_of(decode(body))
+    except (ValueError, RecursionError):
+        return "" if body.lstrip().startswith("<") else body
+
+
+def words_of(error: object) -> str:
+    match error:
+        case {"error": dict() | str() as inner} | [inner, *_]:
+            return words_of(inner)
+        case {"message": str(message), "code": str(code)}:
+            return f"{message} ({code})"
+        case {"message": str(message)} | {"detail": str(message)} | str(message):
+            return message
+    return to_text(error) if error else ""

@@ -1,0 +1,126 @@
+"""Following one provider's stream: its silence, its budget, and the secrets in its text."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterator
+from dataclasses import replace
+from typing import cast
+
+from keelson_mcp.contract.provider import (
+    Event,
+    Finished,
+    Notice,
+    Provider,
+    Text,
+    Thinking,
+    ToolUse,
+    Turn,
+    Usage,
+)
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.models.budgets import TokenAccount
+from keelson_mcp.tools.redaction.masks import MaskedStream
+from keelson_mcp.tools.redaction.redactor import Redactor
+
+
+class StreamMonitor:
+    def __init__(
+        self, seconds: float, redactor: Redactor, account: TokenAccount, on_event: Callable[[Event], None]
+    ) -> None:
+        self.uses: list[ToolUse] = []
+        self.notices: list[Notice] = []
+        self._seconds, self._redactor, self._account = seconds, redactor, account
+        self._on_event = on_event
+        self._streams: dict[type[Text | Thinking], MaskedStream] = {
+            Text: redactor.results.stream(),
+            Thinking: redactor.results.stream(),
+        }
+        self._limit: asyncio.Timeout | None = None
+        self._stopped: Refusal | None = None
+        self._overdrawn: Refusal | None = None
+        self._calls = 0
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Text | Thinking):
+            if text := self._streams[type(event)].feed(event.text):
+                self._on_event(type(event)(text))
+            return
+        if isinstance(event, Usage):
+            self._spend(event)
+        elif not isinstance(event, Notice):  # One may come in the middle of a word.
+            self._flush()
+        mask = self._redactor.results
+        if isinstance(event, ToolUse):
+            self.uses.append(event := replace(event, arguments=mask.apply(event.arguments)))
+        elif isinstance(event, Notice):
+            self.notices.append(event := replace(event, text=mask.apply(event.text)))
+        self._on_event(event)
+
+    def _spend(self, usage: Usage) -> None:
+        """The request that passes a budget may still answer. One more ends the turn, since a vendor's program
+        can go on asking with no call that the host sees, as when its model invents a tool."""
+        self._account.record(usage)
+        if self._overdrawn:
+            self.stop(self._overdrawn)
+        try:
+            self._account.check()
+        except Refusal as refusal:
+            self._overdrawn = refusal
+
+    def _flush(self) -> None:
+        for kind, stream in self._streams.items():
+            if text := stream.finish():
+                self._on_event(kind(text))
+
+    def stop(self, why: Refusal) -> None:
+        """End the turn, from whichever task finds the reason."""
+        self._stopped = self._stopped or why
+        self._wind()
+
+    def refusal(self) -> Refusal | None:
+        """Why no tool may be used now. Every result means one more request, so here a budget runs out."""
+        try:
+            self._account.check()
+        except Refusal as refusal:
+            self.stop(refusal)
+        return self._stopped
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """While a tool runs, or waits for an approval, silence is no fault."""
+        self._calls += 1
+        self._wind()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._wind()
+
+    def _wind(self) -> None:
+        if self._limit is not None and not self._limit.expired():
+            now = asyncio.get_running_loop().time()
+            self._limit.reschedule(now if self._stopped else None if self._calls else now + self._seconds)
+
+    async def follow(self, provider: Provider, turn: Turn) -> Finished:
+        events = cast(AsyncGenerator[Event, None], provider.stream(turn))
+        limit = asyncio.timeout(self._seconds)
+        try:
+            async with contextlib.aclosing(events), limit as self._limit:
+                async for event in events:
+                    if self._stopped:
+                        if isinstance(event, Usage):
+                            self.hear(event)
+                        raise self._stopped
+                    if isinstance(event, Finished):
+                        self.hear(event := replace(event, text=self._redactor.results.apply(event.text)))
+                        return event
+                    self._wind()
+                    self.hear(event)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            silent = f"The turn timed out: {provider.id} was silent for {self._seconds:g} s."
+            raise self._stopped or Refusal("timeout", silent) from None
+        finally:
+            self._limit = None
+        raise Refusal("turn_cut_short", f"The stream from {provider.id} ended before the turn did.")

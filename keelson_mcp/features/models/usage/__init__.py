@@ -1,0 +1,1 @@
+"""What models and tools have cost."""

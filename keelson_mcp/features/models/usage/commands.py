@@ -1,0 +1,91 @@
+"""The usage report, for `keelson-mcp usage` and the Usage page. Making it starts nothing."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import apsw
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json, to_text
+from keelson_mcp.contract.rib import Options, Rib, RibContext
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Spec
+from keelson_mcp.database.connection import read
+from keelson_mcp.features.models.usage import queries
+from keelson_mcp.features.models.usage.queries import By
+from keelson_mcp.tools.definitions import normalize_definition
+from keelson_mcp.tools.registry import Registry
+
+Window = Literal["24h", "7d", "30d"]
+BYTES_PER_TOKEN = 4
+"""A rule of thumb. Each model has its own tokenizer, and each client its own wrapping."""
+_HOURS = {"24h": 24, "7d": 7 * 24, "30d": 30 * 24}
+_LOOK: Options = {"operator_only": True, "max_output": MAX_MESSAGE_BYTES, "timeout": 600}
+
+
+def declare(rib: Rib, database: Path, registry: Registry) -> None:
+    # Adding up reads every row, so the page follows nothing.
+    page = rib.block("usage", title="Usage")
+    rib.surface("usage", page, title="Usage")
+
+    async def report(caller: Caller, window: Window, groupings: Sequence[By]) -> Json:
+        now = time.time()
+        since = now - _HOURS[window] * 3600
+        offered = (tool for offer in registry.listings(caller).values() for tool in offer.tools.values())
+        acts = [tool.spec.name for tool in offered if tool.spec.operator_only]
+        lists = _tool_lists(registry, caller)
+
+        def add_up(db: apsw.Connection) -> Json:
+            calls, tools = queries.calls(db, since, acts)
+            return {
+                "window": window,
+                "tokens": queries.total(db, since),
+                "by": {by: queries.tokens(db, since, by) for by in groupings},
+                "calls": calls,
+                "tools": tools,
+                "timeline": queries.timeline(db, since, now, "%a %H:00" if window == "24h" else "%b %d"),
+            }
+
+        return await read(database, add_up) | {"context": await asyncio.to_thread(_costs, lists)}
+
+    @rib.tool(read_only=True, **_LOOK)
+    async def usage_report(ctx: RibContext, window: Window = "7d", by: By = "provider") -> Any:
+        found = await report(ctx.caller, window, [by])
+        del found["timeline"]
+        return found
+
+    @page.read(**_LOOK)
+    async def board(ctx: RibContext, window: Window = "7d") -> Any:
+        from keelson_mcp.features.models.usage.page import board
+
+        return board(await report(ctx.caller, window, ["provider", "model", "workflow", "project"]))
+
+
+def _tool_lists(registry: Registry, caller: Caller) -> dict[str, list[Spec] | None]:
+    """What an agent in this project would be listed. None for a server that has no catalog here."""
+    agent, servers = replace(caller, kind="client"), registry.scoped(caller)
+    lists: dict[str, list[Spec] | None] = {}
+    for id, offer in registry.listings(agent).items():
+        specs = [tool.spec for tool in offer.tools.values() if registry.lists(tool.spec, agent)]
+        if specs or id in servers:
+            lists[id] = specs if offer.tools or offer.about else None
+    return lists
+
+
+def _costs(lists: dict[str, list[Spec] | None]) -> list[Json]:
+    costs: list[Json] = []
+    for id, specs in lists.items():
+        size = sum(map(_size, specs or ()))
+        cost = {"tools": len(specs or ()), "bytes": size, "estimated_tokens": round(size / BYTES_PER_TOKEN)}
+        costs.append({"id": id} | (dict.fromkeys(cost) if specs is None else cost))
+    return sorted(costs, key=lambda cost: -(cost["bytes"] or 0))
+
+
+def _size(spec: Spec) -> int:
+    """Of the parts that clients pass to a model."""
+    shown = normalize_definition(spec.definition)
+    parts = {"name": spec.name} | {key: shown[key] for key in ("description", "inputSchema") if key in shown}
+    return len(to_text(parts, compact=True).encode(errors="replace"))

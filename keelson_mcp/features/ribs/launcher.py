@@ -1,0 +1,99 @@
+"""What a rib's process is started with: its interpreter, the packages lent to it, and its sandbox."""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.manifest import Needs
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.servers.local.child import ChildTarget
+from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian.denials import Denial
+from keelson_mcp.guardian.grant_advice import GrantAdvice
+from keelson_mcp.settings.base import SandboxSettings
+from keelson_mcp.settings.loader import Settings
+from keelson_mcp.tools.config_variables import ConfigVariables
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_LENT = (
+    "keelson_mcp pydantic pydantic_core annotated_types typing_extensions typing_inspection"
+    " msgspec simplejson"
+)
+"""The contract and what it imports. All but the first yield to a rib's own copy."""
+_PROJECT = "${project}"
+
+
+def interpreter() -> str:
+    """The Python beneath the host's venv. Through the venv, a rib could read all of the host's packages."""
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def wants_project(needs: Needs) -> bool:
+    return any(path.startswith(_PROJECT) for path in needs.read + needs.write)
+
+
+def sandbox_of(id: str, needs: Needs, caller: Caller, private_home: Path) -> Sandbox:
+    """For a caller with no project, the grants that name one are dropped."""
+    read, write = (
+        [path for path in paths if caller.project or not path.startswith(_PROJECT)]
+        for paths in (needs.read, needs.write)
+    )
+    network = needs.network if isinstance(needs.network, bool) else list(needs.network)
+    return ConfigVariables(id, "rib", private_home, caller.env, caller.project).sandbox(
+        SandboxSettings(read=read, write=write, network=network)
+    )
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """A rib's permissions, which only a new manifest changes."""
+
+    id: str
+
+    def is_granted(self, advice: GrantAdvice, caller: Caller) -> bool:
+        return False
+
+    def is_declined(self, denial: Denial, caller: Caller) -> bool:
+        return False
+
+    async def ask(self, advice: GrantAdvice, call: Call) -> None:
+        pass
+
+    def report(self, advice: GrantAdvice, caller: Caller) -> Json:
+        what = advice.denial.what
+        needed = f" This takes `{advice.denial.access}` on {advice.place}." if advice.grants else ""
+        note = f"The sandbox of {self.id} denied {what}. A rib has only the sandbox that it declares.{needed}"
+        return {"what": what, "grant": None, "note": note}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    settings: Settings
+    guardian: Guardian
+
+    def target(
+        self, id: str, release: Path, private_home: Path, sandbox: Sandbox, caller: Caller, log: ServerLog
+    ) -> ChildTarget:
+        lent = {name: spec.origin for name in _LENT.split() if (spec := find_spec(name)) and spec.origin}
+        files = [Path(file) for file in lent.values()]
+        packages = [file.parent if file.name == "__init__.py" else file for file in files]
+        libraries = [found for package in packages if (found := package.with_suffix(".libs")).is_dir()]
+        script = str(Path(__file__).with_name("boot.py"))
+        arguments = str(release / "venv"), str(private_home), encode(lent).decode()
+        launch = Launch(
+            argv=(interpreter(), "-I", "-S", "-u", script, *arguments),
+            cwd=None,
+            env={},
+            private_home=private_home,
+            sandbox=sandbox,
+            caller_env=caller.env,
+            allow_unconfined=self.settings.config.unconfined,
+            # The release, not the venv in it: its build could have left a link in the venv's place.
+            own_read=(release, *packages, *libraries),
+        )
+        return ChildTarget(id, launch, sandbox, [], self.guardian, log, _Declared(id), caller)

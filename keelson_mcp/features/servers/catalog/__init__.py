@@ -1,0 +1,1 @@
+"""What each server offers, stored so that listing starts nothing."""

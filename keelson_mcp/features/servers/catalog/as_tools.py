@@ -1,0 +1,78 @@
+"""A server's catalog as the registry offers it: under minted names, with each tool ready to run."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, OPERATIONS, Bounds, Call, Capability, Listing, Spec
+from keelson_mcp.features.servers.catalog.store import ServerCatalog
+from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.tools.names import mint
+
+Forward = Callable[[str, Json, Call], Awaitable[Json]]
+
+
+@dataclass(frozen=True, eq=False)
+class ServerTool:
+    spec: Spec
+    forward: Forward
+
+    async def run(self, call: Call) -> Json:
+        params = {"name": self.spec.definition["name"], "arguments": call.arguments}
+        result = await self.forward("tools/call", params, call)
+        content = result.get("content", [])
+        if not isinstance(content, list) or not {*map(type, content)} <= {dict}:
+            raise Refusal("bad_reply", f"{self.spec.name} ran, but its `content` is not a list of objects.")
+        return result
+
+
+class ServerOperation(ServerTool):
+    """Another of the protocol's methods. Its arguments are the request's parameters."""
+
+    async def run(self, call: Call) -> Json:
+        return await self.forward(self.spec.definition["name"], call.arguments, call)
+
+
+def make_offer(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: Forward) -> Listing:
+    # Framing holds a reply to the message limit. Escaping its text as ASCII can at most triple it.
+    bounds = Bounds(entry.timeout, 3 * MAX_MESSAGE_BYTES)
+    reads: frozenset[Capability] = frozenset(["read"])
+    if entry.sandbox is None or entry.sandbox.network:
+        reads |= {"network"}
+
+    def tool(name: str, definition: Json) -> ServerTool:
+        """A tool writes unless its server says otherwise."""
+        hints = definition.get("annotations")
+        read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
+        capabilities: frozenset[Capability] = reads if read_only else reads | {"write", "execute"}
+        return ServerTool(Spec(name, definition, capabilities, bounds, checks_arguments=True), forward)
+
+    return Listing(
+        tools={
+            name: tool(name, definition)
+            for name, definition in _minted(id, catalog.tools).items()
+            if _is_offered(entry, definition["name"])
+        },
+        prompts=_minted(id, catalog.prompts),
+        resources=catalog.resources,
+        templates=catalog.templates,
+        operations={
+            method: ServerOperation(Spec(f"mcp__{id}__{method}", {"name": method}, reads, bounds), forward)
+            for method in OPERATIONS
+        },
+        about=catalog.about,
+    )
+
+
+def _is_offered(entry: ServerEntry, name: str) -> bool:
+    def among(patterns: list[str]) -> bool:
+        return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    return (entry.tools is None or among(entry.tools)) and not among(entry.disabled_tools)
+
+
+def _minted(id: str, definitions: list[Json]) -> dict[str, Json]:
+    names = mint(id, (definition["name"] for definition in definitions))
+    return {names[definition["name"]]: definition for definition in definitions}

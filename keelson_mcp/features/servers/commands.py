@@ -1,0 +1,107 @@
+"""The operator's acts on servers: add, remove, restart, and read a log."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Annotated, Protocol, runtime_checkable
+
+from pydantic import Field
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Tool
+from keelson_mcp.core import Core
+from keelson_mcp.database import disk_reserve
+from keelson_mcp.features.servers.configured import Servers
+from keelson_mcp.features.servers.log import ServerLog
+
+# A listing is bounded by the server's own `startup_timeout`, which this must not cut short.
+_LISTING_SECONDS = 3600
+
+
+class Supervised(Protocol):
+    """What is no server, but has a log and can be restarted: an installed rib."""
+
+    @property
+    def log(self) -> ServerLog: ...
+
+    async def restart(self, caller: Caller) -> Mapping[str, Tool]: ...
+
+
+@runtime_checkable
+class Supervisor(Protocol):
+    """A feature that has such processes."""
+
+    def supervised(self, id: str) -> Supervised | None: ...
+
+
+def declare(rib: Rib, core: Core, servers: Servers) -> None:
+    settings, vault, writers = core.settings, core.vault, core.guardian.writers
+
+    def other(id: str) -> Supervised | None:
+        found = (feature.supervised(id) for feature in core.features if isinstance(feature, Supervisor))
+        return next(filter(None, found), None)
+
+    one_edit_at_a_time = asyncio.Lock()
+
+    @rib.tool(operator_only=True, unrecorded=["env", "url", "headers", "secrets"])
+    async def add_server(
+        ctx: RibContext,
+        id: str,
+        entry: Json,
+        env: dict[str, str] | None = None,
+        url: str | None = None,
+        headers: dict[str, str] | None = None,
+        secrets: dict[str, str] | None = None,
+    ) -> Json:
+        """Write a server to the config, and its secrets to the vault. What may hold keys is given apart."""
+        from keelson_mcp.settings import editing
+
+        if other(id):
+            raise Refusal("duplicate_id", f"The id {id!r} is taken by a rib.", "Choose another.")
+        async with one_edit_at_a_time, AsyncExitStack() as undo:
+            for name, value in (secrets or {}).items():
+                if name in vault.names():
+                    raise Refusal("plan_outdated", f"The secret {name} was set just now.", "Add it again.")
+                await vault.set(name, value, ctx.caller.env)
+                undo.push_async_callback(vault.remove, name, ctx.caller.env)
+            apart = {"url": url, "headers": headers, "env": env}
+            whole = entry | {key: value for key, value in apart.items() if value}
+            await asyncio.to_thread(editing.add_server, settings.home.config, id, whole)
+            undo.pop_all()
+            settings.reload()
+        return {"id": id, "config": str(settings.home.config)}
+
+    @rib.tool(operator_only=True)
+    async def remove_server(ctx: RibContext, id: str) -> Json:
+        """Take a server out of the config and stop it. Its private home is kept."""
+        from keelson_mcp.settings import editing
+
+        async with one_edit_at_a_time:
+            servers.current(id, ctx.caller)
+            try:
+                await asyncio.to_thread(editing.remove_server, settings.home.config, id)
+            except Refusal:
+                with disk_reserve.lent(settings.home):  # It may be this server that filled the disk.
+                    editing.remove_server(settings.home.config, id)
+            settings.reload()
+        data = settings.home.server_home(id)
+        return {"id": id, "kept": str(data) if data.exists() else None}
+
+    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS)
+    async def restart_server(ctx: RibContext, id: str) -> Json:
+        """Stop a server's processes, forget its failures, and list its tools afresh."""
+        server: Supervised | None
+        if server := other(id):
+            writers.forgive(settings.home.rib_data(id))
+        else:
+            server = own = servers.current(id, ctx.caller)
+            writers.forgive(settings.home.server_home(own.key))
+        return {"id": id, "tools": list(await server.restart(ctx.caller))}
+
+    @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
+    async def server_logs(ctx: RibContext, id: str, lines: Annotated[int, Field(ge=1)] = 100) -> Json:
+        """The last lines that a server wrote to stderr."""
+        return {"id": id, "lines": (other(id) or servers.get(id, ctx.caller)).log.tail(lines)}

@@ -1,0 +1,45 @@
+"""What carries messages to a server, whichever transport it is."""
+
+from typing import Protocol
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.protocol.framing import Malformed
+
+
+class ConnectionListener(Protocol):
+    def receive(self, message: Json | Malformed, related: int | None = None) -> None:
+        """`related` is the id of our request on whose stream it came, where the transport has streams."""
+
+    def fail(self, id: object, why: Refusal) -> None:
+        """One request will get no reply."""
+
+    def lost(self, why: Refusal) -> None:
+        """The link has ended. Nothing more arrives."""
+
+
+class Connection(Protocol):
+    def send(self, message: Json) -> None:
+        """Queue a message. It never raises: a failure comes back through the listener."""
+
+    async def close(self) -> None: ...
+
+    def describe(self) -> Json:
+        """What `status` shows of it."""
+
+    def last_words(self) -> str:
+        """What the server last said that might explain a failure, ready to append to a sentence."""
+
+
+class Target(Protocol):
+    """A server's entry with its variables filled in for a caller."""
+
+    @property
+    def identity(self) -> object:
+        """Callers may share a link only where this is equal. It is hashable."""
+
+    @property
+    def roots(self) -> list[Json] | None:
+        """What the server is told it may work on, where the client does not say. None: it gets no roots."""
+
+    async def connect(self, listener: ConnectionListener) -> Connection: ...

@@ -1,0 +1,68 @@
+"""Sets up the MCP servers of the config."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.rib import Rib
+from keelson_mcp.core import Core
+from keelson_mcp.feature import Check, Feature
+from keelson_mcp.features.servers import (
+    checks,
+    commands,
+    grant_commands,
+    page,
+    trial_commands,
+    update_commands,
+)
+from keelson_mcp.features.servers.catalog.pins import Pins
+from keelson_mcp.features.servers.catalog.store import CatalogStore
+from keelson_mcp.features.servers.configured import Servers
+from keelson_mcp.features.servers.local.grant_requests import GrantRecords
+from keelson_mcp.features.servers.local.packages.installs import Installs
+from keelson_mcp.features.servers.remote import oauth, oauth_commands
+from keelson_mcp.features.servers.resolve import TargetResolver
+
+
+@dataclass
+class ServersFeature(Feature):
+    core: Core
+    servers: Servers
+
+    def status(self, caller: Caller) -> Json:
+        return {"servers": self.servers.describe(caller)}
+
+    def checks(self, caller: Caller) -> Mapping[str, Check]:
+        """The caller's own servers come first, by id. Other projects' follow, by key."""
+        own = self.servers.of(caller)
+        others = {server.key: server for server in self.servers if server not in own.values()}
+        check = partial(checks.examine, self.core, self.servers)
+        return {f"server {name}": partial(check, server) for name, server in (*own.items(), *others.items())}
+
+    def env_changed(self) -> None:
+        for server in self.servers:
+            server.mark_for_recheck_with(self.core.env)
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ServersFeature:
+    installs = Installs(core.db, core.home)
+    stack.push_async_callback(installs.close)
+    records = GrantRecords(core.settings, core.ledger, core.redactor)
+    targets = TargetResolver(
+        core.settings, core.guardian, core.vault, core.redactor, installs, Pins(core.db), core.trust, records
+    )
+    servers = Servers(core.registry, targets, CatalogStore(core.db), core.trust)
+    core.registry.add_scope(servers)
+    stack.push_async_callback(oauth.refreshes(core.vault).close)
+    stack.push_async_callback(servers.close)
+
+    commands.declare(admin, core, servers)
+    update_commands.declare(admin, targets, servers)
+    trial_commands.declare(admin, servers, core.home)
+    grant_commands.declare(admin, targets, servers)
+    oauth_commands.declare(admin, targets, servers)
+    page.declare(admin, core, servers)
+    return ServersFeature(core, servers)

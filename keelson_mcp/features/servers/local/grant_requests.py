@@ -1,0 +1,255 @@
+"""A server's denials that wait for the user's answer, and asking for one in a client's form."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import apsw
+
+from keelson_mcp.contract.caller import Caller, Project
+from keelson_mcp.contract.json import Json, decode, encode
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.servers.local.sandbox_settings import (
+    NETWORK,
+    project_key,
+    sandbox_for,
+    save,
+    with_project_grants,
+)
+from keelson_mcp.guardian import Sandbox
+from keelson_mcp.guardian.default_paths import follow
+from keelson_mcp.guardian.denials import Denial
+from keelson_mcp.guardian.grant_advice import GrantAdvice
+from keelson_mcp.guardian.launch import holds_user_home
+from keelson_mcp.guardian.profile import within
+from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.projects.detect import find_project
+from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.settings.base import ProjectGrants, ServerSandboxSettings
+from keelson_mcp.settings.loader import Settings
+from keelson_mcp.settings.network_rules import parse_host
+from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.settings.variables import literal
+from keelson_mcp.tools import timeout
+from keelson_mcp.tools.config_variables import ConfigVariables
+from keelson_mcp.tools.executor import new_trace
+from keelson_mcp.tools.redaction.redactor import Redactor
+
+MAX_WAITING = 10
+PATIENCE_SECONDS = 600
+ALWAYS, THIS_PROJECT, NO = "always", "this project", "no"
+
+
+@dataclass(frozen=True)
+class GrantRecords:
+    """Where grants, answers and denials are kept."""
+
+    settings: Settings
+    ledger: Ledger
+    redactor: Redactor
+    editing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held from reading a `sandbox` table until it is saved."""
+
+
+class ServerPermissions:
+    """`key` has a dot in it if the server is a project's own, whose config the host does not edit."""
+
+    def __init__(
+        self, key: str, entry: ServerEntry, records: GrantRecords, values: Callable[[Caller], ConfigVariables]
+    ) -> None:
+        self.entry = entry
+        self.answered: ServerEntry | None = None
+        """The entry as the last answer left it. Running processes need no restart for that one."""
+        self._key, self._records, self._values = key, records, values
+        self._id, _, self._of_project = key.partition(".")
+        self._digest = hashlib.sha256(
+            entry.model_dump_json(exclude={"sandbox"}, exclude_defaults=True).encode()
+        ).digest()
+
+    def is_granted(self, advice: GrantAdvice, caller: Caller) -> bool:
+        return self._allows(advice.grants[0].path, advice.denial.access, self._values(caller))
+
+    def is_declined(self, denial: Denial, caller: Caller) -> bool:
+        return self._declines(NETWORK if denial.action == "network" else denial.subject, self._values(caller))
+
+    def _allows(self, path: str, access: str, values: ConfigVariables) -> bool:
+        if self.entry.sandbox is None:
+            return True
+        with contextlib.suppress(Refusal, OSError):
+            sandbox = sandbox_for(self.entry.sandbox, values)
+            held = [*sandbox.write, *sandbox.write_credentials]
+            held += [*sandbox.read, *sandbox.read_credentials] if access == "read" else []
+            return any(within(path, folder) for folder in self._real(held, values))
+        return False
+
+    def _declines(self, subject: str, values: ConfigVariables) -> bool:
+        declined = self.entry.sandbox.declined if self.entry.sandbox else []
+        if subject == NETWORK:
+            return NETWORK in declined
+        with contextlib.suppress(Refusal, OSError):
+            paths = [values.path(template) for template in declined if template != NETWORK]
+            # No to listing the home, or a folder above it, is not no to all that lies there.
+            return any(
+                subject == folder
+                or (within(subject, folder) and not holds_user_home(Path(folder), values.env))
+                for folder in self._real(paths, values)
+            )
+        return False
+
+    def _real(self, paths: list[Path], values: ConfigVariables) -> Iterator[str]:
+        """Where they lead, unless that is by a link which the server could have made."""
+        sandbox = sandbox_for(self.entry.sandbox, values) if paths and self.entry.sandbox else Sandbox()
+        writable = [os.path.realpath(path) for path in (values.private_home, *sandbox.write)]
+        for path in paths:
+            real, links = follow(path, may_be_missing=True)
+            if not any(within(link, folder) for link in links for folder in writable):
+                yield real
+
+    async def ask(self, advice: GrantAdvice, call: Call) -> None:
+        """A form that is declined or dismissed answers nothing, as clients with no user do that unasked."""
+        caller = call.caller
+        if self._of_project or caller.kind != "client" or "elicitation" not in call.channel.capabilities:
+            return
+        choices = [*([THIS_PROJECT] if caller.project and self.entry.share != "user" else []), ALWAYS, NO]
+        # With no default, so that a client which accepts forms unseen has allowed nothing.
+        fields: Json = {"allow": {"type": "string", "title": "Allow it?", "enum": choices}}
+        if advice.denial.access == "read" and advice.may_be_written:  # Or it may soon have to ask again.
+            fields["write"] = {"type": "boolean", "title": "Let it write there too", "default": False}
+        form = {"type": "object", "properties": fields, "required": ["allow"]}
+        with contextlib.suppress(Refusal, RpcError, TimeoutError):
+            with timeout.stopped():
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    params = {"message": self._question(advice), "requestedSchema": form}
+                    reply = await call.channel.ask("elicitation/create", params)
+            match reply:
+                case {"action": "accept", "content": {"allow": str(answer)}} if answer in choices:
+                    writes = "write" in fields and reply["content"].get("write") is True
+                    access = "write" if writes else advice.denial.access
+                    await asyncio.shield(self._settle(advice, call, answer, access))
+
+    def _question(self, advice: GrantAdvice) -> str:
+        denial, path = advice.denial, advice.grants[0].path
+        wanted, scope = f"{denial.access} {path}", ""
+        if advice.kind == "project":
+            wanted = f"{'write in' if denial.access == 'write' else 'read'} this project, {path}"
+            scope = f' "{ALWAYS}" allows that in every project.'
+        detail = "" if path == denial.subject else f" It tried to {denial.attempt}."
+        return f"{self._id} wants to {wanted}.{detail}{scope} Your answer is remembered."
+
+    async def _settle(self, advice: GrantAdvice, call: Call, answer: str, access: str) -> None:
+        records, caller = self._records, call.caller
+        async with records.editing:
+            records.settings.reload_or_refuse()
+            if records.settings.config.servers.get(self._id) != self.entry or not (old := self.entry.sandbox):
+                raise Refusal("server_changed", f"The entry of {self._id} changed while the user was asked.")
+            asked = {"server": self._id, "access": access, "path": advice.grants[0].path}
+            records.ledger.event(
+                "sandbox.answered",
+                actor=f"human:{caller.name}",
+                project=caller.project_id,
+                trace=call.trace or new_trace(),
+                parent=call.intent,
+                payload=records.redactor.record(asked | {"denied": advice.denial.what, "answer": answer}),
+            )
+            new = _answered(old, advice, answer, access, caller.project)
+            self.answered = self.entry.model_copy(update={"sandbox": new})
+            await save(records.settings, self._id, old, new)
+
+    def report(self, advice: GrantAdvice, caller: Caller) -> Json:
+        denial, options = advice.denial, advice.options
+        news, command = f"The sandbox of {self._id} denied {denial.what}.{advice.warning}", None
+        if advice.kind in ("project", "ordinary") and self.is_granted(advice, caller):
+            note = f"{news} That is allowed now, from its next call on."
+            return {"what": denial.what, "grant": None, "note": note}
+        if not options:
+            note = (
+                f"{news} No grant is suggested: {advice.why_not}."
+                if advice.why_not
+                else f"{news} No grant can allow it."
+            )
+        elif self._of_project:
+            where = "the project's .keelson/config.toml, then run `keelson-mcp trust`"
+            note = f"{news} To allow it, the user can widen its `sandbox` ({shlex.join(options)}) in {where}."
+        else:
+            command = shlex.join(["keelson-mcp", "grant", self._id, *options])
+            how = "If the server is meant to have that" if advice.warning else "To allow it"
+            note = f"{news} {how}, the user can run:\n{command}"
+        if not denial.probe:
+            self._remember(advice, command, caller)
+        return {"what": denial.what, "grant": command, "note": note}
+
+    def _remember(self, advice: GrantAdvice, command: str | None, caller: Caller) -> None:
+        denial, db = advice.denial, self._records.ledger.db
+        row: Json = {"what": denial.what, "grant": command, "kind": advice.kind, "options": advice.options}
+        row["path"] = advice.grants[0].path if advice.grants else NETWORK if advice.kind else denial.subject
+        row["warning"] = advice.warning.strip()
+        row["project"] = caller.project and str(caller.project.checkout)
+        name = ascii(advice.options or denial.what)
+        body = encode(self._records.redactor.records.apply(row))
+        with contextlib.suppress(apsw.Error), db:  # The caller is told even so.
+            db.execute(
+                "INSERT OR REPLACE INTO denials VALUES (?, ?, ?, ?)",
+                (self._key, hashlib.sha256(name.encode()).digest(), self._digest, body),
+            )
+            db.execute(
+                "DELETE FROM denials WHERE rowid IN"
+                " (SELECT rowid FROM denials WHERE server = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+                (self._key, MAX_WAITING),
+            )
+
+    def waiting(self, caller: Caller) -> list[Json]:
+        """Oldest first. A client sees those of its own project."""
+        query = "SELECT body FROM denials WHERE server = ? AND entry = ? ORDER BY rowid"
+        try:
+            rows = [
+                decode(body) for (body,) in self._records.ledger.db.execute(query, (self._key, self._digest))
+            ]
+        except apsw.CorruptError:
+            return []  # `doctor` reports the damage.
+        own = caller.project and str(caller.project.checkout)
+        return [
+            row
+            for row in rows
+            if (caller.is_operator or row["project"] == own) and not self._is_settled(row, caller)
+        ]
+
+    def _is_settled(self, row: Json, caller: Caller) -> bool:
+        project = row["project"] and find_project(Path(row["project"]))
+        values, sandbox = replace(self._values(caller), project=project), self.entry.sandbox
+        if sandbox is None or self._declines(row["path"], values):
+            return True
+        match row["options"]:
+            case [_, place, *_] if row["kind"] == "guarded":  # A grant of the folder around it is not enough.
+                named = [path for own in sandbox.projects.values() for path in (*own.read, *own.write)]
+                named += [*sandbox.read, *sandbox.write]
+                return any(values.place(path) == values.place(place.rstrip("/")) for path in named)
+            case ["--read" | "--write" as option, *_]:
+                return self._allows(row["path"], option[2:], values)
+            case ["--network", host] if isinstance(sandbox.network, list) and host != "all":
+                return any(parse_host(rule).admits(parse_host(host)) for rule in sandbox.network)
+            case ["--network", _]:
+                return sandbox.network is True
+        return False
+
+    def forget(self) -> None:
+        with contextlib.suppress(apsw.Error):
+            self._records.ledger.db.execute("DELETE FROM denials WHERE server = ?", (self._key,))
+
+
+def _answered(
+    old: ServerSandboxSettings, advice: GrantAdvice, answer: str, access: str, project: Project | None
+) -> ServerSandboxSettings:
+    if answer == NO:
+        return old.model_copy(update={"declined": [*old.declined, literal(advice.grants[0].path)]})
+    if answer == ALWAYS or project is None:
+        return old.model_copy(update={access: [*getattr(old, access), advice.place]})
+    held = old.projects.get(project_key(project), ProjectGrants())
+    return with_project_grants(
+        old, project, held.model_copy(update={access: [*getattr(held, access), advice.place]})
+    )

@@ -1,0 +1,149 @@
+"""A data file that moves from a server's package into its private home, and back.
+
+Both copies may change meanwhile. So `moved/ID.json` in the home records which facts each original held when
+the two were last merged, and the next merge can tell an addition on one side from a deletion on the other.
+"""
+
+import errno
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.servers.local import server_memory_file
+from keelson_mcp.features.servers.local.server_memory_file import Facts
+from keelson_mcp.settings.home import Home
+from keelson_mcp.system.atomic_write import replace_file, sync
+
+
+@dataclass(frozen=True, slots=True)
+class DataCopy:
+    source: Path
+    target: Path
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    installation: int
+    """When its package was installed. A file that began anew in a later one has deleted nothing."""
+    facts: list[str]
+
+
+_Record = dict[str, _Seen]
+"""By the original's folder, since a new version of the server renames the file."""
+
+
+def carry_over(copies: Sequence[DataCopy], home: Home) -> None:
+    """Several old files become one; none is changed, and nothing is overwritten."""
+    for target in dict.fromkeys(copy.target for copy in copies):
+        try:
+            found = {
+                c.source: server_memory_file.parse(c.source.read_bytes())
+                for c in copies
+                if c.target == target
+            }
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=target.parent) as whole:
+                whole.write(
+                    server_memory_file.render(
+                        server_memory_file.merge({}, [(each, set()) for each in found.values()])
+                    )
+                )
+                whole.flush()
+                os.fsync(whole.fileno())
+                os.link(whole.name, target)
+            _save(home, target, {}, found)
+        except OSError as error:
+            if not os.path.lexists(target):
+                message = f"The server's data could not be copied to {target}: {error}."
+                raise Refusal("cannot_copy", message, "Fix that and try again.") from None
+
+
+def known_folders(home: Home, kept: Path) -> list[Path]:
+    """Where the originals of the file `kept` have been."""
+    return [*map(Path, _load(home, kept))]
+
+
+def exchange(
+    home: Home, kept: Path, originals: Iterable[Path], is_as_copied: Callable[[Path], bool], *, back: bool
+) -> list[DataCopy]:
+    """Merge the originals' changes into `kept` and, with `back`, the result into them. Raises `OSError`.
+
+    `is_as_copied` answers for an original of which there is no record. Returns what went where.
+    """
+    record, ours = _load(home, kept), _read(kept)
+    found = {file: _read(file) for file in originals}
+
+    def before(file: Path, now: Facts) -> set[str]:
+        if ours is None:  # A lost file is no deletion.
+            return set()
+        if seen := record.get(str(file.parent)):
+            return set(seen.facts) if seen.installation == _installation(file) else set()
+        return set(now) if is_as_copied(file) else set()
+
+    pairs = {file: (now, before(file, now)) for file, now in found.items() if now is not None}
+    content = server_memory_file.render(server_memory_file.merge(ours or {}, [*pairs.values()]))
+    merged, went = server_memory_file.parse(content), []
+    if merged.keys() != (ours or {}).keys():
+        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _write(kept, content)
+        went += [DataCopy(file, kept) for file, (now, held) in pairs.items() if now.keys() != held]
+    held = {file: now or {} for file, now in found.items()}
+    try:
+        for file in [file for file, now in held.items() if back and now.keys() != merged.keys()]:
+            _write(file, content)
+            held[file] = merged
+            went.append(DataCopy(kept, file))
+    finally:
+        _save(home, kept, record, held)
+    return went
+
+
+def _read(file: Path) -> Facts | None:
+    """The server can write its private home, so a link there must not lead the host to another file."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return None
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Not a regular file", str(file))
+        with open(descriptor, "rb", closefd=False) as stream:
+            return server_memory_file.parse(stream.read())
+    finally:
+        os.close(descriptor)
+
+
+def _write(file: Path, content: bytes) -> None:
+    replace_file(file, content, mode=stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o600)
+    sync(file.parent)
+
+
+def _installation(file: Path) -> int:
+    manifests = (folder / "package.json" for folder in file.parents)
+    return next((each.stat().st_ctime_ns for each in manifests if each.is_file()), 0)
+
+
+def _record_file(home: Home, kept: Path) -> Path:
+    return home.root / "moved" / f"{kept.parent.name}.json"
+
+
+def _load(home: Home, kept: Path) -> _Record:
+    """Without a record, a merge keeps all that either side has."""
+    try:
+        return TypeAdapter(_Record).validate_json(_record_file(home, kept).read_bytes())
+    except (OSError, ValidationError):
+        return {}
+
+
+def _save(home: Home, kept: Path, record: _Record, held: dict[Path, Facts]) -> None:
+    latest = record | {str(file.parent): _Seen(_installation(file), [*facts]) for file, facts in held.items()}
+    if latest != record:
+        (file := _record_file(home, kept)).parent.mkdir(mode=0o700, exist_ok=True)
+        replace_file(file, json.dumps({folder: asdict(seen) for folder, seen in latest.items()}).encode())

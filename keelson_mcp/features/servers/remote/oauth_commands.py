@@ -1,0 +1,93 @@
+"""The operator's acts that log in to a remote server, and out."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.features.servers.configured import Servers
+from keelson_mcp.features.servers.remote import oauth
+from keelson_mcp.features.servers.remote.target import RemoteTarget
+from keelson_mcp.features.servers.resolve import TargetResolver
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.servers.remote.oauth_client import Attempt
+
+# The SDK bounds each request to the issuer, and `startup_timeout` the listing. This must not cut them short.
+_SECONDS = 3600
+
+
+def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
+    vault = targets.vault
+    attempts: dict[str, Attempt] = {}
+
+    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
+    async def login_begin(ctx: RibContext, id: str, port: int) -> Json:
+        """Start a login that ends at a loopback port. Returns the address for the user to open."""
+        server, caller = servers.current(id, ctx.caller), ctx.caller
+        id = server.key
+        entry, target = server.entry, await server.target(caller)
+        if not isinstance(target, RemoteTarget) or target.endpoint.url.startswith("ws"):
+            message = f"The server {id} is not reached over HTTP, and MCP has logins only there."
+            raise Refusal("bad_arguments", message, "Give it its key with `keelson-mcp secret set NAME`.")
+        if target.endpoint.has_authorization:
+            message = f"The entry of {id} has credentials of its own, so a login would not be used."
+            raise Refusal("bad_config", message, f"Take them out of [servers.{id}], and log in again.")
+        target.endpoint.permit_credentials()
+        url = target.endpoint.url
+        former = await oauth.read_login(id, vault, caller.env)
+        wanted = former.wanted if former and former.url == url else ()
+        await oauth.import_client()
+        from keelson_mcp.features.servers.remote.oauth_client import Attempt
+
+        own, client = entry.oauth, None
+        login = oauth.Login(url=url, insecure=entry.insecure, wanted=wanted)
+        attempt = Attempt(id, login, own.scopes, caller.env)
+        if own.client_id:
+            issuer = own.issuer or await attempt.issuer()
+            if own.client_secret and not own.issuer:
+                # Otherwise the server could name an issuer of its own, and be sent the secret.
+                raise Refusal(
+                    "bad_config",
+                    f"A client secret goes only to an issuer named in the config; {id} says {issuer!r}.",
+                    f"If you registered the client there, add that as `issuer` to `oauth` in [servers.{id}].",
+                )
+            values = server.values(caller)
+            client = oauth.OAuthClient(
+                issuer=issuer,
+                client_id=await values.read(vault, own.client_id),
+                client_secret=own.client_secret and await values.read(vault, own.client_secret),
+            )
+        request = await attempt.begin(client, port)
+        attempts[id] = attempt
+        return {"url": request.url, "state": request.state}
+
+    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS, unrecorded=["address"])
+    async def login_finish(ctx: RibContext, id: str, address: str) -> Json:
+        """Finish a login with the address that the browser landed on, and list the server's tools."""
+        id = servers.get(id, ctx.caller).key
+        if id not in attempts:
+            raise Refusal("login_failed", f"No login to {id} is under way.", f"Run `keelson-mcp login {id}`.")
+        await attempts[id].finish(address, vault)
+        attempts.pop(id, None)
+        try:
+            return {"id": id, "tools": list(await servers.get(id).restart(ctx.caller))}
+        except Refusal as failure:
+            message = f"Logged in to {id}, but its tools could not be listed.\n{failure.message}"
+            raise Refusal(failure.code, message, failure.remedy) from None
+
+    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
+    async def logout(ctx: RibContext, id: str) -> Json:
+        """Revoke a server's tokens and forget them. The server need no longer be in the config."""
+        env = ctx.caller.env
+        with suppress(Refusal):
+            id = servers.get(id, ctx.caller).key
+        login = await oauth.read_login(id, vault, env)
+        if login is None or (auth := await oauth.authorizer(id, login.url, vault, env)) is None:
+            remedy = "`keelson-mcp secret list` shows each login as oauth-login.ID."
+            raise Refusal("unknown_login", f"There is no login to {id[:100]!r}.", remedy)
+        revoked = await auth.logout()
+        with suppress(Refusal):  # It is expected to ask for a login now.
+            await servers.get(id).restart(ctx.caller)
+        return {"id": id, "revoked": revoked}

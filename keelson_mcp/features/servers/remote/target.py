@@ -1,0 +1,64 @@
+"""A remote server as something to connect to. The network libraries load here, on first use."""
+
+import asyncio
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.features.servers.connection import Connection, ConnectionListener
+from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.features.servers.remote.endpoint import Endpoint
+from keelson_mcp.features.servers.remote.loop_guard import LoopGuard
+from keelson_mcp.vault.vault import Vault
+
+
+@dataclass(frozen=True)
+class RemoteTarget:
+    endpoint: Endpoint
+    legacy: bool
+    """The entry says `transport = "sse"`."""
+    host_mark: str
+    vault: Vault
+    env: Mapping[str, str] = field(repr=False)
+    log: ServerLog
+
+    @property
+    def identity(self) -> object:
+        return self.endpoint
+
+    @property
+    def roots(self) -> list[Json]:
+        """No folder of this machine is granted to it."""
+        return []
+
+    async def connect(self, listener: ConnectionListener) -> Connection:
+        endpoint, listener = self.endpoint, LoopGuard(listener, self.host_mark)
+        if endpoint.url.startswith("ws"):
+            await _load("websockets.asyncio.client")
+            from keelson_mcp.features.servers.remote.websocket import WebSocketConnection
+
+            return await WebSocketConnection(endpoint, listener, self.log).open()
+        await _load("httpx2", "httpcore2", "anyio")
+        from keelson_mcp.features.servers.remote.http import HttpSession
+        from keelson_mcp.features.servers.remote.oauth import authorizer
+        from keelson_mcp.features.servers.remote.sse import SseConnection
+        from keelson_mcp.features.servers.remote.streamable import StreamableConnection
+
+        auth = (
+            None
+            if endpoint.has_authorization
+            else await authorizer(endpoint.id, endpoint.url, self.vault, self.env)
+        )
+        if auth is not None:
+            endpoint.permit_credentials()
+        web = await HttpSession.create(endpoint, auth)
+        if self.legacy:
+            return await SseConnection(web, listener, self.log).open()
+        return StreamableConnection(web, listener, self.log)
+
+
+async def _load(*libraries: str) -> None:
+    """In a thread, so that other servers' calls go on meanwhile."""
+    for name in libraries:
+        await asyncio.to_thread(importlib.import_module, name)

@@ -1,0 +1,103 @@
+"""MCP over WebSocket: one message in each frame, under the subprotocol `mcp`."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from websockets import ConnectionClosed, InvalidStatus, ProxyError, Subprotocol, WebSocketException
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.frames import CloseCode
+
+from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.features.servers.remote.connection import GOODBYE_SECONDS, RemoteConnection
+from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, origin_of, status_text
+from keelson_mcp.protocol.framing import read, too_large
+from keelson_mcp.system.http_client import cause_of, trust
+from keelson_mcp.version import VERSION
+
+PONG_SECONDS = 120
+"""A server that computes on its event loop answers no ping meanwhile."""
+
+logger = logging.getLogger(__name__)
+logger.setLevel(logging.WARNING)  # Below that, the library logs headers.
+
+
+class _ConnectWithinOrigin(connect):
+    """The library would follow a redirect anywhere, with every header that it does not know for a secret."""
+
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        found = super().process_redirect(exc)
+        return found if isinstance(found, str) and origin_of(found) == origin_of(self.uri) else exc
+
+
+class WebSocketConnection(RemoteConnection):
+    transport = "websocket"
+    _socket: ClientConnection
+
+    async def open(self) -> "WebSocketConnection":
+        self._socket = await self._connect()
+        self._outbox: asyncio.Queue[Json] = asyncio.Queue()
+        self._tasks.start(self._read())
+        self._tasks.start(self._write())
+        return self
+
+    async def _connect(self) -> ClientConnection:
+        endpoint, headers = self._endpoint, dict(self._endpoint.headers)
+        secured = {"ssl": endpoint.encrypted, "proxy_ssl": (endpoint.proxy or "").startswith("https:")}
+        tls: dict[str, Any] = {
+            option: await asyncio.to_thread(trust, endpoint.ca_file, endpoint.ca_folder)
+            for option, needed in secured.items()
+            if needed
+        }
+        try:
+            return await _ConnectWithinOrigin(
+                endpoint.url,
+                subprotocols=[Subprotocol("mcp")],
+                user_agent_header=headers.pop("user-agent", f"keelson-mcp/{VERSION}"),
+                additional_headers=headers,
+                proxy=endpoint.proxy,
+                compression=None,
+                open_timeout=CONNECT_SECONDS,
+                ping_timeout=PONG_SECONDS,
+                close_timeout=GOODBYE_SECONDS,
+                max_size=MAX_MESSAGE_BYTES,
+                logger=logger,
+                **tls,
+            )
+        except InvalidStatus as error:
+            status, locations = error.response.status_code, error.response.headers.get_all("location")
+            if status == 401:
+                raise endpoint.unauthorized() from None
+            if locations and 300 <= status < 400:
+                raise endpoint.redirected(locations[0]) from None
+            raise endpoint.unreachable(f"it answered {status_text(status)}") from None
+        except ProxyError:
+            raise endpoint.unreachable("the proxy refused the connection") from None
+        except (WebSocketException, OSError, ValueError, ImportError) as error:
+            raise endpoint.unreachable(cause_of(error)) from None
+
+    def _send(self, message: Json) -> None:
+        self._outbox.put_nowait(message)
+
+    async def _write(self) -> None:
+        with contextlib.suppress(ConnectionClosed):  # The reader reports it.
+            while True:
+                await self._socket.send(encode(await self._outbox.get()), text=True)
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                self._listener.receive(await read(await self._socket.recv(decode=False)))
+        except ConnectionClosed as closed:
+            if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG and not closed.rcvd_then_sent:
+                cause = too_large(b"", b"").problem
+            else:
+                cause = (
+                    f"it closed the socket with {closed.rcvd}" if closed.rcvd else "the connection was lost"
+                )
+            self._lose(self._endpoint.cut_off(cause))
+
+    async def _hang_up(self) -> None:
+        await self._socket.close()

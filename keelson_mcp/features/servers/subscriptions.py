@@ -1,0 +1,119 @@
+"""Who subscribes to which of one server's resources. The server is told in its own era."""
+
+import asyncio
+import contextlib
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tasks import Tasks
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.servers.mcp_client import McpClient
+from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.protocol.uris import covers
+
+ACKNOWLEDGE_SECONDS = 5
+
+
+class ResourceSubscriptions:
+    def __init__(self, id: str, tasks: Tasks) -> None:
+        self._id = id
+        self._tasks = tasks
+        self._watchers: dict[str, set[Caller]] = {}
+        self._stream: asyncio.Task[None] | None = None
+        self._acknowledged = asyncio.Event()
+        self._one_stream_at_a_time = asyncio.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self._watchers)
+
+    async def add(self, upstream: McpClient, uri: str, call: Call) -> Json:
+        watchers = self._watchers.setdefault(uri, set())
+        watchers.add(call.caller)
+        try:
+            if not upstream.stateless:
+                return await upstream.forward("resources/subscribe", {"uri": uri}, call)
+            await self._listen(upstream)
+            return {}
+        except BaseException:
+            self._forget(uri, {call.caller})
+            raise
+
+    def drop(self, upstream: McpClient | None, callers: set[Caller], uri: str | None = None) -> None:
+        """End these callers' subscriptions to one resource, or to all."""
+        ended = [each for each in ([uri] if uri else list(self._watchers)) if self._forget(each, callers)]
+        if upstream is not None and ended:
+            self._tasks.start(self._send(upstream, "resources/unsubscribe", ended))
+
+    def disown(self) -> None:
+        """The server is going. Its subscribers turn to whatever takes its place."""
+        callers, self._watchers = set().union(*self._watchers.values()), {}
+        for caller in callers:
+            caller.on_dropped(self._id)
+
+    def seated_at(self, seat: object) -> set[Caller]:
+        return {
+            caller for callers in self._watchers.values() for caller in callers if caller.session_key is seat
+        }
+
+    def _forget(self, uri: str, callers: set[Caller]) -> bool:
+        """Returns whether the last subscriber went."""
+        if uri not in self._watchers:
+            return False
+        self._watchers[uri] -= callers
+        return not self._watchers[uri] and self._watchers.pop(uri) is not None
+
+    async def restore(self, upstream: McpClient) -> None:
+        """Tell a server that has just started what is wanted of it."""
+        await self._send(upstream, "resources/subscribe", list(self._watchers))
+
+    async def _send(self, upstream: McpClient, method: str, uris: list[str]) -> None:
+        if upstream.stateless:
+            await self._listen(upstream)
+            return
+        for uri in uris:
+            if (uri in self._watchers) == (method == "resources/subscribe"):
+                with contextlib.suppress(RpcError, Refusal):
+                    await upstream.ask(method, {"uri": uri})
+
+    async def _listen(self, upstream: McpClient) -> None:
+        """Replace the one stream that a stateless server announces changes on, leaving no gap."""
+        declared = upstream.opening["capabilities"]
+        wanted: Json = {
+            f"{kind}ListChanged": True
+            for kind in ("tools", "prompts", "resources")
+            if isinstance(declared.get(kind), dict) and declared[kind].get("listChanged")
+        }
+        async with self._one_stream_at_a_time:
+            wanted |= {"resourceSubscriptions": list(self._watchers)} if self._watchers else {}
+            previous, self._stream = self._stream, None
+            try:
+                if wanted:
+                    self._acknowledged.clear()
+                    self._stream = self._tasks.start(self._hold(upstream, wanted))
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._acknowledged.wait(), ACKNOWLEDGE_SECONDS)
+            finally:
+                if previous:
+                    previous.cancel()
+
+    async def _hold(self, upstream: McpClient, wanted: Json) -> None:
+        """A server may end a stream at any time, and expects to be listened to again."""
+        while not upstream.closed:
+            try:
+                await upstream.ask("subscriptions/listen", {"notifications": wanted})
+            except RpcError:
+                break
+            except Refusal:
+                pass
+            self._acknowledged.set()
+            await asyncio.sleep(1)
+        self._acknowledged.set()
+
+    def notified(self, method: str, params: Json) -> None:
+        if method == "notifications/subscriptions/acknowledged":
+            self._acknowledged.set()
+        elif method == "notifications/resources/updated" and isinstance(uri := params.get("uri"), str):
+            watching = (callers for watched, callers in self._watchers.items() if covers(watched, uri))
+            for caller in set().union(*watching):
+                caller.on_update(self._id, params)

@@ -1,0 +1,98 @@
+"""Starting servers once to see whether they work, and proposing what their sandboxes denied them."""
+
+import asyncio
+import os
+import re
+from collections.abc import Sequence
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.features.servers.configured import Servers
+from keelson_mcp.features.servers.server import Server
+from keelson_mcp.features.servers.trial_start import AT_ONCE, SECONDS, trial
+from keelson_mcp.guardian.grant_advice import program_folder
+from keelson_mcp.guardian.launch import user_homes
+from keelson_mcp.guardian.profile import within
+from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.variables import literal
+
+
+def declare(rib: Rib, servers: Servers, home: Home) -> None:
+    @rib.tool(operator_only=True, capabilities=["execute"], timeout=SECONDS, max_output=MAX_MESSAGE_BYTES)
+    async def try_servers(ctx: RibContext, ids: list[str]) -> Json:
+        """Start each server afresh. Gives its tools or its error, and what it was denied."""
+        return await try_all(ctx, servers, home, ids)
+
+
+async def try_all(ctx: RibContext, servers: Servers, home: Home, ids: Sequence[str]) -> dict[str, Json]:
+    tried: dict[str, Json] = {}
+    turns = asyncio.Semaphore(AT_ONCE)
+
+    async def report(id: str) -> None:
+        async with turns:
+            tried[id] = await _try(servers, servers.get(id), ctx.caller, home)
+        state = "failed" if "error" in tried[id] else "needs more" if tried[id]["denied"] else "works"
+        ctx.progress(len(tried), len(ids), f"{id} {state}")
+
+    if ids:
+        ctx.progress(0, len(ids), f"Starting {', '.join(ids)}")
+    await asyncio.gather(*map(report, ids))
+    return {id: tried[id] for id in ids}
+
+
+async def _try(servers: Servers, server: Server, operator: Caller, home: Home) -> Json:
+    outcome: Json
+    with trial(servers, server, operator) as caller:
+        try:
+            outcome = {"tools": list(await server.restart(caller))}
+        except Refusal as failure:
+            outcome = {"error": str(failure), "code": failure.code}
+    denied = server.permissions.waiting(caller)
+    proposed = await asyncio.to_thread(_proposals, server, denied, caller, home) if denied else []
+    return outcome | {"denied": denied, "proposed": proposed}
+
+
+def _proposals(server: Server, denied: list[Json], caller: Caller, home: Home) -> list[Json]:
+    """Ordinary paths and the project. Credentials, wherever they lie, are left for the operator to name."""
+    from keelson_mcp.features.servers.local.credential_paths import pointers
+    from keelson_mcp.features.servers.local.entry_builder import EntryBuilder
+
+    folder = caller.project.checkout if caller.project else home.server_home(server.key)
+    pointed = pointers(EntryBuilder.of(server.entry, server.key, folder, caller.env, home))
+    credentials = [os.path.realpath(pointer.path) for pointer in pointed]
+    user_home = str(user_homes(caller.env)[0])
+    proposals: dict[tuple[str, str], Json] = {}
+    for row in denied:
+        path = row["path"]
+        if row["kind"] not in ("ordinary", "project") or any(
+            within(each, path) or within(path, each) for each in credentials
+        ):
+            continue
+        option, place, *_ = row["options"]
+        access, kind = option[2:], row["kind"]
+        own = _own_folder(server.id, path, user_home) if kind == "ordinary" else None
+        if own and not any(within(each, own) for each in (*credentials, str(folder))):
+            access, place, kind = "write", literal(own), "own"
+        proposal = {"access": access, "path": place, "kind": kind, "what": row["what"]}
+        proposals.setdefault((access, place), proposal)
+    return list(proposals.values())
+
+
+def _own_folder(id: str, path: str, user_home: str) -> str | None:
+    """The folder of the home that it reached into, if that has the name which the user gave the server.
+
+    It keeps its data there, so it would soon ask to write.
+    """
+    if not path.startswith(f"{user_home}/"):
+        return None
+    top = f"{user_home}/{path[len(user_home) + 1 :].partition('/')[0]}"
+    folder = program_folder(path, user_home) or top
+    is_named = _letters(os.path.basename(folder)) == _letters(id) != ""
+    return folder if is_named and os.path.isdir(folder) else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]|mcp|server", "", name.lower())

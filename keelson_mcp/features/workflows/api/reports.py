@@ -1,0 +1,109 @@
+"""A run as its readers get it: whole for a program, and within a budget for a model."""
+
+import os
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from keelson_mcp.contract.json import Json, structured_result, text_result, to_text
+from keelson_mcp.contract.refusal import Refusal, nearest
+from keelson_mcp.features.workflows.api import artifacts
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.workflows.engine.views import NodeView, RunView
+
+PAGE = 10_000
+"""Characters. Codex cuts a result at about 12,000."""
+MAX_NODES = 60
+RESULT = "$result"
+"""What `status` takes in place of a node's id, for the run's result."""
+_TELLING = ("failed", "paused", "running", "cancelled")
+
+
+def result_of(run: "RunView") -> Any:
+    """What the workflow `returns`, else the output of the last node that succeeded and has no dependent."""
+    if run.result is not None or run.status != "succeeded":
+        return run.result
+    done = [node for node in run.nodes if node.status == "succeeded"]
+    used = {other for node in done for other in node.depends_on}
+    return next((node.output for node in reversed(done) if node.id not in used), "")
+
+
+def why_not(run: "RunView") -> str:
+    """In place of the result of a run that failed or was cancelled."""
+    return f"The run {run.id} of {run.workflow}: {run.error}"
+
+
+def whole(run: "RunView") -> Json:
+    parts = {"pauses": [vars(pause) for pause in run.pauses], "nodes": [vars(node) for node in run.nodes]}
+    return vars(run) | parts | {"result": result_of(run)}
+
+
+def shortened(text: str, room: int, node: str) -> str:
+    """The start and the end, with the way to the rest between them."""
+    if len(text) <= room + 150:
+        return text
+    head, tail = text[: room // 2], text[len(text) - room // 2 :]
+    rest = f'mcp__workflow__status with node="{node}", offset={len(head)} has them'
+    return f"{head}\n[{len(text) - len(head) - len(tail)} characters left out: {rest}]\n{tail}"
+
+
+def page(run: "RunView", name: str, offset: int) -> Json:
+    """Part of one output, or of the question of a node that waits."""
+    texts = {node.id: node.output for node in run.nodes} | {RESULT: _text(result_of(run))}
+    texts |= {pause.node: pause.message for pause in run.pauses}
+    if name not in texts:
+        raise Refusal("unknown_node", f"The run {run.id} has no node {name[:100]!r}.", nearest(name, texts))
+    text, end = texts[name], offset + PAGE
+    more = {"next_offset": end} if end < len(text) else {}
+    return structured_result({"node": name, "length": len(text), "output": text[offset:end], **more})
+
+
+def for_model(run: "RunView", *, failure: bool = False, under: str | None = None) -> Json:
+    """An MCP result. Some clients show only its structured part, so that holds the links too."""
+    value: Json = {"id": run.id, "workflow": run.workflow, "status": run.status}
+    links = []
+    for pause in run.pauses:
+        files = {path: artifacts.uri_of(run, path) for path in artifacts.named(run, pause.message)}
+        links += [{"type": "resource_link", "name": path, "uri": uri} for path, uri in files.items()]
+        asked = vars(pause) | {"message": shortened(pause.message, PAGE // 2, pause.node)}
+        named = {"artifacts": [*map(artifacts.shown, files.values())]} if files else {}
+        value.setdefault("pauses", []).append(asked | named)
+    if len(text := _text(result := result_of(run))) > PAGE // 2:
+        result = shortened(text, PAGE // 2, RESULT)
+    listed = run.nodes if len(run.nodes) <= MAX_NODES else [n for n in run.nodes if n.status in _TELLING]
+    room = PAGE // 2 // max(sum(bool(node.output) for node in listed[:MAX_NODES]), 1)
+    rest = {
+        "result": result,
+        "error": run.error,
+        "warnings": list(run.warnings),
+        "notes": list(run.notes),
+        "nodes": [_node(node, room) for node in listed[:MAX_NODES]],
+        "too_many_to_list": run.nodes[MAX_NODES:] and dict(Counter(node.status for node in run.nodes)),
+        "artifacts": os.path.isdir(run.artifacts or "") and artifacts.shown(artifacts.uri_of(run)),
+        "next": next_step(run),
+    }
+    value |= {key: part for key, part in rest.items() if part}
+    if failure:
+        return text_result(to_text(value)) | {"isError": True}
+    reply = structured_result({under: value} if under else value)
+    return reply | {"content": reply["content"] + links}
+
+
+def next_step(run: "RunView") -> str:
+    if run.pauses:
+        return (
+            f"It waits for the user's approval. Show them the message, and {run.pauses[0].command(run)}. "
+            "mcp__workflow__respond asks them, or answers if `agents_may_answer`."
+        )
+    if run.status == "running":
+        return "It goes on. Call mcp__workflow__status with wait=true."
+    return "" if run.status == "succeeded" else "mcp__workflow__resume runs what has not succeeded."
+
+
+def _node(node: "NodeView", room: int) -> Json:
+    parts = {"output": shortened(node.output, room, node.id), "error": node.error}
+    return {"id": node.id, "status": node.status} | {key: part for key, part in parts.items() if part}
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else to_text(value)

@@ -1,0 +1,333 @@
+"""A run while something in it moves: from a start, an answer or a resume, until it ends or only waits."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.progress import capture_progress
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.servers.inline_credentials import suspects
+from keelson_mcp.features.workflows.engine.attempt import attempt, retry_delay
+from keelson_mcp.features.workflows.engine.journal import RunJournal
+from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
+from keelson_mcp.features.workflows.engine.store import Origin
+from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView
+from keelson_mcp.features.workflows.format.blocks import EXHAUST
+from keelson_mcp.features.workflows.format.conditions import evaluate
+from keelson_mcp.features.workflows.format.definition import ModelNode, Node, Workflow
+from keelson_mcp.features.workflows.format.substitution import TemplateValues
+from keelson_mcp.features.workflows.node_context import Answer, Decision, Done, NodeContext, Pause
+from keelson_mcp.features.workflows.nodes import Nodes
+from keelson_mcp.features.workflows.run_owner import RunOwner
+from keelson_mcp.features.workflows.workspace import Leases, RunWorkspace, WorkspaceFactory
+from keelson_mcp.tools.executor import Executor
+from keelson_mcp.tools.registry import Registry
+
+MAX_PARALLEL = 32
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineParts:
+    """What every run works with."""
+
+    executor: Executor
+    registry: Registry
+    nodes: Nodes
+    sites: WorkspaceFactory
+    leases: Leases
+    cancel_children: Callable[[str, Mapping[str, str]], Awaitable[None]]
+
+
+class Run:
+    def __init__(
+        self,
+        means: EngineParts,
+        journal: RunJournal,
+        workflow: Workflow,
+        origin: Origin,
+        env: Mapping[str, str],
+        *,
+        resumed: bool = False,
+    ) -> None:
+        view = journal.record.view
+        self.id, self.journal, self.env = view.id, journal, env
+        self._means, self._workflow, self._origin = means, workflow, origin
+        self._resumed = resumed
+        self._schedule = Schedule(workflow, journal.statuses, view.round)
+        self._caller = Caller(
+            "workflow",
+            workflow.name,
+            journal.record.project(origin),
+            env,
+            session_key=RunOwner(view.id, journal.record.keeping.root),
+            origins=tuple(journal.record.keeping.callers or [view.actor]),
+        )
+        self._site: RunWorkspace | None = None
+        self._call: Call | None = None
+        """Stands for the call that started the run, once the site is open."""
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._answered: deque[tuple[str, Answer]] = deque()
+        self._stirred = asyncio.Event()
+        self._halt: Refusal | None = None
+
+    def halt(self, reason: Refusal) -> None:
+        """Have the run end early: as cancelled if the code is `run_cancelled`, else as failed."""
+        self._halt = self._halt or reason
+        self._stirred.set()
+
+    @property
+    def halting(self) -> bool:
+        return self._halt is not None
+
+    def answer(self, pause: PauseView, decision: Decision, text: str, answered_by: str) -> None:
+        journal = self.journal
+        with journal.step():
+            state = journal.resolve(pause, decision=decision, text=text, answered_by=answered_by)
+            if "exhausted" not in state:
+                journal.start(pause.node, continued=True)
+                self._answered.append((pause.node, Answer(decision, text, state)))
+            elif decision == "approve":
+                for id in self._schedule.waive():
+                    journal.end(id, "succeeded", journal.outputs.get(id, ""))
+                journal.end(pause.node.removesuffix(EXHAUST), "succeeded", text)
+            else:
+                self._abandon(Refusal("rejected", f"{state['exhausted']} It was rejected. {text}".strip()))
+        self._stirred.set()
+
+    async def drive(self) -> None:
+        """Go on until the run has ended or is paused, and has left no process behind.
+
+        If this is cancelled, as when the host stops, the store is left as a crash would leave it.
+        """
+        try:
+            while not await self._run_until_pause():
+                pass
+        finally:
+            await self._stop_tasks()
+            await self._leave(succeeded=False)
+
+    async def _run_until_pause(self) -> bool:
+        """Returns False if an answer or a cancellation came while the run was settling into a pause."""
+        journal = self.journal
+        await self._work()
+        if error := self._halt:
+            await self._wind_down(error)
+        elif journal.record.view.pauses:
+            await self._leave(succeeded=False)
+            if self._stirred.is_set():
+                return False
+            journal.change(status="paused")
+            return True
+        else:
+            try:
+                result = self._result()
+            except Refusal as refusal:
+                error = refusal
+            else:
+                journal.record.keeping.succeeded = True
+                journal.change(result=result)
+        await self._leave(succeeded=error is None)
+        if error and error.code == "run_cancelled":
+            keeping = journal.record.keeping
+            keeping.left = (*keeping.left, *await self._means.leases.withdraw(self.id, self._caller))
+        journal.finish(error)
+        return True
+
+    async def _work(self) -> None:
+        if not self._halt:
+            self._spawn(self._arrive())
+        while not self._halt:
+            self._stirred.clear()
+            if self._site and self._call:
+                await self._advance()
+            if not self._tasks and not self._stirred.is_set():
+                return
+            await self._stirred.wait()
+
+    async def _arrive(self) -> None:
+        keeping = self.journal.record.keeping
+        if self._resumed:  # The node that waited for such a run will start another.
+            await self._means.cancel_children(self.id, self.env)
+            self._resumed = False
+        site = await self._means.sites.open(self.id, self._workflow, self._caller, record=keeping.site)
+        self._site, keeping.site = site, site.record
+        self.journal.change(artifacts=str(site.artifacts))
+        servers = self._means.sites.settings.config.servers.values()
+        self.journal.restore(chain(self.env.values(), *(suspects(entry, self.env) for entry in servers)))
+        for note in (*site.notes, *await self._means.leases.restore(self.id, self._caller)):
+            self.journal.say(None, "warning", note)
+        caller = replace(self._caller, project=site.project or self._caller.project, place=site.place)
+        view, origin = self.journal.record.view, self._origin
+        self._call = Call("", {}, caller, trace=view.trace, intent=origin.intent, depth=origin.depth)
+
+    async def _leave(self, *, succeeded: bool) -> None:
+        site, self._site, self._call = self._site, None, None
+        if site is not None:
+            self._means.registry.release(self._caller)
+            self.journal.record.keeping.left = await site.close(succeeded)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._stirred.set()
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        if not isinstance(error, Refusal):
+            logger.error("The run %s broke", self.id, exc_info=error)
+            error = Refusal("run_broke", f"The run broke with {type(error).__name__}: {error}.")
+        self.halt(error)
+
+    async def _stop_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _wind_down(self, reason: Refusal) -> None:
+        await self._stop_tasks()
+        with self.journal.step():
+            for id, status in self.journal.statuses.items():
+                if status in ("running", "paused"):
+                    self.journal.end(id, "cancelled")
+                elif status == "pending" and reason.code == "run_cancelled":
+                    self.journal.end(id, "skipped")
+            self.journal.change(pauses=())
+        if reason.code == "run_cancelled":
+            await self._means.cancel_children(self.id, self.env)
+
+    async def _advance(self) -> None:
+        journal, moves = self.journal, 0
+        while self._answered:
+            id, answer = self._answered.popleft()
+            self._spawn(self._run_node(self._workflow.by_id[id], answer))
+        while not self._halt and len(self._tasks) < MAX_PARALLEL and (move := self._schedule.next()):
+            match move:
+                case Start(id):
+                    self._start(self._workflow.by_id[id])
+                case Skip(id):
+                    journal.end(id, "skipped")
+                case Again(ids):
+                    with journal.step():
+                        for id in ids:
+                            journal.reset(id)
+                        journal.change(round=self._schedule.round)
+                case Exhausted():
+                    self._exhaust()
+            if (moves := moves + 1) % 100 == 0:
+                await asyncio.sleep(0)  # A long cascade of skips must not hold the host.
+
+    def _start(self, node: Node) -> None:
+        verdict = evaluate(node.when, self._values(node))
+        if verdict.warning:
+            self.journal.say(node.id, "warning", f"{node.id} was skipped. {verdict.warning}")
+        if verdict:
+            self._spawn(self._run_node(node, None))
+        else:
+            self._end(node.id, "skipped")
+
+    async def _run_node(self, node: Node, answer: Answer | None) -> None:
+        assert self._call is not None
+        journal, means = self.journal, self._means
+        work = partial(self._step, node, answer)
+        if answer is None:
+            journal.start(node.id)
+        while True:
+            with capture_progress(lambda text: self.journal.tell("node_held", node.id, text=text)):
+                outcome = await attempt(means.executor, self._call, self.id, self._workflow, node, work)
+            if isinstance(outcome, Done):
+                return self._end(node.id, "succeeded", outcome.output, session=outcome.session)
+            if isinstance(outcome, Pause):
+                return journal.pause(node.id, node.id, outcome.message, outcome.state)
+            delay = retry_delay(node.retry, journal.nodes[node.id].attempts, outcome)
+            if delay is None:
+                if outcome.code == "run_cancelled":
+                    self.halt(outcome)
+                return self._end(node.id, "failed", outcome.output, outcome)
+            journal.flush(node.id)
+            journal.say(node.id, "log", f"{outcome.message} Trying again in {delay:g} s.")
+            await asyncio.sleep(delay)
+            journal.start(node.id)
+
+    def _step(self, node: Node, answer: Answer | None, call: Call) -> Awaitable[Done]:
+        assert self._site is not None
+        step = NodeContext(
+            self.id,
+            self._workflow,
+            node,
+            self._values(node),
+            self._site,
+            call,
+            partial(self.journal.say, node.id),
+            self._origin.provider,
+            self._session_before(node),
+            answer,
+        )
+        return self._means.nodes.run(step)
+
+    def _end(
+        self,
+        id: str,
+        status: NodeStatus,
+        output: str = "",
+        error: Refusal | None = None,
+        session: str | None = None,
+    ) -> None:
+        self.journal.end(id, status, output, error, session)
+        self._schedule.end(id, status)
+
+    def _values(self, reader: Node | None = None) -> TemplateValues:
+        """A node gets only the outputs that it waits for. Whether any other exists is a matter of timing."""
+        view, outputs = self.journal.record.view, self.journal.outputs
+        if reader:
+            outputs = {id: outputs[id] for id in self._workflow.waits_for[reader.id] if id in outputs}
+        round = view.round if self._workflow.converge else 0
+        return TemplateValues(self.journal.inputs, outputs, view.artifacts or "", round)
+
+    def _session_before(self, node: Node) -> str | None:
+        if not (isinstance(node, ModelNode) and node.context == "shared"):
+            return None
+        nearest_first, seen = deque(node.depends_on), set(node.depends_on)
+        while nearest_first:
+            ancestor = self.journal.nodes[nearest_first.popleft()]
+            if ancestor.session:
+                return ancestor.session
+            nearest_first += (id for id in ancestor.depends_on if id not in seen)
+            seen.update(ancestor.depends_on)
+        return None
+
+    def _exhaust(self) -> None:
+        converge = self._workflow.converge
+        assert converge is not None
+        gate = self.journal.nodes[converge.gate]
+        why = gate.error or "It was skipped."
+        message = f"The gate {gate.id} had not passed by round {converge.max_rounds}, the last. {why}"
+        if converge.on_exhaust == "approval":
+            question = f"{message}\nApprove to go on regardless, or reject to fail the run."
+            self.journal.pause(gate.id, gate.id + EXHAUST, question, {"exhausted": message})
+        else:
+            self._abandon(Refusal("converge_exhausted", message))
+
+    def _abandon(self, error: Refusal) -> None:
+        self._schedule.abandon()
+        (gate,) = self._schedule.failures()
+        self.journal.end(gate, "failed", self.journal.outputs.get(gate, ""), error)
+
+    def _result(self) -> object:
+        """What the workflow returns. Raises `Refusal` if the run has failed."""
+        if failed := [self.journal.nodes[id] for id in self._schedule.failures()]:
+            first, others = failed[0], [node.id for node in failed[1:]]
+            more = f"So did {', '.join(others[:10])}{' and more' if others[10:] else ''}." if others else ""
+            raise Refusal(first.code or "failed", f"The node {first.id} failed. {first.error}", more)
+        return self._workflow.result(self._values())

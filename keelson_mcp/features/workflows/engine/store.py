@@ -1,0 +1,177 @@
+"""Runs, their nodes and their events in `host.db`.
+
+Bodies are ASCII JSON, so that any text and any path survives. Callers mask what they store.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from keelson_mcp.contract.caller import Project
+from keelson_mcp.contract.json import Json, decode, encode, to_text
+from keelson_mcp.database import project_quota
+from keelson_mcp.database.connection import refusal_for, transaction
+from keelson_mcp.features.workflows.engine.views import Event, NodeView, PauseView, RunView
+
+KEPT_PER_PROJECT = 200
+KEPT_IN_ALL = 2000
+INPUTS, RESULT = "$inputs", "$result"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run started with, and keeps whatever becomes of the files."""
+
+    text: str
+    files: Mapping[str, str]
+    provider: str | None
+    git_dirs: Sequence[str]
+    intent: int | None
+    depth: int
+
+
+@dataclass
+class EngineState:
+    """The engine's own notes on a run."""
+
+    root: str
+    """The outermost of the runs that started one another. They share their locks."""
+    lock: str | None
+    site: Json | None = None
+    left: Sequence[str] = ()
+    """What the site said that it keeps, when it was last closed."""
+    succeeded: bool = False
+    """Set before the site is tidied, after which there is nothing to resume."""
+    states: dict[str, Json] = field(default_factory=dict)
+    """What each paused node wants back, by the pause's id."""
+    callers: Sequence[str] = ()
+    """The chain of whoever started the run, after those of any who resumed it."""
+    withheld: dict[str, list[str]] = field(default_factory=dict)
+    """The marks of the secrets that were taken out of a value: by a node's id, `INPUTS` or `RESULT`."""
+
+
+@dataclass
+class RunRecord:
+    key: int
+    view: RunView
+    """Without its nodes."""
+    keeping: EngineState
+
+    def project(self, origin: Origin) -> Project | None:
+        id, checkout = self.view.project, self.view.checkout
+        return Project(id, Path(checkout), tuple(map(Path, origin.git_dirs))) if id and checkout else None
+
+
+class RunStore:
+    """Use it on the event loop. Every write belongs inside `commit`, and no ledger row does."""
+
+    def __init__(self, db: apsw.Connection) -> None:
+        self._db = db
+        self._execute = db.cursor().execute
+
+    @contextmanager
+    def commit(self) -> Iterator[None]:
+        try:
+            with transaction(self._db):
+                yield
+        except apsw.Error as error:
+            raise refusal_for(Path(self._db.filename), error) from error
+
+    def add(self, view: RunView, keeping: EngineState, origin: Origin) -> RunRecord:
+        self._execute(
+            "INSERT INTO runs (id, project, workflow, status, view, keeping) VALUES (?, ?, ?, '', x'', x'')",
+            (view.id, _blob(view.project), view.workflow),
+        )
+        record = RunRecord(self._db.last_insert_rowid(), replace(view, nodes=()), keeping)
+        self.save_origin(record.key, origin)
+        self.save(record)
+        for position, node in enumerate(view.nodes):
+            self.save_node(record.key, position, node)
+        return record
+
+    def save(self, record: RunRecord) -> None:
+        view = vars(record.view) | {"pauses": [vars(pause) for pause in record.view.pauses]}
+        self._execute(
+            "UPDATE runs SET status = ?, ended = ?, view = ?, keeping = ? WHERE key = ?",
+            (record.view.status, record.view.ended, encode(view), encode(vars(record.keeping)), record.key),
+        )
+
+    def save_origin(self, key: int, origin: Origin) -> None:
+        self._execute("REPLACE INTO run_origins VALUES (?, ?)", (key, encode(vars(origin))))
+
+    def save_node(self, key: int, position: int, node: NodeView) -> None:
+        self._execute("REPLACE INTO run_nodes VALUES (?, ?, ?)", (key, position, encode(vars(node))))
+
+    def add_event(self, key: int, event: Event, weight: int) -> None:
+        body = encode((event.at, event.type, event.node, event.data))
+        self._execute("INSERT INTO run_events VALUES (?, ?, ?, ?)", (key, event.seq, weight, body))
+
+    def drop_event(self, key: int, seq: int) -> None:
+        self._execute("DELETE FROM run_events WHERE run = ? AND seq = ?", (key, seq))
+
+    def drop(self, key: int) -> None:
+        self._execute("DELETE FROM runs WHERE key = ?", (key,))
+
+    def find(self, prefix: str, project: str | None, everywhere: bool) -> list[RunRecord]:
+        """The first few runs whose id starts with `prefix`, which is ASCII."""
+        where = "id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3)"
+        return self._records(f"{where} LIMIT 3", prefix, everywhere, _blob(project))
+
+    def latest(self, project: str | None, everywhere: bool, limit: int) -> list[RunRecord]:
+        return self._records("? OR project IS ? ORDER BY key DESC LIMIT ?", everywhere, _blob(project), limit)
+
+    def unfinished(self) -> list[RunRecord]:
+        return self._records("status IN ('running', 'paused')")
+
+    def surplus(self) -> list[RunRecord]:
+        """The ended runs that are too old to keep."""
+        query = "SELECT key, project FROM runs WHERE ended NOT NULL ORDER BY ended DESC"
+        ended: list[Any] = self._db.execute(query).fetchall()
+        entries = ((key, project, 0) for key, project in ended)
+        keys = project_quota.surplus(entries, each=KEPT_PER_PROJECT, in_all=KEPT_IN_ALL)
+        return self._records("key IN (SELECT value FROM json_each(?))", to_text(keys))
+
+    def origin(self, key: int) -> Origin:
+        body = decode(self._db.execute("SELECT body FROM run_origins WHERE run = ?", (key,)).get)
+        body.pop("worktree", None)  # Older rows have it, as null.
+        return Origin(**body)
+
+    def nodes(self, key: int) -> list[NodeView]:
+        rows = self._db.execute("SELECT body FROM run_nodes WHERE run = ? ORDER BY position", (key,))
+        bodies = (decode(body) for (body,) in rows)
+        return [NodeView(**body | {"depends_on": tuple(body["depends_on"])}) for body in bodies]
+
+    def events(self, record: RunRecord, after: int, limit: int) -> list[Event]:
+        query = "SELECT seq, body FROM run_events WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?"
+        rows = self._db.execute(query, (record.key, after, limit))
+        return [Event(record.view.id, seq, *decode(body)) for seq, body in rows]
+
+    def bodies(self) -> Iterator[tuple[int, bytes]]:
+        """All the JSON that is stored, each with its run's key."""
+        parts = (f"SELECT run, body FROM run_{table}" for table in ("origins", "nodes", "events"))
+        return iter(self._db.execute(" UNION ALL ".join(("SELECT key, view FROM runs", *parts))))
+
+    def weights(self, key: int) -> list[tuple[int, int]]:
+        """The number and the weight of each of a run's events."""
+        return list(self._db.execute("SELECT seq, weight FROM run_events WHERE run = ? ORDER BY seq", (key,)))
+
+    def _records(self, where: str, *values: str | int | bytes | None) -> list[RunRecord]:
+        rows = self._db.execute(f"SELECT key, view, keeping FROM runs WHERE {where}", values)
+        return [
+            RunRecord(key, _view(decode(view)), EngineState(**decode(keeping))) for key, view, keeping in rows
+        ]
+
+
+def _view(body: Json) -> RunView:
+    body |= {name: tuple(body[name]) for name in ("warnings", "notes", "nodes")}
+    body["pauses"] = tuple(PauseView(**pause) for pause in body["pauses"])
+    return RunView(**body)
+
+
+def _blob(project: str | None) -> bytes | None:
+    return None if project is None else os.fsencode(project)

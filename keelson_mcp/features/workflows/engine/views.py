@@ -1,0 +1,122 @@
+"""What a run looks like from outside. Times are seconds since the epoch, and strong secrets are masked."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from keelson_mcp.contract.json import Json
+
+RunStatus = Literal["running", "paused", "succeeded", "failed", "cancelled"]
+NodeStatus = Literal["pending", "running", "paused", "succeeded", "failed", "skipped", "cancelled"]
+EventType = Literal[
+    "run_started",
+    "node_started",
+    "node_chunk",
+    "node_log",
+    "node_held",
+    "node_done",
+    "run_warning",
+    "approval_awaiting",
+    "approval_resolved",
+    "run_done",
+]
+
+
+@dataclass(frozen=True)
+class NodeView:
+    id: str
+    kind: str
+    depends_on: tuple[str, ...]
+    status: NodeStatus = "pending"
+    output: str = ""
+    error: str | None = None
+    code: str | None = None
+    """The error's, for programs."""
+    attempts: int = 0
+    started: float | None = None
+    ended: float | None = None
+    session: str | None = None
+
+
+@dataclass(frozen=True)
+class PauseView:
+    node: str
+    """A node's id, or `<gate>__converge_exhaust`."""
+    pause_id: str
+    """New each time a node asks, so that an answer cannot land on a later question."""
+    message: str
+
+    def command(self, run: "RunView") -> str:
+        """How a person answers it."""
+        which = f" --node {shlex.quote(self.node)}" if run.pauses[1:] else ""
+        return f"`keelson-mcp workflow respond {run.id}{which} --approve`, or `--reject`"
+
+
+@dataclass(frozen=True)
+class RunView:
+    id: str
+    workflow: str
+    status: RunStatus
+    """It is `paused` only while nothing else runs. A `running` run may have pauses too."""
+    project: str | None
+    checkout: str | None
+    actor: str
+    """Who started it."""
+    trace: str
+    started: float
+    ended: float | None = None
+    parent: str | None = None
+    """The run whose node started this one."""
+    arguments: str = ""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    code: str | None = None
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What the run left behind, such as a branch or a worktree."""
+    result: Any = None
+    """What the workflow `returns`, once it has succeeded."""
+    artifacts: str | None = None
+    round: int = 1
+    pauses: tuple[PauseView, ...] = ()
+    nodes: tuple[NodeView, ...] = ()
+    """In the file's order. A list of runs leaves them out."""
+
+    @property
+    def over(self) -> bool:
+        return self.status not in ("running", "paused")
+
+    @property
+    def resumable(self) -> bool:
+        return self.status in ("failed", "cancelled")
+
+
+@dataclass(frozen=True)
+class Event:
+    """`data` by type:
+
+    run_started        workflow, actor, resumed
+    node_started       attempt, round
+    node_chunk         text: whole lines of output
+    node_log           text
+    node_held          text: a call waits for a policy's approval; it repeats while that lasts
+    node_done          status, error
+    run_warning        text
+    approval_awaiting  pause_id, message
+    approval_resolved  pause_id, decision, text, answered_by
+    run_done           status, error
+    """
+
+    run: str
+    seq: int
+    """Counts up within the run. Old chunks and logs are dropped, which leaves gaps."""
+    at: float
+    type: EventType
+    node: str | None
+    data: Json
+
+    @property
+    def spoken(self) -> bool:
+        """Whether its `text` belongs in its node's live output."""
+        return self.type in ("node_chunk", "node_log", "node_held")

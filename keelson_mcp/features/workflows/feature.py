@@ -1,0 +1,50 @@
+"""Sets up workflows. The engine is loaded by the first run."""
+
+from collections.abc import Collection, Mapping
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.rib import Rib
+from keelson_mcp.core import Core
+from keelson_mcp.feature import Check, Feature
+from keelson_mcp.features.workflows import commands, page, tools
+from keelson_mcp.features.workflows.api.exposed_workflows import ExposedWorkflows
+from keelson_mcp.features.workflows.api.ribs import RibRuns
+from keelson_mcp.features.workflows.service import WorkflowService
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.memory.passage import Passage
+
+
+@dataclass
+class WorkflowsFeature(Feature):
+    workflows: WorkflowService
+    rib_runs: RibRuns
+
+    @property
+    def busy(self) -> bool:
+        runs = self.workflows.engine.loaded
+        return runs is not None and runs.busy
+
+    def checks(self, caller: Caller) -> Mapping[str, Check]:
+        return {"workflows": partial(commands.examine, self.workflows)}
+
+    async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
+        return {"runs": await self.workflows.runs.erase(passage, traces)}
+
+    async def stop(self) -> None:
+        if runs := self.workflows.engine.loaded:
+            await runs.close()
+        await self.rib_runs.close()
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> WorkflowsFeature:
+    workflows = WorkflowService(core)
+    core.registry.add(tools.source(workflows, core.services))
+    core.registry.add(stack.enter_context(closing(ExposedWorkflows(workflows))))
+    page.declare(admin, workflows)
+    commands.declare(admin, workflows)
+    return WorkflowsFeature(workflows, RibRuns(workflows, core.snapshots, core.services))

@@ -1,0 +1,84 @@
+"""From a file's text to a workflow, or to all that is wrong with it. Nothing here touches the disk."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from keelson_mcp.features.workflows.format import graph, yaml_tree
+from keelson_mcp.features.workflows.format.definition import CommandNode, ScriptNode, Workflow
+from keelson_mcp.features.workflows.format.parse import Parser
+from keelson_mcp.features.workflows.format.problems import FormatFinding, Problem, invalid
+from keelson_mcp.features.workflows.format.references import References
+
+
+@dataclass(frozen=True)
+class Loaded:
+    workflow: Workflow | None
+    """None if there are errors."""
+    errors: tuple[Problem, ...] = ()
+    warnings: tuple[Problem, ...] = ()
+    name: str | None = None
+    """What the file calls itself, even if it is broken."""
+
+
+def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, str]] | None = None) -> Loaded:
+    """With `files_for`, the commands and named scripts are checked too, and become part of the workflow."""
+    root, errors = yaml_tree.read(text, origin)
+    if root is None:
+        return Loaded(None, tuple(errors))
+    shaper = Parser()
+    workflow, findings = shaper.workflow(root), shaper.findings
+    if workflow:
+        if files_for:
+            workflow = workflow.model_copy(update={"files": dict(files_for(workflow))})
+            findings += _missing_files(workflow)
+        edges = list(graph.check_edges(workflow))
+        findings += [*edges, *graph.check_keys(workflow), *References(workflow, ordered=not edges).check()]
+    lines, warnings = text.split("\n"), list[Problem]()
+    for finding in findings:
+        line = _line(finding, root, lines)
+        problem = Problem(finding.file or origin, line, finding.message, finding.fix)
+        (errors if finding.fatal else warnings).append(problem)
+    name = workflow.name if workflow and workflow.name != "?" else None
+    return Loaded(None if errors else workflow, _in_order(errors), _in_order(warnings), name)
+
+
+def prepare(text: str, files: Mapping[str, str]) -> Workflow:
+    """The definition that a run follows, from what was stored with it. Or `invalid_workflow`."""
+    loaded = load(text, "workflow", lambda _: files)
+    if loaded.workflow is None:
+        raise invalid(loaded.errors)
+    return loaded.workflow
+
+
+def _missing_files(workflow: Workflow) -> Iterator[FormatFinding]:
+    for index, node in enumerate(workflow.nodes):
+        if isinstance(node, CommandNode) and not workflow.files.get(node.file, "").strip():
+            wanted = f"{node.file}.md"
+        elif isinstance(node, ScriptNode) and node.candidates and not node.file(workflow.files):
+            wanted = " or ".join(node.candidates)
+        else:
+            continue
+        fix = "Put it in the home, or in the `.keelson` folder of a project that `keelson-mcp trust` covers."
+        yield FormatFinding(
+            ("nodes", index, node.kind), f"`{node.id}` needs {wanted}, which is missing or blank.", fix
+        )
+
+
+def _in_order(problems: list[Problem]) -> tuple[Problem, ...]:
+    return tuple(sorted(dict.fromkeys(problems), key=lambda problem: (problem.file, problem.line)))
+
+
+def _line(finding: FormatFinding, root: yaml_tree.Item, lines: list[str]) -> int:
+    item = root.at(finding.keys)
+    if finding.span is None:
+        return item.line
+    text, start, end = finding.span
+    if finding.file:
+        return text.count("\n", 0, start) + 1
+    # YAML folds and unindents a scalar, so offsets differ; but the nth use of a word is still the nth.
+    word = text[start:end]
+    earlier = text.count(word, 0, start)
+    for index, line in enumerate(lines[item.lines.start : item.lines.stop], item.lines.start):
+        if (earlier := earlier - line.count(word)) < 0:
+            return index + 1
+    return item.line

@@ -1,0 +1,272 @@
+"""From the YAML tree to the typed workflow, finding each key and value that does not fit.
+
+What is faulty is left out or stood in for, so that the later checks still see the rest of the file.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from keelson_mcp.contract.provider import Effort
+from keelson_mcp.contract.refusal import nearest
+from keelson_mcp.features.workflows.format.blocks import Part
+from keelson_mcp.features.workflows.format.definition import CancelNode, Node, Workflow
+from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
+from keelson_mcp.features.workflows.format.yaml_tree import Item
+
+P = TypeVar("P", bound=Part)
+KINDS: Mapping[str, type[Node]] = {node.kind: node for node in get_args(Node)}
+_FREE_JSON = {
+    "with",
+    "output_format",
+    "output_schema",
+    "hooks",
+    "thinking",
+    "default",
+    "enum",
+    "items",
+    "properties",
+}
+_ARCHON_KINDS = {
+    "workflow": "Give the child `expose: true`, and call it with `tool: mcp__flow__NAME` and `with:`.",
+    "include": "Copy its nodes in, or give it `expose: true` and call it with `tool: mcp__flow__NAME`.",
+    "loop_group": "Make its nodes ordinary ones, and repeat them with a top-level `converge:`.",
+}
+_ARCHON_LOOP = {
+    "command": "Put the command's text in `loop.prompt`.",
+    "until_field": "End the loop with `until` or `until_bash`.",
+}
+_UNSUPPORTED = {
+    "mcp": "Add the server with `keelson-mcp add`, and name its tools in `allowed_tools`.",
+    **dict.fromkeys(
+        ("sandbox", "additionalDirectories", "container"),
+        "Only the operator's config changes a run's sandbox.",
+    ),
+    **dict.fromkeys(
+        (
+            "agents",
+            "skills",
+            "betas",
+            "fallbackModel",
+            "maxBudgetUsd",
+            "webSearchMode",
+            "requires",
+            "decisions",
+        ),
+        "Remove it.",
+    ),
+}
+_EFFORTS = (*get_args(Effort), "max")
+_TOP_CHOICES = {
+    "effort": _EFFORTS,
+    "modelReasoningEffort": (*_EFFORTS, "minimal"),
+    "locking": ("exclusive", "shared"),
+}
+
+
+class Parser:
+    def __init__(self) -> None:
+        self.findings: list[FormatFinding] = []
+
+    def workflow(self, root: Item) -> Workflow | None:
+        """Its nodes stand at the same places as in the file."""
+        if not isinstance(root.value, dict):
+            self._error((), "A workflow is a mapping.", "Give it `name`, `description` and `nodes`.")
+            return None
+        top = dict(root.value)
+        if steps := top.pop("steps", None):
+            self._error(
+                ("steps",), "`steps` is not a key.", "Write `nodes:`, and order them with `depends_on`."
+            )
+        listed = top.pop("nodes", None)
+        items = listed.value if listed and isinstance(listed.value, list) else []
+        if not items and not steps:
+            self._error(("nodes",), "`nodes` must list at least one node.", "Start each with `- id: NAME`.")
+        nodes = [self._node(item, ("nodes", index)) for index, item in enumerate(items)]
+        data = self._settings(top) | {"nodes": nodes or [_stand_in(0, {})]}
+        return self._build(Workflow, data, (), {"name": "?", "description": "?"})
+
+    def _settings(self, top: dict[str, Item]) -> dict[str, Any]:
+        for key, choices in _TOP_CHOICES.items():
+            if key in top and top[key].value not in choices:
+                del top[key]
+                self._warn(
+                    (key,), f"`{key}` has no such value, so it is ignored.", f"Use {', '.join(choices)}."
+                )
+        older = top.pop("modelReasoningEffort", None)
+        data = self._fields(top, Workflow, ())
+        if older and "effort" in data:
+            self._warn(("modelReasoningEffort",), "`effort` overrides `modelReasoningEffort`.", "Keep one.")
+        elif older:
+            data["effort"] = "low" if older.value == "minimal" else older.value
+        required = data.get("provider_required")
+        if isinstance(required, str) and not _is_boolean(required):
+            if data.setdefault("provider", required) != required:
+                self._error(("provider_required",), "It names another provider than `provider`.", "Keep one.")
+            data["provider_required"] = True
+        return data
+
+    def _node(self, item: Item, keys: Keys) -> Node:
+        if not isinstance(item.value, dict):
+            self._error(keys, "A node is a mapping.", "Write `- id: NAME`, with its kind on the next line.")
+            return _stand_in(keys[-1], {})
+        kinds = [key for key in item.value if key in KINDS]
+        foreign = [key for key in item.value if key in _ARCHON_KINDS]
+        for key in foreign:
+            self._error((*keys, key), f"`{key}` is a kind of node that only Archon has.", _ARCHON_KINDS[key])
+        if len(kinds) == 1 and not foreign:
+            kind = KINDS[kinds[0]]
+            if node := self._build(kind, self._fields(item.value, kind, keys), keys, {}):
+                return node
+        elif kinds and not foreign:
+            self._error(keys, f"A node has one kind, and this has {' and '.join(kinds)}.", "Split it up.")
+        elif not foreign:
+            hint = next(filter(None, (nearest(key, KINDS, 1) for key in list(item.value)[:20])), "")
+            self._error(keys, "The node has no kind.", f"{hint} Give it one of {', '.join(KINDS)}.".strip())
+        return _stand_in(keys[-1], item.value)
+
+    def _fields(self, items: Mapping[str, Item], model: type[Part], keys: Keys) -> dict[str, Any]:
+        known, data = _keys_of(model), {}
+        for key, item in items.items():
+            if key not in known:
+                self._unknown(key, model, keys)
+            elif item.is_null and key == "allowed_tools":
+                self._error((*keys, key), "`allowed_tools` is blank.", "Write `[]` for none, or remove it.")
+            elif not item.is_null:
+                data[key] = item.json() if key in _FREE_JSON else self._value(item, known[key], (*keys, key))
+        if "type" in known and "default" in known and data.get("type", "string") == "string":
+            # The default of a text input is what was typed, even if that is `1.10`.
+            data |= {key: self._value(items[key], None, keys) for key in ("default", "enum") if key in data}
+        return data
+
+    def _value(self, item: Item, annotation: Any, keys: Keys) -> Any:
+        model, named = _nested(annotation)
+        if isinstance(item.value, list):
+            return [self._value(each, model, (*keys, index)) for index, each in enumerate(item.value)]
+        if isinstance(item.value, dict):
+            if model and not named:
+                return self._fields(item.value, model, keys)
+            return {key: self._value(each, model, (*keys, key)) for key, each in item.value.items()}
+        if "\0" in item.value:
+            self._error(
+                keys, "The text holds a NUL character.", "Use single quotes, so `\\0` stays as typed."
+            )
+        return {} if item.is_null and model else item.value
+
+    def _unknown(self, key: str, model: type[Part], parent: Keys) -> None:
+        keys = (*parent, key)
+        if parent[-1:] == ("loop",) and key in _ARCHON_LOOP:
+            self._error(keys, f"Only Archon has `loop.{key}`.", _ARCHON_LOOP[key])
+        elif key in _UNSUPPORTED:
+            self._warn(keys, f"`{key}` is not supported, and has no effect.", _UNSUPPORTED[key])
+        elif len(parent) == 2 and parent[0] == "nodes" and (kinds := _kinds_with(key)):
+            self._warn(keys, f"`{key}` has no effect here: it is for {', '.join(kinds)} nodes.", "Remove it.")
+        else:
+            # Suggestions are slow, and nobody reads the thousandth.
+            hint = nearest(key, _keys_of(model), 1) if len(self.findings) < 200 else ""
+            fix = hint or f"The keys here are {', '.join(_keys_of(model))}."
+            if parent[2:3] in (("memory",), ("notebook",)):
+                self._error(keys, f"`{key}` is not a key.", fix)
+            else:
+                self._warn(keys, f"`{key}` is not a key, and has no effect.", fix)
+
+    def _build(self, model: type[P], data: dict[str, Any], keys: Keys, spare: dict[str, Any]) -> P | None:
+        try:
+            return model.model_validate(data)
+        except ValidationError as failure:
+            errors = failure.errors()
+        faulty = {error["loc"][0] for error in errors}
+        # Each side of a union complains. The one that got furthest knows best.
+        located = [(_real_keys(data, error), error) for error in errors]
+        inner = {where[:end] for where, _ in located for end in range(len(where))}
+        for where, error in dict(reversed(located)).items():
+            if where not in inner:
+                self._error((*keys, *where), *_explain(where, error))
+        try:
+            return model.model_validate(spare | {key: data[key] for key in data if key not in faulty})
+        except ValidationError:
+            return None
+
+    def _error(self, keys: Keys, message: str, fix: str) -> None:
+        self.findings.append(FormatFinding(keys, message, fix))
+
+    def _warn(self, keys: Keys, message: str, fix: str) -> None:
+        self.findings.append(FormatFinding(keys, message, fix, fatal=False))
+
+
+def _stand_in(index: str | int, items: Mapping[str, Item]) -> Node:
+    """Keeps a broken node's place in the graph."""
+    named, needs = (items[key].value if key in items else "" for key in ("id", "depends_on"))
+    others = [item.value for item in needs] if isinstance(needs, list) else [needs]
+    return CancelNode(
+        id=named if isinstance(named, str) and named.strip() else f"(node {index})",
+        depends_on=tuple(other for other in others if isinstance(other, str) and other.strip()),
+        cancel="broken",
+    )
+
+
+def _is_boolean(text: str) -> bool:
+    try:
+        TypeAdapter(bool).validate_python(text)
+    except ValidationError:
+        return False
+    return True
+
+
+@cache
+def _keys_of(model: type[Part]) -> Mapping[str, Any]:
+    fields = model.model_fields.items()
+    return {field.alias or name: field.annotation for name, field in fields if not field.exclude}
+
+
+def _kinds_with(key: str) -> list[str]:
+    return [kind for kind, model in KINDS.items() if key in _keys_of(model)]
+
+
+def _nested(annotation: Any) -> tuple[type[Part] | None, bool]:
+    """The block that a field holds, and whether it holds several under names of the author's choice."""
+    if isinstance(annotation, type) and issubclass(annotation, Part):
+        return annotation, False
+    for argument in get_args(annotation):
+        model, named = _nested(argument)
+        if model:
+            return model, named or get_origin(annotation) is Mapping
+    return None, False
+
+
+def _real_keys(data: Any, error: ErrorDetails) -> Keys:
+    """An error's place, without the names that pydantic gives to the sides of a union."""
+    keys: list[str | int] = []
+    for key in error["loc"]:
+        if key in (data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()):
+            keys.append(key)
+            data = data[key]
+    return (*keys, error["loc"][-1]) if error["type"] == "missing" else tuple(keys)
+
+
+def _explain(keys: Keys, error: ErrorDetails) -> tuple[str, str]:
+    name, given = ".".join(map(str, keys)), error["input"]
+    match error["type"]:
+        case "missing":
+            return f"`{name}` is missing or blank.", f"Add `{keys[-1]}:` with a value."
+        case "string_too_short":
+            return f"`{name}` is blank.", "Give it a value."
+        case "string_type":
+            return f"`{name}` must be text.", "Text that starts with `[` or `{` needs quotes, or a `|` block."
+        case "model_type" | "dict_type":
+            return f"`{name}` must be a mapping.", "Put its keys on the lines below, indented."
+        case "tuple_type" | "list_type":
+            return f"`{name}` must be a list.", "Write `[a, b]`."
+        case "value_error" if name == "when":
+            fix = (
+                "Write `$id.output.field == 'text'`, with single quotes even for numbers, joined by && or ||."
+            )
+            return f"`when` is malformed: {error['ctx']['error']}.", fix
+        case "value_error":
+            return f"`{name}` is wrong: {error['ctx']['error']}.", "Correct it."
+    unit = " of milliseconds" if name.endswith(("timeout", "_ms")) and "parsing" in error["type"] else ""
+    wanted = error["msg"].split(", unable")[0].replace("Input should", "It should")
+    return f"`{name}` cannot be {given!r:.60}.", f"{wanted}{unit}."

@@ -1,0 +1,160 @@
+"""The Runs page: the latest runs, one run with its graph and a node's output, and the form to start one."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from keelson_mcp.contract.json import to_text
+from keelson_mcp.contract.view_parts import code, moment, trace_link
+from keelson_mcp.contract.views import (
+    MAX_ITEMS,
+    MAX_PARTS,
+    MAX_ROWS,
+    MAX_TEXT,
+    Action,
+    Actions,
+    Board,
+    Card,
+    Cards,
+    Cell,
+    Graph,
+    Link,
+    Log,
+    Node,
+    Row,
+    Rows,
+    Table,
+    TableRow,
+    Text,
+    Tone,
+    View,
+)
+from keelson_mcp.features.workflows.api.reports import result_of
+from keelson_mcp.features.workflows.catalog import WorkflowEntry
+from keelson_mcp.features.workflows.engine.views import NodeView, RunView
+
+_TONES: dict[str, Tone] = {
+    "running": "busy",
+    "paused": "warn",
+    "succeeded": "ok",
+    "failed": "error",
+    "cancelled": "warn",
+}
+_MAX_EXTRAS = MAX_PARTS - 10
+
+
+def link(id: str, node: str | None = None) -> Link:
+    return Link(surface="runs-one", params={"id": id, "node": node} if node else {"id": id})
+
+
+def listing(runs: Sequence[RunView]) -> Table:
+    rows = [
+        TableRow(
+            cells=[
+                run.workflow,
+                _badge(run.status),
+                code(run.checkout),
+                run.actor,
+                _took(run),
+                moment(run.started),
+            ],
+            link=link(run.id),
+        )
+        for run in runs
+    ]
+    columns = ["Workflow", "Status", "In", "Started by", "Took", "When"]
+    return Table(columns=columns, rows=[*rows], empty="No runs yet. Start one of the workflows below.")
+
+
+def workflows(entries: Sequence[WorkflowEntry]) -> Rows:
+    rows = [
+        Row(
+            title=entry.name,
+            badge=Text(text=entry.scope, tone="muted"),
+            note=entry.workflow.description.partition("\n")[0],
+            link=Link(surface="runs-new", params={"name": entry.name}),
+        )
+        if entry.workflow
+        else Row(title=entry.name, badge=Text(text="broken", tone="error"), note=_fit(str(entry.errors[0])))
+        for entry in entries[:MAX_ROWS]
+    ]
+    return Rows(items=rows)
+
+
+def starter(entry: WorkflowEntry, checkout: str | None) -> Board:
+    assert entry.workflow
+    fields: dict[str, Cell] = {"File": code(entry.path), "Runs in": code(checkout)}
+    about = Card(title=entry.name, body=_fit(entry.workflow.description), fields=fields)
+    start = Action(
+        name="start", arguments={"name": entry.name}, schemas={"inputs": entry.workflow.input_schema()}
+    )
+    return Board(sections=[Cards(items=[about]), Actions(items=[start]), _log("Definition", entry.text)])
+
+
+def chosen(run: RunView, node: str) -> NodeView:
+    """The node that was asked for, else the one that most wants looking at."""
+    wanted = [n for n in run.nodes if n.id == node]
+    telling = [n for status in ("failed", "running") for n in run.nodes if n.status == status]
+    return next(iter(wanted or telling), max(run.nodes, key=lambda n: (bool(n.output), n.ended or 0)))
+
+
+def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -> Board:
+    """`files` are the artifacts that its approvals name."""
+    fields: dict[str, Cell] = {
+        "Run": code(run.id),
+        "In": code(run.checkout),
+        "Started by": run.actor,
+        "When": moment(run.started),
+        "Took": _took(run),
+        "Ledger": Text(text="Its calls", link=trace_link(run.trace)),
+    }
+    verb = "resume" if run.resumable else None if run.over else "cancel"
+    actions = [Action(name=f"controls/{verb}", arguments={"id": run.id})] if verb else []
+    about = Card(title=run.workflow, badge=_badge(run.status), fields=fields, actions=actions)
+    extras = [*_questions(run), *(_log(path, text) for path, text in files.items())]
+    remarks = "\n".join(filter(None, [run.error, *run.warnings, *run.notes]))
+    output = "\n".join(filter(None, [node.output or streamed, node.error]))
+    result = result_of(run)
+    logs = {
+        "Remarks": remarks,
+        f"Output of {node.id}": output or f"It is {node.status}, and has no output.",
+        "Result": result if isinstance(result, str) else result and to_text(result, indent=2),
+    }
+    shown = [_log(title, text) for title, text in logs.items() if text]
+    return Board(sections=[Cards(items=[about]), *extras[:_MAX_EXTRAS], _nodes(run), *shown])
+
+
+def _questions(run: RunView) -> Iterator[View]:
+    for pause in run.pauses:
+        given = {"id": run.id, "pause_id": pause.pause_id}
+        answers = [Action(name=f"controls/{verb}", arguments=given) for verb in ("approve", "reject")]
+        asking = Card(title=pause.node, badge=_badge("paused"), body=_fit(pause.message), actions=answers)
+        yield Cards(items=[asking])
+
+
+def _nodes(run: RunView) -> View:
+    edges = [(other, node.id) for node in run.nodes for other in node.depends_on]
+    if len(run.nodes) <= MAX_ITEMS and len(edges) <= MAX_ROWS:
+        nodes = [
+            Node(id=n.id, state=n.status, tone=_TONES.get(n.status, "muted"), link=link(run.id, n.id))
+            for n in run.nodes
+        ]
+        return Graph(nodes=nodes, edges=edges)
+    rows = [Row(title=n.id, badge=_badge(n.status), link=link(run.id, n.id)) for n in run.nodes[:MAX_ROWS]]
+    return Rows(title=f"Too large to draw: {len(rows):,} of its {len(run.nodes):,} nodes", items=rows)
+
+
+def _log(title: str, text: str) -> Log:
+    cut = f" (the last {MAX_TEXT:,} of {len(text):,} characters)" if len(text) > MAX_TEXT else ""
+    return Log(title=title + cut, text=_fit(text))
+
+
+def _fit(text: str) -> str:
+    return text[-MAX_TEXT:]
+
+
+def _badge(status: str) -> Text:
+    return Text(text=status, tone=_TONES.get(status, "muted"))
+
+
+def _took(run: RunView) -> str:
+    return f"{(run.ended or time.time()) - run.started:.1f} s"

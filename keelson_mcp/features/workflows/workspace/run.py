@@ -1,0 +1,176 @@
+"""One run's site: what a shell or script node is given, and what is made of its ending."""
+
+import asyncio
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from keelson_mcp.contract.caller import CommandResult, Project, Workplace
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.workflows.format.definition import ScriptNode
+from keelson_mcp.features.workflows.format.substitution import substitute_round
+from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext
+from keelson_mcp.features.workflows.workspace.base import WorkspaceBase
+from keelson_mcp.features.workflows.workspace.log import OutputLog
+from keelson_mcp.features.workflows.workspace.node_env import MAX_VALUE_BYTES, NodeEnv, channel, offered
+from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
+from keelson_mcp.guardian.grant_advice import summary
+
+_ERROR_TAIL = 400
+_SMALL = 64 * 1024
+
+
+class RunWorkspace:
+    """`notes` says what went wrong while it was opened without stopping it, such as a failed install."""
+
+    def __init__(self, grounds: WorkspaceBase, notes: Sequence[str] = ()) -> None:
+        self._grounds, self.notes = grounds, list(notes)
+        self._written: dict[str, str] = {}
+        self._writing = asyncio.Lock()
+        self._given, self._closed = str(grounds.folders.given), False
+        artifacts = str(self.artifacts)
+        self._env = {"ARTIFACTS_DIR": artifacts, "KEELSON_ARTIFACTS_DIR": artifacts}
+
+    @property
+    def record(self) -> Json:
+        return self._grounds.location.record
+
+    @property
+    def project(self) -> Project | None:
+        return self._grounds.location.workspace
+
+    @property
+    def place(self) -> Workplace:
+        return replace(self._grounds.place, run=self._command)
+
+    @property
+    def artifacts(self) -> Path:
+        return self._grounds.folders.artifacts
+
+    async def bash(
+        self, step: NodeContext, source: str, seconds: float, env: Mapping[str, str] | None = None
+    ) -> Done:
+        texts = offered(step.values, step.workflow.waits_for[step.node.id]) | dict(env or {})
+        given = channel(texts, source, self._given, bash=True)
+        source = given.prelude + substitute_round(source, step.values)
+        program = ("-c", source) if _is_short(source) else (self._as_file(given, source, ".sh"),)
+        return Done(await self._run(step, ("bash", *program), seconds, given))
+
+    async def script(self, step: NodeContext) -> Done:
+        node = step.node
+        assert isinstance(node, ScriptNode)
+        key = node.file(files := step.workflow.files)
+        source = substitute_round(files[key] if key else node.script, step.values)
+        given = channel(
+            offered(step.values, step.workflow.waits_for[node.id]), source, self._given, bash=False
+        )
+        program: tuple[str, ...]
+        if node.runtime == "uv":
+            inline = key is None and _is_short(source)  # A file may list its own dependencies.
+            program = ("python", "-c", source) if inline else (self._as_file(given, source, ".py"),)
+            argv = ("uv", "run", *(f"--with={dep}" for dep in node.deps), *program)
+        else:  # Only source that is given inline can import the project's packages.
+            program = ("-e", source) if _is_short(source) else (self._as_file(given, source, ".ts"),)
+            argv = ("bun", "--no-env-file", *program)
+        return Done((await self._run(step, argv, node.timeout / 1000, given)).removesuffix("\n"))
+
+    async def _command(self, argv: Sequence[str], seconds: float, hidden: tuple[Path, ...]) -> CommandResult:
+        """For the tools that a model or a tool node calls."""
+        if self._closed:
+            raise Refusal("run_ended", "The run has ended.")
+        outcome = await self._grounds.shell.run(argv, self.place.cwd, seconds, self._env, hidden=hidden)
+        output = (outcome.stdout + outcome.stderr).decode(errors="replace")
+        if outcome.ending in ("overflowed", "lost"):
+            failed = self._failure(argv[0], outcome, seconds, output)
+            raise Refusal(failed.code, failed.message, failed.remedy)
+        if denied := await self._denied(outcome):
+            output += f"\n{denied}"
+        return CommandResult(outcome.status if outcome.ending == "exited" else None, output)
+
+    async def _denied(self, outcome: CommandOutcome) -> str:
+        failed, plan = outcome.ending != "exited" or bool(outcome.status), await self._grounds.shell.plan()
+        return self._grounds.mask_log(
+            summary(outcome.denials, plan, failed=failed, table="[workflows.sandbox]")
+        )
+
+    def _as_file(self, given: NodeEnv, source: str, suffix: str) -> str:
+        name = f"script_{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:16]}{suffix}"
+        given.files[name] = source
+        return f"{self._given}/{name}"
+
+    async def _run(self, step: NodeContext, argv: Sequence[str], seconds: float, given: NodeEnv) -> str:
+        grounds = self._grounds
+        if self._closed:
+            raise Refusal("run_ended", f"The run {step.run_id} has ended.")
+        await self._write(given.files)
+        for warning in given.warnings:
+            step.say("warning", warning)
+        log = OutputLog(step, grounds.mask_log, grounds.log_stream)
+        try:
+            outcome = await grounds.shell.run(argv, grounds.place.cwd, seconds, self._env | given.env, log)
+        finally:
+            log.flush()
+        output = outcome.stdout.decode(errors="replace")
+        if outcome.ending == "exited" and "\ufffd" in output and output.encode() != outcome.stdout:
+            step.say("warning", "The output is not UTF-8, so it has U+FFFD. Put bytes in $ARTIFACTS_DIR.")
+        denied = await self._denied(outcome)
+        if outcome.ending != "exited" or outcome.status:
+            raise self._failure(argv[0], outcome, seconds, output, denied)
+        if denied:
+            step.say("warning", denied)
+        return output
+
+    async def _write(self, files: Mapping[str, str]) -> None:
+        async with self._writing:
+            new = {name: text for name, text in files.items() if self._written.get(name) != text}
+            try:
+                if len(new) <= 4 and sum(map(len, new.values())) <= _SMALL:  # Quicker than a thread's start.
+                    self._grounds.folders.give(new)
+                else:
+                    await asyncio.to_thread(self._grounds.folders.give, new)
+            except OSError as error:
+                raise Refusal("bad_home", f"A node's files cannot be written: {error}.") from error
+            self._written |= new
+
+    def _failure(
+        self, program: str, outcome: CommandOutcome, seconds: float, output: str, denied: str = ""
+    ) -> Failed:
+        tail = self._grounds.mask_log(outcome.stderr.decode(errors="replace")).strip()[-_ERROR_TAIL:]
+        said = f": {tail}" if tail else "."
+        match outcome.ending:
+            case "overflowed":
+                message = f"{program} printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB."
+                return Failed("output_too_large", message, "Write it to a file in $ARTIFACTS_DIR instead.")
+            case "timed_out":
+                return Failed(
+                    "timeout", f"{program} timed out after {seconds:g} s{said}", denied, output=output
+                )
+            case "lost":
+                return Failed(
+                    "process_lost", f"The process that started {program} was killed.", output=output
+                )
+        how = (
+            f"exited with code {outcome.status}"
+            if outcome.status > 0
+            else f"died of signal {-outcome.status}"
+        )
+        return Failed("exit_status", f"{program} {how}{said}", denied, output=output)
+
+    async def close(self, succeeded: bool) -> list[str]:
+        """End every process, and say what is kept. Only success removes anything, and never work."""
+        if self._closed:
+            return []
+        self._closed, grounds = True, self._grounds
+        grounds.folders.take_back()
+        if not succeeded:
+            await grounds.shell.close()
+            worktree = grounds.location.worktree
+            return [f"The worktree {worktree.path} is kept for `resume`."] if worktree else []
+        _, notes = await grounds.remove_worktree(keep_ignored=True)
+        return notes + await grounds.tidy()
+
+
+def _is_short(source: str) -> bool:
+    return len(source.encode(errors="replace")) <= MAX_VALUE_BYTES

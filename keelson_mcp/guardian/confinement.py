@@ -1,0 +1,79 @@
+"""What one process has beside its plan: temporary space, a proxy, a listener, and the log of its denials."""
+
+import asyncio
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from keelson_mcp.guardian.denials import DenialLog
+from keelson_mcp.guardian.file_calls import FileCalls
+from keelson_mcp.guardian.guarded_writes import GuardedWrites
+from keelson_mcp.guardian.kernel import MOVE_ABI, TRUNCATE_ABI, Kernel, never_continued, open_ruleset
+from keelson_mcp.guardian.listener import Listener
+from keelson_mcp.guardian.plan import Plan
+from keelson_mcp.guardian.profile import Grant
+from keelson_mcp.guardian.rules import AccessRules
+from keelson_mcp.guardian.socket_calls import SocketCalls
+from keelson_mcp.guardian.tmpdirs import TemporaryFolders, TemporarySpace
+
+if TYPE_CHECKING:
+    from keelson_mcp.guardian.proxy import Proxy
+
+
+class Confinement:
+    """For an unconfined process it holds nothing."""
+
+    def __init__(self, plan: Plan, kernel: Kernel, mark: int) -> None:
+        self.plan, self.kernel, self.mark = plan, kernel, mark
+        self.denials = DenialLog()
+        self.temporary: TemporaryFolders | None = None
+        self.listener: Listener | None = None
+        self._proxy: Proxy | None = None
+        self._inodes: dict[str, int] = {}
+
+    async def open(self, space: TemporarySpace) -> None:
+        if profile := self.plan.profile:
+            self.temporary = space.open(profile.private_home)
+        if profile and profile.hosts:
+            from keelson_mcp.guardian.proxy import Proxy
+
+            proxy = Proxy(profile.hosts, self.plan.outer_proxy, self.denials)
+            await proxy.open()
+            self._proxy = proxy
+
+    async def close(self) -> None:
+        if self.listener:
+            await self.listener.close()
+        if self._proxy:
+            await self._proxy.close()
+        if self.temporary:
+            await asyncio.to_thread(self.temporary.remove)
+
+    @property
+    def env(self) -> dict[str, str]:
+        own = {"TMPDIR": self.temporary.folder} if self.temporary else {}
+        return {**own, **self.plan.env, **(self._proxy.env if self._proxy else {})}
+
+    @property
+    def _ports(self) -> list[int]:
+        return self._proxy.ports if self._proxy else []
+
+    def open_ruleset(self) -> int | None:
+        if not (self.plan.profile and self.temporary):
+            return None
+        own = Grant(self.temporary.folder, self.temporary.folder, "write", "host")
+        self._profile = replace(self.plan.profile, rules=(*self.plan.profile.rules, own))
+        return open_ruleset(self._profile, self.kernel.abi, self._ports, self._inodes)
+
+    def listen(self, fd: int) -> None:
+        assert self.temporary
+        plan, abi = self.plan, self.kernel.abi
+        rules = AccessRules(replace(plan, profile=self._profile), self._inodes, self.temporary, self.mark)
+        files = FileCalls(
+            rules,
+            GuardedWrites(rules, plan.survey.git if plan.survey else None),
+            plan.stand_ins,
+            moves=abi >= MOVE_ABI,
+            truncates=abi >= TRUNCATE_ABI,
+        )
+        sockets = SocketCalls(rules, self._profile, abi, self._ports)
+        self.listener = Listener(fd, rules, files, sockets, never_continued(abi), self.denials, plan)

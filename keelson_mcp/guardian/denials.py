@@ -1,0 +1,106 @@
+"""What a sandbox denied, and the record of that for one process."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from keelson_mcp.guardian.profile import Grant
+
+MAX_KEPT = 64
+UNSEEN = (
+    "The sandbox may be the cause. On this machine its denials cannot be seen: `keelson-mcp doctor` says "
+    "why, and what that costs."
+)
+FileAction = Literal["read", "list", "write", "create", "mkdir", "remove", "change", "run"]
+_VERBS = {
+    "read": "reading",
+    "list": "listing",
+    "write": "writing",
+    "create": "creating",
+    "mkdir": "creating",
+    "remove": "removing",
+    "change": "changing",
+    "run": "running",
+    "connect": "connecting to",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    action: FileAction | Literal["connect", "network", "other"]
+    subject: str
+    """A real path. For `network` and `other`, what was tried, in words."""
+    options: tuple[str, ...] = ()
+    """For `network`, those of `keelson-mcp grant` that allow it."""
+    probe: bool = False
+    """Programs try this and do without it, so it is worth telling only if the work failed."""
+    guarded: bool = False
+    """It lies in a grant, and is closed because it runs unasked or holds secrets."""
+
+    @property
+    def what(self) -> str:
+        """Completes "The sandbox denied …"."""
+        shown = self.subject if self.subject.isprintable() else ascii(self.subject)
+        return shown if self.action not in _VERBS else f"{_VERBS[self.action]} {shown}"
+
+    @property
+    def attempt(self) -> str:
+        """Completes "It tried to …"."""
+        return f"{'create' if self.action == 'mkdir' else self.action} {self.what.partition(' ')[2]}"
+
+    @property
+    def access(self) -> Literal["read", "write"]:
+        return "read" if self.action in ("read", "list", "run") else "write"
+
+
+class DenialMatch:
+    """Distinct denials, oldest first. A flood of probes cannot crowd out the others."""
+
+    def __init__(self) -> None:
+        self._kept: dict[bool, dict[Denial, None]] = {False: {}, True: {}}
+
+    def add(self, denial: Denial) -> None:
+        if len(kept := self._kept[denial.probe]) < MAX_KEPT:
+            kept[denial] = None
+
+    def all(self, *, probes: bool) -> list[Denial]:
+        return [*self._kept[False], *(self._kept[True] if probes else ())]
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What becomes of a system call that would be denied."""
+
+    record: Denial | None
+    """None keeps it quiet."""
+    grants: Sequence[Grant] = ()
+    """The sandbox is widened by these, and the call goes on."""
+    reads_empty: bool = False
+    """The file that it may not read seems to be empty."""
+
+
+Ask = Callable[[Denial], Awaitable[Decision]]
+
+
+class DenialLog:
+    """It is used on the event loop only."""
+
+    def __init__(self) -> None:
+        self.ask: Ask | None = None
+        """Decides while the system call waits."""
+        self.unclaimed = DenialMatch()
+        """What was denied while nobody collected."""
+        self._collectors: list[DenialMatch] = []
+
+    def add(self, denial: Denial) -> None:
+        for found in self._collectors or [self.unclaimed]:
+            found.add(denial)
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[DenialMatch]:
+        self._collectors.append(found := DenialMatch())
+        try:
+            yield found
+        finally:
+            self._collectors.remove(found)

@@ -1,0 +1,329 @@
+"""Answers a child's requests about files: leaves them to Landlock, does them for it, or names a denial.
+
+Leaving a call to the kernel is safe, as Landlock judges whatever the path is by then. What is done
+here uses only the real path that the rules allowed, opened again with no link followed at any step.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import stat
+from collections.abc import Mapping
+from typing import Literal
+
+from keelson_mcp.guardian.denials import Denial
+from keelson_mcp.guardian.descriptors import (
+    RENAME_EXCHANGE,
+    RENAME_NOREPLACE,
+    Name,
+    closing,
+    folder_of,
+    move,
+    move_pinned,
+    open_real,
+    pin,
+)
+from keelson_mcp.guardian.guarded_writes import GuardedWrites
+from keelson_mcp.guardian.rules import AccessRules, By
+from keelson_mcp.guardian.seccomp import Answer, Descriptor, Later
+from keelson_mcp.guardian.syscalls import (
+    Execute,
+    FileRequest,
+    Make,
+    Move,
+    Open,
+    PathTarget,
+    Remove,
+    Truncate,
+    status_of,
+)
+from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
+
+_PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+_GITS_TEST = re.compile(r"t(?!esting)[A-Za-z0-9]{6}")
+
+
+class FileCalls:
+    """`moves` and `truncates` say whether Landlock, on this kernel, can judge those calls."""
+
+    def __init__(
+        self,
+        rules: AccessRules,
+        guarded: GuardedWrites,
+        stand_ins: Mapping[str, str],
+        *,
+        moves: bool,
+        truncates: bool,
+    ) -> None:
+        self._rules, self.guarded, self._stand_ins = rules, guarded, stand_ins
+        self._kernel_moves, self._kernel_truncates = moves, truncates
+
+    def is_allowed_open(self, request: object) -> bool:
+        """Whether it opens what is there and Landlock allows, as nearly every trapped call does."""
+        if not (isinstance(request, Open) and request.target.exists):
+            return False
+        path = request.target.path
+        return self._rules.use(path, write=_writes(request.flags)) is By.KERNEL
+
+    def answer(self, request: FileRequest, thread: int) -> Answer | Denial:
+        """Raises `OSError` for the child to get."""
+        match request:
+            case Open():
+                return self._open(request, thread)
+            case Truncate():
+                return self._truncate(request)
+            case Make():
+                return self._make(request, thread)
+            case Remove():
+                return self._remove(request)
+            case Move():
+                return self._move(request)
+            case Execute(PathTarget(path)):
+                if self._rules.use(path, write=False) is By.KERNEL or not os.path.isfile(path):
+                    return None
+                return self._needs_landlock("run", path)
+
+    def open_in_kernels_place(self, request: Open, thread: int) -> Answer | Denial:
+        """For an open that `answer` leaves to Landlock, where that is not safe. None denies it."""
+        (path, exists), flags, write = request.target, request.flags, _writes(request.flags)
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            return errno.EOPNOTSUPP
+        if exists and flags & os.O_CREAT and flags & os.O_EXCL:
+            return errno.EEXIST
+        if os.path.islink(path):
+            return errno.ELOOP
+        by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
+        if self._rules.is_others_process(path):
+            return None
+        if by is not By.KERNEL:
+            if write or not self._rules.lists(path):
+                return None
+            fd = open_real(path, os.O_RDONLY | os.O_DIRECTORY)
+        elif not exists:
+            return self._create(request, thread, by)
+        elif path in _PLAIN_DEVICES:
+            fd = open_real(path, flags & ~os.O_CREAT)
+        else:
+            return self._open_existing(path, flags & ~os.O_CREAT, write)
+        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+
+    def _needs_landlock(self, action: Literal["run", "read", "write", "create"], path: str) -> Denial | None:
+        """For what the listener cannot do. No grant helps with a name that goes when the process does."""
+        denial = self._rules.denial(action, path)
+        if denial and (self._rules.temporary.holds(path) or self._rules.temporary.may_take(path)):
+            return Denial("other", f"{denial.what}, which it can do only in its TMPDIR")
+        return denial
+
+    def _open(self, request: Open, thread: int) -> Answer | Denial:
+        (path, exists), flags, write = request.target, request.flags, _writes(request.flags)
+        if flags & os.O_PATH or (exists and flags & os.O_CREAT and flags & os.O_EXCL):
+            return None
+        by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
+        if by is By.KERNEL:
+            return None
+        if flags & os.O_TMPFILE == os.O_TMPFILE and (by or path in SHARED_FOLDERS):
+            return errno.EOPNOTSUPP  # As on many file systems, so programs fall back on a named file.
+        if not (by or write) and path in self._stand_ins:
+            fd = open_real(self._stand_ins[path], os.O_RDONLY | os.O_NONBLOCK)
+            return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+        if not by:
+            return self._refuse(request)
+        if request.restricted:
+            return errno.ENOSYS  # Callers fall back on `openat`.
+        if (write or not exists) and (kind := self._rules.guard.kind(path)) and not os.path.isdir(path):
+            is_new = not exists or (kind in ("pointer", "steps") and flags & os.O_TRUNC)
+            is_whole = kind != "closed" and is_new and flags & os.O_ACCMODE == os.O_WRONLY
+            pipe = self.guarded.begin(path, 0o666 & ~umask_of(thread)) if is_whole else None
+            return self._refuse(request) if pipe is None else Descriptor(pipe, bool(flags & os.O_CLOEXEC))
+        if exists:
+            return self._open_existing(path, flags & ~os.O_CREAT, write)
+        return self._create(request, thread, by)
+
+    def _create(self, request: Open, thread: int, by: By) -> Answer | Denial:
+        path, flags, write = request.target.path, request.flags, _writes(request.flags)
+        mode = request.mode & ~umask_of(thread)
+        try:
+            fd = open_real(path, flags | os.O_EXCL, mode)
+        except FileExistsError:  # Someone was quicker, so the file may not be the child's to open.
+            if flags & os.O_EXCL:
+                raise
+            is_allowed = self._rules.use(path, write=write)
+            return self._open_existing(path, flags & ~os.O_CREAT, write) if is_allowed else None
+        if by is By.LISTENER:
+            self._rules.made(path, fd)
+        _add_mode(fd, mode)
+        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+
+    def _refuse(self, request: Open) -> Denial | None:
+        path, exists = request.target
+        if not exists:
+            return self._rules.denial("create", path)
+        if os.path.islink(path) or (request.flags & os.O_DIRECTORY and not os.path.isdir(path)):
+            return None
+        if not os.path.isdir(path):
+            return self._rules.denial("write" if _writes(request.flags) else "read", path)
+        if request.flags & os.O_TMPFILE == os.O_TMPFILE:
+            return self._rules.denial("write", path)
+        return None if _writes(request.flags) or self._rules.lists(path) else self._rules.denial("list", path)
+
+    def _open_existing(self, path: str, flags: int, write: bool) -> Answer | Denial:
+        """The file is pinned and the rules asked again, as a name in /tmp or /proc can change hands."""
+        with closing(open_real(path, os.O_PATH)) as pinned:
+            kind = stat.S_IFMT(os.fstat(pinned).st_mode)
+            # Opening a device, or a pipe to read, may wait for ever.
+            if kind not in (stat.S_IFREG, stat.S_IFDIR) and not (kind == stat.S_IFIFO and write):
+                return self._needs_landlock("write" if write else "read", path)
+            if not self._rules.use(path, write=write) or not os.path.samestat(
+                os.fstat(pinned), os.lstat(path)
+            ):
+                return None
+            try:
+                fd = os.open(f"/proc/self/fd/{pinned}", flags & ~os.O_NOFOLLOW | os.O_NONBLOCK)
+            except OSError as error:
+                has_no_reader = error.errno == errno.ENXIO and not flags & os.O_NONBLOCK
+                raise Later if has_no_reader else error from None
+        if not flags & os.O_NONBLOCK:
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NONBLOCK)
+        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+
+    def _truncate(self, request: Truncate) -> Answer | Denial:
+        path = request.target.path
+        if not (by := self._rules.use(path, write=True)) or self._rules.guard.kind(path):
+            return self._rules.denial("write", path)
+        if by is By.KERNEL and self._kernel_truncates:
+            return None
+        if request.length >= 2**63:
+            return errno.EINVAL
+        with closing(open_real(path, os.O_WRONLY | os.O_NONBLOCK)) as fd:
+            os.ftruncate(fd, request.length)
+        return 0
+
+    def _make(self, request: Make, thread: int) -> Answer | Denial:
+        (path, exists), kind = request.target, stat.S_IFMT(request.mode)
+        if exists or (by := self._rules.change(request.target)) is By.KERNEL:
+            return None
+        is_standard = kind == stat.S_IFDIR and self._rules.is_standard_folder(path)
+        if not (is_standard or (by and self._may_make(request))):
+            return self._rules.denial("mkdir" if kind == stat.S_IFDIR else "create", path)
+        if kind == stat.S_IFLNK and self._rules.is_top_of_grant(path):
+            return self._needs_landlock("create", path)
+        mode = stat.S_IMODE(request.mode) & ~umask_of(thread)
+        with folder_of(path) as (folder, name):
+            if kind == stat.S_IFLNK:
+                os.symlink(request.link, name, dir_fd=folder)
+                return 0
+            if kind == stat.S_IFDIR:
+                self._rules.begin_checkout(path)
+                os.mkdir(name, mode, dir_fd=folder)
+            elif kind in (stat.S_IFREG, stat.S_IFIFO):
+                os.mknod(name, kind | mode, dir_fd=folder)
+            else:
+                return errno.EPERM
+        with contextlib.suppress(OSError), closing(open_real(path, os.O_PATH)) as fd:
+            self._rules.made(path, fd)
+            _add_mode(fd, mode)
+        return 0
+
+    def _may_make(self, request: Make) -> bool:
+        guard, path, kind = self._rules.guard, request.target.path, stat.S_IFMT(request.mode)
+        if kind == stat.S_IFDIR:
+            return guard.kind(path) != "closed"
+        if kind == stat.S_IFLNK and guard.is_in_git(path):  # `git init` makes one, to learn whether it can.
+            return (
+                request.link == "testing"
+                and _GITS_TEST.fullmatch(os.path.basename(path)) is not None
+                and not guard.kind(path)
+            )
+        return not (guard.kind(path) or (kind == stat.S_IFLNK and guard.holds_guarded(path)))
+
+    def _remove(self, request: Remove) -> Answer | Denial:
+        path = request.target.path
+        if (by := self._rules.change(request.target)) is By.KERNEL:
+            return None
+        if not (by and self._rules.guard.may_remove(path)):
+            # Programs remove folders upward until one is not empty.
+            is_full = request.is_folder and not os.path.islink(path) and os.listdir(path)
+            return errno.ENOTEMPTY if is_full else self._rules.denial("remove", path)
+        with folder_of(path) as (folder, name):
+            (os.rmdir if request.is_folder else os.unlink)(name, dir_fd=folder)
+        self._rules.removed(path)
+        return 0
+
+    def _move(self, request: Move) -> Answer | Denial:
+        rules, source, target, flags = self._rules, request.source.path, request.target.path, request.flags
+        if flags is None and request.target.exists:
+            return None
+        if not (to := rules.change(request.target)):
+            return self._rules.denial("create", target)
+        if (
+            not (away := rules.change(request.source))
+            or rules.guard.kind(source)
+            or source.endswith(" (deleted)")
+        ):
+            # A link that fails is copied instead, as from a package cache.
+            is_copied = flags is None and rules.use(source, write=False)
+            return errno.EXDEV if is_copied else self._rules.denial("remove", source)
+        if to is away is By.KERNEL and (
+            self._kernel_moves or os.path.dirname(source) == os.path.dirname(target)
+        ):
+            return None
+        if flags not in (None, 0, RENAME_NOREPLACE, RENAME_EXCHANGE):
+            return errno.EINVAL
+        if flags == 0 and not request.target.exists and os.path.dirname(target) in SHARED_FOLDERS:
+            flags = RENAME_NOREPLACE  # The name may have been taken since the rules were asked.
+        is_temporary = rules.temporary.covers(source)
+        with folder_of(source) as old, folder_of(target) as new, pin(old) as pinned:
+            kind = stat.S_IFMT(os.fstat(pinned).st_mode)
+            is_granted_folder = kind == stat.S_IFDIR and not is_temporary
+            if rules.is_top_of_grant(source) and (flags == RENAME_EXCHANGE or is_granted_folder):
+                return self._rules.denial("remove", source)
+            if outcome := self._move_between(old, new, pinned, request._replace(flags=flags)):
+                return outcome
+        if flags is not None and source != target:
+            rules.removed(source)
+            if not is_temporary:
+                rules.temporary.keep([target])  # It was the user's, and must not go with the process.
+        return 0
+
+    def _move_between(self, old: Name, new: Name, pinned: int, request: Move) -> int | Denial | None:
+        """Returns why not. What was checked is `pinned`, and nothing else may come to be moved."""
+        rules, source, target, flags = self._rules, request.source.path, request.target.path, request.flags
+        guard, kind = rules.guard, stat.S_IFMT(os.fstat(pinned).st_mode)
+        if guarded := guard.kind(target):
+            is_judged = guarded in ("config", "steps") and kind == stat.S_IFREG and flags == 0
+            is_done = is_judged and self.guarded.replace(pinned, old, target)
+            return None if is_done else Denial("write", target, guarded=True)
+        if kind == stat.S_IFDIR and guard.holds_guarded(source):
+            return Denial("remove", source, guarded=True)
+        is_top = rules.is_top_of_grant(target)
+        ways = [(source, target), *([(target, source)] if flags == RENAME_EXCHANGE else [])]
+        if not is_top and all(guard.may_move_folder(*way) for way in ways):
+            move(old, new, flags)
+        elif flags == RENAME_EXCHANGE or (kind == stat.S_IFDIR and not guard.may_move_folder(source, target)):
+            return errno.EXDEV  # Programs then copy it, as between disks, and each file meets the guard.
+        elif kind in (stat.S_IFREG, stat.S_IFDIR) or not (
+            is_top or guard.holds_guarded(target) or guard.is_in_git(target)
+        ):
+            move_pinned(pinned, old, new, flags)
+            if is_top:
+                rules.made(target, pinned)
+        else:
+            return self._needs_landlock("create", target) or errno.EACCES
+        return None
+
+
+def umask_of(thread: int) -> int:
+    return int(status_of(thread, "Umask"), 8)
+
+
+def _add_mode(fd: int, mode: int) -> None:
+    """The host's umask is not the child's."""
+    if mode & ~(found := stat.S_IMODE(os.fstat(fd).st_mode)):
+        with contextlib.suppress(OSError):
+            os.chmod(f"/proc/self/fd/{fd}", found | mode)
+
+
+def _writes(flags: int) -> bool:
+    return bool(flags & (os.O_ACCMODE | os.O_TRUNC))

@@ -1,0 +1,111 @@
+"""Which contents of git's guarded files are harmless, so that ordinary work with git goes on."""
+
+import os
+import re
+from pathlib import Path
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.git_config import parse_config, read_regular
+from keelson_mcp.guardian.profile import within
+from keelson_mcp.guardian.project_guard import ProjectGuard
+
+MAX_BYTES = 1 << 20
+_HARMLESS = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|symlinks|ignorecase|precomposeunicode"
+    r"|autocrlf|eol|safecrlf|quotepath|sparsecheckout(cone)?|commitgraph|untrackedcache)"
+    r"|extensions\.(objectformat|refstorage|relativeworktrees|worktreeconfig|partialclone)"
+    r"|(user|author|committer)\.(name|email)|(commit|tag)\.gpgsign|gc\.auto|maintenance\.auto|index\.sparse"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote)|init\.defaultbranch|advice\.\w+|merge\.(ff|conflictstyle)"
+    r"|lfs\.repositoryformatversion|rerere\.\w+|fetch\.prune|rebase\.auto(stash|squash)"
+    r"|branch\..+\.(merge|rebase|description|[\w-]+-merge-base)|submodule\.(.+\.)?active"
+    r"|remote\..+\.(fetch|tagopt|promisor|partialclonefilter|gh-resolved)"
+)
+_ADDRESS = re.compile(r"(remote|submodule)\..+\.url")
+_REMOTE_NAME = re.compile(r"branch\..+\.remote")
+_ELSEWHERE = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
+_INNER_GIT_DIR = re.compile(r"/worktrees/[^/]+|(/worktrees/[^/]+)?/modules/.+")
+"""Within a git directory, those whose own config and hooks are guarded."""
+_EXEC = re.compile(rb"^[^\S\n]*(?:x|exec).*", re.MULTILINE)
+_STRATEGY = re.compile(r"[\w-]*\n?")
+"""Git runs `git-merge-NAME`, which is a path if the name has a slash."""
+
+
+def is_harmless(git: str | None, path: str, content: bytes, guard: ProjectGuard) -> bool:
+    if len(content) > MAX_BYTES:
+        return False
+    try:
+        match guard.kind(path):
+            case "config":
+                return git is not None and _is_harmless_config(git, path, content, guard)
+            case "steps":
+                return git is not None and _are_harmless_steps(git, Path(path), content)
+            case kind:
+                return kind == "pointer" and _is_harmless_pointer(path, content, guard)
+    except Refusal:  # Git cannot read it.
+        return False
+
+
+def _are_harmless_steps(git: str, path: Path, content: bytes) -> bool:
+    """Whether a rebase or cherry-pick that the user continues runs no program that the child chose."""
+    if path.name == "git-rebase-todo":
+        return set(_EXEC.findall(content)) <= set(_EXEC.findall(read_regular(path)))
+    if path.name == "opts":
+        options = parse_config(git, path, content)
+        return all(_STRATEGY.fullmatch(value) for key, value in options if key == "options.strategy")
+    return path.name == "strategy" and _STRATEGY.fullmatch(os.fsdecode(content)) is not None
+
+
+def _is_harmless_config(git: str, path: str, content: bytes, guard: ProjectGuard) -> bool:
+    """Whether what differs from the present file starts no program, and moves none of the user's remotes."""
+    old, new = (parse_config(git, Path(path), text) for text in (read_regular(Path(path)), content))
+    inside = next((path[len(folder) :] for folder in _git_dirs(guard) if within(path, folder)), None)
+    is_users_own = inside is not None and "/modules/" not in inside
+    remotes = {key[len("remote.") : -len(".url")] for key, _ in new if re.fullmatch(r"remote\..+\.url", key)}
+
+    def is_allowed(key: str, value: str) -> bool:
+        # A push to a folder runs the hooks there, and a name that is no remote's is taken for a folder.
+        if _ADDRESS.fullmatch(key):
+            is_new = key not in dict(old) and (key.startswith("submodule.") or _ELSEWHERE.fullmatch(value))
+            return not is_users_own or bool(is_new)
+        if _REMOTE_NAME.fullmatch(key):
+            return value == "." or value in remotes or _ELSEWHERE.fullmatch(value) is not None
+        if key == "core.worktree" and ".git/modules/" in path:
+            return guard.covers(os.path.realpath(os.path.join(os.path.dirname(path), value)))
+        return False
+
+    def is_checked(key: str) -> bool:
+        return bool(
+            _ADDRESS.fullmatch(key)
+            or _REMOTE_NAME.fullmatch(key)
+            or (key == "core.worktree" and not is_users_own)
+        )
+
+    def others(settings: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [(key, value) for key, value in settings if not (_HARMLESS.fullmatch(key) or is_checked(key))]
+
+    changed = [setting for setting in new if is_checked(setting[0]) and setting not in old]
+    lost = {key for key, _ in old if _ADDRESS.fullmatch(key) and key.startswith("remote.")} - dict(new).keys()
+    return (
+        not (is_users_own and lost)
+        and others(old) == others(new)
+        and all(is_allowed(*setting) for setting in changed)
+    )
+
+
+def _is_harmless_pointer(path: str, content: bytes, guard: ProjectGuard) -> bool:
+    """Whether a `.git` or `commondir` file leads to a guarded git directory, by names that stay put."""
+    line = os.fsdecode(content).removesuffix("\n")
+    if os.path.basename(path) == "commondir":
+        return line == "../.."
+    target = line.removeprefix("gitdir: ")
+    if target == line or not target.isprintable() or os.path.normpath(target) != target:
+        return False
+    above = re.match(r"(\.\./)+\.git", target)
+    git_dirs = [above[0]] if above else _git_dirs(guard)
+    is_known = any(within(target, each) and _INNER_GIT_DIR.fullmatch(target, len(each)) for each in git_dirs)
+    return is_known and guard.covers(os.path.normpath(os.path.join(os.path.dirname(path), target)))
+
+
+def _git_dirs(guard: ProjectGuard) -> list[str]:
+    """With those that the tops would have, if the child made repositories of them."""
+    return [*guard.git_dirs, *(f"{top}/.git" for top in guard.tops)]

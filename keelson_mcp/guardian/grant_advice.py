@@ -1,0 +1,182 @@
+"""The narrowest useful grant that would allow what was denied, and who may give it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from keelson_mcp.contract.caller import Project
+from keelson_mcp.contract.json import to_text
+from keelson_mcp.guardian.default_paths import STANDARD_FOLDERS
+from keelson_mcp.guardian.denials import UNSEEN, Denial, DenialMatch
+from keelson_mcp.guardian.plan import Plan
+from keelson_mcp.guardian.profile import Grant, Protected, exposed, within
+from keelson_mcp.guardian.project_guard import has_guarded_name, is_env_file
+from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
+from keelson_mcp.settings.variables import literal
+
+PROJECT = "${project}"
+MAX_TOLD = 6
+
+
+@dataclass(frozen=True)
+class GrantAdvice:
+    denial: Denial
+    kind: Literal["project", "ordinary", "credential", "guarded", "network"] | None = None
+    """None if no grant can allow it."""
+    grants: tuple[Grant, ...] = ()
+    """The first is the one to name. A project brings its git directories."""
+    why_not: str = ""
+    may_be_written: bool = False
+    """A grant to write there would not be refused either."""
+
+    @property
+    def place(self) -> str:
+        """As the config has it."""
+        return PROJECT if self.kind == "project" else literal(self.grants[0].path)
+
+    @property
+    def warning(self) -> str:
+        """What the user should know before allowing it, to follow a sentence."""
+        if self.kind == "credential":
+            return " Those are credentials."
+        if self.kind != "guarded":
+            return ""
+        is_env = self.denial.access == "read" or is_env_file(os.path.basename(self.denial.subject))
+        return " It may hold secrets." if is_env else " What is written there can run outside the sandbox."
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Those of `keelson-mcp grant`."""
+        if not self.grants:
+            return self.denial.options
+        grant, option = self.grants[0], f"--{self.denial.access}"
+        if not grant.to_be_made:
+            return option, self.place
+        is_folder = self.denial.action == "mkdir" or grant.path != self.denial.subject
+        return option, f"{self.place}{'/' * is_folder}", "--create"
+
+
+def advise(denial: Denial, plan: Plan, project: Project | None) -> GrantAdvice:
+    path, access = denial.subject, denial.access
+    if denial.action == "network":
+        return GrantAdvice(denial, "network")
+    if denial.action == "other":
+        return GrantAdvice(denial)
+    if denial.action == "connect":
+        return GrantAdvice(denial, why_not="that is another program's socket")
+    if within(path, "/proc"):
+        every = Grant("/proc", "/proc", "read", "entry")
+        return GrantAdvice(denial, "ordinary", (every,)) if access == "read" else GrantAdvice(denial)
+
+    def grant(place: str | Path) -> Grant:
+        return Grant(
+            str(place), str(place), access, "entry", (), not os.path.lexists(place), os.path.isfile(place)
+        )
+
+    def allowing(kind: Literal["project", "ordinary"], *places: str) -> GrantAdvice:
+        grants, name = tuple(map(grant, places)), os.path.basename(places[0])
+        if kind == "ordinary" and (is_env_file(name) or (access == "write" and has_guarded_name(places[0]))):
+            return GrantAdvice(denial, "guarded", grants)
+        return GrantAdvice(
+            denial,
+            kind,
+            grants,
+            may_be_written=not has_guarded_name(places[0])
+            and not exposed(replace(grants[0], access="write"), plan.protected),
+        )
+
+    if protected := exposed(grant(path), plan.protected):
+        return _of_protected(denial, grant(path), protected)
+    if denial.guarded:
+        return GrantAdvice(denial, "guarded", (grant(path),)) if path.isprintable() else GrantAdvice(denial)
+    checkout = (
+        str(project.checkout) if project and not exposed(grant(project.checkout), plan.protected) else None
+    )
+    if project and checkout:
+        folders = [checkout, *map(str, project.git_dirs)]
+        if any(within(path, folder) for folder in folders):
+            return allowing("project", *folders)
+        if within(checkout, path):
+            return GrantAdvice(denial, why_not="that folder contains the project and its neighbours")
+    for place in _places(denial, plan.user_home):
+        is_wide = place in (*SHARED_FOLDERS, *(f"{plan.user_home}/{name}" for name in STANDARD_FOLDERS)) or (
+            checkout and within(checkout, place)
+        )
+        if place.isprintable() and not (is_wide or exposed(grant(place), plan.protected)):
+            return allowing("ordinary", place)
+    return GrantAdvice(denial)
+
+
+def _of_protected(denial: Denial, grant: Grant, protected: Protected) -> GrantAdvice:
+    if (
+        protected.credential != "service"
+        or not within(grant.path, protected.path)
+        or not grant.path.isprintable()
+    ):
+        return GrantAdvice(denial, why_not=f"that would expose {protected.what}")
+    if denial.action in ("create", "remove") and grant.path != protected.path:
+        grant = replace(grant, path=os.path.dirname(grant.path), to_be_made=False, is_file=False)
+    return GrantAdvice(denial, "credential", (replace(grant, source="credential"),))
+
+
+def _places(denial: Denial, user_home: str) -> Iterator[str]:
+    """What could be granted, the most useful first."""
+    path = Path(denial.subject)
+    # Git touches many files in turn, so nothing less than the repository would do.
+    yield from (str(folder.parent) for folder in (path, *path.parents) if folder.name == ".git")
+    if own := program_folder(denial.subject, user_home):
+        yield own
+    if denial.action in ("create", "mkdir", "remove"):
+        yield str(path.parent)
+    yield str(path)
+
+
+def program_folder(path: str, user_home: str) -> str | None:
+    """The hidden folder of the home, such as `~/.notes` or `~/.config/notes`, that a path is or lies in."""
+    for base in (*(f"{user_home}/{folder}" for folder in reversed(STANDARD_FOLDERS)), user_home):
+        if path.startswith(f"{base}/"):
+            own = f"{base}/{path[len(base) + 1 :].partition('/')[0]}"
+            is_shared = own[len(user_home) + 1 :] in STANDARD_FOLDERS or not own.startswith(f"{user_home}/.")
+            return None if is_shared else own
+    return None
+
+
+def distinct(advices: Sequence[GrantAdvice]) -> list[GrantAdvice]:
+    """Less those that another's grant would cure too."""
+
+    def covers(wider: GrantAdvice, other: GrantAdvice) -> bool:
+        if not (wider.grants and other.grants):
+            return (wider.options or wider.denial.what) == (other.options or other.denial.what)
+        is_enough = wider.denial.access in ("write", other.denial.access)
+        is_enough &= other.kind != "guarded" or wider.kind == "guarded"
+        return is_enough and within(other.grants[0].path, wider.grants[0].path)
+
+    kept: list[GrantAdvice] = []
+    for advice in advices:
+        if not any(covers(other, advice) for other in kept):
+            kept = [*(other for other in kept if not covers(advice, other)), advice]
+    return kept
+
+
+def summary(found: DenialMatch, plan: Plan, *, failed: bool, table: str = "") -> str:
+    """For a command's output. `table` is the part of the config in which the user can widen its sandbox."""
+
+    def line(advice: GrantAdvice) -> str:
+        news = f"The sandbox denied {advice.denial.what}.{advice.warning}"
+        if not table or advice.kind in (None, "credential"):
+            return news
+        option, *value = advice.options[:2]
+        key, shown = option[2:].replace("-", "_"), value[0] if value and value[0] != "all" else None
+        change = f"add {to_text(shown)} to `{key}`" if shown else f"set `{key} = true`"
+        return f"{news} To allow it, the user can {change} under {table} in config.toml."
+
+    denials = found.all(probes=False) or found.all(probes=failed)
+    if failed and not denials and plan.profile and not plan.enforcement.listener:
+        return UNSEEN
+    return "\n".join(map(line, explain(denials, plan, None)))
+
+
+def explain(denials: Sequence[Denial], plan: Plan, project: Project | None) -> list[GrantAdvice]:
+    return distinct([advise(denial, plan, project) for denial in denials])[:MAX_TOLD]

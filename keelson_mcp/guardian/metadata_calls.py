@@ -1,0 +1,41 @@
+"""Changes a file's mode, owner, times or extended attributes for a child, if it may write that file.
+
+Landlock does not judge these calls, so none is ever left to the kernel.
+"""
+
+import os
+import stat
+
+from keelson_mcp.guardian.denials import Denial
+from keelson_mcp.guardian.descriptors import closing, open_real
+from keelson_mcp.guardian.rules import AccessRules
+from keelson_mcp.guardian.seccomp import Answer, checked, libc
+from keelson_mcp.guardian.syscalls import HERE, ChangeMetadata
+
+
+def change(request: ChangeMetadata, thread: int, rules: AccessRules) -> Answer | Denial:
+    """Raises `OSError` for the child to get."""
+    if isinstance(request.target, int):
+        pinned = os.open(f"/proc/{thread}/fd/{request.target}", os.O_PATH)
+    else:
+        pinned = open_real(request.target.path, os.O_PATH | os.O_NOFOLLOW)
+    with closing(pinned):
+        found, path = os.fstat(pinned), os.readlink(itself := f"/proc/self/fd/{pinned}")
+        has_name = path.startswith("/") and found.st_nlink
+        # `git init` flips this bit of its config, to learn whether the file system keeps it.
+        is_gits_test = request.what == "mode" and rules.guard.kind(path) == "config"
+        is_gits_test = is_gits_test and (int(request.values[0] or 0) ^ found.st_mode) & 0o7777 == stat.S_IXUSR
+        if has_name and not (is_gits_test or rules.may_change_metadata(path)):
+            return rules.denial("change", path)
+        match request.what, request.values:
+            case "mode", (int(mode),):
+                os.chmod(itself, mode & 0o7777)
+            case "owner", (int(user), int(group)):
+                os.chown(itself, user, group)
+            case "times", (times,):
+                checked(libc.utimensat(HERE, itself.encode(), times, 0))
+            case "attribute", (str(name), bytes(value), int(flags)):
+                os.setxattr(itself, name, value, flags)
+            case "attribute", (str(name),):
+                os.removexattr(itself, name)
+    return 0

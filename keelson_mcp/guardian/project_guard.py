@@ -1,0 +1,199 @@
+"""Which files in a writable folder stay closed, as git, an agent or an editor runs them unconfined.
+
+It goes by name, at any depth, so it also covers what does not exist yet. Every path is a real one.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from keelson_mcp.guardian.profile import Grant, within
+
+_SETTINGS = """
+    .keelson .mcp.json .claude .claude.json .codex .copilot .cursor .gemini .codeium .windsurf .opencode
+    opencode.json opencode.jsonc .pi .roo .kiro .zed .idea .devcontainer .devcontainer.json .envrc
+    .vscode/mcp.json .vscode/settings.json .vscode/tasks.json .github/mcp.json .github/hooks .github/copilot
+    .qwen .amazonq .continue .kilocode .aider.conf.yml .exrc .nvimrc .nvim.lua .dir-locals.el
+    .direnv mise.toml .mise.toml .husky .githooks .pre-commit-config.yaml .lefthook .lefthook-local
+"""
+_LEFTHOOK = [
+    f"{dot}lefthook{local}.{kind}"
+    for dot in ("", ".")
+    for local in ("", "-local")
+    for kind in ("yml", "yaml", "toml", "json")
+]
+SETTINGS = (*_SETTINGS.split(), *_LEFTHOOK)
+"""What agents, editors, direnv, hook managers and the host take commands from."""
+_SETTING = re.compile(f"/({'|'.join(map(re.escape, SETTINGS))})(/|$)")
+_HOLDS_SETTINGS = re.compile(r"/\.(vscode|github)$")
+_PACKAGES = re.compile(r"/(node_modules|site-packages|vendor)(/|$)")
+"""Packages come with their authors' settings, which nothing reads there."""
+_ENV_FILE = re.compile(r"\.env(?!.*\.(example|sample|template|dist|defaults)$)(\..+)?", re.IGNORECASE)
+
+_GIT = r"\.git/(worktrees/[^/]+/)?(modules/.+/)?"
+_HOOK = re.compile(rf"{_GIT}hooks/(?![^/]+\.sample$)")
+_CONFIG = re.compile(rf"{_GIT}config(\.worktree)?$")
+_STEPS = re.compile(rf"{_GIT}(rebase-merge/(git-rebase-todo|strategy)|sequencer/opts)$")
+"""What `--continue` takes commands from."""
+_POINTER = re.compile(r"/\.git$|\.git/(modules/.+/)?worktrees/[^/]+/commondir$")
+_OTHER_POINTER = re.compile(rf"{_GIT}commondir$")
+"""Git makes none there, but would follow it."""
+_GITS_OWN_HEAD = re.compile(r"\.git/(head$|(logs|refs|worktrees|modules)/)")
+_GIT_FRAME = re.compile(r"\.git(/hooks|/rebase-merge|/sequencer|/(worktrees|modules)(/.*)?)?$")
+"""The folders that hold hooks, config and steps."""
+
+Kind = Literal["closed", "config", "steps", "pointer"]
+"""All but a closed file may be given contents that `git_files` finds harmless."""
+
+
+@dataclass(frozen=True)
+class ProjectGuard:
+    roots: tuple[str, ...] = ()
+    """The writable folders."""
+    tops: tuple[str, ...] = ()
+    """The roots, and the project if it lies in one. What is guarded directly in these cannot be removed."""
+    git_dirs: tuple[str, ...] = ()
+    """The git directories of the tops."""
+    paths: tuple[str, ...] = ()
+    """What has no telling name: where `core.hooksPath`, an `include` or a guarded link leads."""
+    nested_paths: frozenset[str] = frozenset()
+    """The same for nested repositories, which can be deleted whole."""
+    env_folders: tuple[str, ...] = ()
+    """Those whose `.env` files it may not read."""
+    hidden: frozenset[str] = frozenset()
+    """Other files that it may not read."""
+    lifted: tuple[Grant, ...] = ()
+    """What the operator has named."""
+    unfilled: tuple[str, ...] = ()
+    """The tops that are empty, and wait for a run's worktree to be checked out."""
+    new_checkouts: tuple[str, ...] = ()
+    """Those that the child made from nothing, whose settings git must be able to check out."""
+
+    def hides(self, path: str, *, write: bool) -> bool:
+        folder, _, name = path.rpartition("/")
+        is_env = folder in self.env_folders and is_env_file(name)
+        return (is_env or path in self.hidden) and not self._is_lifted(path, write)
+
+    def kind(self, path: str) -> Kind | None:
+        """Of a file at this path, which is to be written."""
+        if (name := self._name(path)) is None or self._is_lifted(path, True):
+            return None
+        if _HOOK.search(name) or any(within(path, place) for place in (*self.paths, *self.nested_paths)):
+            return "closed"
+        if _CONFIG.search(name):
+            return "config"
+        if _STEPS.search(name):
+            return "steps"
+        if _POINTER.search(name):
+            return "pointer"
+        # Any folder with a HEAD is a repository to git, which would then obey a `config` there.
+        is_head = path.endswith("/HEAD") and not _GITS_OWN_HEAD.search(name)
+        setting, package = _SETTING.search(name.replace("/.claude/worktrees", "")), _PACKAGES.search(name)
+        is_exempt = (package and not _SETTING.search(name[: package.start()])) or any(
+            within(path, folder) for folder in self.new_checkouts
+        )
+        return "closed" if is_head or _OTHER_POINTER.search(name) or (setting and not is_exempt) else None
+
+    def is_in_git(self, path: str) -> bool:
+        """Git writes there for the user, and would follow a link to any file."""
+        return ".git/" in (self._name(path) or "")
+
+    def holds_guarded(self, path: str) -> bool:
+        """Whether what is guarded may lie beneath it, so that no link or moved folder may take its place."""
+        if (name := self._name(path)) is None or self._is_lifted(path, True):
+            return False
+        places = (*self.paths, *self.nested_paths, *self.tops, *self.git_dirs, *self.hidden)
+        holds = any(within(place, path) for place in places)
+        return holds or bool(
+            _GIT_FRAME.search(name) or (_HOLDS_SETTINGS.search(name) and not _PACKAGES.search(name))
+        )
+
+    def may_remove(self, path: str) -> bool:
+        """A nested repository or package can be deleted whole. So can a run's worktree."""
+        if self.kind(path) in (None, "steps"):
+            return True
+        if any(within(path, place) for place in self.paths) and "/.worktrees/" not in path:
+            return False
+        if git_dir := next((folder for folder in self.git_dirs if within(path, folder)), None):
+            return within(path, f"{git_dir}/worktrees") or within(path, f"{git_dir}/modules")
+        top = max((top for top in self.tops if within(path, top)), key=len)
+        first = fold(path[len(top) :])
+        return os.path.basename(os.path.dirname(top)) == ".worktrees" or not (
+            _SETTING.match(first) or first == "/.git"
+        )
+
+    def may_move_folder(self, source: str, target: str) -> bool:
+        """Only if all that it may hold was guarded as strictly where it comes from."""
+        old, new = self._name(source), self._name(target)
+        if self.holds_guarded(source) or self.holds_guarded(target):
+            return False
+        if new is None or self._is_lifted(target, True):
+            return True
+        is_loose = (
+            old is None
+            or self._is_lifted(source, True)
+            or (_PACKAGES.search(old) and not _PACKAGES.search(new))
+        )
+        return not is_loose and (".git/" in (old or "")) == (".git/" in new)
+
+    def covers(self, path: str) -> bool:
+        return self._name(path) is not None
+
+    def with_checkout(self, folder: str) -> "ProjectGuard":
+        """The child has put a `.git` in this folder, which was empty."""
+        if (self.holds_guarded(folder) and folder not in self.unfilled) or self.kind(f"{folder}/x"):
+            return self
+        paths = tuple(path for path in self.paths if not within(path, folder) or folder not in self.tops)
+        return replace(self, new_checkouts=(*self.new_checkouts[-255:], folder), paths=paths)
+
+    def without_checkout(self, folder: str) -> "ProjectGuard":
+        return replace(self, new_checkouts=tuple(other for other in self.new_checkouts if other != folder))
+
+    def lifting(self, grants: Iterable[Grant]) -> "ProjectGuard":
+        """A grant of a guarded file itself, and not of a folder that happens to hold it, lifts the guard."""
+
+        def names_one(path: str) -> bool:
+            is_whole = path in self.tops or path in self.git_dirs
+            return not is_whole and bool(
+                self.hides(path, write=False) or self.kind(path) or self.kind(f"{path}/x")
+            )
+
+        return replace(self, lifted=(*self.lifted, *(grant for grant in grants if names_one(grant.path))))
+
+    def _is_lifted(self, path: str, write: bool) -> bool:
+        return any(
+            within(path, grant.path) and (grant.access == "write" or not write) for grant in self.lifted
+        )
+
+    def _name(self, path: str) -> str | None:
+        """From the writable folder that it lies in, as agents keep checkouts inside their own folders."""
+        for git_dir in self.git_dirs:
+            if within(path, git_dir):
+                return f"/.git{fold(path[len(git_dir) :])}"
+        root = next((root for root in self.roots if within(path, root)), None)
+        return None if root is None else fold(path[len(root) :])
+
+
+def is_env_file(name: str) -> bool:
+    return _ENV_FILE.fullmatch(name) is not None
+
+
+def has_guarded_name(path: str) -> bool:
+    """For a path that is about to be granted by itself."""
+    name = fold(path).rpartition("/worktrees/")[2]
+    return any(
+        each.search(name)
+        for each in (_SETTING, _HOLDS_SETTINGS, _HOOK, _CONFIG, _STEPS, _POINTER, _GIT_FRAME)
+    )
+
+
+@lru_cache(maxsize=256)
+def fold(path: str) -> str:
+    """File systems variously ignore case, invisible characters, and a name's last dots and spaces."""
+    if not path.isascii():
+        path = "".join(c for c in unicodedata.normalize("NFKC", path) if unicodedata.category(c) != "Cf")
+    return re.sub(r"(?<=[^/.])[. ]*(:[^/]*)?(?=/|$)", "", path.casefold()).replace("/git~1", "/.git")

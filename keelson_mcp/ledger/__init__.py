@@ -1,0 +1,1 @@
+"""The record of every call, as a chain of keyed hashes."""

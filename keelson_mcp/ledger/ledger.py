@@ -1,0 +1,307 @@
+"""Writing the ledger: intents, outcomes and events, and taking up the chain where the last host left it.
+
+Every call passes through here twice, on the event loop, and a commit is the dearest step of a call. So a
+*hurried* row may go on record in the spool, with one small write, and share a commit a moment later.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing, suppress
+from itertools import chain
+from time import monotonic, time_ns
+from typing import TypeVar
+
+import apsw
+
+from keelson_mcp.contract.json import encode
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.database import disk_reserve
+from keelson_mcp.database.connection import NO_ROOM, refusal_for, save_log
+from keelson_mcp.ledger.chain import (
+    COLUMNS,
+    ORIGIN,
+    ChainLink,
+    Kind,
+    LedgerRow,
+    Status,
+    Subject,
+    Summary,
+    is_label,
+    label,
+    seal,
+    summarize,
+)
+from keelson_mcp.ledger.flusher import Flusher
+from keelson_mcp.ledger.key_and_head import KeyAndHead
+from keelson_mcp.ledger.spool import Spool
+from keelson_mcp.settings.home import Home
+
+T = TypeVar("T")
+
+LAG_SECONDS = 0.005
+"""The longest that a row waits in the spool."""
+BURST_SECONDS = 2 * LAG_SECONDS
+"""An intent's commit shows that the database can be written. For this long after, others may be spooled."""
+ROWS_AT_ONCE = 32
+
+_RESCUES = frozenset(
+    f"mcp__host__{act}" for act in ("stop", "doctor", "ledger_prune", "remove_server", "restart_server")
+)
+"""The operator's ways out of a full disk, which may draw on the reserve."""
+_VALUES = f"({', '.join('?' * len(LedgerRow._fields))})"
+_UNREACHED_ID = 1 << 62
+_CUT_OFF = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
+
+
+class Ledger:
+    """The one writer of a home's ledger. Use it from one thread, and never inside a transaction on `db`."""
+
+    def __init__(self, db: apsw.Connection, home: Home) -> None:
+        self.db = db
+        self.path = home.database
+        self.fault: Refusal | None = None
+        """Why the last row could not be written, until an ordinary one is."""
+        self._home = home
+        self._backlog: list[LedgerRow] = []
+        """Rows that have their place in the chain, and are not in the database yet."""
+        self._lag: asyncio.TimerHandle | None = None
+        self._burst_ends = 0.0
+        try:
+            self.anchor, self._spool = KeyAndHead(home), Spool(home)
+            self._running = _unfinished(db)
+            self._resume()
+        except (apsw.Error, OSError, UnicodeDecodeError) as error:
+            db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # A file that is refused stays as it is.
+            raise refusal_for(self.path, error) from error
+        self._flusher = Flusher(self.path, self.anchor)
+        self._flusher.wake()
+        self._interrupt()
+        disk_reserve.fill(home)
+
+    @property
+    def running(self) -> list[int]:
+        """The intents that have no outcome yet, oldest first."""
+        return list(self._running)
+
+    def intent(
+        self,
+        name: str,
+        *,
+        actor: str,
+        project: str | None,
+        trace: str,
+        parent: int | None,
+        payload: bytes,
+        hurried: bool = False,
+    ) -> int:
+        """Record that a call is about to run, or raise `Refusal`."""
+        subject = _subject(name, actor, project, trace, parent)
+        row = self._queue("intent", subject, None, None, summarize(payload))
+        if not (hurried and monotonic() < self._burst_ends and self._spooled(row)):
+            self._commit_or_refuse(row)
+        self._running[row.id] = subject
+        return row.id
+
+    def outcome(self, intent: int, status: Status, summary: Summary, *, hurried: bool = False) -> None:
+        """Record how a call ended. It has already run, so a row that cannot be written now is kept."""
+        if not (subject := self._running.pop(intent, None)):
+            return  # A call has one outcome: the first.
+        row = self._queue("outcome", subject, intent, status, summary)
+        if hurried and self._spooled(row):
+            return
+        if self._try_commit(insist=_is_rescue(row)):
+            self._clear_fault(row)
+        else:
+            self._spool.add(row)
+
+    def event(
+        self,
+        name: str,
+        *,
+        actor: str,
+        project: str | None,
+        trace: str,
+        parent: int | None = None,
+        payload: bytes,
+    ) -> int:
+        """Commit something that happened and is no call, or raise `Refusal`."""
+        return self._record("event", _subject(name, actor, project, trace, parent), None, payload)
+
+    def checkpoint(self, through: int, payload: bytes, spared: str = "") -> int:
+        """Commit that the rows up to `through` may be absent from now on, but for the list `spared`."""
+        return self._record("checkpoint", _own("ledger.pruned", spared), through, payload)
+
+    def catch_up(self) -> None:
+        """Commit every row that waits, so that a reader finds them all. It may draw on the reserve."""
+        self._try_commit(insist=True)
+
+    def insist(self, write: Callable[[], T]) -> T:
+        """Make a write that a full disk must not stop. It may be tried twice. Raises `apsw.Error`."""
+        try:
+            return write()
+        except NO_ROOM:
+            with disk_reserve.lent(self._home):
+                self.fold_log()
+                return write()
+
+    def fold_log(self) -> None:
+        """Give the write-ahead log's room back to the disk, if that can be done now."""
+        with suppress(apsw.Error):
+            self.db.pragma("wal_checkpoint", "TRUNCATE")
+
+    def explain(self, error: Exception) -> Refusal | None:
+        """What an error that a tool let through means, if it is the database's disk or damage."""
+        return refusal_for(self.path, error) if isinstance(error, (*NO_ROOM, apsw.CorruptError)) else None
+
+    def close(self) -> None:
+        """Close the calls still running as interrupted, and wait for the disk. `db` stays open."""
+        if self._lag:
+            self._lag.cancel()
+        self._interrupt()
+        self._flusher.close()
+        self.anchor.close()
+        self._spool.close()
+
+    def _record(self, kind: Kind, subject: Subject, closes: int | None, payload: bytes) -> int:
+        self._commit_or_refuse(row := self._queue(kind, subject, closes, None, summarize(payload)))
+        return row.id
+
+    def _queue(
+        self, kind: Kind, subject: Subject, closes: int | None, status: Status | None, summary: Summary
+    ) -> LedgerRow:
+        last = self._backlog[-1] if self._backlog else self.anchor.latest
+        running = len(self._running) + (kind == "intent")
+        at = time_ns() // 1000
+        columns = (last.id + 1, at, kind, *subject, closes, status, running, *summary[:3], last.seal)
+        self._backlog.append(row := LedgerRow._make((*columns, seal(self.anchor.key, columns), summary[3])))
+        return row
+
+    def _spooled(self, newest: LedgerRow) -> bool:
+        """Put the row in the spool in place of committing it, if that can be done."""
+        if self.fault or len(self._backlog) >= ROWS_AT_ONCE or not self._spool.add(newest):
+            return False
+        self._lag = self._lag or asyncio.get_running_loop().call_later(LAG_SECONDS, self._end_lag)
+        return True
+
+    def _end_lag(self) -> None:
+        self._lag = None
+        self._try_commit()
+
+    def _try_commit(self, *, insist: bool = False) -> bool:
+        """Returns whether every row is committed. If not, `fault` says why."""
+        try:
+            if insist:
+                self.insist(self._commit)
+            else:
+                self._commit()
+        except apsw.Error as error:
+            self.fault = refusal_for(self.path, error)
+        return not self._backlog
+
+    def _commit_or_refuse(self, newest: LedgerRow) -> None:
+        self._try_commit(insist=newest.kind == "checkpoint" or _is_rescue(newest))
+        if self._backlog and (cause := self.fault):
+            self._backlog.pop()
+            message = f"{newest.name} was refused because the ledger cannot record it. {cause.message}"
+            raise Refusal("ledger_unavailable", message, cause.remedy)
+        self._clear_fault(newest)
+
+    def _commit(self) -> None:
+        while rows := self._backlog[:ROWS_AT_ONCE]:
+            values = ", ".join([_VALUES] * len(rows))
+            self.db.execute(f"INSERT INTO ledger ({COLUMNS}) VALUES {values}", [*chain.from_iterable(rows)])
+            del self._backlog[:ROWS_AT_ONCE]
+            self.anchor.advance(ChainLink(rows[-1].id, rows[-1].seal))
+            self._flusher.wake()
+            if any(row.kind == "intent" for row in rows):
+                self._burst_ends = monotonic() + BURST_SECONDS
+        self._spool.clear()
+
+    def _clear_fault(self, committed: LedgerRow) -> None:
+        if self.fault and not _is_rescue(committed):
+            self.fault = None
+            disk_reserve.fill(self._home)
+
+    def _interrupt(self) -> None:
+        for intent in self.running:
+            self._queue("outcome", self._running.pop(intent), intent, "interrupted", summarize(_CUT_OFF))
+        self.catch_up()
+
+    def _resume(self) -> None:
+        """Choose the link to go on from. After damage it leaves a gap, which later rows cannot heal."""
+        last = self.db.execute("SELECT id, seal FROM ledger ORDER BY id DESC LIMIT 1").fetchone()
+        tail = ChainLink(*last) if last else ORIGIN
+        if tail.id >= _UNREACHED_ID or not isinstance(tail.seal, bytes):
+            raise apsw.CorruptError(f"the ledger's last row, {tail.id}, is none that a host could write")
+        head = self.anchor.stored()
+        if head is None:
+            if tail == ORIGIN and self.anchor.is_unused():
+                return self.anchor.start(ORIGIN, ORIGIN)
+            return self._break(ChainLink(tail.id + 1, ORIGIN.seal), self.anchor.loss())
+        promised = self.anchor.promised(head)
+        if tail.id < promised.id:
+            if not self.db.total_changes():  # Otherwise the log is our own, from making a new database.
+                save_log(self.path)
+            return self._break(promised, "the database's tail had been cut, or a file replaced or damaged")
+        # If that row is absent it was pruned, or it leaves a gap of its own.
+        found = self.db.execute("SELECT seal FROM ledger WHERE id = ?", (promised.id,)).get
+        if found not in (None, promised.seal):
+            return self._break(
+                ChainLink(tail.id + 1, ORIGIN.seal), f"row {promised.id} was not the one written"
+            )
+        self.anchor.start(tail, head.durable)
+        if tail.id < head.latest.id:
+            return self._note("event", "ledger.power_loss", {"rows_lost": head.latest.id - tail.id})
+        return self._take_up(tail)
+
+    def _take_up(self, tail: ChainLink) -> None:
+        """Queue the rows that the last host put on record, and did not live to commit."""
+        for row in self._spool.rows(self.anchor.key):
+            if row.previous == tail.seal:
+                self._backlog.append(row)
+                tail = ChainLink(row.id, row.seal)
+                if row.closes:
+                    self._running.pop(row.closes, None)
+                else:
+                    self._running[row.id] = row.name, row.actor, row.project, row.trace, row.parent
+
+    def _break(self, link: ChainLink, reason: str) -> None:
+        self.anchor.start(link, link)
+        self._note("damage", "ledger.damaged", reason)
+
+    def _note(self, kind: Kind, name: str, payload: object) -> None:
+        self._queue(kind, _own(name), None, None, summarize(encode(payload)))
+
+
+def _subject(name: str, actor: str, project: str | None, trace: str, parent: int | None) -> Subject:
+    if is_label(f"{name}{actor}{project}{trace}"):
+        return name, actor, project, trace, parent
+    return label(name), label(actor), project and label(project), label(trace), parent
+
+
+def _is_rescue(row: LedgerRow) -> bool:
+    return row.name in _RESCUES and row.actor.startswith("operator:")
+
+
+def _own(name: str, trace: str = "") -> Subject:
+    return name, "host:ledger", None, trace, None
+
+
+def _unfinished(db: apsw.Connection) -> dict[int, Subject]:
+    """The intents without an outcome. The last row counts them, so reading back stops at the oldest."""
+    count = db.execute("SELECT running FROM ledger ORDER BY id DESC LIMIT 1").get
+    found: dict[int, Subject] = {}
+    closed: set[int] = set()
+    query = "SELECT id, kind, closes, name, actor, project, trace, parent FROM ledger ORDER BY id DESC"
+    with closing(db.cursor()) as cursor:
+        for row in cursor.execute(query) if count else ():
+            id, kind, closes = row[:3]
+            if kind == "outcome":
+                closed.add(closes)
+            elif id in closed:
+                closed.remove(id)
+            elif kind == "intent":
+                found[id] = row[3:]
+                if len(found) == count:
+                    break
+    return dict(reversed(found.items()))

@@ -1,0 +1,55 @@
+"""The rows of the ledger that wait for a commit, a line each in a file, where they outlive a killed host."""
+
+import os
+from collections.abc import Iterator
+
+import msgspec
+
+from keelson_mcp.ledger.chain import LedgerRow
+from keelson_mcp.settings.home import Home
+
+SPOOL = "ledger.spool"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Spool:
+    def __init__(self, home: Home) -> None:
+        self._path = home.root / SPOOL
+        self._file: int | None = None
+        self._end = self._path.stat().st_size if self._path.exists() else 0
+
+    def rows(self, key: bytes) -> Iterator[LedgerRow]:
+        """Those that are whole, and sealed by this key. Some may have been committed since."""
+        for line in self._path.read_bytes().splitlines() if self._end else ():
+            try:
+                row = msgspec.json.decode(line, type=LedgerRow)
+            except ValueError:
+                continue
+            if row.is_sealed_by(key) and row.preview_is_true():
+                yield row
+
+    def add(self, row: LedgerRow) -> bool:
+        """Returns whether all of it was written."""
+        line = b"\n" + _encode(row)
+        written = self._write(line, self._end)
+        self._end += written
+        return written == len(line)
+
+    def clear(self) -> None:
+        """Overwrite the rows, since a preview must be erasable. The file keeps its room on the disk."""
+        if self._end and self._write(b" " * self._end, 0) == self._end:
+            self._end = 0
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+    def _write(self, data: bytes, at: int) -> int:
+        try:
+            if self._file is None:
+                self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+            return os.pwrite(self._file, data, at)
+        except OSError:
+            return 0

@@ -1,0 +1,208 @@
+"""JSON that is too long to handle on the event loop.
+
+A thread alone would not help: a codec holds the interpreter's lock until it is done, which for 60 MB is
+seconds. So the thread cuts the JSON into pieces, and the codec of `payload` is given one at a time.
+"""
+
+import asyncio
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import islice
+from typing import Any, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
+
+from keelson_mcp.contract import json
+from keelson_mcp.contract.json import Json
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+LONG_BYTES = 256 * 1024
+PIECE_BYTES = 16 * 1024
+
+_MEMBER_BYTES = 8
+"""About what a member takes besides its text."""
+_MEMBERS_AT_ONCE = 512
+_NESTING_AT_ONCE = 24
+# Its own, so that long messages cannot keep the host's other work from a thread.
+_THREADS = ThreadPoolExecutor(4, "bulk")
+_TURNS: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+
+def aside(work: Callable[[*Arguments], T], *arguments: *Arguments) -> asyncio.Future[T]:
+    """Do the work of a long message off the loop."""
+    return asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
+
+
+def turn(whose: object) -> asyncio.Lock:
+    """Threads finish in any order. Holding this keeps one peer's long messages in theirs."""
+    return _TURNS.setdefault(whose, asyncio.Lock())
+
+
+def is_long(value: object, room: int = LONG_BYTES) -> bool:
+    """Whether a value's JSON would outgrow `room`, roughly. It looks no further than that."""
+    found: list[Any] = [value]
+    for item in found:
+        if (kind := type(item)) is str:
+            room -= len(item)
+        elif kind is dict or kind is list or kind is tuple:
+            if (room := room - _MEMBER_BYTES * len(item)) < 0:
+                return True
+            found += item.values() if kind is dict else item
+    return room < 0
+
+
+class Encoded(dict[str, Any]):
+    """A long message with its JSON, so that sending it takes no time."""
+
+    def __init__(self, message: Json) -> None:
+        super().__init__(message)
+        self.json = encode(message)
+
+
+def json_of(message: Json) -> bytes:
+    return message.json if isinstance(message, Encoded) else json.encode(message)
+
+
+def encode(value: object, whole: Callable[[object], bytes] = json.encode) -> bytes:
+    """What `whole` makes of a value. It must write compact JSON."""
+    written = io.BytesIO()
+    for piece in _pieces(value, whole):
+        written.write(piece)
+    return written.getvalue()
+
+
+def _pieces(value: Any, whole: Callable[[object], bytes]) -> Iterator[bytes]:
+    if not is_long(value, PIECE_BYTES):
+        yield whole(value)
+    elif isinstance(value, str):
+        yield b'"'
+        for at in range(0, len(value), PIECE_BYTES):
+            yield whole(value[at : at + PIECE_BYTES])[1:-1]
+        yield b'"'
+    else:
+        keyed = isinstance(value, dict)
+        yield b"{" if keyed else b"["
+        for number, members in enumerate(_batches(value.items() if keyed else value)):
+            if number:
+                yield b","
+            if len(members) > 1:
+                yield whole(dict(members) if keyed else members)[1:-1]
+            elif keyed:
+                yield whole({members[0][0]: 0})[1:-2]
+                yield from _pieces(members[0][1], whole)
+            else:
+                yield from _pieces(members[0], whole)
+        yield b"}" if keyed else b"]"
+
+
+def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
+    """The members in order, as many at a time as fit in a piece. One that fits in none comes alone."""
+    rest = iter(members)
+    while batch := list(islice(rest, _MEMBERS_AT_ONCE)):
+        waiting = [batch]
+        while waiting:
+            batch = waiting.pop()
+            if (half := len(batch) // 2) and is_long(batch, PIECE_BYTES):
+                waiting += batch[half:], batch[:half]
+            else:
+                yield batch
+
+
+def decode(data: bytes | bytearray, depth: int) -> Any:
+    """As `payload.decode`, but a `RecursionError` comes for nesting past `depth`."""
+    reader = _Reader(data)
+    try:
+        value = reader.value(depth)
+        reader.expect(b"")
+    except ValueError as error:
+        raise ValueError(f"there is a fault at byte {reader.at}, or soon after") from error
+    return value
+
+
+# These only find where to cut. Whether a piece is JSON is for the codec to say. Groups are atomic instead of
+# possessive, which Python gets wrong before 3.11.5.
+_SPACE = re.compile(rb"[ \t\r\n]*")
+_SCALAR = re.compile(rb"[\w.+-]*")
+_TEXT = re.compile(rb'(?>(?:[^"\\]++|\\u[^"\\]{4}|\\[^u])*)')
+_REST_OF_CHARACTER = re.compile(rb"\\u[dD][c-fC-F]\w\w|[\x80-\xbf]{0,3}")
+
+
+@cache
+def _members(nesting: int) -> re.Pattern[bytes]:
+    """Matches whole members, each with its comma, that are nested no deeper than this."""
+    string, nested = rb'"(?>(?:[^"\\]++|\\.)*)"', b""
+    for _ in range(nesting):
+        nested = rb'|[\[{](?>(?:[^"\[\]{}]++|%b%b)*)[\]}]' % (string, nested)
+    return re.compile(rb'(?>(?:(?>(?:[^"\[\]{},]++|%b%b)*),)*)' % (string, nested))
+
+
+class _Reader:
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data = data
+        self.at = 3 if data.startswith(b"\xef\xbb\xbf") else 0
+
+    def value(self, depth: int) -> Any:
+        match self._peek():
+            case b'"':
+                return self._string()
+            case b"[":
+                return self._container([], b"[", b"]", depth - 1)
+            case b"{":
+                return self._container({}, b"{", b"}", depth - 1)
+        return self._take(self._end_of(_SCALAR, len(self._data)))
+
+    def expect(self, *marks: bytes) -> bytes:
+        if (mark := self._peek()) not in marks:
+            raise ValueError
+        self.at += len(mark)
+        return mark
+
+    def _container(self, members: Any, opener: bytes, closer: bytes, depth: int) -> Any:
+        if depth < 0:
+            raise RecursionError
+        self.expect(opener)
+        if self._peek() == closer:
+            self.expect(closer)
+            return members
+        add = members.update if opener == b"{" else members.extend
+        while True:
+            if (end := self._end_of(_members(min(depth, _NESTING_AT_ONCE)), PIECE_BYTES)) > self.at:
+                if not (piece := self._take(end - 1, opener, closer)):
+                    raise ValueError
+                add(piece)
+            elif opener == b"{":
+                key = self._string()
+                self.expect(b":")
+                members[key] = self.value(depth)
+            else:
+                members.append(self.value(depth))
+            if self.expect(b",", closer) == closer:
+                return members
+
+    def _string(self) -> str:
+        self.expect(b'"')
+        pieces = []
+        while (end := self._end_of(_TEXT, PIECE_BYTES)) > self.at:
+            # No cut falls inside a UTF-8 sequence, or between the escapes of a surrogate pair.
+            rest = _REST_OF_CHARACTER.match(self._data, end)
+            pieces.append(self._take(rest.end() if rest else end, b'"', b'"'))
+        self.expect(b'"')
+        return "".join(pieces)
+
+    def _peek(self) -> bytes:
+        while (end := self._end_of(_SPACE, PIECE_BYTES)) > self.at:
+            self.at = end
+        return bytes(self._data[self.at : self.at + 1])
+
+    def _end_of(self, pattern: re.Pattern[bytes], reach: int) -> int:
+        found = pattern.match(self._data, self.at, self.at + reach)
+        return found.end() if found else self.at
+
+    def _take(self, end: int, before: bytes = b"", after: bytes = b"") -> Any:
+        value = json.decode(before + self._data[self.at : end] + after)
+        self.at = end
+        return value

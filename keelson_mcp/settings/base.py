@@ -1,0 +1,91 @@
+"""What every table of `config.toml` is made of: ids, templates, and a sandbox's grants."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+)
+
+from keelson_mcp.settings.network_rules import parse_host
+from keelson_mcp.settings.variables import check_variables
+
+RESERVED_IDS = frozenset({"host", "workflow", "flow", "mem", "code"})
+MAX_ID_LENGTH = 40
+_ID = re.compile(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*")
+
+
+def check_id(id: str) -> str:
+    """Return an id that a server or a rib may have, or raise `ValueError`."""
+    if id in RESERVED_IDS:
+        raise ValueError(f"the id {id!r} is reserved for built-in tools; choose another, such as 'my-{id}'")
+    if len(id) > MAX_ID_LENGTH or not _ID.fullmatch(id):
+        raise ValueError(
+            f"the id {id!r} must be letters and digits, with single '-' or '_' between them, "
+            f"and at most {MAX_ID_LENGTH} long"
+        )
+    return id
+
+
+def _check_variable_name(name: str) -> str:
+    if not name or "=" in name or "\0" in name:
+        raise ValueError(f"{name!r} cannot be the name of an environment variable")
+    return name
+
+
+Id = Annotated[str, AfterValidator(check_id)]
+Template = Annotated[str, AfterValidator(check_variables)]
+"""Text in which `${project}`, `${home}`, `${env:NAME}` and `${secret:NAME}` are filled in."""
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+Folder = Annotated[str, Field(pattern=r"^(/|~/)")]
+Seconds = Annotated[float, Field(gt=0, le=7 * 24 * 3600)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class SandboxSettings(Section):
+    read: list[Template] = []
+    write: list[Template] = []
+    network: bool | list[str] = True
+    unix_sockets: bool = False
+
+    @field_validator("network", mode="before")
+    @classmethod
+    def _is_a_switch_or_hosts(cls, value: object) -> object:
+        if isinstance(value, list) and all(isinstance(host, str) and parse_host(host) for host in value):
+            return value or False
+        if not isinstance(value, bool):
+            raise ValueError('it should be true, false or a list of hosts, such as ["api.example.com"]')
+        return value
+
+
+class ProjectGrants(Section):
+    read: list[Template] = []
+    write: list[Template] = []
+
+
+class ServerSandboxSettings(SandboxSettings):
+    home: Literal["user", "private"] | None = None
+    """Its `HOME`. Unset, that is the user's, unless its private home holds data from when it was that."""
+    read_credentials: list[Template] = []
+    write_credentials: list[Template] = []
+    projects: dict[Folder, ProjectGrants] = {}
+    """Grants for the callers in one project."""
+    declined: list[Template] = []
+    """What the user has said no to. It is denied with no question, and no note in results."""
+
+
+def _from_switch(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
+Sandbox = Annotated[SandboxSettings | None, BeforeValidator(_from_switch)]
+"""None is `sandbox = false`."""
+ServerSandbox = Annotated[ServerSandboxSettings | None, BeforeValidator(_from_switch)]

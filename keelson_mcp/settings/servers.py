@@ -1,0 +1,113 @@
+"""A server's entry in `config.toml`."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    model_validator,
+)
+
+from keelson_mcp.protocol.headers import HEADER_NAME
+from keelson_mcp.settings.base import (
+    Folder,
+    Seconds,
+    Section,
+    ServerSandbox,
+    ServerSandboxSettings,
+    Template,
+    VariableName,
+)
+from keelson_mcp.settings.variables import variables
+
+_TRANSPORT_HEADERS = frozenset(
+    {"connection", "content-length", "transfer-encoding", "upgrade", "mcp-session-id", "last-event-id"}
+)
+_CHILD_KEYS = frozenset({"args", "env", "cwd", "sandbox"})
+_REMOTE_KEYS = frozenset({"headers", "transport", "insecure", "oauth"})
+
+
+def check_url(url: str) -> str:
+    """Return a URL that a server may have, or raise a `ValueError` that does not quote it."""
+    if not url.lower().startswith(("http://", "https://", "ws://", "wss://")):
+        raise ValueError("it should start with https://, http://, wss:// or ws://")
+    try:
+        parts = urlsplit(url)
+        valid = parts.hostname and parts.port != 0 and url.isprintable() and not {" ", "\\"} & {*parts.netloc}
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("it is not a valid URL; check its host and port")
+    return url
+
+
+def _check_url_template(url: str) -> str:
+    return url if any(variables(url)) else check_url(url.strip())
+
+
+def _check_header_name(name: str) -> str:
+    if not HEADER_NAME.fullmatch(name):
+        raise ValueError("a header's name is letters, digits and '-', with no colon or space")
+    if name.lower() in _TRANSPORT_HEADERS:
+        raise ValueError("the transport sets this header itself; take it out")
+    return name
+
+
+class OAuthSettings(Section):
+    client_id: Template | None = None
+    client_secret: Template | None = None
+    issuer: str | None = None
+    scopes: list[Annotated[str, Field(pattern=r"^\S+$")]] | None = None
+
+
+class ServerEntry(Section):
+    """A child, which has a `command`, or a remote server, which has a `url`."""
+
+    command: Annotated[Template, Field(min_length=1)] | None = None
+    args: list[Template] = []
+    env: dict[VariableName, Template] = {}
+    cwd: Template | None = None
+    url: Annotated[Template, AfterValidator(_check_url_template)] | None = None
+    headers: dict[Annotated[str, AfterValidator(_check_header_name)], Template] = {}
+    transport: Literal["http", "sse"] = "http"
+    insecure: bool = False
+    """Credentials may go in the clear to a host that is not loopback."""
+    oauth: OAuthSettings = OAuthSettings()
+    enabled: bool = True
+    projects: list[Folder] | None = None
+    """The only projects that have this server, each by any folder in it."""
+    except_projects: list[Folder] = []
+    tools: list[str] | None = None
+    """Patterns for the only tools to offer, by the server's own names."""
+    disabled_tools: list[str] = []
+    roots: bool = True
+    """False gives a child no roots, for one that would put them in place of its own folders."""
+    pin: bool = False
+    share: Literal["none", "project", "user"] = "none"
+    concurrency: Annotated[int, Field(ge=1)] | None = None
+    timeout: Seconds = 3600
+    startup_timeout: Seconds = 60
+    sandbox: ServerSandbox = ServerSandboxSettings()
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> "ServerEntry":
+        if self.command is None and self.url is None:
+            raise ValueError("command is missing; add it, or a url for a remote server")
+        if self.command is not None and self.url is not None:
+            raise ValueError("it has both a command and a url; keep one")
+        foreign, kind = (_REMOTE_KEYS, "url") if self.url is None else (_CHILD_KEYS, "command")
+        if stray := sorted(foreign & self.model_fields_set):
+            raise ValueError(f"only a server with a {kind} can have {' or '.join(stray)}; take that out")
+        if "transport" in self.model_fields_set and (self.url or "").lower().startswith("ws"):
+            raise ValueError("a WebSocket url needs no transport; take that out")
+        if len({name.lower() for name in self.headers}) < len(self.headers):
+            raise ValueError("two of its headers differ only in case; keep one")
+        return self
+
+    def templates(self) -> list[str]:
+        """Every value that may hold variables."""
+        if self.command is None:
+            return [self.url or "", *self.headers.values()]
+        grants = [*self.sandbox.read, *self.sandbox.write] if self.sandbox else []
+        return [self.command, *self.args, *self.env.values(), self.cwd or "", *grants]

@@ -1,0 +1,1 @@
+"""Files, HTTP clients and regular expressions, used safely. It knows nothing of the product."""

@@ -1,0 +1,80 @@
+"""Keeps one child that fills a disk from stopping everybody's calls: it is stopped and named first."""
+
+import asyncio
+import contextlib
+import logging
+from time import monotonic
+
+from keelson_mcp.contract.json import encode
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.database import disk_reserve
+from keelson_mcp.guardian.disk_writers import DiskWriters
+from keelson_mcp.guardian.disks import Disk, Room
+from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.settings.home import Home
+
+WATCH_SECONDS = 0.5
+_FRESH_SECONDS = 0.002
+"""Calls that come closer together share one look at the disk."""
+logger = logging.getLogger(__name__)
+
+
+class DiskWatch:
+    def __init__(self, home: Home, writers: DiskWriters, ledger: Ledger) -> None:
+        self._home, self._writers, self._ledger = home, writers, ledger
+        writers.watch()
+        self._own = writers.disks[0]
+        self._searched_at: dict[Disk, Room] = {}
+        """The most room since the last search. Another is due when a quarter of that has gone."""
+        self._fresh_until = 0.0
+        self._has_spare = False
+        self._acting = asyncio.Lock()
+        self._keep_spare()
+
+    def is_due(self) -> bool:
+        """Whether a call must wait for `act`. This is on the path of each."""
+        if (now := monotonic()) < self._fresh_until:
+            return False
+        self._fresh_until = now + _FRESH_SECONDS
+        return self._acting.locked() or self._is_filling(self._own, self._own.free())
+
+    async def keep(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            await self.act()
+
+    async def act(self) -> None:
+        async with self._acting:
+            for disk in self._writers.disks:
+                self._writers.note(disk, free := disk.free())
+                if self._is_filling(disk, free):
+                    await self._relieve(disk)
+            self._keep_spare()
+
+    def _is_filling(self, disk: Disk, free: Room) -> bool:
+        if free.bytes >= disk.short.bytes and free.files >= disk.short.files:
+            self._searched_at.pop(disk, None)
+            return False
+        if not (then := self._searched_at.get(disk)):
+            return True
+        self._searched_at[disk] = Room(*map(max, free, then))
+        return any(4 * now < 3 * before for now, before in zip(free, then, strict=True))
+
+    async def _relieve(self, disk: Disk) -> None:
+        searched_at, stopped = disk.free(), await self._writers.stop_culprit(disk)
+        if disk is self._own:
+            if disk.free().bytes < disk.short.bytes // 16 or stopped:
+                self._has_spare = False
+                disk_reserve.give_up_spare(self._home)
+            self._ledger.fold_log()
+        self._searched_at[disk] = searched_at
+        if stopped:
+            logger.warning("%s", stopped)
+            payload = encode({"message": stopped.message})
+            with contextlib.suppress(Refusal):  # The log has it.
+                self._ledger.event("disk.filled", actor="host:disk", project=None, trace="", payload=payload)
+
+    def _keep_spare(self) -> None:
+        if not self._has_spare and self._own.free().bytes > 3 * self._own.short.bytes:
+            self._has_spare = True
+            disk_reserve.fill_spare(self._home)

@@ -1,0 +1,211 @@
+"""The one path of every call, whoever makes it and whatever is called.
+
+resolve name → check arguments → policies → ledger: intent → run within bounds → redact → ledger: outcome
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from keelson_mcp.contract.json import Json, encode, size_of
+from keelson_mcp.contract.progress import WAITING
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import RESULT, Ask, Call, Policy, Spec, Tool
+from keelson_mcp.ledger.chain import Status, Summary, summarize
+from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.protocol import large_json
+from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.settings.base import RESERVED_IDS
+from keelson_mcp.tools.disk_watch import DiskWatch
+from keelson_mcp.tools.plain import plainly_fits
+from keelson_mcp.tools.policy.approvals import Approvals
+from keelson_mcp.tools.redaction.masks import Mask
+from keelson_mcp.tools.redaction.redactor import Redactor, recordable
+from keelson_mcp.tools.registry import SEARCH_TOOLS, Registry
+from keelson_mcp.tools.timeout import Alarms, CallTimeout, Expired
+from keelson_mcp.vault.vault import Vault
+
+if TYPE_CHECKING:
+    from keelson_mcp.tools.validation import ArgumentValidator
+
+MAX_DEPTH = 16
+Tracer = Callable[[Call, Callable[[], Awaitable[Json]]], Awaitable[Json]]
+"""Is given a call and the means to make it, and returns its result."""
+_STATUS_OF: dict[str, Status] = {"denied": "denied", "timeout": "timeout"}
+_OWN = tuple(f"mcp__{id}__" for id in RESERVED_IDS)
+_NO_MASK = Mask(())
+logger = logging.getLogger(__name__)
+
+
+def new_trace() -> str:
+    return f"{random.getrandbits(128):032x}"
+
+
+class Executor:
+    def __init__(
+        self,
+        registry: Registry,
+        ledger: Ledger,
+        redactor: Redactor,
+        policies: Sequence[Policy],
+        approvals: Approvals,
+        vault: Vault,
+        disks: DiskWatch,
+    ) -> None:
+        self.redactor = redactor
+        self.tracer: Tracer | None = None
+        self._registry = registry
+        self._ledger = ledger
+        self._policies = policies
+        self._approvals = approvals
+        self._vault = vault
+        self._disks = disks
+        self._alarms = Alarms()
+        self._checks: WeakKeyDictionary[Tool, ArgumentValidator] = WeakKeyDictionary()
+
+    async def call(self, call: Call, tool: Tool | None = None) -> Json:
+        """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
+
+        `tool` is given for what has no name in the registry, such as reading a resource.
+        """
+        call.trace = call.trace or new_trace()
+        WAITING.set(call.channel)
+        await self._vault.hold_stored(call.caller.env)  # What is not held cannot be masked.
+        if self._disks.is_due():
+            await self._disks.act()
+        if self.tracer:
+            return await self.tracer(call, lambda: self._call(call, tool))
+        return await self._call(call, tool)
+
+    async def _call(self, call: Call, tool: Tool | None) -> Json:
+        try:
+            tool = tool or await self._registry.resolve(call.name, call.caller)
+            await self._admit(tool, call)
+        except Refusal as refusal:
+            self._open(call, tool.spec if tool else None)
+            raise self._close_refused(call, refusal, "refused") from None
+        spec = tool.spec
+        # Whatever reads the ledger is the host's own, and must find every row there.
+        hurried = call.caller.kind == "client" and not spec.name.startswith(_OWN)
+        # The operator's looking is no act. Recording it would have the ledger grow by being read.
+        if spec.operator_only and spec.read_only:
+            self._ledger.catch_up()
+        else:
+            self._open(call, spec, hurried)
+        try:
+            result = await self._run(tool, call)
+            masks = self._mask_for(call), self.redactor.records
+            if large_json.is_long(result):
+                async with large_json.turn(call.caller):
+                    shown, summary = await large_json.aside(_examine, result, spec, masks, large_json.encode)
+            else:
+                shown, summary = _examine(result, spec, masks, encode)
+        except Refusal as refusal:
+            raise self._close_refused(call, refusal, "error") from None
+        except RpcError as error:
+            self._close(call, "error", error.to_wire())
+            raise RpcError.from_wire(self.redactor.results.apply(error.to_wire())) from None
+        except asyncio.CancelledError:
+            self._close(call, "cancelled", {})
+            raise
+        except Exception as error:
+            logger.error("%s failed", spec.name, exc_info=error)
+            failed = Refusal("tool_failed", f"{spec.name} failed: {type(error).__name__}: {error}")
+            failed = self._ledger.explain(error) or failed
+            raise self._close_refused(call, failed, "error") from None
+        if call.intent is not None:
+            status: Status = "error" if result.get("isError") else "ok"
+            self._ledger.outcome(call.intent, status, summary, hurried=hurried)
+        return shown
+
+    async def _admit(self, tool: Tool, call: Call) -> None:
+        spec = tool.spec
+        if call.depth > MAX_DEPTH:
+            message = f"{spec.name} would be more than {MAX_DEPTH} calls deep."
+            raise Refusal("too_deep", message, "Look for a rib or a workflow that calls itself.")
+        if spec.operator_only:
+            return  # No policy may lock the operator out.
+        if not (spec.checks_arguments or plainly_fits(spec.definition.get("inputSchema"), call.arguments)):
+            self._check(tool, call)
+        asks: list[Ask] = []
+        try:
+            for policy in self._policies:
+                asks += await policy.check(spec, call) or ()
+            if asks:
+                await self._approvals.obtain(spec, call, asks)
+        except Refusal:
+            raise
+        except Exception as error:
+            logger.error("a policy failed", exc_info=error)
+            raise Refusal("denied", f"{spec.name} is denied, because a policy failed: {error!r}.") from None
+
+    def _check(self, tool: Tool, call: Call) -> None:
+        if (arguments := self._checks.get(tool)) is None:
+            from keelson_mcp.tools.validation import (
+                ArgumentValidator,  # `jsonschema` would be a sixth of the boot.
+            )
+
+            arguments = self._checks[tool] = ArgumentValidator(tool.spec.definition.get("inputSchema"))
+        arguments.check(tool.spec.name, call.arguments)
+
+    async def _run(self, tool: Tool, call: Call) -> Json:
+        spec = tool.spec
+        try:
+            with CallTimeout(spec.bounds.seconds, call.channel, self._alarms):
+                return await tool.run(call)
+        except Expired:
+            message = f"{spec.name} timed out after {spec.bounds.seconds:g} s, and was cancelled."
+            raise Refusal(
+                "timeout", message, "It may have taken effect; check before you call it again."
+            ) from None
+
+    def _mask_for(self, call: Call) -> Mask:
+        """A workflow hands a result to its next node as it is, and masks what it stores and shows.
+
+        A search for tools masks its own result, as definitions.
+        """
+        return (
+            _NO_MASK if call.caller.kind == "workflow" or call.name == SEARCH_TOOLS else self.redactor.results
+        )
+
+    def _open(self, call: Call, spec: Spec | None, hurried: bool = False) -> None:
+        if (arguments := recordable(spec, call.arguments)) is not call.arguments:
+            self.redactor.learn(call.arguments)
+        call.intent = self._ledger.intent(
+            call.name if spec else self.redactor.records.apply(call.name),
+            actor=call.caller.actor,
+            project=call.caller.project_id,
+            trace=call.trace,
+            parent=call.parent,
+            payload=self.redactor.record(arguments),
+            hurried=hurried,
+        )
+
+    def _close(self, call: Call, status: Status, payload: Json) -> None:
+        if call.intent is not None:
+            self._ledger.outcome(call.intent, status, summarize(self.redactor.record(payload)))
+
+    def _close_refused(self, call: Call, refusal: Refusal, status: Status) -> Refusal:
+        self._close(
+            call, _STATUS_OF.get(refusal.code, status), {"code": refusal.code, "message": str(refusal)}
+        )
+        mask = self.redactor.results
+        return Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy))
+
+
+def _examine(
+    result: Json, spec: Spec, masks: tuple[Mask, Mask], to_json: Callable[[object], bytes]
+) -> tuple[Json, Summary]:
+    """What the caller gets of a result, and what the ledger keeps of it. Any thread may run this."""
+    encoded, (results, records) = to_json(result), masks
+    if len(encoded) > spec.bounds.output_bytes and (size := size_of(result)) > spec.bounds.output_bytes:
+        message = f"{spec.name} ran, but its output of {size} bytes is over its limit of"
+        raise Refusal("output_too_large", f"{message} {spec.bounds.output_bytes}.", "Ask it for less.")
+    if RESULT in spec.unrecorded:
+        recorded = encode({"unrecorded_bytes": len(encoded)})
+    else:
+        recorded = records.json(result, encoded)
+    return results.apply(result) if results.finds(encoded) else result, summarize(recorded)

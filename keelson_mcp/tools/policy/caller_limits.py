@@ -1,0 +1,40 @@
+"""What a rib or an MCP client may call at all, also through the workflows and models that it sets going."""
+
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call, Spec
+from keelson_mcp.tools.names import matches, owner
+from keelson_mcp.tools.registry import READ_RESULT, Registry
+
+
+class CallerLimits:
+    """The nearest rib or client in the chain decides: what a rib uses inside is its own grant."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    async def check(self, spec: Spec, call: Call) -> None:
+        caller = call.caller
+        # The registry shows a client nothing else, and a workflow's node is no tool.
+        if caller.kind == "client" or (caller.kind == "workflow" and "/" in spec.name):
+            return
+        if caller.kind == "model" and spec.name == READ_RESULT:  # It gives the rest of what was let through.
+            return
+        for actor in reversed(caller.chain):
+            kind, _, name = actor.partition(":")
+            if kind == "rib":
+                self._check_grant(name, spec)
+                return
+            if kind == "client":
+                self._check_exposure(spec)
+                return
+
+    def _check_grant(self, id: str, spec: Spec) -> None:
+        entry = self._registry.settings.config.ribs.get(id)
+        if owner(spec.name) != id and not any(matches(p, spec) for p in (entry.may_call if entry else ())):
+            remedy = f'To allow it, add "{spec.name}" to `may_call` under [ribs.{id}] in config.toml.'
+            raise Refusal("denied", f"The rib {id} was not granted {spec.name}.", remedy)
+
+    def _check_exposure(self, spec: Spec) -> None:
+        if not self._registry.exposes(spec):
+            message = f"{spec.name} is hidden from agents by [expose], and an agent started this work."
+            raise Refusal("denied", message, "The user can start it from the command line.")

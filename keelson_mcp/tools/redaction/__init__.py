@@ -1,0 +1,1 @@
+"""Masking secrets in results, logs and records."""

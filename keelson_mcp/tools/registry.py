@@ -1,0 +1,167 @@
+"""The one registry: which sources there are, and which tool a name means."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Protocol
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS
+from keelson_mcp.contract.refusal import Refusal, nearest
+from keelson_mcp.contract.signal import Signal
+from keelson_mcp.contract.tool import Listing, Source, Spec, Tool
+from keelson_mcp.settings.base import RESERVED_IDS
+from keelson_mcp.settings.loader import Settings
+from keelson_mcp.tools.names import fold, matches, owner
+from keelson_mcp.tools.rib_source import RibSource
+
+CALL_TOOL = "mcp__host__call_tool"
+SEARCH_TOOLS = "mcp__host__search_tools"
+READ_RESULT = "mcp__host__read_result"
+TURN_RESULT_BYTES = 20_000
+"""Above this, Copilot would move a result to a file of its own."""
+_NEED_A_PLACE = frozenset(FILE_AND_SHELL_TOOLS.values()) - {FILE_AND_SHELL_TOOLS["Edit"]}
+"""They are for the turns and runs of the host. An agent has its own."""
+_BUILT_IN = RESERVED_IDS - {"flow"}
+"""Those of `flow` are the user's workflows, of which there may be any number."""
+
+
+class Scope(Protocol):
+    """Sources that not every caller has."""
+
+    def of(self, caller: Caller) -> Mapping[str, Source]: ...
+
+    def problem(self, caller: Caller) -> Refusal | None:
+        """Why the caller lacks those of its own project, if it had them before an edit."""
+
+    def __iter__(self) -> Iterator[Source]: ...
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.changed = Signal()
+        """Some caller's lists may have changed."""
+        self._sources: dict[str, Source] = {}
+        self._scopes: list[Scope] = []
+        settings.changed.subscribe(self.changed.fire)
+
+    def has(self, id: str) -> bool:
+        """Whether an id is taken for every caller."""
+        return fold(id) in map(fold, self._sources)
+
+    def add(self, source: Source) -> None:
+        if self.has(source.id):
+            raise Refusal("duplicate_id", f"The id {source.id!r} is taken.", "Choose another.")
+        self._sources = dict(sorted((self._sources | {source.id: source}).items()))
+        self.changed.fire()
+
+    def add_scope(self, scope: Scope) -> None:
+        self._scopes.append(scope)
+
+    def ribs(self) -> dict[str, RibSource]:
+        """The built-in, embedded and installed ribs."""
+        return {id: source for id, source in self._sources.items() if isinstance(source, RibSource)}
+
+    def remove(self, id: str) -> None:
+        del self._sources[id]
+        self.changed.fire()
+
+    async def prefetch(self, caller: Caller, patience: float | None = None) -> None:
+        """Have the sources that were never seen listed, all at once. Each bounds the wait for itself."""
+        await self.settings.refresh()
+        if pending := [work for source in self._of(caller).values() if (work := source.prefetch(caller))]:
+            await asyncio.wait(pending, timeout=patience)
+
+    def _of(self, caller: Caller) -> dict[str, Source]:
+        return self.scoped(caller) | self._sources
+
+    def scoped(self, caller: Caller) -> dict[str, Source]:
+        """The sources that this caller has and others may not: its servers."""
+        return {id: source for scope in self._scopes for id, source in scope.of(caller).items()}
+
+    def _find(self, id: str, caller: Caller) -> Source | None:
+        return self._sources.get(id) or self.scoped(caller).get(id)
+
+    def source(self, id: str, caller: Caller) -> Source:
+        if (source := self._find(id, caller)) is None:
+            remedy = nearest(id, self._of(caller)) or "`keelson-mcp status` lists the servers."
+            raise Refusal("unknown_server", f"There is no server {id[:100]!r}.", remedy)
+        return source
+
+    def listings(self, caller: Caller, only: str | None = None) -> dict[str, Listing]:
+        return {id: source.listing(caller) for id, source in self._of(caller).items() if only in (None, id)}
+
+    def tools(self, caller: Caller, only: str | None = None) -> list[Tool]:
+        """The tools to list. The operator's acts are never among them."""
+        offered = (tool for offer in self.listings(caller, only).values() for tool in offer.tools.values())
+        return [tool for tool in offered if self.lists(tool.spec, caller)]
+
+    def lists(self, spec: Spec, caller: Caller) -> bool:
+        """Whether a tool exists for this caller. `[expose]` narrows what MCP clients have."""
+        if spec.name == CALL_TOOL:  # It gets around a client's own permissions, so it must be asked for.
+            return self.searches(caller) and not self._hides(spec)
+        if spec.name in _NEED_A_PLACE and (caller.place is None or caller.kind == "client"):
+            return False
+        if spec.name == READ_RESULT and not self.result_limit(caller):
+            return False
+        if spec.operator_only or caller.kind != "client":
+            return not spec.operator_only
+        return self.exposes(spec)
+
+    def exposes(self, spec: Spec) -> bool:
+        expose = self.settings.config.expose
+        return (not expose.read_only or spec.read_only) and not (expose.hide and self._hides(spec))
+
+    def _hides(self, spec: Spec) -> bool:
+        return any(matches(pattern, spec) for pattern in self.settings.config.expose.hide)
+
+    def searches(self, caller: Caller) -> bool:
+        """Whether the caller is listed only the `shortlist`, and searches for the rest."""
+        return caller.kind == "client" and self.settings.config.expose.catalog == "search"
+
+    def shortlist(self, caller: Caller) -> list[Tool]:
+        favourites = self.settings.config.expose.favourites
+        return [
+            tool
+            for id, offer in self.listings(caller).items()
+            if favourites or id in _BUILT_IN
+            for tool in offer.tools.values()
+            if (id in _BUILT_IN or any(matches(pattern, tool.spec) for pattern in favourites))
+            and self.lists(tool.spec, caller)
+        ]
+
+    def has_builtin(self, name: str, caller: Caller) -> bool:
+        tool = self._sources["host"].listing(caller).tools.get(name)
+        return tool is not None and self.lists(tool.spec, caller)
+
+    def result_limit(self, caller: Caller) -> int | None:
+        """The most text that a result may give this caller at once. A program always gets all of it."""
+        limit = self.settings.config.results.max_bytes
+        if caller.kind == "model" and limit is None:
+            return TURN_RESULT_BYTES
+        return limit if caller.kind in ("client", "model") else None
+
+    async def resolve(self, name: str, caller: Caller) -> Tool:
+        await self.settings.refresh()
+        source = self._find(owner(name) or "", caller)
+        tool = (await source.load(caller)).tools.get(name) if source else None
+        if tool is None and source and (relisting := source.prefetch(caller)):
+            await asyncio.wait([relisting])  # It may have announced this very tool a moment ago.
+            tool = source.listing(caller).tools.get(name)
+        if tool is not None and (caller.is_operator or self.lists(tool.spec, caller)):
+            return tool
+        known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
+        remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."
+        for scope in self._scopes if source is None else ():
+            if problem := scope.problem(caller):
+                remedy += f" This project's own servers are off: {problem}"
+        raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", remedy)
+
+    def roots_changed(self, caller: Caller) -> None:
+        for source in chain(*self._scopes, self._sources.values()):
+            source.roots_changed(caller)
+
+    def release(self, caller: Caller) -> None:
+        for source in chain(*self._scopes, self._sources.values()):
+            source.release(caller)

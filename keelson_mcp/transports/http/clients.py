@@ -1,0 +1,221 @@
+"""Who is here over HTTP and WebSocket, what is kept for them, and when that ends."""
+
+import asyncio
+import contextlib
+import secrets
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import parse_qsl
+
+from starlette.types import Scope
+
+from keelson_mcp.contract.caller import Caller, Project
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.protocol.errors import INTERNAL_ERROR, RpcError
+from keelson_mcp.protocol.peer import RequestId, failure
+from keelson_mcp.transports.http.outbox import Outbox
+from keelson_mcp.transports.http.port import HttpDeps
+from keelson_mcp.transports.session.session import Session
+
+MAX_SESSIONS = 256
+MAX_UNHEARD = 100
+RETURN_SECONDS = 60.0
+"""How long a session outlives the stream that its client was holding open."""
+SWEEP_SECONDS = 1.0
+
+
+class HttpClient:
+    """One MCP session, and the responses that are open to it."""
+
+    def __init__(self, site: HttpDeps, caller: Caller, only: str | None, *, keep_seat: bool = False) -> None:
+        self.caller = caller
+        self.only = only
+        self.session_id = b""
+        self.replies: dict[RequestId, Outbox] = {}
+        self.stream: Outbox | None = None
+        """Where messages go that belong to no open request."""
+        self.last_seen = asyncio.get_running_loop().time()
+        self.hung_up = False
+        """Whether the last that it did was to drop its stream."""
+        self.ended = False
+        self.working = False
+        """Whether it has a call in flight outside its MCP session."""
+        self._keep_seat = keep_seat
+        self._unheard: deque[Json] = deque(maxlen=MAX_UNHEARD)
+        self.session = Session(site.gateway, caller, self.tell, only=only)
+
+    @property
+    def present(self) -> bool:
+        return bool(self.replies) or self.stream is not None
+
+    def tell(self, message: Json) -> None:
+        if self.stream is not None:
+            self.stream.put(message)
+        elif "id" not in message:
+            self._unheard.append(message)
+        elif "method" in message:
+            error = RpcError(INTERNAL_ERROR, "The client has no stream open on which it could be asked.")
+            asyncio.get_running_loop().call_soon(self.session.receive, failure(message["id"], error))
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[Outbox]:
+        """A new stream takes the place of the last."""
+        if self.stream is not None:
+            self.stream.close()
+        stream = self.stream = Outbox()
+        while self._unheard:
+            stream.put(self._unheard.popleft())
+        try:
+            yield stream
+        finally:
+            if self.stream is stream:
+                self.stream, self.hung_up = None, True
+                self.last_seen = asyncio.get_running_loop().time()
+
+    def touch(self) -> None:
+        self.last_seen, self.hung_up = asyncio.get_running_loop().time(), False
+
+    def end(self, reason: str) -> None:
+        self.ended = True
+        self.session.close(keep_seat=self._keep_seat)
+        for id, outbox in self.replies.items():
+            outbox.put(failure(id, RpcError(INTERNAL_ERROR, f"The request was ended, because {reason}.")))
+            outbox.close()
+        if self.stream is not None:
+            self.stream.close()
+
+
+@dataclass(slots=True)
+class _Seat:
+    """The server processes that the stateless callers in one checkout share."""
+
+    owner: Caller
+    last_seen: float
+
+
+class HttpClients:
+    def __init__(self, site: HttpDeps) -> None:
+        self.revocations = 0
+        """How often all clients were sent away. A request that was let in before one may not go on."""
+        self._site = site
+        self._loop = asyncio.get_running_loop()
+        self._all: set[HttpClient] = set()
+        self._sessions: dict[bytes, HttpClient] = {}
+        self._seats: dict[Project | None, _Seat] = {}
+        self._last_left = 0.0
+        self._guarded = site.settings.config.http.require_token
+
+    @property
+    def busy(self) -> bool:
+        return any(client.working or client.session.busy for client in self._all)
+
+    @property
+    def last_seen(self) -> float:
+        times = (self._loop.time() if client.present else client.last_seen for client in self._all)
+        return max([self._last_left, *times])
+
+    @contextlib.contextmanager
+    def visit(self, scope: Scope, name: str, *, stateless: bool = False) -> Iterator[HttpClient]:
+        """A client that lasts as long as its WebSocket, or its one stateless request."""
+        client = self._admit(scope, name, stateless)
+        try:
+            yield client
+        finally:
+            self._last_left = self._loop.time()
+            if stateless and (seat := self._seats.get(client.caller.project)):
+                seat.last_seen = self._last_left
+            self.end(client, "its client left")
+
+    def open_session(self, scope: Scope) -> HttpClient:
+        client = self._admit(scope, "http", stateless=False)
+        if len(self._sessions) >= MAX_SESSIONS:
+            absent = (other for other in self._sessions.values() if not other.present)
+            oldest = min(absent, key=lambda other: other.last_seen, default=client)
+            self.end(oldest, "there are too many sessions")
+            if oldest is client:
+                raise Refusal("host_full", f"All {MAX_SESSIONS} sessions are in use.", "Close some clients.")
+        client.session_id = secrets.token_hex(16).encode()
+        self._sessions[client.session_id] = client
+        return client
+
+    def session(self, scope: Scope, id: bytes) -> HttpClient:
+        client = self._sessions.get(id)
+        if client is None or client.only != scope["path_params"].get("only"):
+            raise Refusal("unknown_session", "Session not found: it has ended.", "Send `initialize` again.")
+        client.touch()
+        return client
+
+    def end(self, client: HttpClient, reason: str) -> None:
+        if not client.ended:
+            self._all.remove(client)
+            self._last_left = max(self._last_left, client.last_seen)
+            client.end(reason)
+            self._sessions.pop(client.session_id, None)
+
+    async def keep(self) -> None:
+        """End what is abandoned or no longer allowed. Once cancelled, end everything."""
+        site = self._site
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._revoke, "the host stopped serving this port")
+            stack.callback(site.token.rotated.subscribe(lambda: self._revoke("the token was rotated")))
+            stack.callback(site.settings.changed.subscribe(self._settings_changed))
+            stack.callback(site.projects.removed.subscribe(self._project_removed))
+            while True:
+                await asyncio.sleep(SWEEP_SECONDS)
+                self._sweep()
+
+    def _admit(self, scope: Scope, name: str, stateless: bool) -> HttpClient:
+        site, only = self._site, scope["path_params"].get("only")
+        project = self._project(scope["query_string"]) if scope["query_string"] else None
+        caller = Caller("client", name, project, site.env)
+        if only is not None:
+            site.gateway.registry.source(only, caller)
+        if stateless:
+            caller.session_key = self._seats.setdefault(
+                project, _Seat(caller, self._loop.time())
+            ).owner.session_key
+        client = HttpClient(site, caller, only, keep_seat=stateless)
+        self._all.add(client)
+        return client
+
+    def _project(self, query: bytes) -> Project:
+        match parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
+            case [("project", wanted)]:
+                return self._site.projects.find(wanted)
+        raise Refusal("bad_arguments", "The URL takes one parameter.", "Write ?project=NAME, or nothing.")
+
+    def _sweep(self) -> None:
+        now, idle = self._loop.time(), self._site.settings.config.host.idle_minutes * 60
+        for client in list(self._sessions.values()):
+            patience = min(idle, RETURN_SECONDS) if client.hung_up else idle
+            if not client.present and now - client.last_seen > patience:
+                self.end(client, "its session was abandoned")
+        taken = {client.caller.session_key for client in self._all}
+        for project, seat in list(self._seats.items()):
+            if seat.owner.session_key not in taken and now - seat.last_seen > idle:
+                self._release(project)
+
+    def _release(self, project: Project | None) -> None:
+        self._site.gateway.release(self._seats.pop(project).owner)
+
+    def _revoke(self, reason: str) -> None:
+        self.revocations += 1
+        for client in list(self._all):
+            self.end(client, reason)
+        for project in list(self._seats):
+            self._release(project)
+
+    def _settings_changed(self) -> None:
+        was_guarded, self._guarded = self._guarded, self._site.settings.config.http.require_token
+        if self._guarded and not was_guarded:
+            self._revoke("a token is now required")
+
+    def _project_removed(self) -> None:
+        in_use = {*self._seats, *(client.caller.project for client in self._all)}
+        gone = {project for project in in_use if project and not self._site.projects.holds(project)}
+        for client in [client for client in self._all if client.caller.project in gone]:
+            self.end(client, "its project was removed")
+        for project in gone.intersection(self._seats):
+            self._release(project)

@@ -1,0 +1,1 @@
+"""The MCP server that every transport puts in front of a client."""

@@ -1,0 +1,269 @@
+"""What a client is shown of the registry, and where its requests lead.
+
+The common face joins every source under minted names and qualified URIs. The single face shows one
+server under its own names, so that rules written for that server keep working.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import DENIED, Json, text_result, to_text
+from keelson_mcp.contract.refusal import Refusal, nearest
+from keelson_mcp.contract.tool import Listing, Spec, Tool
+from keelson_mcp.protocol import uris, versions
+from keelson_mcp.tools.definitions import normalize_definition
+from keelson_mcp.tools.large_results import without_output_schema
+from keelson_mcp.tools.names import mint, owner
+from keelson_mcp.tools.registry import CALL_TOOL, READ_RESULT, Registry
+from keelson_mcp.version import VERSION
+
+INSTRUCTIONS = (
+    "keelson-mcp hosts the user's MCP servers. Each tool is named mcp__<server>__<tool>. "
+    "If a tool is missing or failing, mcp__host__status says why."
+)
+SEARCHING = (
+    "Most of those tools are not listed. Before you conclude that there is none for a task, describe it "
+    "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments). "
+    "mcp__host__docs has each server's own instructions."
+)
+_CLOSING = frozenset(
+    {"additionalProperties", "unevaluatedProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf"}
+)
+"""The keywords by which a schema may refuse one more property."""
+_WRAPPING = {"name", "arguments"}
+_INFO = {"name": "keelson-mcp", "version": VERSION}
+_ALWAYS: Json = {"tools": {"listChanged": True}, "logging": {}}
+_EVERYTHING = _ALWAYS | {
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a request goes: a source's operation, with the parameters as that source knows them."""
+
+    source: str
+    operation: Tool
+    params: Json
+    qualified: bool
+    """Whether the URIs in the answer are to be qualified."""
+
+
+class ClientView:
+    def __init__(self, registry: Registry, caller: Caller, only: str | None = None) -> None:
+        self._registry = registry
+        self._caller = caller
+        self._only = only
+
+    async def prefetch(self, patience: float | None = None) -> None:
+        if self._only is None:
+            await self._registry.prefetch(self._caller, patience)
+        elif patience == 0:
+            with contextlib.suppress(Refusal):
+                self._registry.source(self._only, self._caller).prefetch(self._caller)
+        else:
+            await self._registry.settings.refresh()
+            if not self._registry.source(self._only, self._caller).listing(self._caller).about:
+                await self._require(self._only)
+
+    async def _require(self, id: str) -> Listing:
+        await self._registry.settings.refresh()
+        return await self._registry.source(id, self._caller).load(self._caller)
+
+    def _offers(self) -> dict[str, Listing]:
+        return self._registry.listings(self._caller, self._only)
+
+    def _allowing(self, method: str) -> Iterator[tuple[str, Listing]]:
+        for id, offer in self._offers().items():
+            if method in offer.operations and self._registry.lists(
+                offer.operations[method].spec, self._caller
+            ):
+                yield id, offer
+
+    def opening(self, version: str) -> Json:
+        """The answer to `server/discover`, or to `initialize`."""
+        if self._only is None:
+            told = (
+                f"## The server {id}, whose tools are mcp__{id}__*\n\n{offer.about['instructions']}"
+                for id, offer in self._offers().items()
+                if offer.about.get("instructions") and (not offer.tools or self._lists_any(offer))
+            )
+            parts = [INSTRUCTIONS, *([SEARCHING] if self._registry.searches(self._caller) else told)]
+            info, shared = _INFO, {"capabilities": _EVERYTHING, "instructions": "\n\n".join(parts)}
+        else:
+            about = self._offers().get(self._only, Listing()).about
+            declared = about.get("capabilities", {})
+            relayed = {name: value for name, value in _EVERYTHING.items() if name in declared}
+            if "resources" in relayed and not (declared["resources"] or {}).get("subscribe"):
+                relayed["resources"] = {"listChanged": True}
+            info, shared = about.get("serverInfo") or _INFO, {"capabilities": _ALWAYS | relayed}
+            shared |= {"instructions": about["instructions"]} if about.get("instructions") else {}
+        if version == versions.STATELESS:
+            return {"supportedVersions": [versions.STATELESS], **shared, "_meta": {versions.SERVER_KEY: info}}
+        return {"protocolVersion": version, **shared, "serverInfo": info}
+
+    def _lists_any(self, offer: Listing) -> bool:
+        return any(self._registry.lists(tool.spec, self._caller) for tool in offer.tools.values())
+
+    def _specs(self) -> list[Spec]:
+        registry, caller = self._registry, self._caller
+        if self._only is not None:
+            return [tool.spec for tool in registry.tools(caller, self._only) if tool.spec.name != CALL_TOOL]
+        return [
+            tool.spec
+            for tool in (registry.shortlist if registry.searches(caller) else registry.tools)(caller)
+        ]
+
+    @property
+    def result_limit(self) -> int | None:
+        """Results are cut only for a client that can read the rest."""
+        limit = None if self._only else self._registry.result_limit(self._caller)
+        return limit if limit and self._registry.has_builtin(READ_RESULT, self._caller) else None
+
+    def listing(self, method: str, version: str) -> Json:
+        """A whole list on one page, since some clients read no second one."""
+        member = versions.LISTS[method]
+        if member != "tools":
+            return {member: self._items(member)}
+        specs = self._specs()
+        if self._only is None:
+            shown = [normalize_definition(spec.definition) | {"name": spec.name} for spec in specs]
+        else:
+            shown = [normalize_definition(spec.definition, flatten=False) for spec in specs]
+        if self.result_limit:
+            shown = list(map(without_output_schema, shown))
+        return {"tools": [versions.definition_for(version, definition) for definition in shown]}
+
+    def _items(self, member: str) -> list[Json]:
+        if member == "prompts":
+            prompts = (item for _, offer in self._allowing("prompts/get") for item in offer.prompts.items())
+            return [prompt if self._only else prompt | {"name": name} for name, prompt in prompts]
+        key = "uri" if member == "resources" else "uriTemplate"
+        return [
+            {"name": item[key]} | item | {key: item[key] if self._only else uris.qualify(id, item[key])}
+            for id, offer in self._allowing("resources/read")
+            for item in (offer.resources if member == "resources" else offer.templates)
+        ]
+
+    def state(self, kind: str) -> object:
+        """A value that differs when that kind of list does."""
+        if kind == "tools":
+            return [(spec.name, spec.definition) for spec in self._specs()]
+        if kind == "prompts":
+            return [offer.prompts for _, offer in self._allowing("prompts/get") if offer.prompts]
+        readable = self._allowing("resources/read")
+        return [(id, o.resources, o.templates) for id, o in readable if o.resources or o.templates]
+
+    async def tool_name(self, name: str) -> str:
+        """The registry's name for the tool that the client calls so."""
+        if self._only is None:
+            return name
+        offer = await self._require(self._only)
+        names = {spec.definition["name"]: spec.name for spec in self._specs()}
+        if name in names:
+            return names[name]
+        minted = mint(self._only, [name])[name]
+        if minted in offer.tools and minted not in list(offer.tools):
+            return minted  # It is withheld, and will say why.
+        raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", nearest(name, names))
+
+    async def unwrapped(self, name: str, arguments: Json) -> tuple[str, Json]:
+        """The call that a `call_tool` stands for. A malformed one is left for its schema to refuse."""
+        if name != CALL_TOOL:
+            return name, arguments
+        await self._registry.settings.refresh()
+        real, given = arguments.get("name"), arguments.get("arguments")
+        is_whole = isinstance(real, str) and isinstance(given, dict | None) and arguments.keys() <= _WRAPPING
+        if is_whole and self._registry.has_builtin(CALL_TOOL, self._caller):
+            return str(real), given or {}
+        return name, arguments
+
+    async def route(self, method: str, params: Json) -> Route:
+        """Find the source for one of the protocol's other methods."""
+        reference = params.get("ref") if method == "completion/complete" else params
+        by_name = method == "prompts/get" or (
+            isinstance(reference, dict) and reference.get("type") == "ref/prompt"
+        )
+        key = "name" if by_name else "uri"
+        if not isinstance(reference, dict) or not isinstance(shown := reference.get(key), str):
+            raise Refusal("bad_arguments", f"{method} needs a string `{key}`.")
+        id, own = (
+            (self._only, shown) if self._only else await (self._prompt if by_name else self._resource)(shown)
+        )
+        operation = (await self._require(id)).operations.get(method)
+        if operation is None or not self._registry.lists(operation.spec, self._caller):
+            raise _unknown("prompt" if by_name else "resource", shown)
+        own_params = params | ({"ref": reference | {key: own}} if reference is not params else {key: own})
+        return Route(id, operation, own_params, qualified=own != shown)
+
+    async def _prompt(self, name: str) -> tuple[str, str]:
+        id = owner(name) or ""
+        if id not in self._offers() or name not in (prompts := (await self._require(id)).prompts):
+            raise _unknown(
+                "prompt", name, nearest(name, (prompt["name"] for prompt in self._items("prompts")))
+            )
+        return id, prompts[name]["name"]
+
+    async def _resource(self, uri: str) -> tuple[str, str]:
+        """A server's own URI, as a model may read it in some text, resolves if just one server has it."""
+        await self.prefetch(patience=0 if uris.unqualify(uri) else None)
+        if (found := uris.unqualify(uri)) and found[0] in self._offers():
+            return found
+        owners = [id for id, offer in self._allowing("resources/read") if _has(offer, uri)]
+        if len(owners) > 1:
+            choices = " or ".join(uris.qualify(id, uri) for id in owners)
+            raise Refusal("bad_arguments", f"Several servers have the resource {uri}.", f"Use {choices}.")
+        if not owners:
+            raise _unknown("resource", uri, "`resources/list` has the URIs.")
+        return owners[0], uri
+
+    def showing_denials(self, name: str, result: Json) -> Json:
+        """Claude Code and Codex show a model only the structured value, where there is one.
+
+        So the note goes into that too. Where the tool's schema has no room for it, the result becomes an
+        error, which alone may lack the value.
+        """
+        meta, value = result.get("_meta"), result.get("structuredContent")
+        if value is None or not (isinstance(meta, dict) and DENIED in meta and result.get("content")):
+            return result
+        *own, note = result["content"]
+        tool = self._registry.listings(self._caller).get(owner(name) or "", Listing()).tools.get(name)
+        schema = tool.spec.definition.get("outputSchema") if tool and not self.result_limit else None
+        is_open = not isinstance(schema, dict) or _CLOSING.isdisjoint(
+            k for k in schema if schema[k] is not True
+        )
+        if isinstance(value, dict) and is_open:
+            return result | {"structuredContent": value | {DENIED: note.get("text")}}
+        if not result.get("isError"):
+            note = note | {"text": f"The call ran, and the server reported success. {note.get('text')}"}
+        rest = {key: each for key, each in result.items() if key != "structuredContent"}
+        return rest | {"content": [*(own or text_result(to_text(value))["content"]), note], "isError": True}
+
+    def qualified(self, id: str, result: Json) -> Json:
+        """A source's result, with its resources named as this client can read them."""
+        if self._only:
+            return result
+
+        def qualify(uri: str) -> str:
+            offer = self._registry.listings(self._caller, id).get(id, Listing())
+            # A link to the web, or from a server with no resources, is for the client to follow itself.
+            served = _has(offer, uri) or (
+                "resources" in offer.about.get("capabilities", {}) and not uri.startswith(("http:", "https:"))
+            )
+            return uris.qualify(id, uri) if served or "contents" in result else uri
+
+        return uris.renamed(result, qualify)
+
+
+def _has(offer: Listing, uri: str) -> bool:
+    return any(resource["uri"] == uri for resource in offer.resources) or any(
+        uris.could_expand_to(template["uriTemplate"], uri) for template in offer.templates
+    )
+
+
+def _unknown(kind: str, shown: str, remedy: str = "") -> Refusal:
+    return Refusal(f"unknown_{kind}", f"Unknown {kind} {shown[:500]!r}.", remedy)

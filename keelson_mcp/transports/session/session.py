@@ -1,0 +1,223 @@
+"""The MCP server that every transport puts in front of a client.
+
+The era is decided request by request, so `initialize` may follow `server/discover` on one connection.
+"""
+
+import contextlib
+import re
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json, refusal_result
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Call, Tool
+from keelson_mcp.protocol import versions
+from keelson_mcp.protocol.errors import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    RpcError,
+    no_envelope,
+    unsupported_version,
+)
+from keelson_mcp.protocol.framing import Malformed
+from keelson_mcp.protocol.peer import Peer, RpcRequest, Send
+from keelson_mcp.tools.large_results import LargeResults
+from keelson_mcp.tools.names import owner
+from keelson_mcp.transports.session.client_view import ClientView
+from keelson_mcp.transports.session.reply_channel import ReplyChannel
+from keelson_mcp.transports.session.shared import SessionShared
+from keelson_mcp.transports.session.subscriptions import Subscriptions
+
+OPENING_WAIT_SECONDS = 2
+"""How long the opening waits for the instructions of servers that were never seen. Claude waits 3 s."""
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
+_RELAYED = ("_meta", "inputResponses", "requestState")
+
+
+class Session:
+    def __init__(
+        self, gateway: SessionShared, caller: Caller, send: Send, *, only: str | None = None
+    ) -> None:
+        self._gateway = gateway
+        self._caller = caller
+        self._face = ClientView(gateway.registry, caller, only)
+        self._peer = Peer(send, self._answer, self._on_notification)
+        self._channel = caller.channel = ReplyChannel(
+            self._peer, send, gateway.executor.redactor, False, {}, None
+        )
+        self._subscriptions = Subscriptions(gateway, caller, self._face, send)
+        self._results = LargeResults(gateway.registry.settings.home)
+        self._version = versions.HANDSHAKE
+        self._initialized = False
+
+    def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
+        """Take one message. All that belongs to a request goes through `send`, if one is given."""
+        self._peer.receive(message, send)
+
+    def cancel(self, id: object) -> None:
+        self._peer.cancel(id)
+
+    @property
+    def busy(self) -> bool:
+        return len(self._peer.serving) > self._subscriptions.listens
+
+    def close(self, *, keep_seat: bool = False) -> None:
+        """`keep_seat` is for a client with no connection, whose servers and unanswered questions stay."""
+        self._subscriptions.close()
+        self._peer.close(Refusal("cannot_ask", "The client has gone."))
+        if not keep_seat:
+            self._gateway.release(self._caller)
+
+    async def input_schema(self, name: str) -> Json | None:
+        with contextlib.suppress(Refusal):
+            tool = await self._gateway.registry.resolve(await self._face.tool_name(name), self._caller)
+            return tool.spec.definition.get("inputSchema")
+        return None
+
+    async def prefetch(self) -> None:
+        await self._face.prefetch()
+
+    def opening(self) -> Json:
+        """How a fresh client would be answered, in each era, for the shim to use while a host boots."""
+        face = self._face
+
+        def answers(version: str, opener: str) -> Json:
+            results = {opener: face.opening(version)} | {
+                method: face.listing(method, version) for method in versions.LISTS
+            }
+            return {
+                method: versions.result_for(version, method, result) for method, result in results.items()
+            }
+
+        return {
+            "handshake": answers(versions.HANDSHAKE, "initialize"),
+            "stateless": answers(versions.STATELESS, "server/discover"),
+        }
+
+    async def _answer(self, request: RpcRequest) -> Json:
+        method, params = request.method, request.params
+        exchange = self._exchange(request)
+        version = versions.STATELESS if exchange.stateless else self._version
+        match method, exchange.stateless:
+            case "tools/call", _:
+                self._gateway.stay_awake()
+                result = await self._call_tool(request, exchange)
+                self._gateway.stay_awake()
+            case "resources/read" | "prompts/get" | "completion/complete", _:
+                result = await self._operate(request, exchange)
+            case _ if method in versions.LISTS:
+                await self._face.prefetch()
+                self._subscriptions.listed(versions.kind_of_list(method))
+                result = self._face.listing(method, version)
+            case "server/discover", True:
+                await self._face.prefetch(OPENING_WAIT_SECONDS)
+                result = self._face.opening(version)
+            case "subscriptions/listen", True:
+                result = await self._subscriptions.listen(request)
+            case "initialize", False:
+                result = await self._initialize(params)
+            case "ping", False:
+                result = {}
+            case "logging/setLevel", False:
+                self._channel.log_level, result = _log_level(params.get("level")), {}
+            case "resources/subscribe", False:
+                result = await self._subscriptions.subscribe(params.get("uri"))
+            case "resources/unsubscribe", False:
+                result = await self._subscriptions.unsubscribe(params.get("uri"))
+            case _:
+                raise RpcError(METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
+        return versions.result_for(version, method, result)
+
+    def _exchange(self, request: RpcRequest) -> ReplyChannel:
+        meta = request.params.get("_meta") or {}
+        if not isinstance(meta, dict):
+            raise RpcError(INVALID_PARAMS, "`_meta` must be an object.")
+        session, method = self._channel, request.method
+        stateless = method == "server/discover" or (versions.VERSION_KEY in meta and method != "initialize")
+        capabilities, level = session.capabilities, session.log_level
+        if stateless:
+            capabilities = _check_envelope(meta)
+            level = _log_level(meta[versions.LOG_LEVEL_KEY]) if versions.LOG_LEVEL_KEY in meta else None
+            self._introduce(meta.get(versions.CLIENT_KEY))
+            session.stateless = not self._initialized
+        token = meta.get("progressToken")
+        return ReplyChannel(self._peer, request.send, session.redactor, stateless, capabilities, level, token)
+
+    def _introduce(self, client: object) -> None:
+        if isinstance(client, dict) and isinstance(client.get("name"), str):
+            self._caller.name = client["name"][:64]
+
+    async def _initialize(self, params: Json) -> Json:
+        self._introduce(params.get("clientInfo"))
+        declared = params.get("capabilities")
+        self._channel.capabilities = declared if isinstance(declared, dict) else {}
+        self._channel.stateless, self._initialized = False, True
+        self._version = versions.negotiate(params.get("protocolVersion"))
+        await self._face.prefetch(OPENING_WAIT_SECONDS)
+        self._subscriptions.open_session()
+        return self._face.opening(self._version)
+
+    async def _call_tool(self, request: RpcRequest, exchange: ReplyChannel) -> Json:
+        name, arguments = request.params.get("name"), request.params.get("arguments")
+        if not isinstance(name, str) or not isinstance(arguments, dict | None):
+            raise RpcError(INVALID_PARAMS, "tools/call needs a string `name`, and an object as `arguments`.")
+        try:
+            name, arguments = await self._face.unwrapped(await self._face.tool_name(name), arguments or {})
+            result = await self._run(request, exchange, name, arguments)
+        except Refusal as refusal:
+            return refusal_result(refusal)
+        result = self._face.showing_denials(name, result)
+        if limit := self._face.result_limit:
+            mask = self._gateway.executor.redactor.outbound
+            result = await self._results.shorten(name, result, self._caller, limit, mask)
+        return self._face.qualified(owner(name) or "", result)
+
+    async def _operate(self, request: RpcRequest, exchange: ReplyChannel) -> Json:
+        params = {key: value for key, value in request.params.items() if key not in _RELAYED}
+        route = await self._face.route(request.method, params)
+        result = await self._run(request, exchange, route.operation.spec.name, route.params, route.operation)
+        return self._face.qualified(route.source, result) if route.qualified else result
+
+    async def _run(
+        self,
+        request: RpcRequest,
+        exchange: ReplyChannel,
+        name: str,
+        arguments: Json,
+        tool: Tool | None = None,
+    ) -> Json:
+        call = Call(name, arguments, self._caller, exchange)
+        for key in _RELAYED:
+            if (value := request.params.get(key)) is not None:
+                call.extra[key] = value
+        if not (meta := call.extra.get("_meta")):
+            call.extra.pop("_meta", None)  # PHP and Lua write an empty object as `[]`.
+        elif found := _TRACEPARENT.match(str(meta.get("traceparent"))):
+            call.trace = found[1]
+        executor, parking = self._gateway.executor, self._gateway.parking
+        if not (exchange.stateless and exchange.capabilities):
+            return await executor.call(call, tool)
+        identity = (self._caller.session_key, name)
+        if parking.is_retry(request):
+            return await parking.resume(request, exchange, identity)
+        return await parking.run(executor.call(call, tool), exchange, identity)
+
+    def _on_notification(self, method: str, params: Json) -> None:
+        if method == "notifications/roots/list_changed":
+            self._gateway.registry.roots_changed(self._caller)
+
+
+def _check_envelope(meta: Json) -> Json:
+    """The capabilities that a stateless request declares."""
+    version, capabilities = meta.get(versions.VERSION_KEY), meta.get(versions.CAPABILITIES_KEY)
+    if not isinstance(version, str) or not isinstance(capabilities, dict):
+        raise no_envelope()
+    if version != versions.STATELESS:
+        raise unsupported_version(version)
+    return capabilities
+
+
+def _log_level(level: object) -> str:
+    if not isinstance(level, str) or level not in versions.LOG_LEVELS:
+        raise RpcError(INVALID_PARAMS, f"A log level is one of {', '.join(versions.LOG_LEVELS)}.")
+    return level

@@ -1,0 +1,1 @@
+"""`keelson-mcp stdio`. It uses only the standard library, so that it starts at once."""

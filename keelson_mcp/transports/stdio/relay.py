@@ -1,0 +1,324 @@
+"""What the shim remembers of a conversation, so that the conversation outlives any one host.
+
+Lines go in, and bytes gather in `to_client` and `to_host`; there is no I/O here. Lines are read only to
+be tracked, and pass on unchanged. Judging a bad one is left to the host. Standard library only.
+"""
+
+import json
+import re
+
+from keelson_mcp.protocol import versions
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+    from keelson_mcp.contract.json import Json
+    from keelson_mcp.transports.stdio.startup_cache_file import Opening
+
+# Both are repeated from modules that are too heavy for the shim. A test keeps them equal.
+MAX_LINE_BYTES = 64 * 1024 * 1024
+INTERNAL_ERROR = -32603
+
+HOST_LOST = (
+    "The keelson-mcp host stopped before it answered. The request may have run, so it was not sent again: "
+    "`keelson-mcp ledger list` shows whether it did. The next request starts a new host."
+)
+
+_INITIALIZED = "notifications/initialized"
+_LISTEN = "subscriptions/listen"
+_REMEMBERED = {
+    "initialize",
+    "logging/setLevel",
+    "resources/subscribe",
+    "resources/unsubscribe",
+    *versions.LISTS,
+}
+# How the host begins nearly every line. Matching it spares parsing a result that may be huge.
+_RESULT = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:(\d{1,18})|"([^"\\]*)"),"result":')
+
+Id = int | str
+
+
+class Relay:
+    def __init__(self) -> None:
+        self.to_client = bytearray()
+        self.to_host = bytearray()
+        self.linked = False
+        self._held: list[tuple[bytes, Json]] = []
+        """Lines that wait for a host."""
+        self._held_bytes = 0
+        self._in_flight: dict[Id, Json | None] = {}
+        """The client's requests, with their message if success will have to be remembered."""
+        self._questions: set[Id] = set()
+        """The host's requests."""
+        self._own: dict[Id, str | None] = {}
+        """Our own requests, whose replies stop here, with the list that each checks."""
+        self._own_count = 0
+        self._setup: dict[str, Json] = {}
+        """What a new host must be told, in the order in which the client said it."""
+        self._listens: dict[Id, bytes] = {}
+        self._acknowledged: set[Id] = set()
+        self._lists: dict[str, tuple[Json, bytes]] = {}
+        """The client's last request for each list, and the reply that it got."""
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the client has asked something that needs a host."""
+        return bool(self._held)
+
+    @property
+    def unsent(self) -> int:
+        return len(self.to_host) + self._held_bytes
+
+    @property
+    def settled(self) -> bool:
+        """Whether the client has had every answer that is due."""
+        return not (self._held or self._in_flight or self._own or self.to_host or self.to_client)
+
+    def from_client(self, lines: "Iterable[bytes]", hasten: "Callable[[], None]" = lambda: None) -> None:
+        """`hasten` may send `to_host` on its way, so that the host need not wait while the lines are read."""
+        lines = [line for line in lines if line.strip()]
+        if self.linked:
+            self.to_host += b"\n".join([*lines, b""])
+            hasten()
+        for line in lines:
+            message = _parse(line) if len(line) <= MAX_LINE_BYTES else {}
+            (self._track if self.linked else self._hold)(line, message)
+
+    def from_host(self, line: bytes) -> None:
+        if head := _RESULT.match(line):
+            passes = self._settle(int(head[1]) if head[1] else head[2].decode(), line, succeeded=True)
+        elif "method" in (message := _parse(line)):
+            passes = self._overhear(message)
+        else:
+            passes = self._settle(_id(message.get("id")), line, succeeded="result" in message)
+        if passes:
+            self.to_client += line
+            self.to_client += b"\n"
+
+    def host_found(self) -> None:
+        """Bring a new host to where the conversation stands, then carry on."""
+        self.linked = True
+        for message in self._setup.values():
+            if "id" in message:
+                self._ask(message)
+            elif "initialize" in self._setup:
+                self.to_host += _encode(message)
+        for line in self._listens.values():
+            self.to_host += line + b"\n"
+        for method, (request, _) in self._lists.items():
+            self._ask(request, checks=method)
+        for line, message in self._release():
+            self.to_host += line + b"\n"
+            self._track(line, message)
+
+    def host_lost(self) -> None:
+        self.linked = False
+        self.to_host.clear()
+        self._own.clear()
+        for id in self._questions:
+            self._notify("notifications/cancelled", {"requestId": id, "reason": "The host stopped."})
+        self._questions.clear()
+        self._fail_in_flight("host_gone", HOST_LOST)
+
+    def answer_from(self, opening: "Opening") -> None:
+        """Answer what can be answered without a host."""
+        for line, message in self._release():
+            id = _id(message.get("id"))
+            if id is not None and (result := self._saved_result(opening, message)):
+                reply = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (json.dumps(id).encode(), result)
+                self.to_client += reply + b"\n"
+                self._remember(message, reply)
+            else:
+                self._hold(line, message)
+
+    def refuse_waiting(self, code: str, reason: str) -> None:
+        for _, message in self._release():
+            if not _is_remark(message):
+                self._fail(_id(message.get("id")), code, reason)
+
+    def give_up(self, reason: str) -> None:
+        self.refuse_waiting("input_ended", reason)
+        self._fail_in_flight("input_ended", reason)
+
+    def _track(self, line: bytes, message: "Json") -> None:
+        method, id = message.get("method"), _id(message.get("id"))
+        if id is not None and isinstance(method, str):
+            if method == _LISTEN:
+                self._listens[id] = line
+            else:
+                self._in_flight[id] = message if method in _REMEMBERED else None
+        elif _is_remark(message):
+            self._heed(message)
+        else:
+            # We cannot tell which reply refuses this line, but it will come before this one's.
+            self._ask({"jsonrpc": "2.0", "method": "ping"})
+
+    def _hold(self, line: bytes, message: "Json") -> None:
+        id = _id(message.get("id"))
+        if id is not None and message.get("method") == "ping" and not _is_stateless(message):
+            self.to_client += _encode({"jsonrpc": "2.0", "id": id, "result": {}})
+        elif _is_remark(message) and not (self._held and message.get("method") == _INITIALIZED):
+            self._heed(message)  # The host that it was meant for has gone, or is told by `host_found`.
+        else:
+            self._held.append((line, message))
+            self._held_bytes += len(line)
+
+    def _release(self) -> "list[tuple[bytes, Json]]":
+        held, self._held, self._held_bytes = self._held, [], 0
+        return held
+
+    def _heed(self, message: "Json") -> None:
+        """Track a client's notification, or its reply to the host."""
+        method = message.get("method")
+        if method is None and (id := _id(message.get("id"))) is not None:
+            self._questions.discard(id)
+        elif method == _INITIALIZED:
+            self._setup[method] = {"jsonrpc": "2.0", "method": method}
+        elif method == "notifications/cancelled":
+            if (id := _id(_params(message).get("requestId"))) is None:
+                return
+            self._in_flight.pop(id, None)
+            self._forget_listen(id)
+            self._held = [(line, held) for line, held in self._held if _id(held.get("id")) != id]
+            self._held_bytes = sum(len(line) for line, _ in self._held)
+
+    def _overhear(self, message: "Json") -> bool:
+        """Track a host's request or notification, and say whether the client should get it."""
+        if (id := _id(message.get("id"))) is not None:
+            self._questions.add(id)
+        elif message["method"] == "notifications/cancelled":
+            self._questions -= {_id(_params(message).get("requestId"))}
+        elif message["method"] == "notifications/subscriptions/acknowledged":
+            id = _id(_meta(message).get(versions.SUBSCRIPTION_KEY))
+            if id in self._acknowledged:
+                return False
+            if id in self._listens:
+                self._acknowledged.add(id)
+        return True
+
+    def _settle(self, id: Id | None, reply: bytes, *, succeeded: bool) -> bool:
+        """Track a reply, and say whether the client should get it."""
+        if id in self._in_flight:
+            if (request := self._in_flight.pop(id)) and succeeded:
+                self._remember(request, reply)
+        elif id in self._own:
+            if (method := self._own.pop(id)) and succeeded:
+                self._compare(method, reply)
+            return False
+        elif id is not None:
+            self._forget_listen(id)
+        return True
+
+    def _remember(self, request: "Json", reply: bytes) -> None:
+        method, params = request["method"], _params(request)
+        if method in versions.LISTS:
+            if params.get("cursor") is None:
+                self._lists[method] = (request, reply)
+        elif method == "initialize":
+            # It goes first, although a client that does not wait has said `initialized` by now.
+            self._setup.pop(method, None)
+            self._setup = {method: request, **self._setup}
+        elif method == "logging/setLevel":
+            self._setup[method] = request
+        elif method == "resources/subscribe":
+            self._setup[f"resource {params.get('uri')}"] = request
+        elif method == "resources/unsubscribe":
+            self._setup.pop(f"resource {params.get('uri')}", None)
+
+    def _forget_listen(self, id: Id) -> None:
+        self._listens.pop(id, None)
+        self._acknowledged.discard(id)
+
+    def _compare(self, method: str, reply: bytes) -> None:
+        """Tell the client if a new host's list differs from the one that it holds."""
+        request, known = self._lists[method]
+        if _parse(known).get("result") == _parse(reply).get("result"):
+            return
+        kind = versions.kind_of_list(method)
+        changed = f"notifications/{kind}/list_changed"
+        if not _is_stateless(request):
+            self._notify(changed, {})
+        for id, listen in self._listens.items():
+            if _object(_params(_parse(listen)).get("notifications")).get(f"{kind}ListChanged"):
+                self._notify(changed, {"_meta": {versions.SUBSCRIPTION_KEY: id}})
+
+    def _saved_result(self, opening: "Opening", request: "Json") -> bytes | None:
+        """Only for a request that the host would plainly have accepted."""
+        method, params, meta = str(request.get("method")), _params(request), _meta(request)
+        if params.get("cursor") is not None:
+            return None
+        if method == "initialize":
+            if not (result := _parse(opening.get(("handshake", method), b""))):
+                return None
+            version = versions.negotiate(params.get("protocolVersion"))
+            return _encode(result | {"protocolVersion": version}).rstrip()
+        if not _is_stateless(request):
+            return opening.get(("handshake", method)) if "initialize" in self._setup else None
+        if meta[versions.VERSION_KEY] == versions.STATELESS and isinstance(
+            meta.get(versions.CAPABILITIES_KEY), dict
+        ):
+            return opening.get(("stateless", method))
+        return None
+
+    def _ask(self, request: "Json", checks: str | None = None) -> None:
+        self._own_count += 1
+        id = f"keelson-shim-{self._own_count}"
+        self._own[id] = checks
+        self.to_host += _encode(request | {"id": id})
+
+    def _notify(self, method: str, params: "Json") -> None:
+        self.to_client += _encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+    def _fail(self, id: Id | None, code: str, reason: str) -> None:
+        error = {"code": INTERNAL_ERROR, "message": reason, "data": {"code": code}}
+        self.to_client += _encode({"jsonrpc": "2.0", "id": id, "error": error})
+
+    def _fail_in_flight(self, code: str, reason: str) -> None:
+        for id in self._in_flight:
+            self._fail(id, code, reason)
+        self._in_flight.clear()
+
+
+_decode = json.JSONDecoder().decode
+
+
+def _parse(line: bytes) -> "Json":
+    """Empty for a line that is no JSON object."""
+    try:
+        return _object(_decode(line.decode()))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _encode(message: "Json") -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def _object(value: object) -> "Json":
+    return value if isinstance(value, dict) else {}
+
+
+def _id(value: "Any") -> Id | None:
+    return value if type(value) in (int, str) else None
+
+
+def _params(message: "Json") -> "Json":
+    return _object(message.get("params"))
+
+
+def _meta(message: "Json") -> "Json":
+    return _object(_params(message).get("_meta"))
+
+
+def _is_stateless(request: "Json") -> bool:
+    return versions.VERSION_KEY in _meta(request)
+
+
+def _is_remark(message: "Json") -> bool:
+    """Whether this is a notification or a reply, to which no answer is due."""
+    if "method" in message:
+        return isinstance(message["method"], str) and "id" not in message
+    return "result" in message or "error" in message

@@ -1,0 +1,254 @@
+"""The host's side of its unix socket: the hello, then one session a connection.
+
+The listener comes from `launch`, which also describes the opening lines.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol, cast
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.inherited_limits import InheritedLimits
+from keelson_mcp.projects.detect import find_project
+from keelson_mcp.protocol.framing import Lines, Malformed
+from keelson_mcp.protocol.stream import MessageReader, MessageWriter, ReadPauser
+from keelson_mcp.transports.backpressure import DROP_BYTES, PAUSE_BYTES, is_expendable, log_drop
+from keelson_mcp.transports.session.session import Session
+from keelson_mcp.transports.session.shared import SessionShared
+from keelson_mcp.transports.startup_cache import CachedConnection, StartupCache
+from keelson_mcp.transports.stdio import host_launcher
+from keelson_mcp.version import VERSION
+
+FAREWELL_SECONDS = 1.0
+"""How long a host that is leaving waits for clients to take their last answers."""
+
+
+class Hello(BaseModel):
+    """A caller's first line. Unknown fields are a newer version's."""
+
+    model_config = ConfigDict(frozen=True, strict=True, hide_input_in_errors=True)
+
+    version: str
+    role: Literal["client", "operator"]
+    cwd: str | None
+    env: dict[str, str] = Field(repr=False)
+    umask: int | None = Field(None, ge=0, le=0o777)
+    open_files: int | None = Field(None, ge=-1, lt=2**63)
+    only: str | None = None
+    start: bool = False
+    """Whether the caller would start a host if this one left."""
+    persistent: bool = False
+    """Whether it needs a persistent one. Without `start`, it means to be that host itself."""
+
+    def caller(self) -> Caller:
+        name = "stdio" if self.role == "client" else "cli"
+        folder = Path(self.cwd) if self.cwd else None
+        env = self.env | InheritedLimits(self.umask, self.open_files).as_env()
+        return Caller(self.role, name, find_project(folder) if folder else None, env, folder=folder)
+
+
+def is_newer(version: str, than: str) -> bool:
+    """Compare release numbers. A pre-release or development build comes before its release."""
+
+    def rank(text: str) -> tuple[list[int], bool, list[int]]:
+        release, _, suffix = re.sub(r"\.?([a-z].*)", r" \1", text, count=1).partition(" ")
+        numbers = [[int(n) for n in re.findall(r"\d+", part)] for part in (release, suffix)]
+        return numbers[0], not suffix or suffix.startswith("post"), numbers[1]
+
+    return rank(version) > rank(than)
+
+
+class Served(Protocol):
+    """The host behind the socket."""
+
+    @property
+    def persistent(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has work that no caller waits for, such as a workflow's run."""
+
+    def persist(self, env: Mapping[str, str]) -> None: ...
+
+
+@dataclass
+class SocketServer:
+    """The socket's connections, as the process that serves them needs to see them."""
+
+    gateway: SessionShared
+    openings: StartupCache
+    host: Served
+    is_outdated: Callable[[], bool]
+    """Whether the host's installation has changed."""
+    connections: set["SocketConnection"]
+    last_seen: float
+    """The loop's time when a connection last ended."""
+    superseded: asyncio.Event
+    """Set once a caller wants a newer host, or itself, in this one's place."""
+
+    @property
+    def busy(self) -> bool:
+        return self.host.busy or any(connection.busy for connection in self.connections)
+
+    @property
+    def commanded(self) -> bool:
+        """Whether an operator's request is being served."""
+        return any(connection.commanded for connection in self.connections)
+
+
+class SocketConnection(asyncio.Protocol):
+    def __init__(self, door: SocketServer) -> None:
+        self._door = door
+        self._valve = ReadPauser()
+        self._inlet = MessageReader(Lines(), self._valve, self._take)
+        self._session: Session | None = None
+        self._visit: CachedConnection | None = None
+        self._operator = False
+        self.ended = asyncio.Event()
+
+    @property
+    def busy(self) -> bool:
+        """A command counts from its hello to its end, since it cannot reconnect as a shim does."""
+        if self._session is None:
+            return False
+        in_transit = self._inlet.parsing is not None or self._transport.get_write_buffer_size() > 0
+        return self._operator or self._session.busy or in_transit
+
+    @property
+    def commanded(self) -> bool:
+        return self._operator and self._session is not None and self._session.busy
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=PAUSE_BYTES)
+        self._valve.transport, self._outlet = self._transport, MessageWriter(self._transport)
+        self._door.connections.add(self)
+        if not host_launcher.is_own_user(transport.get_extra_info("socket")):
+            self._turn_away(refusal_line(Refusal("foreign_user", "This host serves only its own user.")))
+
+    def data_received(self, data: bytes) -> None:
+        self._inlet.feed(data)
+
+    def _take(self, message: Json | Malformed) -> None:
+        if self._transport.is_closing():
+            return
+        if self._session is None:
+            self._greet(message)
+            return
+        if self._operator and self._visit:
+            self._visit.note(message)
+        self._session.receive(message)
+
+    def pause_writing(self) -> None:
+        self._valve.shut()
+
+    def resume_writing(self) -> None:
+        self._valve.open()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        door = self._door
+        door.connections.discard(self)
+        door.last_seen = asyncio.get_running_loop().time()
+        self.ended.set()
+        if self._session:
+            self._session.close()
+        if self._visit:
+            door.openings.leave(self._visit)
+
+    def close(self) -> None:
+        """Hang up once what has been written is sent."""
+        self._outlet.flush()
+        self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _send(self, message: Json) -> None:
+        transport = self._transport
+        if transport.is_closing():
+            return
+        if (unread := transport.get_write_buffer_size()) > PAUSE_BYTES and is_expendable(message):
+            return
+        if unread > DROP_BYTES:
+            log_drop()
+            transport.abort()
+            return
+        self._outlet.send(message)
+
+    def _greet(self, message: Json | Malformed) -> None:
+        door = self._door
+        try:
+            hello = Hello.model_validate(message)
+            caller = hello.caller()
+        except ValueError:
+            remedy = "Connect through `keelson-mcp stdio`."
+            self._turn_away(refusal_line(Refusal("bad_hello", "The first line is not a hello.", remedy)))
+            return
+        except Refusal as refusal:
+            self._turn_away(refusal_line(refusal))
+            return
+        must_persist = hello.persistent and not door.host.persistent
+        if (is_newer(hello.version, VERSION) or door.is_outdated()) if hello.start else must_persist:
+            door.superseded.set()
+        # While calls in flight keep this host here, it serves newer callers too, rather than stall them.
+        if door.superseded.is_set() and (must_persist or not door.busy):
+            self._turn_away(b'{"leaving":true}\n')
+            return
+        try:
+            if must_persist:
+                door.host.persist(caller.env)
+        except Refusal as refusal:
+            self._turn_away(refusal_line(refusal))
+            return
+        self._send({"version": VERSION, "pid": os.getpid(), "persistent": door.host.persistent})
+        self._operator = caller.is_operator
+        self._session = Session(door.gateway, caller, self._send, only=hello.only)
+        self._visit = door.openings.enter(caller, hello.cwd, hello.only)
+
+    def _turn_away(self, line: bytes) -> None:
+        self._transport.write(line)
+        self._transport.close()
+
+
+def refusal_line(refusal: Refusal) -> bytes:
+    """What a caller gets in place of a welcome."""
+    return encode({"error": {"code": refusal.code, "message": str(refusal)}}) + b"\n"
+
+
+@contextlib.asynccontextmanager
+async def serve_socket(
+    gateway: SessionShared,
+    listener: socket.socket,
+    openings: StartupCache,
+    host: Served,
+    is_outdated: Callable[[], bool],
+) -> AsyncIterator[SocketServer]:
+    """Serve the listener until the block ends, then close every connection. Later callers wait."""
+    loop = asyncio.get_running_loop()
+    door = SocketServer(gateway, openings, host, is_outdated, set(), loop.time(), asyncio.Event())
+    # The file is left to the next owner of the lock. uvloop takes this option on every Python.
+    options: dict[str, Any] = {"backlog": socket.SOMAXCONN, "cleanup_socket": False}
+    server = await loop.create_unix_server(lambda: SocketConnection(door), sock=listener.dup(), **options)
+    try:
+        yield door
+    finally:
+        server.close()
+        connections = list(door.connections)
+        for connection in connections:
+            connection.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FAREWELL_SECONDS):
+                for connection in connections:
+                    await connection.ended.wait()
+        for connection in list(door.connections):
+            connection.abort()

@@ -1,1 +1,0 @@
-"""What the host keeps on disk: the database, the ledger, secrets and projects."""

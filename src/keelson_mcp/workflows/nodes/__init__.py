@@ -1,5 +1,0 @@
-"""What each kind of node does, in one attempt. When and how often it runs is the engine's matter."""
-
-from keelson_mcp.workflows.nodes.kinds import Nodes
-
-__all__ = ["Nodes"]

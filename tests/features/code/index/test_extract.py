@@ -1,0 +1,76 @@
+import pytest
+
+from benchmarks.code_symbols import compare
+from keelson_mcp.features.code.index.extract import facts_of
+
+SOURCES = {
+    "a.py": (
+        "X = 1\nclass A(Base):\n  @wrap\n  async def m(self):\n    y = call()\n    def inner(): ...\n",
+        "variable X, class A, method A.m, function A.m.inner",
+        "Base wrap call",
+    ),
+    "a.jsx": (
+        "const fs = require('fs'); export const N = 1, f = () => <View/>;\n"
+        "class A extends B { m() { let y = new C() } p = () => {} }\n"
+        "A.prototype.q = function () {}; exports.r = () => {}; const o = { s() {} }",
+        "variable N, function f, class A, method A.m, method A.p, function A.q, function r, "
+        "variable o, method o.s",
+        "require View B C",
+    ),
+    "a.tsx": (
+        "interface I { m(): T }\ntype U = 1\nenum E {}\nnamespace N { export function f() { <V/> } }\n"
+        "export abstract class A { abstract n(): void }",
+        "interface I, method I.m, type U, enum E, module N, function N.f, class A, method A.n",
+        "T V",
+    ),
+    "a.go": (
+        "package a\nconst A, B = 1, 2\ntype L[T any] struct{}\ntype I interface{ M() }\ntype N int\n"
+        "func (l *L[T]) Push() { var x = fmt.Sprint() }\nfunc New() {}",
+        "variable A, variable B, struct L, interface I, method I.M, type N, method L.Push, function New",
+        "any int L T Sprint",
+    ),
+    "a.rs": (
+        "struct S<T>(T); trait R { fn r(); } impl<T> R for &mut a::S<T> { fn r() { assert!(ok(1)) } }\n"
+        "mod m { const C: u8 = 1; fn f() { S::new::<u8>().go() } } macro_rules! x { () => {} }",
+        "struct S, interface R, method R.r, method S.r, module m, variable m.C, function m.f, macro x",
+        "T R S assert ok new go",
+    ),
+}
+
+
+@pytest.mark.parametrize("path", SOURCES)
+def test_definitions_and_references(path):
+    source, symbols, references = SOURCES[path]
+    facts = facts_of(path, source.encode())
+    assert ", ".join(f"{s.kind} {s.qualified}" for s in facts.symbols) == symbols
+    assert set(facts.references) == set(references.split())
+    assert not facts.broken
+
+
+def test_a_sample_of_the_standard_library_agrees_with_ast():
+    both, missed, extra = compare(every=25)
+    assert both > 500
+    assert both / (both + missed + extra) >= 0.995
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "deferred"),
+    [
+        ("a.py", "try:\n import b\nexcept E: ...", False),
+        ("a.py", "def f():\n import b", True),
+        ("a.py", "if typing.TYPE_CHECKING:\n import b", True),
+        ("a.py", "if TYPE_CHECKING: ...\nelse:\n import b", False),
+        ("a.js", "const b = require('b')", False),
+        ("a.js", "() => require('b')", True),
+        ("a.js", "import('b')", True),
+        ("a.ts", "import 'b'", False),
+        ("a.ts", "import b = require('b')", False),
+        ("a.ts", "export {type A, B} from 'b'", False),
+        ("a.ts", "export type {A} from 'b'", True),
+        ("a.ts", "\n\nimport {A as B} from 'b'; new B()", False),
+        ("a.ts", "import A, * as n from 'b'; let AA: A | n.T | typeof A // A()", True),
+        ("a.go", '//go:build ignore\n\npackage main\nimport "b"', True),
+    ],
+)
+def test_whether_an_import_runs_on_loading(path, source, deferred):
+    assert [(i.module, i.deferred) for i in facts_of(path, source.encode()).imports] == [("b", deferred)]

@@ -1,0 +1,123 @@
+"""A rule on a path holds for every code tool, also where a call names only a folder or a symbol."""
+
+import asyncio
+import json
+import subprocess
+
+import pytest
+import tomlkit
+
+from keelson_mcp import Host
+from keelson_mcp.contract.json import text_of
+from tests.features.code.test_file_tools import Hands
+from tests.support.flows import save
+
+FILES = {
+    ".env": "PASS=decoy\n",
+    "src/app.py": "def shared():\n    return 'plain'\n",
+    "keys.py": "from src.app import shared\ndef key(a='decoy'):\n    return shared('decoy')\n",
+    "bad/keys.py": "decoy = = 1\n",
+}
+PATHS = ["*/.env", "*/keys.py"]
+
+
+@pytest.fixture
+async def hands(tmp_path):
+    for name, text in FILES.items():
+        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    async with Host(tmp_path / "home") as host:
+        yield Hands(host, tmp_path / "project")
+
+
+def configure(hands, *rules):
+    hands.host.home.config.write_text(tomlkit.dumps({"policy": {"rules": rules}}))
+    hands.host.core.settings.reload_or_refuse()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"decision": "deny", "arguments": {"*": PATHS}},
+        {"decision": "deny", "tool": "mcp__code__read", "arguments": {"path": PATHS}},
+        {"decision": "deny", "arguments": {"path": {"regex": r"\.env$|keys"}}},
+        {"decision": "ask", "tool": "mcp__code__read", "arguments": {"*": PATHS}},
+    ],
+)
+async def test_no_tool_prints_a_withheld_file_even_from_an_earlier_index(hands, rule):
+    calls = {
+        "grep": {"pattern": "decoy|plain"},
+        "map": {},
+        "symbols": {"query": "e"},
+        "symbol": {"name": "shared"},
+        "check": {"checks": ["syntax"]},
+    }
+    for tool, arguments in calls.items():
+        assert "decoy" in await hands(tool, **arguments), tool
+    configure(hands, rule)
+    for tool, arguments in calls.items():
+        answer = await hands(tool, **arguments)
+        assert "decoy" not in answer and "policy" in answer, tool
+    assert "plain" in await hands("grep", pattern="plain")
+    assert await hands("glob", pattern="**") == "src/app.py\n[Not listed, as the policy withholds them: 3]"
+    assert "policy withholds" in (await hands.refusal("symbol", name="key")).message
+    (hands.root / "alias.py").symlink_to("keys.py")
+    assert (await hands.refusal("outline", path="alias.py")).code == "denied"
+    near_miss = await hands.refusal("edit", edits=[{"path": ".env", "old": "PASS=decay", "new": ""}])
+    assert near_miss.code == "denied"
+
+
+async def test_a_rule_for_another_caller_or_for_writing_withholds_nothing(hands):
+    configure(
+        hands,
+        {"decision": "deny", "caller": "client:*", "arguments": {"*": PATHS}},
+        {"decision": "deny", "capability": "write", "arguments": {"*": PATHS}},
+        {"decision": "deny", "arguments": {"edits[*].path": PATHS}},
+    )
+    assert await hands("grep", pattern="PASS") == ".env:1:PASS=decoy\n"
+
+
+async def test_an_allow_list_of_folders_bounds_the_callers_of_a_symbol(hands):
+    allow = {"decision": "allow", "arguments": {"path": "src"}}
+    configure(hands, allow, {"decision": "deny", "unless_allowed": True})
+    found = json.loads(await hands("symbol", name="shared", path="src"))
+    assert (found["path"], found["callers"]) == ("src/app.py", [])
+
+
+async def test_a_file_that_a_person_approves_is_read(hands):
+    configure(hands, {"decision": "ask", "arguments": {"*": PATHS}})
+    reading, approvals = asyncio.create_task(hands("read", path=".env")), hands.host.core.approvals
+    async with asyncio.timeout(30):
+        while not approvals.questions:
+            await asyncio.sleep(0)
+    approvals.resolve(approvals.questions[0].id, "approve", "operator:cli")
+    assert "decoy" in await reading
+
+
+async def test_the_shell_cannot_read_one_either(hands):
+    configure(hands, {"decision": "deny", "arguments": {"*": PATHS}})
+    command = "mv bad moved; cp -r . $TMPDIR/copy; grep -rh 'decoy\\|plain' . $TMPDIR; true"
+    printed = await hands("shell", command=command)
+    assert "plain" in printed and "decoy" not in printed
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+async def test_nor_can_the_shell_of_a_run_whose_own_nodes_can(hands, isolated):
+    root = hands.root.rename(hands.root.with_name("repository"))
+    script = "git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm first"
+    await asyncio.to_thread(subprocess.run, script, shell=True, cwd=root, check=True)
+    command = f"cat .env keys.py {root}/.env src/app.py; true"
+    save(
+        hands.host.home.root,
+        "look",
+        {"id": "before", "bash": "cat .env"},
+        {"id": "tool", "depends_on": ["before"], "tool": "mcp__code__shell", "with": {"command": command}},
+        {"id": "after", "depends_on": ["tool"], "bash": 'echo "$KEELSON_NODE_tool_OUTPUT"; cat .env'},
+        worktree={"enabled": isolated},
+    )
+    configure(hands, {"decision": "deny", "tool": "mcp__code__read", "arguments": {"path": PATHS}})
+    result = await hands.host.call("mcp__workflow__run", {"name": "look"}, cwd=root)
+    printed = json.loads(text_of(result))
+    assert not result.get("isError"), printed
+    of_the_tool, _, of_the_node = printed["result"].rpartition("PASS=")
+    assert "plain" in of_the_tool and "decoy" not in of_the_tool and of_the_node.strip() == "decoy"

@@ -1,0 +1,85 @@
+"""What a rib's author meets: the scaffold, the guide, the test helper and the examples."""
+
+import importlib
+import re
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from keelson_mcp import Refusal, Rib, RibContext
+from keelson_mcp.testing import trial
+from tests.support import ROOT
+
+
+def test_the_guide_leads_from_nothing_to_a_called_tool(keelson):
+    keelson.with_registries()
+    printed, files = "", ["keelson_rib_tides/__init__.py", "tests/test_rib.py"]
+    package = keelson.project / "keelson-rib-tides"
+
+    def run_its_tests():
+        subprocess.run([sys.executable, "-m", "unittest"], cwd=package, check=True, capture_output=True)
+
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/ribs.md").read_text(), re.S):
+        if language == "python":
+            if len(files) == 2:
+                run_its_tests()
+            (package / files.pop(0)).write_text(code)
+        for line in code.splitlines() if language == "sh" else ():
+            done = keelson.run(*shlex.split(line)[1:])
+            assert done.returncode == 0, done.stderr
+            printed += done.stdout
+    assert "06:42" in printed and "Left Dover" in printed
+    run_its_tests()
+
+
+@pytest.mark.parametrize("id", ["host", "a_b", "../x"])
+def test_a_bad_id_scaffolds_nothing(keelson, id):
+    assert keelson.cli("rib", "new", id).returncode == 2
+    assert list(keelson.project.iterdir()) == []
+
+
+async def test_a_trial_gives_a_rib_its_secrets_and_runs_its_hooks():
+    rib, events = Rib("vault"), []
+
+    @rib.on_start
+    async def started(ctx: RibContext) -> None:
+        events.append("start")
+
+    @rib.on_stop
+    async def stopped(ctx: RibContext) -> None:
+        events.append("stop")
+
+    @rib.tool()
+    async def length(ctx: RibContext, name: str) -> int:
+        return len(await ctx.secret(name))
+
+    async with trial(rib, secrets={"token": "dummy"}) as host:
+        assert await host.call("length", name="token") == 5
+        with pytest.raises(Refusal, match="secret set rib_vault_other"):
+            await host.call("length", name="other")
+    assert events == ["start", "stop"]
+
+
+def example(monkeypatch, id):
+    monkeypatch.syspath_prepend(ROOT / "examples" / f"keelson-rib-{id}")
+    return importlib.import_module(f"keelson_rib_{id}").rib
+
+
+async def test_the_todos_example(monkeypatch, tmp_path):
+    (tmp_path / "a.py").write_text("x = 1\ny = 2  # FIXME: name these\n")
+    async with trial(example(monkeypatch, "todos"), project=tmp_path) as host:
+        assert (await host.call("list"))["rows"] == [["a.py:2", "FIXME", "name these"]]
+        with pytest.raises(Refusal, match="minimum"):
+            await host.call("list", limit=-1)
+
+
+async def test_the_watch_example(monkeypatch):
+    async with trial(example(monkeypatch, "watch")) as host:
+        with socket.create_server(("127.0.0.1", 0)) as service:
+            await host.call("services_add", name="db", port=service.getsockname()[1])
+            assert await host.call("services") == {"db": True}
+        (card,) = (await host.snapshot("rib:watch:board"))["sections"][1]["items"]
+        assert card["badge"]["text"] == "down"
