@@ -14,7 +14,6 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Provider
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call, ResourceProvider, Tool
 from keelson_mcp.database.connection import open_database
 from keelson_mcp.feature import Features
@@ -27,6 +26,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.snapshots.keys import Snapshots
 from keelson_mcp.system.lazy import Lazy
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.disk_watch import DiskWatch
 from keelson_mcp.tools.executor import Executor, new_trace
 from keelson_mcp.tools.large_results import LargeResults

@@ -16,12 +16,12 @@ from typing import Any, Literal, NamedTuple
 
 from keelson_mcp.contract.json import well_formed
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.embeddings.loader import ModelLoader
 from keelson_mcp.embeddings.pins import BUILT_IN, pin_file
 from keelson_mcp.embeddings.process import ModelFailed, ModelProcess
 from keelson_mcp.guardian import Guardian
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.tasks import Tasks
 
 Env = Mapping[str, str]
 NO_ENV: Env = {}

@@ -13,7 +13,6 @@ import queue
 import select
 import threading
 
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.guardian import supervisor
 from keelson_mcp.guardian.denials import Decision, Denial, DenialLog
 from keelson_mcp.guardian.file_calls import FileCalls
@@ -34,6 +33,7 @@ from keelson_mcp.guardian.syscalls import (
     may_open_to_read,
     number_of,
 )
+from keelson_mcp.system.tasks import Tasks
 
 MAX_HELD = 256
 _RETRY_MS = 10

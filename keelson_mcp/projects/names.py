@@ -11,9 +11,9 @@ import apsw
 
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.database.connection import refusal_for
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.system.signal import Signal
 
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 

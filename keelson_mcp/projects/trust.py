@@ -15,11 +15,11 @@ import apsw
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.settings.config import ProjectConfig
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import parse_project_config, read_text, salvaged_policy, stamp_of
 from keelson_mcp.settings.policy import PolicySettings
+from keelson_mcp.system.signal import Signal
 
 FOLDER = ".keelson"
 

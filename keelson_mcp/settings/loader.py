@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.settings.config import Config, ProjectConfig
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.policy import PolicySettings
+from keelson_mcp.system.signal import Signal
 
 C = TypeVar("C", bound=ProjectConfig)
 MAX_CONFIG_BYTES = 1024 * 1024

@@ -10,10 +10,10 @@ from typing import Any
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Bounds, Call, Spec
 from keelson_mcp.snapshots.frame import Frame
 from keelson_mcp.snapshots.slot import Slot
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.tools.rib_services import RibServices, Serving

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.manifest import SnapshotEntry
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.snapshots.frame import Frame
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.block_provenance import value_of
 from keelson_mcp.tools.executor import Executor, new_trace
 from keelson_mcp.tools.rib_source import RibSource

@@ -1,1 +1,1 @@
-"""Files, HTTP clients and regular expressions, used safely. It knows nothing of the product."""
+"""Files, HTTP clients, regular expressions and background tasks. It knows nothing of the product."""

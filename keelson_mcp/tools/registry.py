@@ -8,10 +8,10 @@ from typing import Protocol
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.contract.tool import Listing, Source, Spec, Tool
 from keelson_mcp.settings.base import RESERVED_IDS
 from keelson_mcp.settings.loader import Settings
+from keelson_mcp.system.signal import Signal
 from keelson_mcp.tools.names import fold, matches, owner
 from keelson_mcp.tools.rib_source import RibSource
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.files import INDEX, Env, PrivateFile, SecretIndex
 
 ANSWER_SECONDS = 5

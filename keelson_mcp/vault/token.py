@@ -3,9 +3,9 @@
 import secrets
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system.atomic_write import replace_file, sync
+from keelson_mcp.system.signal import Signal
 
 
 class Token:

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.signal import Signal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.signal import Signal
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.files import Env, FileStore
 from keelson_mcp.vault.keyring_backend import KeyringStore
 

@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 from keelson_mcp.code.languages import worker
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.guardian import Guardian
 from keelson_mcp.guardian.worker_process import WorkerProcess, run_module
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.tasks import Tasks
 
 T = TypeVar("T")
 

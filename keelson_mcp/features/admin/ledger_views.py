@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.view_parts import code, moment, trace_link
 from keelson_mcp.contract.views import (
     MAX_PARTS,
     Board,
@@ -21,6 +20,7 @@ from keelson_mcp.contract.views import (
     Text,
     Tone,
 )
+from keelson_mcp.view_parts import code, moment, trace_link
 
 CHECKED_ROWS = 50_000
 """The page checks no more than it can in about half a second."""

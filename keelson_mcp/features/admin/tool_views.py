@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.tool import Call, Spec
-from keelson_mcp.contract.view_parts import clipped, code, trace_link
 from keelson_mcp.contract.views import (
     MAX_ITEMS,
     MAX_TEXT,
@@ -22,6 +21,7 @@ from keelson_mcp.contract.views import (
     Text,
 )
 from keelson_mcp.tools.definitions import normalize_definition
+from keelson_mcp.view_parts import clipped, code, trace_link
 
 _SUMMARY_CHARACTERS = 160
 

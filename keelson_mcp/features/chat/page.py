@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.view_parts import moment, trace_link
 from keelson_mcp.contract.views import (
     MAX_TEXT,
     Action,
@@ -20,6 +19,7 @@ from keelson_mcp.contract.views import (
     Tone,
 )
 from keelson_mcp.features.chat.store import StoredTurn
+from keelson_mcp.view_parts import moment, trace_link
 
 _TONES: dict[str, Tone] = {"running": "busy", "failed": "error", "cancelled": "warn", "interrupted": "warn"}
 

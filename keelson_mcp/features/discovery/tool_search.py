@@ -13,12 +13,12 @@ import apsw
 
 from keelson_mcp.contract.json import Json, well_formed
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.database.connection import read, transaction
 from keelson_mcp.embeddings import fts_terms, ranking
 from keelson_mcp.embeddings.embedder import BATCH, NO_ENV, Embedder, Env, Model, Progress, lexical_note
 from keelson_mcp.embeddings.ranking import Hit, Hits
 from keelson_mcp.embeddings.vectors import with_vectors
+from keelson_mcp.system.tasks import Tasks
 
 WAIT_SECONDS = 45.0
 """The longest that a search waits for vectors. Some clients give a call only a minute."""

@@ -17,13 +17,13 @@ import apsw
 
 from keelson_mcp.contract.json import well_formed
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.database.connection import read, transaction
 from keelson_mcp.embeddings import fts_terms, ranking
 from keelson_mcp.embeddings.embedder import BATCH, NO_ENV, Embedder, Env, Model, lexical_note
 from keelson_mcp.embeddings.ranking import Hits
 from keelson_mcp.embeddings.vectors import with_vectors
 from keelson_mcp.features.memory.ranking import Evidence
+from keelson_mcp.system.tasks import Tasks
 
 CANDIDATES = 400
 """About how many of a partition's nearest, by the signs of their vectors, are scored exactly."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.memory import Standing
-from keelson_mcp.contract.view_parts import clipped, moment, trace_link
 from keelson_mcp.contract.views import (
     Action,
     Actions,
@@ -20,6 +19,7 @@ from keelson_mcp.contract.views import (
     Tone,
 )
 from keelson_mcp.features.memory.entries import USER, Entry
+from keelson_mcp.view_parts import clipped, moment, trace_link
 
 _TONES: dict[Standing, Tone] = {
     "evidence": "muted",

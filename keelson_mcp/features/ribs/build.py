@@ -15,7 +15,6 @@ from pathlib import Path
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.features.ribs import record as records
 from keelson_mcp.features.ribs.launcher import PYTHON, Launcher, interpreter, sandbox_of
 from keelson_mcp.features.ribs.process import ENTRY, as_rib
@@ -28,6 +27,7 @@ from keelson_mcp.features.servers.local.packages.fetch import MAX_SECONDS, run_i
 from keelson_mcp.features.servers.local.packages.installs import to_completion
 from keelson_mcp.features.servers.log import ServerLog, Stderr
 from keelson_mcp.guardian import Sandbox
+from keelson_mcp.system.tasks import Tasks
 
 _NOT_COPIED = frozenset({"__pycache__", "node_modules", ".tox", ".env"})
 

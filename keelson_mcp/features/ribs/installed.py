@@ -9,13 +9,13 @@ from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import Manifest
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call, Tool
 from keelson_mcp.features.ribs.launcher import PYTHON, Launcher, sandbox_of, wants_project
 from keelson_mcp.features.ribs.process import RibProcess, as_rib, reworded
 from keelson_mcp.features.ribs.record import RibRecord
 from keelson_mcp.features.servers.instance import Health
 from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.redaction.redactor import Redactor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.tools.rib_services import RibHostLink, RibServices

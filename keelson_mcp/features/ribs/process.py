@@ -12,7 +12,6 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.context import HostLink
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.ribs.errors import from_refusal, to_refusal
 from keelson_mcp.features.servers.instance import Health, Instance
@@ -21,6 +20,7 @@ from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, RpcError
 from keelson_mcp.protocol.peer import RpcRequest
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.tasks import Tasks
 
 GRACE_SECONDS = 2
 """How long past a call's bound the rib's loop may stay silent."""

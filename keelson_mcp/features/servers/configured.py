@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.features.servers.catalog.store import CatalogStore
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.features.servers.server import Server, ServerDeps
 from keelson_mcp.projects.detect import is_among
 from keelson_mcp.projects.trust import Trust, TrustState
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.names import fold
 from keelson_mcp.tools.registry import Registry
 

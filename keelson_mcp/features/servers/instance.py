@@ -10,7 +10,6 @@ from functools import partial
 from keelson_mcp.contract.caller import Caller, Channel
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
@@ -21,6 +20,7 @@ from keelson_mcp.features.servers.subscriptions import ResourceSubscriptions
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.peer import RpcRequest
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.tasks import Tasks
 
 MAX_BACKOFF_SECONDS = 30
 MAX_WAITED_BACKOFF_SECONDS = 2

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.view_parts import clipped, code
 from keelson_mcp.contract.views import (
     MAX_ITEMS,
     MAX_TEXT,
@@ -24,6 +23,7 @@ from keelson_mcp.contract.views import (
     View,
 )
 from keelson_mcp.settings.variables import literal
+from keelson_mcp.view_parts import clipped, code
 
 Memory = Mapping[int, int]
 """Bytes, by pid."""

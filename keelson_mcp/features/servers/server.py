@@ -11,8 +11,6 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.signal import Signal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call, Listing, Tool
 from keelson_mcp.features.servers.catalog.as_tools import make_offer
 from keelson_mcp.features.servers.catalog.cache import CatalogCache, Edition
@@ -30,6 +28,8 @@ from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.protocol.peer import notification
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.signal import Signal
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.config_variables import ConfigVariables
 
 NOTHING = Listing()

@@ -6,11 +6,11 @@ import contextlib
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.uris import covers
+from keelson_mcp.system.tasks import Tasks
 
 ACKNOWLEDGE_SECONDS = 5
 

@@ -8,7 +8,6 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.features.servers.catalog.changes import changes
 from keelson_mcp.features.servers.catalog.pins import Definitions, defined
@@ -18,6 +17,7 @@ from keelson_mcp.features.servers.local.packages.installs import Install, Instal
 from keelson_mcp.features.servers.local.packages.target import PackageTarget
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.features.servers.server import Server
+from keelson_mcp.system.tasks import Tasks
 
 _SECONDS = 3600
 

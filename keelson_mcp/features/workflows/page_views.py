@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 
 from keelson_mcp.contract.json import to_text
-from keelson_mcp.contract.view_parts import code, moment, trace_link
 from keelson_mcp.contract.views import (
     MAX_ITEMS,
     MAX_PARTS,
@@ -31,6 +30,7 @@ from keelson_mcp.contract.views import (
 from keelson_mcp.features.workflows.api.reports import result_of
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
 from keelson_mcp.features.workflows.engine.views import NodeView, RunView
+from keelson_mcp.view_parts import code, moment, trace_link
 
 _TONES: dict[str, Tone] = {
     "running": "busy",

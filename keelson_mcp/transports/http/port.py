@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, Self
 
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.projects.names import ProjectNames
 from keelson_mcp.settings.loader import Settings
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.transports.session.shared import SessionShared
 from keelson_mcp.vault.token import Token
 

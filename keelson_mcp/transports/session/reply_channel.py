@@ -8,10 +8,10 @@ from typing import Any
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.errors import INVALID_PARAMS, RpcError
 from keelson_mcp.protocol.peer import Peer, RpcRequest, Send, notification
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.redaction.redactor import Redactor
 
 STATE_PREFIX = "keelson-parked:"

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.tasks import Tasks
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.transports.session.reply_channel import SuspendedCalls

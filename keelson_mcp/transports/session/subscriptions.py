@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol import uris, versions
 from keelson_mcp.protocol.errors import INVALID_PARAMS, RpcError
 from keelson_mcp.protocol.peer import RpcRequest, Send, notification
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.transports.session.client_view import ClientView, Route
 from keelson_mcp.transports.session.shared import SessionShared
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from keelson_mcp.contract.signal import Signal
 from keelson_mcp.contract.tool import Listing
 from keelson_mcp.features.servers.catalog.other_projects import lend
 from keelson_mcp.features.servers.catalog.store import CatalogStore, ServerCatalog
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.signal import Signal
 
 MAX_HELD = 64
 """How many of a server's catalogs stay in memory. The others are read from the database again."""

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.features.servers.catalog.cache import Edition
 from keelson_mcp.features.servers.instance import MAX_BACKOFF_SECONDS, backoff
+from keelson_mcp.system.tasks import Tasks
 
 LISTING_WAIT_SECONDS = 8
 """How long a list waits for a server that was never seen. If it answers later, that is announced."""

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.features.servers.connection import ConnectionListener
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.endpoint import Endpoint
+from keelson_mcp.system.tasks import Tasks
 
 GOODBYE_SECONDS = 2
 OPENINGS = ("initialize", "server/discover")

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.vault import Vault
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json, decode
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.workflows.api import reports
 from keelson_mcp.features.workflows.api.exposed_workflows import ExposedWorkflow, ExposedWorkflows
@@ -17,6 +16,7 @@ from keelson_mcp.features.workflows.format.problems import invalid
 from keelson_mcp.features.workflows.service import WorkflowService
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.snapshots.keys import Snapshots
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.block_provenance import value_of
 from keelson_mcp.tools.names import mint
 from keelson_mcp.tools.rib_services import RibServices, Serving

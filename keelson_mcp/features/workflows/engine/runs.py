@@ -18,7 +18,6 @@ from typing import Any
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.database.connection import read
 from keelson_mcp.features.memory.passage import Passage
@@ -40,6 +39,7 @@ from keelson_mcp.features.workflows.run_owner import RunOwner
 from keelson_mcp.features.workflows.workspace import Leases, WorkspaceFactory, lock_mode
 from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import Executor, new_trace
 from keelson_mcp.tools.registry import Registry
 

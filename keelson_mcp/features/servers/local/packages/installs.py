@@ -22,13 +22,13 @@ from keelson_mcp.contract.caller import Channel
 from keelson_mcp.contract.json import decode, encode
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tasks import Tasks
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.local.packages import files
 from keelson_mcp.features.servers.local.packages.command_line import PackageRequest
 from keelson_mcp.features.servers.local.packages.fetch import fetch
 from keelson_mcp.guardian import Process
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.tasks import Tasks
 
 T = TypeVar("T")
 
