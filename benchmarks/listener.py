@@ -22,7 +22,7 @@ from benchmarks import rounds
 from benchmarks.contenders import NPM_BIN, PEERS, Scratch, scratch
 from benchmarks.rounds import Figures
 from keelson_mcp.guardian import Guardian, Kernel, Launch, Process, Sandbox
-from keelson_mcp.guardian.kernel import probe
+from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.settings.home import Home
 from tests.support.wire import Wire
 

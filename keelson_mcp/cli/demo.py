@@ -56,7 +56,7 @@ class DemoStep(NamedTuple):
 @app.command()
 def demo() -> None:
     """See a confined call and its record, in a throwaway home."""
-    from keelson_mcp.guardian.kernel import probe
+    from keelson_mcp.guardian.linux.kernel import probe
 
     say("A real host in a temporary folder. It needs no key and no network.\n")
     if lacks := probe().lacks:

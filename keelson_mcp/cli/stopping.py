@@ -81,7 +81,7 @@ def _stuck(pid: int) -> Refusal:
 
 
 def _end_leftovers(root: str) -> None:
-    from keelson_mcp.guardian.process_marks import end_leftovers
+    from keelson_mcp.guardian.processes.process_marks import end_leftovers
     from keelson_mcp.settings.home import Home
 
     end_leftovers(Home.at(root))

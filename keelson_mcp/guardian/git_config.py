@@ -13,8 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.inferred_grants import InferredGrants
 from keelson_mcp.guardian.launch import Launch
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.system.atomic_write import replace_file
 
 _KEPT = re.compile(

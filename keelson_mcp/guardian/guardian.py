@@ -16,14 +16,14 @@ from typing import Self
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.confinement import Confinement
-from keelson_mcp.guardian.disk_writers import DiskWriters
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
-from keelson_mcp.guardian.kernel import Kernel, filters, probe
 from keelson_mcp.guardian.launch import Launch
+from keelson_mcp.guardian.linux.kernel import Kernel, filters, probe
 from keelson_mcp.guardian.plan import Plan, make_plan, vet
-from keelson_mcp.guardian.process import Process
-from keelson_mcp.guardian.process_marks import ProcessMarks
+from keelson_mcp.guardian.processes.confinement import Confinement
+from keelson_mcp.guardian.processes.disk_writers import DiskWriters
+from keelson_mcp.guardian.processes.process import Process
+from keelson_mcp.guardian.processes.process_marks import ProcessMarks
 from keelson_mcp.guardian.tmpdirs import TemporarySpace
 from keelson_mcp.settings.home import Home
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.default_paths import follow, protected_places, system_grants
-from keelson_mcp.guardian.descriptors import folder_of
 from keelson_mcp.guardian.environment import (
     browser_folders,
     certificate_paths,
@@ -20,14 +19,15 @@ from keelson_mcp.guardian.environment import (
     registry_settings,
 )
 from keelson_mcp.guardian.git_config import seed_git, trusted_git, user_configs
-from keelson_mcp.guardian.inferred_grants import InferredGrants
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
-from keelson_mcp.guardian.kernel import PORT_ABI, Kernel
 from keelson_mcp.guardian.launch import Enforcement, Launch, Sandbox
+from keelson_mcp.guardian.linux.descriptors import folder_of
+from keelson_mcp.guardian.linux.kernel import PORT_ABI, Kernel
 from keelson_mcp.guardian.profile import Grant, Profile, Protected, decide
-from keelson_mcp.guardian.project_guard import ProjectGuard
-from keelson_mcp.guardian.project_guard_setup import GuardSetup, narrowed
-from keelson_mcp.guardian.runtime import Runtime, find_command
+from keelson_mcp.guardian.project_guard.guard import ProjectGuard
+from keelson_mcp.guardian.project_guard.setup import GuardSetup, narrowed
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
+from keelson_mcp.guardian.runtimes.runtime import Runtime, find_command
 from keelson_mcp.settings.home import Home
 
 

@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 
-from keelson_mcp.guardian.denials import Denial, DenialLog
+from keelson_mcp.guardian.denials.log import Denial, DenialLog
 from keelson_mcp.settings.network_rules import WEB_PORTS, HostRule, parse_host
 from keelson_mcp.system.http_client import authorities
 from keelson_mcp.system.proxies import PROXY_VARIABLES, proxy_for

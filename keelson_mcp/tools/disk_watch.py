@@ -8,8 +8,8 @@ from time import monotonic
 from keelson_mcp.contract.json import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import disk_reserve
-from keelson_mcp.guardian.disk_writers import DiskWriters
-from keelson_mcp.guardian.disks import Disk, Room
+from keelson_mcp.guardian.processes.disk_writers import DiskWriters
+from keelson_mcp.guardian.processes.disks import Disk, Room
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.home import Home
 

@@ -13,7 +13,7 @@ import pytest
 import keelson_mcp
 from keelson_mcp import Refusal
 from keelson_mcp.guardian import Guardian, Sandbox
-from keelson_mcp.guardian.kernel import syscall_filter
+from keelson_mcp.guardian.linux.kernel import syscall_filter
 
 ABIS = [1, 2, 3, 4, 6, 9, None]
 PROBE = """

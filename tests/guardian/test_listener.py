@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from keelson_mcp.guardian import Guardian, Sandbox
-from keelson_mcp.guardian.denials import Decision
+from keelson_mcp.guardian.denials.log import Decision
 from keelson_mcp.guardian.profile import Grant
 
 PRELUDE = """
@@ -282,7 +282,7 @@ def attempt():
 @pytest.mark.parametrize("swap", SWAPS)
 @pytest.mark.parametrize("abi", [1, None])
 async def test_a_swap_after_the_path_was_read_reaches_nothing_outside(world, swap, abi):
-    from keelson_mcp.guardian.syscalls import number_of
+    from keelson_mcp.guardian.linux.syscalls import number_of
 
     key = world.file("outside/key", "decoy")
     world.file("project/inner/key", "plain")
@@ -344,7 +344,7 @@ print(os.listdir())
 
 @pytest.mark.parametrize("abi", [1, None])
 async def test_when_the_listener_dies_the_child_loses_access_and_gains_none(world, abi):
-    from keelson_mcp.guardian.syscalls import number_of
+    from keelson_mcp.guardian.linux.syscalls import number_of
 
     key = world.file("key", "decoy")
     attempts = [

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from keelson_mcp.guardian import Guardian, Sandbox, kernel
+from keelson_mcp.guardian import Guardian, Sandbox
+from keelson_mcp.guardian.linux import kernel
 
 SETTINGS = [".mcp.json", ".claude/settings.json", ".vscode/tasks.json", ".envrc", ".keelson/config.toml"]
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keelson_mcp.guardian import Sandbox
-from keelson_mcp.guardian.wrappers import Command, commands_in
+from keelson_mcp.guardian.runtimes.wrappers import Command, commands_in
 
 SHELL = Command(("/srv/tool/run.sh", "one"), Path("/cwd"), {"HOME": "/home/me", "PATH": "/usr/bin"})
 PNPM_SHIM = r"""#!/bin/sh

@@ -15,7 +15,7 @@ from keelson_mcp.guardian.default_paths import protected_places
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
 from keelson_mcp.guardian.launch import Launch, holds_user_home
 from keelson_mcp.guardian.profile import Protected
-from keelson_mcp.guardian.project_guard import SETTINGS, fold
+from keelson_mcp.guardian.project_guard.guard import SETTINGS, fold
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system import nofollow
 

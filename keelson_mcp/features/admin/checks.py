@@ -16,8 +16,8 @@ from keelson_mcp.core import Core
 from keelson_mcp.database.connection import connect, log_of, read, refusal_for, saved_logs
 from keelson_mcp.database.disk_reserve import NAME, RESERVE_BYTES, SPARE
 from keelson_mcp.feature import Check, Finding
-from keelson_mcp.guardian.disks import Disk, amount, size_on_disk
-from keelson_mcp.guardian.kernel import Kernel, probe
+from keelson_mcp.guardian.linux.kernel import Kernel, probe
+from keelson_mcp.guardian.processes.disks import Disk, amount, size_on_disk
 from keelson_mcp.ledger import verify
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config

@@ -13,8 +13,8 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
-from keelson_mcp.guardian.denials import Denial
-from keelson_mcp.guardian.grant_advice import GrantAdvice
+from keelson_mcp.guardian.denials.advice import GrantAdvice
+from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.settings.base import SandboxSettings
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.tools.config_variables import ConfigVariables

@@ -13,7 +13,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.server import Server
 from keelson_mcp.features.servers.trial_start import AT_ONCE, SECONDS, trial
-from keelson_mcp.guardian.grant_advice import program_folder
+from keelson_mcp.guardian.denials.advice import program_folder
 from keelson_mcp.guardian.launch import user_homes
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.settings.home import Home

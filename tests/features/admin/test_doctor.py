@@ -11,7 +11,7 @@ from keelson_mcp import Refusal
 from keelson_mcp.feature import Feature, Finding
 from keelson_mcp.features.admin import doctor
 from keelson_mcp.features.admin.checks import judge_kernel
-from keelson_mcp.guardian.kernel import probe
+from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.host import Host
 from keelson_mcp.settings.home import Home
 from tests.support.keelson import child, faulty

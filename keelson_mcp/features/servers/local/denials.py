@@ -14,10 +14,10 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import DENIED, Json, to_text
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.guardian import Process
-from keelson_mcp.guardian.denials import UNSEEN, Decision, Denial, DenialMatch
-from keelson_mcp.guardian.grant_advice import GrantAdvice, advise, explain
-from keelson_mcp.guardian.harmless_denials import is_usual_at_start
-from keelson_mcp.guardian.project_guard import is_env_file
+from keelson_mcp.guardian.denials.advice import GrantAdvice, advise, explain
+from keelson_mcp.guardian.denials.harmless import is_usual_at_start
+from keelson_mcp.guardian.denials.log import UNSEEN, Decision, Denial, DenialMatch
+from keelson_mcp.guardian.project_guard.guard import is_env_file
 from keelson_mcp.protocol.errors import RpcError
 
 MAX_QUESTIONS = 3

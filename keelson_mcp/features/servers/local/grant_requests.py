@@ -24,8 +24,8 @@ from keelson_mcp.features.servers.local.sandbox_settings import (
 )
 from keelson_mcp.guardian import Sandbox
 from keelson_mcp.guardian.default_paths import follow
-from keelson_mcp.guardian.denials import Denial
-from keelson_mcp.guardian.grant_advice import GrantAdvice
+from keelson_mcp.guardian.denials.advice import GrantAdvice
+from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.guardian.launch import holds_user_home
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.ledger.ledger import Ledger

@@ -19,7 +19,7 @@ from keelson_mcp.features.servers.local.entry_builder import PROJECT, UNCONFINED
 from keelson_mcp.features.servers.local.inferred_grants import grant_evident, site_packages
 from keelson_mcp.features.servers.local.moved_data import DataCopy
 from keelson_mcp.features.servers.local.recipes import Data, Invocation, Option, Recipe, invocation, recognise
-from keelson_mcp.guardian.kernel import probe
+from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import literal
 

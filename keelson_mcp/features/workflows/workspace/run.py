@@ -16,7 +16,7 @@ from keelson_mcp.features.workflows.workspace.base import WorkspaceBase
 from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.features.workflows.workspace.node_env import MAX_VALUE_BYTES, NodeEnv, channel, offered
 from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
-from keelson_mcp.guardian.grant_advice import summary
+from keelson_mcp.guardian.denials.advice import summary
 
 _ERROR_TAIL = 400
 _SMALL = 64 * 1024

@@ -17,7 +17,7 @@ from typing import Literal, Protocol
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.workspace import spawner
 from keelson_mcp.guardian import Guardian, Launch, Plan, Process
-from keelson_mcp.guardian.denials import DenialMatch
+from keelson_mcp.guardian.denials.log import DenialMatch
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 
 MAX_OUTPUT_BYTES = 8 * 1024 * 1024

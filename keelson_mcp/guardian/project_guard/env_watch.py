@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 
-from keelson_mcp.guardian.project_guard import is_env_file
+from keelson_mcp.guardian.project_guard.guard import is_env_file
 
 _COARSEST_CLOCK_NS = 2_000_000_000
 

@@ -9,10 +9,10 @@ from typing import Literal
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import to_text
 from keelson_mcp.guardian.default_paths import STANDARD_FOLDERS
-from keelson_mcp.guardian.denials import UNSEEN, Denial, DenialMatch
+from keelson_mcp.guardian.denials.log import UNSEEN, Denial, DenialMatch
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, Protected, exposed, within
-from keelson_mcp.guardian.project_guard import has_guarded_name, is_env_file
+from keelson_mcp.guardian.project_guard.guard import has_guarded_name, is_env_file
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 from keelson_mcp.settings.variables import literal
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.syscalls import Signal
+from keelson_mcp.guardian.linux.syscalls import Signal
 
 
 def send(request: Signal, thread: int, is_own: Callable[[int], bool]) -> int | None:

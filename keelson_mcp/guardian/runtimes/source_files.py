@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
-from keelson_mcp.guardian.inferred_grants import InferredGrants, entries, head
-from keelson_mcp.guardian.installations import package_store
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, entries, head
+from keelson_mcp.guardian.runtimes.installations import package_store
 
 _JAVASCRIPT = {".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"}
 CODE = {".py", ".sh", ".rb", ".pl", ".php", ".jar", ".java", *_JAVASCRIPT}

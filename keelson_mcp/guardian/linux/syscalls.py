@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from keelson_mcp.guardian.seccomp import ChildMemory, Trap
+from keelson_mcp.guardian.linux.seccomp import ChildMemory, Trap
 
 HERE = -100
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000

@@ -15,13 +15,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from keelson_mcp.guardian.denials import Denial
-from keelson_mcp.guardian.descriptors import folder_of, open_real, pin
-from keelson_mcp.guardian.kernel import UNIX_ABI, has_unix_sockets
-from keelson_mcp.guardian.profile import Profile, within
-from keelson_mcp.guardian.rules import AccessRules, By
-from keelson_mcp.guardian.seccomp import Answer, Descriptor
-from keelson_mcp.guardian.syscalls import (
+from keelson_mcp.guardian.denials.log import Denial
+from keelson_mcp.guardian.linux.descriptors import folder_of, open_real, pin
+from keelson_mcp.guardian.linux.kernel import UNIX_ABI, has_unix_sockets
+from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor
+from keelson_mcp.guardian.linux.syscalls import (
     InternetAddress,
     Listen,
     NewSocket,
@@ -29,6 +27,8 @@ from keelson_mcp.guardian.syscalls import (
     SocketRequest,
     UnixAddress,
 )
+from keelson_mcp.guardian.listener.rules import AccessRules, By
+from keelson_mcp.guardian.profile import Profile, within
 from keelson_mcp.settings.network_rules import WEB_PORTS
 
 _MAX_ADDRESS, _MAX_REMEMBERED = 107, 1024

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from keelson_mcp.guardian.descriptors import closing, open_real
 from keelson_mcp.guardian.git_config import read_regular
-from keelson_mcp.guardian.git_files import MAX_BYTES
-from keelson_mcp.guardian.inferred_grants import entries
-from keelson_mcp.guardian.project_guard import ProjectGuard
-from keelson_mcp.guardian.project_guard_setup import GuardSetup, git_dirs_of
+from keelson_mcp.guardian.linux.descriptors import closing, open_real
+from keelson_mcp.guardian.project_guard.git_files import MAX_BYTES
+from keelson_mcp.guardian.project_guard.guard import ProjectGuard
+from keelson_mcp.guardian.project_guard.setup import GuardSetup, git_dirs_of
+from keelson_mcp.guardian.runtimes.inferred_grants import entries
 
 _SUBMODULE = re.compile(r"^[ \t]*path ?= ?([^\0\r\n]+)", re.MULTILINE)
 

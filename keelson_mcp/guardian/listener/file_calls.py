@@ -13,8 +13,8 @@ import stat
 from collections.abc import Mapping
 from typing import Literal
 
-from keelson_mcp.guardian.denials import Denial
-from keelson_mcp.guardian.descriptors import (
+from keelson_mcp.guardian.denials.log import Denial
+from keelson_mcp.guardian.linux.descriptors import (
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
     Name,
@@ -25,10 +25,8 @@ from keelson_mcp.guardian.descriptors import (
     open_real,
     pin,
 )
-from keelson_mcp.guardian.guarded_writes import GuardedWrites
-from keelson_mcp.guardian.rules import AccessRules, By
-from keelson_mcp.guardian.seccomp import Answer, Descriptor, Later
-from keelson_mcp.guardian.syscalls import (
+from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, Later
+from keelson_mcp.guardian.linux.syscalls import (
     Execute,
     FileRequest,
     Make,
@@ -39,6 +37,8 @@ from keelson_mcp.guardian.syscalls import (
     Truncate,
     status_of,
 )
+from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
+from keelson_mcp.guardian.listener.rules import AccessRules, By
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 
 _PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")

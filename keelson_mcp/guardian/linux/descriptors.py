@@ -8,8 +8,8 @@ import stat
 import struct
 from collections.abc import Iterator
 
-from keelson_mcp.guardian.seccomp import checked, libc
-from keelson_mcp.guardian.syscalls import number_of
+from keelson_mcp.guardian.linux.seccomp import checked, libc
+from keelson_mcp.guardian.linux.syscalls import number_of
 
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 _OPENAT2, _RESOLVE_NO_SYMLINKS = 437, 4

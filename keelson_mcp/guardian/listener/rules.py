@@ -12,12 +12,12 @@ from enum import Enum
 
 from keelson_mcp.guardian import supervisor
 from keelson_mcp.guardian.default_paths import STANDARD_FOLDERS, is_kernel_fact
-from keelson_mcp.guardian.denials import Denial, FileAction
-from keelson_mcp.guardian.env_watch import EnvWatch
-from keelson_mcp.guardian.nested import NestedRepositories
+from keelson_mcp.guardian.denials.log import Denial, FileAction
+from keelson_mcp.guardian.linux.syscalls import PathTarget
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, exposed, within
-from keelson_mcp.guardian.syscalls import PathTarget
+from keelson_mcp.guardian.project_guard.env_watch import EnvWatch
+from keelson_mcp.guardian.project_guard.nested import NestedRepositories
 from keelson_mcp.guardian.tmpdirs import TemporaryFolders
 
 _PROCESS = re.compile(r"/proc/(\d+)(?:/task/\d+)?(?:/(.*))?")

@@ -7,8 +7,8 @@ import socket
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.confinement import Confinement
-from keelson_mcp.guardian.grant_advice import summary
+from keelson_mcp.guardian.denials.advice import summary
+from keelson_mcp.guardian.processes.confinement import Confinement
 
 
 class Process:

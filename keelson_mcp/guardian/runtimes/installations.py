@@ -5,8 +5,8 @@ import re
 from glob import glob
 from pathlib import Path
 
-from keelson_mcp.guardian.inferred_grants import InferredGrants, entries, head
 from keelson_mcp.guardian.launch import Launch
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, entries, head
 
 # Not the whole prefix: its etc/npmrc, pip.conf or .condarc may hold a token.
 _PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")

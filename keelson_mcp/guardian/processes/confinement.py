@@ -4,15 +4,15 @@ import asyncio
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from keelson_mcp.guardian.denials import DenialLog
-from keelson_mcp.guardian.file_calls import FileCalls
-from keelson_mcp.guardian.guarded_writes import GuardedWrites
-from keelson_mcp.guardian.kernel import MOVE_ABI, TRUNCATE_ABI, Kernel, never_continued, open_ruleset
-from keelson_mcp.guardian.listener import Listener
+from keelson_mcp.guardian.denials.log import DenialLog
+from keelson_mcp.guardian.linux.kernel import MOVE_ABI, TRUNCATE_ABI, Kernel, never_continued, open_ruleset
+from keelson_mcp.guardian.listener.file_calls import FileCalls
+from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
+from keelson_mcp.guardian.listener.listener import Listener
+from keelson_mcp.guardian.listener.rules import AccessRules
+from keelson_mcp.guardian.listener.socket_calls import SocketCalls
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant
-from keelson_mcp.guardian.rules import AccessRules
-from keelson_mcp.guardian.socket_calls import SocketCalls
 from keelson_mcp.guardian.tmpdirs import TemporaryFolders, TemporarySpace
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.disks import Disk, Room, amount, birth, size_on_disk
 from keelson_mcp.guardian.plan import Plan
-from keelson_mcp.guardian.process import Process
+from keelson_mcp.guardian.processes.disks import Disk, Room, amount, birth, size_on_disk
+from keelson_mcp.guardian.processes.process import Process
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 from keelson_mcp.settings.home import Home
 

@@ -6,11 +6,11 @@ Landlock does not judge these calls, so none is ever left to the kernel.
 import os
 import stat
 
-from keelson_mcp.guardian.denials import Denial
-from keelson_mcp.guardian.descriptors import closing, open_real
-from keelson_mcp.guardian.rules import AccessRules
-from keelson_mcp.guardian.seccomp import Answer, checked, libc
-from keelson_mcp.guardian.syscalls import HERE, ChangeMetadata
+from keelson_mcp.guardian.denials.log import Denial
+from keelson_mcp.guardian.linux.descriptors import closing, open_real
+from keelson_mcp.guardian.linux.seccomp import Answer, checked, libc
+from keelson_mcp.guardian.linux.syscalls import HERE, ChangeMetadata
+from keelson_mcp.guardian.listener.rules import AccessRules
 
 
 def change(request: ChangeMetadata, thread: int, rules: AccessRules) -> Answer | Denial:

@@ -7,7 +7,7 @@ from pathlib import Path
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.git_config import parse_config, read_regular
 from keelson_mcp.guardian.profile import within
-from keelson_mcp.guardian.project_guard import ProjectGuard
+from keelson_mcp.guardian.project_guard.guard import ProjectGuard
 
 MAX_BYTES = 1 << 20
 _HARMLESS = re.compile(

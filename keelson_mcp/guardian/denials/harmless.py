@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from keelson_mcp.guardian.denials import Denial
+from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS

@@ -14,16 +14,10 @@ import select
 import threading
 
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.denials import Decision, Denial, DenialLog
-from keelson_mcp.guardian.file_calls import FileCalls
-from keelson_mcp.guardian.harmless_denials import classify
-from keelson_mcp.guardian.metadata_calls import change
-from keelson_mcp.guardian.plan import Plan
-from keelson_mcp.guardian.rules import AccessRules
-from keelson_mcp.guardian.seccomp import Answer, Descriptor, HiddenMemory, Later, Trap, Traps
-from keelson_mcp.guardian.signal_calls import send
-from keelson_mcp.guardian.socket_calls import SocketCalls
-from keelson_mcp.guardian.syscalls import (
+from keelson_mcp.guardian.denials.harmless import classify
+from keelson_mcp.guardian.denials.log import Decision, Denial, DenialLog
+from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, HiddenMemory, Later, Trap, Traps
+from keelson_mcp.guardian.linux.syscalls import (
     ChangeMetadata,
     FileRequest,
     Open,
@@ -33,6 +27,12 @@ from keelson_mcp.guardian.syscalls import (
     may_open_to_read,
     number_of,
 )
+from keelson_mcp.guardian.listener.file_calls import FileCalls
+from keelson_mcp.guardian.listener.metadata_calls import change
+from keelson_mcp.guardian.listener.rules import AccessRules
+from keelson_mcp.guardian.listener.signal_calls import send
+from keelson_mcp.guardian.listener.socket_calls import SocketCalls
+from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.system.tasks import Tasks
 
 MAX_HELD = 256

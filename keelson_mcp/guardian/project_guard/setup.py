@@ -8,9 +8,9 @@ from pathlib import Path
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.default_paths import follow
 from keelson_mcp.guardian.git_config import parse_config, read_regular
-from keelson_mcp.guardian.inferred_grants import entries
 from keelson_mcp.guardian.profile import Grant, within
-from keelson_mcp.guardian.project_guard import SETTINGS, ProjectGuard, is_env_file
+from keelson_mcp.guardian.project_guard.guard import SETTINGS, ProjectGuard, is_env_file
+from keelson_mcp.guardian.runtimes.inferred_grants import entries
 
 _MAX_INCLUDES = 10
 _GIT_DATA = ("objects", "refs", "logs")

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.inferred_grants import InferredGrants, head, is_program
-from keelson_mcp.guardian.installations import Installations, is_system, package_store
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.profile import Protected
-from keelson_mcp.guardian.source_files import CODE, SourceFiles
-from keelson_mcp.guardian.toolchains import Toolchains
-from keelson_mcp.guardian.version_managers import resolve_shim
-from keelson_mcp.guardian.wrappers import SHELLS, Command, commands_in, inline_text, unwrap
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, head, is_program
+from keelson_mcp.guardian.runtimes.installations import Installations, is_system, package_store
+from keelson_mcp.guardian.runtimes.source_files import CODE, SourceFiles
+from keelson_mcp.guardian.runtimes.toolchains import Toolchains
+from keelson_mcp.guardian.runtimes.version_managers import resolve_shim
+from keelson_mcp.guardian.runtimes.wrappers import SHELLS, Command, commands_in, inline_text, unwrap
 
 _INTERPRETER = re.compile(
     rf"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php|java|dotnet|go|uv|{'|'.join(SHELLS)})[\d.]*t?"

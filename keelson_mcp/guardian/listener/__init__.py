@@ -1,0 +1,1 @@
+"""Answers the system calls that seccomp traps, for the decisions that Landlock cannot make."""

@@ -1,0 +1,1 @@
+"""Running children: the handle on each, the resources it holds, and the disk space it uses."""

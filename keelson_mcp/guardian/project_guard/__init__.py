@@ -1,0 +1,1 @@
+"""Keeps a child from changing the files in a writable folder that other programs run unconfined."""
