@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 DATA = (
     "py.typed",
     "cli/scaffold/*.in",
-    "features/servers/local/recipes.toml",
+    "features/servers/proposals/recipes.toml",
     "features/models/pi/extension.js",
     "viewer/static/*",
     "features/workflows/starters/*.yaml",

@@ -19,7 +19,7 @@ from keelson_mcp.settings.variables import check_variables, literal
 from keelson_mcp.system.plural import count
 
 if TYPE_CHECKING:
-    from keelson_mcp.features.servers.local.proposed_grants import Proposal
+    from keelson_mcp.features.servers.proposals.proposed_grants import Proposal
 
 app = typer.Typer()
 
@@ -160,8 +160,8 @@ def _without_secrets(id: str, entry: Json) -> tuple[Json, dict[str, str]]:
 
 def _prepare(id: str, entry: Json) -> "Proposal":
     """Complete the entry, and put the server's old data in place before it first starts."""
-    from keelson_mcp.features.servers.local.moved_data import carry_over
-    from keelson_mcp.features.servers.local.proposed_grants import Proposal, propose
+    from keelson_mcp.features.servers.proposals.moved_data import carry_over
+    from keelson_mcp.features.servers.proposals.proposed_grants import Proposal, propose
     from keelson_mcp.settings.base import check_id
     from keelson_mcp.settings.loader import read_config
 
@@ -231,8 +231,8 @@ def _program(word: str, *, elsewhere: bool) -> str:
 
 def _arguments(command: list[str], *, elsewhere: bool) -> list[str]:
     """Of a container's paths, only those that it mounts or takes variables from are this system's."""
-    from keelson_mcp.features.servers.local.container_args import Unreadable, is_engine, read_run
-    from keelson_mcp.features.servers.local.inferred_grants import folder_argument
+    from keelson_mcp.features.servers.proposals.container_args import Unreadable, is_engine, read_run
+    from keelson_mcp.features.servers.proposals.inferred_grants import folder_argument
 
     program, *args = command
     if not is_engine(program):

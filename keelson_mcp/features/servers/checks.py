@@ -46,9 +46,9 @@ async def _missing(vault: Vault, server: Server, caller: Caller) -> list[Finding
 
 
 async def _try_out(server: Server, caller: Caller, home: Home) -> list[Finding]:
-    from keelson_mcp.features.servers.local import containers
+    from keelson_mcp.features.servers.proposals import containers
 
-    container = containers.describe(server, caller, home)
+    container = containers.describe(server.entry, server.key, caller, home)
     logs = f"`keelson-mcp logs {server.id}` has its log."
     try:
         offer, process = await server.probe(caller)
@@ -70,11 +70,10 @@ async def _try_out(server: Server, caller: Caller, home: Home) -> list[Finding]:
 
 
 def _credentials(server: Server, caller: Caller, home: Home) -> list[Finding]:
-    from keelson_mcp.features.servers.local.credential_paths import ungranted
-    from keelson_mcp.features.servers.local.entry_builder import EntryBuilder
+    from keelson_mcp.features.servers.proposals.credential_paths import ungranted
+    from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 
-    folder = caller.project.checkout if caller.project else home.server_home(server.key)
-    pointers = ungranted(EntryBuilder.of(server.entry, server.key, folder, caller.env, home))
+    pointers = ungranted(EntryBuilder.for_caller(server.entry, server.key, caller, home))
     return [Finding("problem", pointer.warning, pointer.remedy(server.id)) for pointer in pointers]
 
 

@@ -69,11 +69,12 @@ class Servers:
 
     def describe(self, caller: Caller) -> list[Json]:
         """For `status`: the caller's own servers, or every server for the operator."""
-        from keelson_mcp.features.servers.local import containers
+        from keelson_mcp.features.servers.proposals import containers
 
         home, own = self._settings.home, self.of(caller).values()
         return [
-            server.describe(caller) | {"container": containers.describe(server, caller, home)}
+            server.describe(caller)
+            | {"container": containers.describe(server.entry, server.key, caller, home)}
             for server in self
             if caller.is_operator or server in own
         ]

@@ -10,20 +10,14 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
-from keelson_mcp.features.servers import (
-    checks,
-    commands,
-    grant_commands,
-    page,
-    trial_commands,
-    update_commands,
-)
+from keelson_mcp.features.servers import checks, page
 from keelson_mcp.features.servers.catalog.pins import Pins
 from keelson_mcp.features.servers.catalog.store import CatalogStore
+from keelson_mcp.features.servers.commands import grant, login, manage, trial, update
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.local.grant_requests import GrantRecords
 from keelson_mcp.features.servers.local.packages.installs import Installs
-from keelson_mcp.features.servers.remote import oauth, oauth_commands
+from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.resolve import TargetResolver
 
 
@@ -59,10 +53,10 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ServersFeature
     stack.push_async_callback(oauth.refreshes(core.vault).close)
     stack.push_async_callback(servers.close)
 
-    commands.declare(admin, core, servers)
-    update_commands.declare(admin, targets, servers)
-    trial_commands.declare(admin, servers, core.home)
-    grant_commands.declare(admin, targets, servers)
-    oauth_commands.declare(admin, targets, servers)
+    manage.declare(admin, core, servers)
+    update.declare(admin, targets, servers)
+    trial.declare(admin, servers, core.home)
+    grant.declare(admin, targets, servers)
+    login.declare(admin, targets, servers)
     page.declare(admin, core, servers)
     return ServersFeature(core, servers)

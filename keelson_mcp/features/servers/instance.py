@@ -11,6 +11,7 @@ from keelson_mcp.contract.caller import Caller, Channel
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.servers.backoff import backoff
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.local.child import ChildConnection
@@ -22,16 +23,10 @@ from keelson_mcp.protocol.peer import RpcRequest
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.system.tasks import Tasks
 
-MAX_BACKOFF_SECONDS = 30
 MAX_WAITED_BACKOFF_SECONDS = 2
 WIND_DOWN_SECONDS = 2
 """How long a cancelled call keeps its turn. A server never says when it has really stopped."""
 _AT_ONCE = contextlib.nullcontext()
-
-
-def backoff(failures: int) -> float:
-    """How long to wait after this many failures in a row. One crash is forgiven at once."""
-    return 0 if failures < 2 else min(0.25 * 2.0 ** min(failures - 1, 10), MAX_BACKOFF_SECONDS)
 
 
 @dataclass

@@ -17,8 +17,8 @@ from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection, 
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
 from keelson_mcp.features.agents.formats.locations import Env
 from keelson_mcp.features.agents.importing import history
-from keelson_mcp.features.servers.local import credential_paths
-from keelson_mcp.features.servers.local.entry_builder import EntryBuilder as EntryDraft
+from keelson_mcp.features.servers.proposals import credential_paths
+from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder as EntryDraft
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables

@@ -18,9 +18,9 @@ from keelson_mcp.features.agents.formats.locations import Env, user_home
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.discover import Discovery, FoundServer
 from keelson_mcp.features.agents.importing.history import Imported
-from keelson_mcp.features.servers.local import moved_data
-from keelson_mcp.features.servers.local.entry_builder import EntryBuilder
-from keelson_mcp.features.servers.local.proposed_grants import original_data
+from keelson_mcp.features.servers.proposals import moved_data
+from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
+from keelson_mcp.features.servers.proposals.proposed_grants import original_data
 from keelson_mcp.settings.home import Home
 
 _COPIED = """

@@ -12,8 +12,8 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.servers.commands.trial import try_all
 from keelson_mcp.features.servers.feature import ServersFeature
-from keelson_mcp.features.servers.trial_commands import try_all
 from keelson_mcp.features.servers.trial_start import SECONDS, whole
 from keelson_mcp.settings.loader import read_config
 
@@ -29,7 +29,7 @@ def declare(rib: Rib, core: Core) -> None:
         origins: list[Imported],
         env: Mapping[str, str],
     ) -> None:
-        from keelson_mcp.features.servers.local.moved_data import DataCopy, carry_over
+        from keelson_mcp.features.servers.proposals.moved_data import DataCopy, carry_over
         from keelson_mcp.settings import editing
 
         async with one_at_a_time, contextlib.AsyncExitStack() as undo:

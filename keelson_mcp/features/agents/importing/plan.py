@@ -25,8 +25,8 @@ from keelson_mcp.features.agents.importing.discover import FoundServer
 from keelson_mcp.features.agents.importing.extract_secrets import Credentials
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
-from keelson_mcp.features.servers.local.moved_data import DataCopy
-from keelson_mcp.features.servers.local.proposed_grants import Proposal, propose
+from keelson_mcp.features.servers.proposals.moved_data import DataCopy
+from keelson_mcp.features.servers.proposals.proposed_grants import Proposal, propose
 from keelson_mcp.settings.base import MAX_ID_LENGTH, RESERVED_IDS
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.servers.backoff import MAX_BACKOFF_SECONDS, backoff
 from keelson_mcp.features.servers.catalog.cache import Edition
-from keelson_mcp.features.servers.instance import MAX_BACKOFF_SECONDS, backoff
 from keelson_mcp.system.tasks import Tasks
 
 LISTING_WAIT_SECONDS = 8

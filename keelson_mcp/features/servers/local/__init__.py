@@ -1,1 +1,1 @@
-"""Servers that run on this machine: their processes, packages and grants."""
+"""Starting a server on this machine: its process, its package and its sandbox."""

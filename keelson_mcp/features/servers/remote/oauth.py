@@ -6,7 +6,6 @@ The SDK takes a second to import, so this module does without it until there is 
 import asyncio
 import importlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,9 +13,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.vault import Vault
-
-if TYPE_CHECKING:
-    from keelson_mcp.features.servers.remote.oauth_client import Authorizer
 
 _REFRESHES: WeakKeyDictionary[Vault, Tasks] = WeakKeyDictionary()
 
@@ -78,14 +74,3 @@ async def read_login(id: str, vault: Vault, env: Mapping[str, str]) -> Login | N
 async def import_client() -> None:
     """Make `oauth_client` importable at once, without stalling the loop."""
     await asyncio.to_thread(importlib.import_module, "keelson_mcp.features.servers.remote.oauth_client")
-
-
-async def authorizer(id: str, url: str, vault: Vault, env: Mapping[str, str]) -> "Authorizer | None":
-    """The `httpx2.Auth` of the server's login, or None if there is none for this very URL."""
-    login = await read_login(id, vault, env)
-    if login is None or login.url != url:
-        return None
-    await import_client()
-    from keelson_mcp.features.servers.remote.oauth_client import Authorizer
-
-    return Authorizer(id, login, vault, env)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from keelson_mcp.contract.json import Json
 from keelson_mcp.features.servers.connection import Connection, ConnectionListener
 from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.remote.endpoint import Endpoint
 from keelson_mcp.features.servers.remote.loop_guard import LoopGuard
 from keelson_mcp.vault.vault import Vault
@@ -41,17 +42,19 @@ class RemoteTarget:
             return await WebSocketConnection(endpoint, listener, self.log).open()
         await _load("httpx2", "httpcore2", "anyio")
         from keelson_mcp.features.servers.remote.http import HttpSession
-        from keelson_mcp.features.servers.remote.oauth import authorizer
         from keelson_mcp.features.servers.remote.sse import SseConnection
         from keelson_mcp.features.servers.remote.streamable import StreamableConnection
 
-        auth = (
-            None
-            if endpoint.has_authorization
-            else await authorizer(endpoint.id, endpoint.url, self.vault, self.env)
+        auth = None
+        login = (
+            None if endpoint.has_authorization else await oauth.read_login(endpoint.id, self.vault, self.env)
         )
-        if auth is not None:
+        if login and login.url == endpoint.url:
             endpoint.permit_credentials()
+            await oauth.import_client()
+            from keelson_mcp.features.servers.remote.oauth_client import Authorizer
+
+            auth = Authorizer(endpoint.id, login, self.vault, self.env)
         web = await HttpSession.create(endpoint, auth)
         if self.legacy:
             return await SseConnection(web, listener, self.log).open()

@@ -16,8 +16,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.local import server_memory_file
-from keelson_mcp.features.servers.local.server_memory_file import Facts
+from keelson_mcp.features.servers.proposals import server_memory_file
+from keelson_mcp.features.servers.proposals.server_memory_file import Facts
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system.atomic_write import replace_file, sync
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keelson_mcp.features.servers.local.entry_builder import UNKNOWN, EntryBuilder
+from keelson_mcp.features.servers.proposals.entry_builder import UNKNOWN, EntryBuilder
 from keelson_mcp.guardian.profile import within
 
 _NAMES_THE_PLACE = re.compile(

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from keelson_mcp.features.servers import page_views as board
-from keelson_mcp.features.servers.local.proposed_grants import propose
+from keelson_mcp.features.servers.proposals.proposed_grants import propose
 from keelson_mcp.settings.home import Home
 from tests.support.keelson import FIXTURES
 

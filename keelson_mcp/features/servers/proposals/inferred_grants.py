@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from keelson_mcp.features.servers.local.entry_builder import PROJECT, UNCONFINED, Access, EntryBuilder
-from keelson_mcp.features.servers.local.recipes import Invocation, invocation
+from keelson_mcp.features.servers.proposals.entry_builder import PROJECT, UNCONFINED, Access, EntryBuilder
+from keelson_mcp.features.servers.proposals.recipes import Invocation, invocation
 from keelson_mcp.settings.variables import literal
 
 _CODE = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".jar")

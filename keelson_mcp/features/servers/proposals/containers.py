@@ -14,18 +14,18 @@ from pathlib import Path
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.servers.local.container_args import (
+from keelson_mcp.features.servers.proposals.container_args import (
     ContainerRun,
     Flag,
     Unreadable,
     is_engine,
     read_run,
 )
-from keelson_mcp.features.servers.local.entry_builder import PROJECT, UNKNOWN, EntryBuilder
-from keelson_mcp.features.servers.server import Server
+from keelson_mcp.features.servers.proposals.entry_builder import PROJECT, UNKNOWN, EntryBuilder
 from keelson_mcp.guardian.launch import holds_user_home, user_homes
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.servers import ServerEntry
 
 _OFF = "0|f|false"
 _HARMLESS_VALUES = {
@@ -68,12 +68,11 @@ class Container:
     """What `-e NAME` takes from the environment of the engine's client."""
 
 
-def describe(server: Server, caller: Caller, home: Home) -> Json | None:
+def describe(entry: ServerEntry, id: str, caller: Caller, home: Home) -> Json | None:
     """For `status` and `doctor`. None unless the entry runs an engine, with no sandbox."""
-    if server.entry.sandbox or not is_engine(server.entry.command or ""):
+    if entry.sandbox or not is_engine(entry.command or ""):
         return None
-    folder = caller.project.checkout if caller.project else home.server_home(server.key)
-    found = examine(EntryBuilder.of(server.entry, server.key, folder, caller.env, home))
+    found = examine(EntryBuilder.for_caller(entry, id, caller, home))
     openings = found.openings + found.project_openings
     return {"confined": not openings, "openings": openings, "credentials": found.credentials}
 

@@ -57,12 +57,11 @@ async def _try(servers: Servers, server: Server, operator: Caller, home: Home) -
 
 def _proposals(server: Server, denied: list[Json], caller: Caller, home: Home) -> list[Json]:
     """Ordinary paths and the project. Credentials, wherever they lie, are left for the operator to name."""
-    from keelson_mcp.features.servers.local.credential_paths import pointers
-    from keelson_mcp.features.servers.local.entry_builder import EntryBuilder
+    from keelson_mcp.features.servers.proposals.credential_paths import pointers
+    from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 
-    folder = caller.project.checkout if caller.project else home.server_home(server.key)
-    pointed = pointers(EntryBuilder.of(server.entry, server.key, folder, caller.env, home))
-    credentials = [os.path.realpath(pointer.path) for pointer in pointed]
+    builder = EntryBuilder.for_caller(server.entry, server.key, caller, home)
+    credentials = [os.path.realpath(pointer.path) for pointer in pointers(builder)]
     user_home = str(user_homes(caller.env)[0])
     proposals: dict[tuple[str, str], Json] = {}
     for row in denied:
@@ -74,7 +73,7 @@ def _proposals(server: Server, denied: list[Json], caller: Caller, home: Home) -
         option, place, *_ = row["options"]
         access, kind = option[2:], row["kind"]
         own = _own_folder(server.id, path, user_home) if kind == "ordinary" else None
-        if own and not any(within(each, own) for each in (*credentials, str(folder))):
+        if own and not any(within(each, own) for each in (*credentials, str(builder.folder))):
             access, place, kind = "write", literal(own), "own"
         proposal = {"access": access, "path": place, "kind": kind, "what": row["what"]}
         proposals.setdefault((access, place), proposal)

@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from keelson_mcp.features.servers.local.moved_data import carry_over
-from keelson_mcp.features.servers.local.proposed_grants import propose
-from keelson_mcp.features.servers.local.recipes import invocation, recognise
+from keelson_mcp.features.servers.proposals.moved_data import carry_over
+from keelson_mcp.features.servers.proposals.proposed_grants import propose
+from keelson_mcp.features.servers.proposals.recipes import invocation, recognise
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
 from tests.support.keelson import FIXTURES

@@ -83,11 +83,13 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
         env = ctx.caller.env
         with suppress(Refusal):
             id = servers.get(id, ctx.caller).key
-        login = await oauth.read_login(id, vault, env)
-        if login is None or (auth := await oauth.authorizer(id, login.url, vault, env)) is None:
+        if (login := await oauth.read_login(id, vault, env)) is None:
             remedy = "`keelson-mcp secret list` shows each login as oauth-login.ID."
             raise Refusal("unknown_login", f"There is no login to {id[:100]!r}.", remedy)
-        revoked = await auth.logout()
+        await oauth.import_client()
+        from keelson_mcp.features.servers.remote.oauth_client import Authorizer
+
+        revoked = await Authorizer(id, login, vault, env).logout()
         with suppress(Refusal):  # It is expected to ask for a login now.
             await servers.get(id).restart(ctx.caller)
         return {"id": id, "revoked": revoked}

@@ -13,12 +13,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.servers.local import containers, credential_paths
-from keelson_mcp.features.servers.local.container_args import is_engine
-from keelson_mcp.features.servers.local.entry_builder import PROJECT, UNCONFINED, EntryBuilder
-from keelson_mcp.features.servers.local.inferred_grants import grant_evident, site_packages
-from keelson_mcp.features.servers.local.moved_data import DataCopy
-from keelson_mcp.features.servers.local.recipes import Data, Invocation, Option, Recipe, invocation, recognise
+from keelson_mcp.features.servers.proposals import containers, credential_paths
+from keelson_mcp.features.servers.proposals.container_args import is_engine
+from keelson_mcp.features.servers.proposals.entry_builder import PROJECT, UNCONFINED, EntryBuilder
+from keelson_mcp.features.servers.proposals.inferred_grants import grant_evident, site_packages
+from keelson_mcp.features.servers.proposals.moved_data import DataCopy
+from keelson_mcp.features.servers.proposals.recipes import (
+    Data,
+    Invocation,
+    Option,
+    Recipe,
+    invocation,
+    recognise,
+)
 from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import literal

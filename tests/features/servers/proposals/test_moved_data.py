@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from keelson_mcp.features.servers.local import server_memory_file
+from keelson_mcp.features.servers.proposals import server_memory_file
 from tests.support import ROOT
 from tests.support.programs import NODE_MODULES, npm_program, program
 from tests.support.wire import Wire

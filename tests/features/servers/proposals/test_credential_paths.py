@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import tomlkit
 
-from keelson_mcp.features.servers.local.proposed_grants import propose
+from keelson_mcp.features.servers.proposals.proposed_grants import propose
 from keelson_mcp.settings.home import Home
 from tests.support.keelson import FIXTURES
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.guardian import Launch
 from keelson_mcp.guardian.default_paths import protected_places, system_grants
@@ -45,9 +46,14 @@ class EntryBuilder:
 
     @classmethod
     def of(cls, entry: ServerEntry, id: str, folder: Path, env: Mapping[str, str], home: Home) -> Self:
-        """An entry of the config, to ask what its paths mean for a caller in `folder`."""
+        """For an entry of the config, to ask what its paths mean for a caller in `folder`."""
         keys = entry.model_dump(exclude_defaults=True)
         return cls(keys if entry.sandbox else keys | {"sandbox": False}, id, folder, env, home)
+
+    @classmethod
+    def for_caller(cls, entry: ServerEntry, id: str, caller: Caller, home: Home) -> Self:
+        folder = caller.project.checkout if caller.project else home.server_home(id)
+        return cls.of(entry, id, folder, caller.env, home)
 
     def text(self, template: str) -> str | None:
         """A value as this user's call would fill it in, unless it takes a secret or an unset variable."""
