@@ -133,9 +133,9 @@ async def _describe(target: ChildTarget, source: PackageSource) -> Json:
     instance = Instance(target.id, target.id, ENTRY, target, Health(), tasks, lambda catalog: None)
     try:
         with as_rib():
-            upstream = await instance.start(prefer_stateless=False)
+            client = await instance.start(prefer_stateless=False)
             async with asyncio.timeout(ENTRY.startup_timeout):
-                return await upstream.ask("rib/describe", {})
+                return await client.ask("rib/describe", {})
     except (Refusal, TimeoutError) as error:
         cause = error.message if isinstance(error, Refusal) else "It did not give its manifest in time."
         raise Refusal("bad_rib", f"{source.text} was built, but could not be loaded. {cause}") from None

@@ -132,7 +132,7 @@ class InstalledRib:
         sees_all = caller is None or caller.is_operator
         own = (None, caller and caller.project)
         instances = [p.instance for project, p in self._processes.items() if sees_all or project in own]
-        processes = [instance.upstream.link.describe() for instance in instances if instance.upstream]
+        processes = [instance.client.connection.describe() for instance in instances if instance.client]
         states = {"running": processes, "starting": any(i.active for i in instances), "failed": self._error()}
         state = next((state for state, holds in states.items() if holds), "idle")
         return summary(self.record) | {"state": state, "error": self._error(), "processes": processes}

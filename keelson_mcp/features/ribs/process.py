@@ -80,19 +80,19 @@ class RibProcess:
                 await self.instance.start(prefer_stateless=False)
                 return await self.instance.forward("rib/call", params, call)
         except asyncio.CancelledError:
-            if (upstream := self.instance.upstream) and not self._probe:
-                self._probe = self._tasks.start(self._end_if_stuck(upstream, name, deadline))
+            if (client := self.instance.client) and not self._probe:
+                self._probe = self._tasks.start(self._end_if_stuck(client, name, deadline))
             raise
         finally:
             del self._calls[ticket]
             self.used = time.monotonic()
             self._quiet.set()
 
-    async def _end_if_stuck(self, upstream: McpClient, name: str, deadline: float) -> None:
+    async def _end_if_stuck(self, client: McpClient, name: str, deadline: float) -> None:
         try:
             async with asyncio.timeout(max(deadline - time.monotonic(), 0) + GRACE_SECONDS):
                 with contextlib.suppress(RpcError, Refusal):
-                    await upstream.ask("ping", {})
+                    await client.ask("ping", {})
         except TimeoutError:
             message = f"The rib {self._id} blocked its event loop past the bound of {name}, and was killed."
             self._log.note(message)
@@ -128,9 +128,9 @@ class RibProcess:
 
     async def stop(self) -> None:
         try:
-            if upstream := self.instance.upstream:
+            if client := self.instance.client:
                 async with asyncio.timeout(STOP_SECONDS):
-                    await upstream.ask("rib/stop", {})
+                    await client.ask("rib/stop", {})
         except (RpcError, Refusal, TimeoutError) as error:
             self._log.note(f"its stop hook did not finish: {str(error) or 'it took too long'}")
         finally:

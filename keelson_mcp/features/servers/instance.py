@@ -53,7 +53,7 @@ class Instance:
         self.target = target
         self.users: dict[object, Caller] = {}
         """By seat."""
-        self.upstream: McpClient | None = None
+        self.client: McpClient | None = None
         self.used = False
         """Whether the running process has had a call, and so may hold a client's state."""
         self.answered = False
@@ -77,7 +77,7 @@ class Instance:
 
     @property
     def active(self) -> bool:
-        return self.upstream is not None or self._starting is not None
+        return self.client is not None or self._starting is not None
 
     async def forward(
         self, method: str, params: Json, call: Call, admit: Callable[[], None] | None = None
@@ -85,7 +85,7 @@ class Instance:
         """`admit` may refuse the call at the last moment, once the running server's catalog is known."""
         with self.serving(call):
             async with self._taking_turns(self._turn) if self._turn else _AT_ONCE:
-                upstream = self.upstream or await self.start(call.channel.stateless)
+                client = self.client or await self.start(call.channel.stateless)
                 if admit:
                     if self.relisting:
                         await asyncio.wait([self.relisting], timeout=self._entry.startup_timeout)
@@ -93,8 +93,8 @@ class Instance:
                 self.used = True
                 try:
                     if method == "resources/subscribe":
-                        return await self.watches.add(upstream, params["uri"], call)
-                    watcher, reply = self._watcher, upstream.forward(method, params, call)
+                        return await self.watches.add(client, params["uri"], call)
+                    watcher, reply = self._watcher, client.forward(method, params, call)
                     result = await (watcher.watch(call, reply) if watcher else reply)
                 except Refusal as refusal:
                     if refusal.code != "server_exited":
@@ -117,9 +117,9 @@ class Instance:
                 self._watcher
                 and self._watcher.must_restart
                 and not self._calls
-                and (upstream := self._detach())
+                and (client := self._detach())
             ):
-                self._tasks.start(upstream.link.close())
+                self._tasks.start(client.connection.close())
 
     @contextlib.asynccontextmanager
     async def _taking_turns(self, turn: asyncio.Semaphore) -> AsyncIterator[None]:
@@ -136,8 +136,8 @@ class Instance:
 
     async def start(self, prefer_stateless: bool) -> McpClient:
         """The running server. Callers that arrive together share one start, and may leave it running."""
-        if self.upstream is not None:
-            return self.upstream
+        if self.client is not None:
+            return self.client
         starting = self._starting = self._starting or self._tasks.start(self._start(prefer_stateless))
         await asyncio.wait([starting])
         if starting.cancelled():
@@ -150,18 +150,18 @@ class Instance:
         try:
             await self._wait_out_backoff()
             try:
-                upstream, catalog = await self._open(prefer_stateless and not self._health.handshake_only)
+                client, catalog = await self._open(prefer_stateless and not self._health.handshake_only)
             except Refusal as refusal:
                 self._failed(refusal)
                 self._listed(refusal)
                 raise
         finally:
             self._starting = None
-        self.upstream, self.used, self._health.error = upstream, False, None
+        self.client, self.used, self._health.error = client, False, None
         self._listed(catalog)
         if self._outdated:
             self._notified("notifications/tools/list_changed", {})
-        return upstream
+        return client
 
     async def _wait_out_backoff(self) -> None:
         wait = self._not_before - time.monotonic()
@@ -176,22 +176,22 @@ class Instance:
             await asyncio.sleep(wait)
 
     async def _open(self, prefer_stateless: bool) -> tuple[McpClient, ServerCatalog]:
-        upstream = McpClient(self.target, Hooks(self._notified, self._lost, self._owner, self._asked))
-        upstream.link = link = await self.target.connect(upstream)
+        client = McpClient(self.target, Hooks(self._notified, self._lost, self._owner, self._asked))
+        client.connection = link = await self.target.connect(client)
         seconds, opened = self._entry.startup_timeout, False
         watcher = self._watcher = link.watcher if isinstance(link, ChildConnection) else None
         try:
             async with asyncio.timeout(seconds) as limit:
                 if watcher:
                     watcher.calls, watcher.pause = self._calls, partial(_paused, limit)
-                await upstream.open(prefer_stateless=prefer_stateless)
+                await client.open(prefer_stateless=prefer_stateless)
                 opened, self.answered, self._outdated = True, True, False
-                self._health.handshake_only |= prefer_stateless and not upstream.stateless
-                await self.watches.restore(upstream)
-                catalog = await fetch_catalog(upstream.ask, upstream.opening)
+                self._health.handshake_only |= prefer_stateless and not client.stateless
+                await self.watches.restore(client)
+                catalog = await fetch_catalog(client.ask, client.opening)
             if watcher:
                 watcher.started()
-            return upstream, catalog
+            return client, catalog
         except BaseException as error:
             await link.close()
             remedy = f"`keelson-mcp logs {self._id}` has its log."
@@ -217,12 +217,12 @@ class Instance:
             self._not_before = time.monotonic() + backoff(self._failures)
         self._health.error = why
 
-    def _lost(self, upstream: McpClient, why: Refusal) -> None:
-        if upstream is self.upstream:
-            self.upstream = None
+    def _lost(self, client: McpClient, why: Refusal) -> None:
+        if client is self.client:
+            self.client = None
             self._failed(why)
             self._listed(why if why.code == "server_unreachable" else None)
-            self._tasks.start(self._revive(upstream.stateless))
+            self._tasks.start(self._revive(client.stateless))
 
     async def _revive(self, stateless: bool) -> None:
         """Subscribers make no calls, so for them the server is started again unasked."""
@@ -239,21 +239,21 @@ class Instance:
         self.watches.notified(method, params)
         if method.endswith("/list_changed"):
             self._outdated = True
-            if self.upstream is not None and self.relisting is None:
-                self.relisting = self._tasks.start(self._relist(self.upstream))
+            if self.client is not None and self.relisting is None:
+                self.relisting = self._tasks.start(self._relist(self.client))
 
-    async def _relist(self, upstream: McpClient) -> None:
+    async def _relist(self, client: McpClient) -> None:
         try:
-            while self._outdated and upstream is self.upstream:
+            while self._outdated and client is self.client:
                 self._outdated = False
                 async with asyncio.timeout(self._entry.startup_timeout):
-                    catalog = await fetch_catalog(upstream.ask, upstream.opening)
-                if upstream is self.upstream:
+                    catalog = await fetch_catalog(client.ask, client.opening)
+                if client is self.client:
                     self._listed(catalog)
                 if self._outdated:
                     await asyncio.sleep(0.05)  # A server that announces without end must not spin the host.
         except (RpcError, Refusal, TimeoutError) as error:
-            if upstream is self.upstream:
+            if client is self.client:
                 self._health.error = Refusal(
                     "server_failed", f"The server {self._id} could not be listed: {error}"
                 )
@@ -274,16 +274,16 @@ class Instance:
             starting.cancel()
             await asyncio.wait([starting])
             self._starting = None
-        if upstream := self._detach():
-            await upstream.link.close()
+        if client := self._detach():
+            await client.connection.close()
 
     def _detach(self) -> McpClient | None:
-        upstream, self.upstream = self.upstream, None
+        client, self.client = self.client, None
         self._failures, self._not_before = 0, 0.0
         self.watches.disown()
-        if upstream is not None:
+        if client is not None:
             self._listed(None)
-        return upstream
+        return client
 
 
 @contextlib.contextmanager

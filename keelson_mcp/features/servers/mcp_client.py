@@ -40,7 +40,7 @@ class Hooks:
 
 
 class McpClient:
-    link: Connection
+    connection: Connection
     opening: Json
     """The server's answer to `initialize` or `server/discover`."""
 
@@ -50,7 +50,7 @@ class McpClient:
         self._target = target
         self._hooks = hooks
         self._audience = ReplyRouter(hooks.owner, target.roots)
-        self._peer = Peer(lambda message: self.link.send(message), self._on_request, self._on_notification)
+        self._peer = Peer(lambda out: self.connection.send(out), self._on_request, self._on_notification)
         self._log_level: str | None = None
 
     def receive(self, message: Json | Malformed, related: int | None = None) -> None:
@@ -87,7 +87,7 @@ class McpClient:
             if not await self._discover():
                 raise
         else:
-            self.link.send(notification("notifications/initialized"))
+            self.connection.send(notification("notifications/initialized"))
 
     def _adopt(self, opening: Json) -> None:
         declared = opening.get("capabilities")

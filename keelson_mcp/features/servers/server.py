@@ -162,13 +162,13 @@ class Server:
         visitor = caller.detached()
         try:
             copy = await self._bind(visitor)
-            running = copy.instance.upstream
+            running = copy.instance.client
             offer = await self._start(copy, visitor)
-            upstream = await copy.instance.start(prefer_stateless=False)
+            client = await copy.instance.start(prefer_stateless=False)
             # A process that takes turns may be busy for long, and its running is proof enough.
-            if upstream is running and not self.entry.concurrency:
-                await fetch_catalog(upstream.ask, upstream.opening)
-            return offer, upstream.link.describe()
+            if client is running and not self.entry.concurrency:
+                await fetch_catalog(client.ask, client.opening)
+            return offer, client.connection.describe()
         finally:
             self.release(visitor)
 
@@ -194,7 +194,7 @@ class Server:
         copy = self._seats.get(caller.session_key)
         if method == "resources/unsubscribe":
             if copy is not None:
-                copy.instance.watches.drop(copy.instance.upstream, {caller}, params["uri"])
+                copy.instance.watches.drop(copy.instance.client, {caller}, params["uri"])
             return {}
         if copy is None or caller.session_key in self._unsure or not copy.instance.active:
             copy = await self._bind(caller)
@@ -271,18 +271,16 @@ class Server:
         self._around.changed.fire()
 
     def roots_changed(self, caller: Caller) -> None:
-        upstream = copy.instance.upstream if (copy := self._seats.get(caller.session_key)) else None
-        if upstream and not upstream.stateless and self.entry.share == "none":
-            upstream.link.send(notification("notifications/roots/list_changed"))
+        client = copy.instance.client if (copy := self._seats.get(caller.session_key)) else None
+        if client and not client.stateless and self.entry.share == "none":
+            client.connection.send(notification("notifications/roots/list_changed"))
 
     def release(self, caller: Caller) -> None:
         self._unsure.discard(caller.session_key)
         if (copy := self._seats.pop(caller.session_key, None)) is None:
             return
         del copy.instance.users[caller.session_key]
-        copy.instance.watches.drop(
-            copy.instance.upstream, copy.instance.watches.seated_at(caller.session_key)
-        )
+        copy.instance.watches.drop(copy.instance.client, copy.instance.watches.seated_at(caller.session_key))
         if copy.instance.users:
             return
         if self.entry.share != "none" and copy.instance.used:
@@ -332,7 +330,7 @@ class Server:
     def wind_down(self) -> None:
         """Have each running process end once its calls are done. The next call starts another."""
         for copy in self._copies.values():
-            if copy.instance.upstream:
+            if copy.instance.client:
                 self._around.tasks.start(copy.instance.finish())
 
     async def restart(self, caller: Caller) -> Mapping[str, Tool]:
@@ -351,10 +349,10 @@ class Server:
         copies = [
             c for c in self._copies.values() if caller.is_operator or caller.session_key in c.instance.users
         ]
-        processes = [copy.instance.upstream.link.describe() for copy in copies if copy.instance.upstream]
+        processes = [copy.instance.client.connection.describe() for copy in copies if copy.instance.client]
         error, entry = self._health.error, self.entry
         install = self._around.targets.installed(self.key, entry)
-        starting = any(copy.instance.active for copy in self._copies.values() if not copy.instance.upstream)
+        starting = any(copy.instance.active for copy in self._copies.values() if not copy.instance.client)
         states = {"disabled": not entry.enabled, "running": processes, "starting": starting, "failed": error}
         held = {name for definitions in self.withheld(caller).values() for name in definitions}
         changed = {change["tool"] for change in self.changes.unreviewed(self.key)} - held

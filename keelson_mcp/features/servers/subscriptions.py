@@ -27,23 +27,23 @@ class ResourceSubscriptions:
     def __bool__(self) -> bool:
         return bool(self._watchers)
 
-    async def add(self, upstream: McpClient, uri: str, call: Call) -> Json:
+    async def add(self, client: McpClient, uri: str, call: Call) -> Json:
         watchers = self._watchers.setdefault(uri, set())
         watchers.add(call.caller)
         try:
-            if not upstream.stateless:
-                return await upstream.forward("resources/subscribe", {"uri": uri}, call)
-            await self._listen(upstream)
+            if not client.stateless:
+                return await client.forward("resources/subscribe", {"uri": uri}, call)
+            await self._listen(client)
             return {}
         except BaseException:
             self._forget(uri, {call.caller})
             raise
 
-    def drop(self, upstream: McpClient | None, callers: set[Caller], uri: str | None = None) -> None:
+    def drop(self, client: McpClient | None, callers: set[Caller], uri: str | None = None) -> None:
         """End these callers' subscriptions to one resource, or to all."""
         ended = [each for each in ([uri] if uri else list(self._watchers)) if self._forget(each, callers)]
-        if upstream is not None and ended:
-            self._tasks.start(self._send(upstream, "resources/unsubscribe", ended))
+        if client is not None and ended:
+            self._tasks.start(self._send(client, "resources/unsubscribe", ended))
 
     def disown(self) -> None:
         """The server is going. Its subscribers turn to whatever takes its place."""
@@ -63,22 +63,22 @@ class ResourceSubscriptions:
         self._watchers[uri] -= callers
         return not self._watchers[uri] and self._watchers.pop(uri) is not None
 
-    async def restore(self, upstream: McpClient) -> None:
+    async def restore(self, client: McpClient) -> None:
         """Tell a server that has just started what is wanted of it."""
-        await self._send(upstream, "resources/subscribe", list(self._watchers))
+        await self._send(client, "resources/subscribe", list(self._watchers))
 
-    async def _send(self, upstream: McpClient, method: str, uris: list[str]) -> None:
-        if upstream.stateless:
-            await self._listen(upstream)
+    async def _send(self, client: McpClient, method: str, uris: list[str]) -> None:
+        if client.stateless:
+            await self._listen(client)
             return
         for uri in uris:
             if (uri in self._watchers) == (method == "resources/subscribe"):
                 with contextlib.suppress(RpcError, Refusal):
-                    await upstream.ask(method, {"uri": uri})
+                    await client.ask(method, {"uri": uri})
 
-    async def _listen(self, upstream: McpClient) -> None:
+    async def _listen(self, client: McpClient) -> None:
         """Replace the one stream that a stateless server announces changes on, leaving no gap."""
-        declared = upstream.opening["capabilities"]
+        declared = client.opening["capabilities"]
         wanted: Json = {
             f"{kind}ListChanged": True
             for kind in ("tools", "prompts", "resources")
@@ -90,18 +90,18 @@ class ResourceSubscriptions:
             try:
                 if wanted:
                     self._acknowledged.clear()
-                    self._stream = self._tasks.start(self._hold(upstream, wanted))
+                    self._stream = self._tasks.start(self._hold(client, wanted))
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._acknowledged.wait(), ACKNOWLEDGE_SECONDS)
             finally:
                 if previous:
                     previous.cancel()
 
-    async def _hold(self, upstream: McpClient, wanted: Json) -> None:
+    async def _hold(self, client: McpClient, wanted: Json) -> None:
         """A server may end a stream at any time, and expects to be listened to again."""
-        while not upstream.closed:
+        while not client.closed:
             try:
-                await upstream.ask("subscriptions/listen", {"notifications": wanted})
+                await client.ask("subscriptions/listen", {"notifications": wanted})
             except RpcError:
                 break
             except Refusal:
