@@ -34,7 +34,7 @@ class TrustState:
     """The policy of a text that is not trusted yet. It can only restrict, so it holds at once."""
 
 
-_STRANGER = TrustState(False, ProjectConfig())
+_UNTRUSTED = TrustState(False, ProjectConfig())
 
 
 def config_path(project: Project) -> Path:
@@ -57,22 +57,22 @@ class Trust:
         for project, text in database.execute("SELECT project, config FROM trust ORDER BY rowid"):
             self._texts.setdefault(os.fsdecode(project), []).append(text)
 
-    def standing(self, project: Project | None) -> TrustState:
+    def state(self, project: Project | None) -> TrustState:
         """As of now: for a trusted project this costs one `stat`."""
         if project is None or project.id not in self._texts:
-            return _STRANGER
+            return _UNTRUSTED
         seen = self._seen.get(project.checkout)
         path = seen[0] if seen else str(config_path(project))
         stamp = stamp_of(path)
         if seen and seen[1] == stamp:
             return seen[2]
-        standing = self._judge(project)
-        self._seen[project.checkout] = path, stamp, standing
-        if seen and seen[2] != standing:
+        state = self._evaluate(project)
+        self._seen[project.checkout] = path, stamp, state
+        if seen and seen[2] != state:
             self.changed.fire()
-        return standing
+        return state
 
-    def _judge(self, project: Project) -> TrustState:
+    def _evaluate(self, project: Project) -> TrustState:
         path, texts = config_path(project), self._texts[project.id]
         try:
             if (text := self._text(project)) in texts:
@@ -101,14 +101,14 @@ class Trust:
     def grant(self, project: Project, text: str) -> None:
         self._database.execute("INSERT OR REPLACE INTO trust VALUES (?, ?)", (project.key, text))
         self._texts[project.id] = [*(t for t in self._texts.get(project.id, ()) if t != text), text]
-        self._reconsider()
+        self._invalidate()
 
     def revoke(self, project: Project) -> None:
         self._database.execute("DELETE FROM trust WHERE project = ?", (project.key,))
         self._texts.pop(project.id, None)
-        self._reconsider()
+        self._invalidate()
 
-    def _reconsider(self) -> None:
+    def _invalidate(self) -> None:
         self._seen.clear()
         self.changed.fire()
 
@@ -116,7 +116,7 @@ class Trust:
         """For `status`."""
         if project is None:
             return None
-        standing, folder = self.standing(project), project.checkout / FOLDER
-        ignored = standing is _STRANGER and os.path.isdir(folder) and folder.resolve() != self._home.root
-        problem = untrusted(project) if ignored else standing.problem
-        return {"path": str(project.checkout), "trusted": standing.trusted, "error": problem and str(problem)}
+        state, folder = self.state(project), project.checkout / FOLDER
+        ignored = state is _UNTRUSTED and os.path.isdir(folder) and folder.resolve() != self._home.root
+        problem = untrusted(project) if ignored else state.problem
+        return {"path": str(project.checkout), "trusted": state.trusted, "error": problem and str(problem)}

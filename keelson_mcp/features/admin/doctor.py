@@ -61,7 +61,7 @@ async def _patterns(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     unlisted = {id for id in ids if id not in offers or not offers[id].tools}
     for pattern, place in [
         *restrictions(config.policy, "config.toml"),
-        *restrictions(core.trust.standing(caller.project).config.policy, "the project's config"),
+        *restrictions(core.trust.state(caller.project).config.policy, "the project's config"),
         *((pattern, "[expose] hide in config.toml") for pattern in config.expose.hide),
     ]:
         if remedy := miss(pattern, offers, unlisted):

@@ -57,7 +57,7 @@ class Servers:
 
     def of(self, caller: Caller) -> Mapping[str, Server]:
         """The servers that a caller has, by id."""
-        standing, view = self._trust.standing(caller.project), self._views.get(caller.project)
+        standing, view = self._trust.state(caller.project), self._views.get(caller.project)
         if view is None or view[0] is not standing:
             if len(self._views) >= MAX_VIEWS:  # Only those that keep a project's own servers are needed.
                 self._views = {project: v for project, v in self._views.items() if v[0].config.servers}
@@ -65,7 +65,7 @@ class Servers:
         return view[1]
 
     def problem(self, caller: Caller) -> Refusal | None:
-        return self._trust.standing(caller.project).problem
+        return self._trust.state(caller.project).problem
 
     def describe(self, caller: Caller) -> list[Json]:
         """For `status`: the caller's own servers, or every server for the operator."""
@@ -113,7 +113,7 @@ class Servers:
 
     def _review(self) -> None:
         """Work out again who has which server, and end the projects' own that nobody has any more."""
-        standings = {project: self._trust.standing(project) for project in list(self._views)}
+        standings = {project: self._trust.state(project) for project in list(self._views)}
         self._views = {project: (now, self._view(project, now)) for project, now in standings.items()}
         kept = {server for _, view in self._views.values() for server in view.values()}
         for server in [server for server in self._borrowed if server not in kept]:

@@ -87,7 +87,7 @@ class TargetResolver:
     def _screened(self, entry: ServerEntry, launch: Launch, values: ConfigVariables) -> ServerEntry:
         """The entry as it may run in the caller's project, whose own code runs only once it is trusted."""
         project, marked = values.project, partial(_marked, values)
-        if not project or self.trust.standing(project).trusted or is_among(project, entry.projects or ()):
+        if not project or self.trust.state(project).trusted or is_among(project, entry.projects or ()):
             return entry
         words = [fill(word, marked) for word in (entry.command or "", *entry.args)]
         argv = [words[0] if PROJECT in words[0] else launch.argv[0], *words[1:]]

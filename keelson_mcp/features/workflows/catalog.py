@@ -171,7 +171,7 @@ class WorkflowCatalog:
             return "project", shelves["project"]
         if project is None or self._is_home(project):
             raise Refusal("no_project", "The caller has no project to save to.", "Use the scope `home`.")
-        raise self._trust.standing(project).problem or untrusted(project)
+        raise self._trust.state(project).problem or untrusted(project)
 
     def _of_agents(self, project: Project) -> SearchPath:
         return SearchPath(
@@ -201,12 +201,12 @@ class WorkflowCatalog:
         return (project.checkout / FOLDER).resolve() == self._home.root
 
     def _shelves(self, kind: str, project: Project | None) -> Iterator[tuple[Scope, SearchPath]]:
-        if project and self._trust.standing(project).trusted and not self._is_home(project):
+        if project and self._trust.state(project).trusted and not self._is_home(project):
             yield "project", SearchPath(project.checkout / FOLDER / kind, project.checkout, fenced=True)
         yield "home", SearchPath(self._home.root / kind, self._home.root)
 
     def _unread(self, project: Project | None) -> tuple[Refusal | None, list[Path]]:
-        if project is None or (standing := self._trust.standing(project)).trusted or self._is_home(project):
+        if project is None or (standing := self._trust.state(project)).trusted or self._is_home(project):
             return None, []
         shelf = SearchPath(project.checkout / FOLDER / "workflows", project.checkout)
         paths = [shelf.folder / name for name in shelf.workflow_files()]

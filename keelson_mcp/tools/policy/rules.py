@@ -61,12 +61,12 @@ class Rules:
 
     def patience(self, project: Project | None) -> float:
         """How many seconds a question waits."""
-        seconds, its = self._settings.config.policy.ask_timeout, self._trust.standing(project).config.policy
+        seconds, its = self._settings.config.policy.ask_timeout, self._trust.state(project).config.policy
         return min(seconds, its.ask_timeout) if "ask_timeout" in its.model_fields_set else seconds
 
     def files(self, project: Project | None) -> list[RuleFile]:
         """Those that have a rule. An edit that is not in force as a whole still restricts."""
-        settings, standing = self._settings, self._trust.standing(project)
+        settings, standing = self._settings, self._trust.state(project)
         its = "the project's .keelson/config.toml"
         files = [RuleFile(settings.config.policy, "config.toml")]
         files += [RuleFile(policy, "config.toml", settings.error) for policy in settings.salvaged]
