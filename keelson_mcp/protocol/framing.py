@@ -93,7 +93,7 @@ def is_long_line(line: Line) -> bool:
 
 async def read(line: Line) -> Json | Malformed:
     """`parse`, without holding up the event loop."""
-    return await large_json.aside(parse, line) if is_long_line(line) else parse(line)
+    return await large_json.in_thread(parse, line) if is_long_line(line) else parse(line)
 
 
 def _decode(line: bytes | bytearray) -> object:

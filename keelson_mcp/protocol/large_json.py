@@ -1,7 +1,7 @@
 """JSON that is too long to handle on the event loop.
 
 A thread alone would not help: a codec holds the interpreter's lock until it is done, which for 60 MB is
-seconds. So the thread cuts the JSON into pieces, and the codec of `payload` is given one at a time.
+seconds. So the thread cuts the JSON into pieces, and gives the codec one piece at a time.
 """
 
 import asyncio
@@ -20,39 +20,40 @@ from keelson_mcp.contract.json import Json
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-LONG_BYTES = 256 * 1024
+LONG_BYTES = 8 * 1024 * 1024
+"""Shorter JSON is handled whole on the loop, which is several times faster."""
 PIECE_BYTES = 16 * 1024
 
-_MEMBER_BYTES = 8
-"""About what a member takes besides its text."""
+_MEMBER_BYTES = 16
+"""A rough size for a member's key, punctuation and number."""
 _MEMBERS_AT_ONCE = 512
 _NESTING_AT_ONCE = 24
-# Its own, so that long messages cannot keep the host's other work from a thread.
-_THREADS = ThreadPoolExecutor(4, "bulk")
-_TURNS: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+# A separate pool, so that long messages cannot take all of the host's threads.
+_THREADS = ThreadPoolExecutor(4, "large_json")
+_ORDERING_LOCKS: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
-def aside(work: Callable[[*Arguments], T], *arguments: *Arguments) -> asyncio.Future[T]:
-    """Do the work of a long message off the loop."""
+def in_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> asyncio.Future[T]:
+    """Process a long message off the event loop."""
     return asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
-def turn(whose: object) -> asyncio.Lock:
-    """Threads finish in any order. Holding this keeps one peer's long messages in theirs."""
-    return _TURNS.setdefault(whose, asyncio.Lock())
+def ordering_lock(owner: object) -> asyncio.Lock:
+    """Threads finish in any order. Hold this lock to keep one owner's long messages in order."""
+    return _ORDERING_LOCKS.setdefault(owner, asyncio.Lock())
 
 
-def is_long(value: object, room: int = LONG_BYTES) -> bool:
-    """Whether a value's JSON would outgrow `room`, roughly. It looks no further than that."""
+def is_long(value: object, limit: int = LONG_BYTES) -> bool:
+    """Estimate whether a value's JSON exceeds `limit` bytes. Stops counting at the limit."""
     found: list[Any] = [value]
     for item in found:
         if (kind := type(item)) is str:
-            room -= len(item)
+            limit -= len(item)
         elif kind is dict or kind is list or kind is tuple:
-            if (room := room - _MEMBER_BYTES * len(item)) < 0:
+            if (limit := limit - _MEMBER_BYTES * len(item)) < 0:
                 return True
             found += item.values() if kind is dict else item
-    return room < 0
+    return limit < 0
 
 
 class Encoded(dict[str, Any]):
@@ -67,21 +68,21 @@ def json_of(message: Json) -> bytes:
     return message.json if isinstance(message, Encoded) else json.encode(message)
 
 
-def encode(value: object, whole: Callable[[object], bytes] = json.encode) -> bytes:
-    """What `whole` makes of a value. It must write compact JSON."""
+def encode(value: object, codec: Callable[[object], bytes] = json.encode) -> bytes:
+    """Encode a value piece by piece. `codec` must write compact JSON."""
     written = io.BytesIO()
-    for piece in _pieces(value, whole):
+    for piece in _pieces(value, codec):
         written.write(piece)
     return written.getvalue()
 
 
-def _pieces(value: Any, whole: Callable[[object], bytes]) -> Iterator[bytes]:
+def _pieces(value: Any, codec: Callable[[object], bytes]) -> Iterator[bytes]:
     if not is_long(value, PIECE_BYTES):
-        yield whole(value)
+        yield codec(value)
     elif isinstance(value, str):
         yield b'"'
         for at in range(0, len(value), PIECE_BYTES):
-            yield whole(value[at : at + PIECE_BYTES])[1:-1]
+            yield codec(value[at : at + PIECE_BYTES])[1:-1]
         yield b'"'
     else:
         keyed = isinstance(value, dict)
@@ -90,17 +91,17 @@ def _pieces(value: Any, whole: Callable[[object], bytes]) -> Iterator[bytes]:
             if number:
                 yield b","
             if len(members) > 1:
-                yield whole(dict(members) if keyed else members)[1:-1]
+                yield codec(dict(members) if keyed else members)[1:-1]
             elif keyed:
-                yield whole({members[0][0]: 0})[1:-2]
-                yield from _pieces(members[0][1], whole)
+                yield codec({members[0][0]: 0})[1:-2]
+                yield from _pieces(members[0][1], codec)
             else:
-                yield from _pieces(members[0], whole)
+                yield from _pieces(members[0], codec)
         yield b"}" if keyed else b"]"
 
 
 def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
-    """The members in order, as many at a time as fit in a piece. One that fits in none comes alone."""
+    """Group the members, in order, into batches that fit a piece. A larger member comes alone."""
     rest = iter(members)
     while batch := list(islice(rest, _MEMBERS_AT_ONCE)):
         waiting = [batch]
@@ -113,7 +114,7 @@ def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def decode(data: bytes | bytearray, depth: int) -> Any:
-    """As `payload.decode`, but a `RecursionError` comes for nesting past `depth`."""
+    """As `json.decode`, but a `RecursionError` comes for nesting past `depth`."""
     reader = _Reader(data)
     try:
         value = reader.value(depth)

@@ -177,8 +177,8 @@ class Peer:
             result = await self._on_request(request)
             reply = {"jsonrpc": "2.0", "id": request.id, "result": result}
             if large_json.is_long(result):
-                async with large_json.turn(self):
-                    reply = await large_json.aside(large_json.Encoded, reply)
+                async with large_json.ordering_lock(self):
+                    reply = await large_json.in_thread(large_json.Encoded, reply)
         except Exception as error:
             reply = failure(request.id, _as_rpc_error(error))
         if self.serving.get(request.id) is asyncio.current_task(self._loop):

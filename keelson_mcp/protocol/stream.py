@@ -6,33 +6,33 @@ from collections.abc import Callable
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.protocol.framing import Line, Lines, Malformed, is_long_line, parse, read
-from keelson_mcp.protocol.large_json import LONG_BYTES, json_of
+from keelson_mcp.protocol.large_json import json_of
 
 
 class ReadPauser:
-    """Stops reading from a transport for as long as anyone has a reason to."""
+    """Pauses reading from a transport until every `pause` has had its `resume`."""
 
     transport: asyncio.ReadTransport
 
     def __init__(self) -> None:
-        self._reasons = 0
+        self._pauses = 0
 
-    def shut(self) -> None:
-        self._reasons += 1
-        if self._reasons == 1 and not self.transport.is_closing():
+    def pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1 and not self.transport.is_closing():
             self.transport.pause_reading()
 
-    def open(self) -> None:
-        self._reasons -= 1
-        if not self._reasons and not self.transport.is_closing():
+    def resume(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and not self.transport.is_closing():
             self.transport.resume_reading()
 
 
 class MessageReader:
-    """Hands on a stream's messages in order. While a long one is parsed off the loop, the rest wait."""
+    """Delivers a stream's messages in order. While a long one is parsed in a thread, the rest wait."""
 
-    def __init__(self, lines: Lines, valve: ReadPauser, deliver: Callable[[Json | Malformed], None]) -> None:
-        self._lines, self._valve, self._deliver = lines, valve, deliver
+    def __init__(self, lines: Lines, pauser: ReadPauser, deliver: Callable[[Json | Malformed], None]) -> None:
+        self._lines, self._pauser, self._deliver = lines, pauser, deliver
         self._waiting: deque[Line] = deque()
         self.parsing: asyncio.Task[None] | None = None
 
@@ -42,7 +42,7 @@ class MessageReader:
                 self._waiting.append(line)
             elif is_long_line(line):
                 self._waiting.append(line)
-                self._valve.shut()
+                self._pauser.pause()
                 self.parsing = asyncio.create_task(self._catch_up())
             else:
                 self._deliver(parse(line))
@@ -57,38 +57,15 @@ class MessageReader:
                 self._deliver(await read(self._waiting.popleft()))
         except Exception:
             self._waiting.clear()
-            self._valve.transport.close()  # As the loop does when `feed` raises.
+            self._pauser.transport.close()  # As the loop does when `feed` raises.
             raise
         finally:
             self.parsing = None
-            self._valve.open()
+            self._pauser.resume()
 
 
-class MessageWriter:
-    """Writes a message at once. Short ones that follow it in the same turn of the loop go out together,
-    since every write wakes the reader, which then takes the processor from us."""
-
-    def __init__(self, transport: asyncio.WriteTransport) -> None:
-        self._transport = transport
-        self._soon = asyncio.get_running_loop().call_soon
-        self._gathered: bytearray | None = None
-
-    def send(self, message: Json) -> int:
-        """Returns how many bytes it took."""
-        json = json_of(message)
-        if len(json) + len(self._gathered or b"") > LONG_BYTES:
-            self.flush()
-            self._transport.write(json)  # Apart from its newline, which spares a copy.
-            self._transport.write(b"\n")
-        elif self._gathered is None:
-            self._transport.write(json + b"\n")
-            self._gathered = bytearray()
-            self._soon(self.flush)
-        else:
-            self._gathered += json + b"\n"
-        return len(json) + 1
-
-    def flush(self) -> None:
-        gathered, self._gathered = self._gathered, None
-        if gathered and not self._transport.is_closing():
-            self._transport.write(gathered)
+def write_message(transport: asyncio.WriteTransport, message: Json) -> int:
+    """Write a message as one line, and return its size in bytes."""
+    json = json_of(message)
+    transport.writelines((json, b"\n"))  # Joining them would copy a large message.
+    return len(json) + 1

@@ -29,7 +29,7 @@ def covers(subscribed: str, updated: str) -> bool:
 
 
 def could_expand_to(template: str, uri: str) -> bool:
-    """Whether a URI has a template's literal parts, in order. The server is the judge of the rest."""
+    """Whether a URI has a template's literal parts, in order. The server checks the rest."""
     first, *others = _EXPRESSION.split(template)
     at = len(first)
     for literal in others:
@@ -39,18 +39,8 @@ def could_expand_to(template: str, uri: str) -> bool:
     return uri.startswith(first) and uri.endswith(others[-1]) if others else uri == first
 
 
-def _is_only_text(result: Json) -> bool:
-    """Most results are, and so have nothing to rename."""
-    content = result.get("content")
-    if type(content) is not list or len(content) != 1 or "contents" in result or "messages" in result:
-        return False
-    return type(content[0]) is dict and content[0].get("type") == "text"
-
-
 def renamed(result: Json, rename: Rename) -> Json:
-    """A result with each resource that it holds or links to under another URI. Any other shape stays."""
-    if _is_only_text(result):
-        return result
+    """Rewrite the URI of each resource that a result holds or links to. Unknown shapes are kept."""
     changed = {
         member: [rewrite(item, rename) for item in result[member]]
         for member, rewrite in _HOLDERS.items()

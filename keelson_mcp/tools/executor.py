@@ -99,8 +99,10 @@ class Executor:
             result = await self._run(tool, call)
             masks = self._mask_for(call), self.redactor.records
             if large_json.is_long(result):
-                async with large_json.turn(call.caller):
-                    shown, summary = await large_json.aside(_examine, result, spec, masks, large_json.encode)
+                async with large_json.ordering_lock(call.caller):
+                    shown, summary = await large_json.in_thread(
+                        _examine, result, spec, masks, large_json.encode
+                    )
             else:
                 shown, summary = _examine(result, spec, masks, encode)
         except Refusal as refusal:

@@ -21,7 +21,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.protocol.framing import Lines, Malformed
-from keelson_mcp.protocol.stream import MessageReader, MessageWriter, ReadPauser
+from keelson_mcp.protocol.stream import MessageReader, ReadPauser, write_message
 from keelson_mcp.transports.backpressure import DROP_BYTES, PAUSE_BYTES, is_expendable, log_drop
 from keelson_mcp.transports.session.session import Session
 from keelson_mcp.transports.session.shared import SessionShared
@@ -131,7 +131,7 @@ class SocketConnection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=PAUSE_BYTES)
-        self._valve.transport, self._outlet = self._transport, MessageWriter(self._transport)
+        self._valve.transport = self._transport
         self._door.connections.add(self)
         if not host_launcher.is_own_user(transport.get_extra_info("socket")):
             self._turn_away(refusal_line(Refusal("foreign_user", "This host serves only its own user.")))
@@ -150,10 +150,10 @@ class SocketConnection(asyncio.Protocol):
         self._session.receive(message)
 
     def pause_writing(self) -> None:
-        self._valve.shut()
+        self._valve.pause()
 
     def resume_writing(self) -> None:
-        self._valve.open()
+        self._valve.resume()
 
     def connection_lost(self, exc: Exception | None) -> None:
         door = self._door
@@ -167,7 +167,6 @@ class SocketConnection(asyncio.Protocol):
 
     def close(self) -> None:
         """Hang up once what has been written is sent."""
-        self._outlet.flush()
         self._transport.close()
 
     def abort(self) -> None:
@@ -183,7 +182,7 @@ class SocketConnection(asyncio.Protocol):
             log_drop()
             transport.abort()
             return
-        self._outlet.send(message)
+        write_message(transport, message)
 
     def _greet(self, message: Json | Malformed) -> None:
         door = self._door

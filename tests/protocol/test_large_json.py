@@ -7,7 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from keelson_mcp.contract import json as payload
+from keelson_mcp.contract import json as codec
 from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.framing import MAX_DEPTH, Malformed, parse
 
@@ -28,7 +28,7 @@ def outcome(decode, data):
 def agree(data, size):
     with patch.object(large_json, "PIECE_BYTES", size):
         in_pieces = outcome(lambda data: large_json.decode(data, MAX_DEPTH), data)
-    assert in_pieces == outcome(payload.decode, data)
+    assert in_pieces == outcome(codec.decode, data)
 
 
 @seeded
@@ -73,7 +73,7 @@ def test_decoding_in_pieces_refuses_the_same_damage(value, size, place, lost, ga
         *(b"[NaN,-Infinity]", b"[1e400,0.1234567890123456789012,123456789012345678901234567890]"),
     ],
 )
-def test_odd_input_is_judged_as_the_codec_judges_it(data):
+def test_odd_input_is_accepted_or_refused_as_by_the_codec(data):
     agree(data, 12)
     agree(data, 4096)
 
@@ -84,9 +84,9 @@ def test_encoding_in_pieces_spells_text_alike_and_keeps_the_value(value, size):
     with patch.object(large_json, "PIECE_BYTES", size):
         encoded = large_json.encode(value)
     assert encoded.isascii()
-    assert repr(payload.decode(encoded)) == repr(payload.decode(payload.encode(value)))
+    assert repr(codec.decode(encoded)) == repr(codec.decode(codec.encode(value)))
     if isinstance(value, str):
-        assert encoded == payload.encode(value)
+        assert encoded == codec.encode(value)
 
 
 ROWS = [{"id": n, "name": f"é{n}", "tags": [["a"], {"b": n / 8}]} for n in range(20_000)]
@@ -100,17 +100,18 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_codec_is_never_given_much_at_once(shape):
+def test_the_codec_is_never_given_much_at_once(shape, monkeypatch):
     """It holds the interpreter's lock meanwhile."""
     message, sizes = {"id": 1, "result": {"structuredContent": {"value": SHAPES[shape]}}}, []
 
-    def noting(codec, size):
-        return lambda given: (sizes.append(size(given, made := codec(given))), made)[1]
+    def noting(function, size):
+        return lambda given: (sizes.append(size(given, made := function(given))), made)[1]
 
-    assert large_json.is_long(message)
-    encoded = large_json.encode(message, noting(payload.encode, lambda value, data: len(data)))
-    assert encoded == payload.encode(message)
-    with patch.object(payload, "decode", noting(payload.decode, lambda data, value: len(data))):
+    monkeypatch.setattr(large_json, "LONG_BYTES", 256 * 1024)
+    assert large_json.is_long(message, large_json.LONG_BYTES)
+    encoded = large_json.encode(message, noting(codec.encode, lambda value, data: len(data)))
+    assert encoded == codec.encode(message)
+    with patch.object(codec, "decode", noting(codec.decode, lambda data, value: len(data))):
         assert parse(encoded) == message
     assert max(sizes) < 8 * large_json.PIECE_BYTES
     assert len(sizes) < len(encoded) / 500

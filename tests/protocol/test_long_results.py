@@ -14,13 +14,13 @@ from keelson_mcp.transports.http.streamable import Streamable
 from tests.support import crowd, web
 from tests.support.keelson import child
 
-SIZE = 3 * large_json.LONG_BYTES
+SIZE = large_json.LONG_BYTES + 1024
 TOKEN = "ghp_" + "a" * 36
 
 
 @pytest.fixture
 def held(monkeypatch):
-    """Makes a function of `bulk` wait. Gives the events that say it has begun, and let it go on."""
+    """Makes a function of `large_json` block. Returns two events: it has begun, and it may go on."""
     begun, go_on = threading.Event(), threading.Event()
 
     def hold(name):
@@ -118,10 +118,10 @@ async def test_over_http_nothing_of_a_session_overtakes_its_long_request(held):
     assert long.done()
 
 
-def test_the_last_words_of_a_server_may_be_long(keelson):
+def test_a_long_reply_just_before_a_server_exits_is_delivered(keelson):
     keelson.configure({"a": child("load_server.py")})
     reply = keelson.connect().request(
-        "tools/call", {"name": "mcp__a__rows", "arguments": {"size": 4_000_000, "last": True}}
+        "tools/call", {"name": "mcp__a__rows", "arguments": {"size": 2 * SIZE, "last": True}}
     )
     rows = reply["structuredContent"]["rows"]
-    assert len(rows) == 4_000_000 // len(json.dumps(rows[0]))
+    assert len(rows) == 2 * SIZE // len(json.dumps(rows[0]))

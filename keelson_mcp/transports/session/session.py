@@ -100,9 +100,7 @@ class Session:
         version = versions.STATELESS if exchange.stateless else self._version
         match method, exchange.stateless:
             case "tools/call", _:
-                self._gateway.stay_awake()
                 result = await self._call_tool(request, exchange)
-                self._gateway.stay_awake()
             case "resources/read" | "prompts/get" | "completion/complete", _:
                 result = await self._operate(request, exchange)
             case _ if method in versions.LISTS:

@@ -11,7 +11,7 @@ from keelson_mcp.protocol import versions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Iterable
     from typing import Any
 
     from keelson_mcp.contract.json import Json
@@ -77,15 +77,10 @@ class Relay:
         """Whether the client has had every answer that is due."""
         return not (self._held or self._in_flight or self._own or self.to_host or self.to_client)
 
-    def from_client(self, lines: "Iterable[bytes]", hasten: "Callable[[], None]" = lambda: None) -> None:
-        """`hasten` may send `to_host` on its way, so that the host need not wait while the lines are read."""
-        lines = [line for line in lines if line.strip()]
-        if self.linked:
-            self.to_host += b"\n".join([*lines, b""])
-            hasten()
-        for line in lines:
+    def from_client(self, lines: "Iterable[bytes]") -> None:
+        for line in filter(bytes.strip, lines):
             message = _parse(line) if len(line) <= MAX_LINE_BYTES else {}
-            (self._track if self.linked else self._hold)(line, message)
+            (self._forward if self.linked else self._hold)(line, message)
 
     def from_host(self, line: bytes) -> None:
         if head := _RESULT.match(line):
@@ -111,8 +106,7 @@ class Relay:
         for method, (request, _) in self._lists.items():
             self._ask(request, checks=method)
         for line, message in self._release():
-            self.to_host += line + b"\n"
-            self._track(line, message)
+            self._forward(line, message)
 
     def host_lost(self) -> None:
         self.linked = False
@@ -143,7 +137,8 @@ class Relay:
         self.refuse_waiting("input_ended", reason)
         self._fail_in_flight("input_ended", reason)
 
-    def _track(self, line: bytes, message: "Json") -> None:
+    def _forward(self, line: bytes, message: "Json") -> None:
+        self.to_host += line + b"\n"
         method, id = message.get("method"), _id(message.get("id"))
         if id is not None and isinstance(method, str):
             if method == _LISTEN:

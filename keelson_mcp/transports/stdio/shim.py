@@ -11,7 +11,6 @@ import time
 
 from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
 from keelson_mcp.transports.stdio.relay import MAX_LINE_BYTES, Relay
-from keelson_mcp.transports.vigil import Vigil
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,9 +82,6 @@ class Shim:
         """By folder, as read during this approach."""
         self._failed = False
         self._leave_by: float | None = None
-        self._wanted: object = None
-        self._watching = select.poll()
-        self._vigil = Vigil()
 
     def run(self) -> None:
         relay = self._relay
@@ -118,21 +114,14 @@ class Shim:
         from_client = (
             self._leave_by is None and relay.unsent < BACKLOG_BYTES and (relay.linked or client_keeps_up)
         )
-        wanted = self._link, from_host, from_client, select.POLLOUT * bool(relay.to_client)
-        if wanted != self._wanted:
-            self._wanted, self._watching = wanted, select.poll()
-            # The host comes first, so that a request is not sent to one that is known to have gone.
-            if self._link and from_host:
-                self._watching.register(self._link, from_host)
-            if from_client:
-                self._watching.register(STDIN, select.POLLIN)
-            self._watching.register(STDOUT, wanted[-1])
-        ready: list[tuple[int, int]] = []
-        while not ready and self._vigil.goes_on():
-            ready = self._watching.poll(0)
-        if ready := ready or self._watching.poll(None if seconds is None else seconds * 1000):
-            self._vigil.note()
-        return ready
+        watched = select.poll()
+        # The host comes first, so that a request is not sent to one that is known to have gone.
+        if self._link and from_host:
+            watched.register(self._link, from_host)
+        if from_client:
+            watched.register(STDIN, select.POLLIN)
+        watched.register(STDOUT, select.POLLOUT * bool(relay.to_client))
+        return watched.poll(None if seconds is None else seconds * 1000)
 
     def _flush(self) -> None:
         relay = self._relay
@@ -151,7 +140,7 @@ class Shim:
             return
         if not data:
             self._leave_by = time.monotonic() + LINGER_SECONDS
-        self._relay.from_client(self._from_client.feed(data or b"\n"), self._flush)
+        self._relay.from_client(self._from_client.feed(data or b"\n"))
 
     def _read_host(self) -> None:
         assert self._link

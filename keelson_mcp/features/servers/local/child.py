@@ -19,7 +19,7 @@ from keelson_mcp.guardian import Guardian, Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 from keelson_mcp.protocol.framing import Lines, Malformed
 from keelson_mcp.protocol.peer import is_request
-from keelson_mcp.protocol.stream import MessageReader, MessageWriter, ReadPauser
+from keelson_mcp.protocol.stream import MessageReader, ReadPauser, write_message
 
 GOODBYE_SECONDS = 0.5
 """How long a child has to leave by itself once its stdin is closed, and its pipes to run dry after."""
@@ -41,7 +41,7 @@ class _Reader(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if len(data) > SIP_BYTES and data.count(b"\n") > FLOOD_LINES:
-            self.valve.shut()
+            self.valve.pause()
             self._sip(data)
         else:
             self._consume(data)
@@ -51,7 +51,7 @@ class _Reader(asyncio.Protocol):
             asyncio.get_running_loop().call_soon(self._sip, data[SIP_BYTES:])
             self._consume(data[:SIP_BYTES])
         else:
-            self.valve.open()
+            self.valve.resume()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set_result(None)
@@ -82,7 +82,6 @@ class ChildConnection:
             os.fdopen(process.stderr, "rb", 0) as stderr,
         ):
             self._stdin = await write_pipe(stdin)
-            self._outlet = MessageWriter(self._stdin)
             self._readers = await read_pipe(stdout, self._out), await read_pipe(stderr, self._err)
         self._exit = loop.create_task(process.wait())
         self._watch = loop.create_task(self._outlive())
@@ -117,7 +116,7 @@ class ChildConnection:
             remedy = f"Call again later, or run `keelson-mcp restart {self._id}`."
             self._listener.fail(message["id"], Refusal("server_busy", problem, remedy))
         else:
-            size = self._outlet.send(message)
+            size = write_message(self._stdin, message)
             self._unread_answers += 0 if "method" in message else size
 
     async def _outlive(self) -> None:
@@ -145,7 +144,6 @@ class ChildConnection:
 
     async def close(self) -> None:
         self._stopping = True
-        self._outlet.flush()
         self._stdin.close()
         await asyncio.wait([self._exit], timeout=GOODBYE_SECONDS)
         await self._process.stop()
