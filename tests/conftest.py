@@ -12,6 +12,26 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # No host inside a test downloads a model of
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out slow tests, and those that run the CLI.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = {item for item in items if item.get_closest_marker("slow") or "keelson" in item.fixturenames}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has to run everything, so there a skipped test fails."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"CI may skip no test. {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"

@@ -1,28 +1,20 @@
 """An upgrade under a running host, on a copy of the package that is not editable."""
 
 import shutil
-import sysconfig
-import venv
 from pathlib import Path
 
 import pytest
 
 import keelson_mcp
 from tests.support.flows import bash, held, save
+from tests.support.installs import empty_install
 from tests.support.waiting import eventually, is_running
 
 
 @pytest.fixture
 def package(keelson):
-    folder = keelson.root / "venv"
-    venv.create(folder, symlinks=True)
-    [site] = folder.glob("lib/python3*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    program = folder / "bin/keelson-mcp"
-    program.write_text(f"#!{folder}/bin/python\nfrom keelson_mcp.__main__ import main\nmain()\n")
-    program.chmod(0o700)
-    keelson.program = str(program)
-    return Path(shutil.copytree(Path(keelson_mcp.__file__).parent, site / "keelson_mcp"))
+    keelson.program, package = empty_install(keelson.root / "venv")
+    return Path(shutil.copytree(Path(keelson_mcp.__file__).parent, package))
 
 
 def upgrade(package):

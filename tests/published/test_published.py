@@ -26,12 +26,8 @@ def test_through_the_host(trial):
     report = "\n".join([hosted.plan, *(f"Asked at {text}" for text in hosted.questions), described(found)])
     expected = sorted(disclosed.get("differs", [])), trial.server.questions
     if (sorted(found), len(hosted.questions)) != expected:
+        if varying := differences(direct.record, trial.direct().record):
+            report += f"\nTwo direct runs differ too. See its `varies` and `ignores`:\n{described(varying)}"
         pytest.fail(f"Expected these differences and so many questions: {expected}\n{report}", pytrace=False)
     if disclosed:
         assert disclosed["plan"] in " ".join(hosted.plan.split())
-
-
-def test_two_direct_runs_agree(trial):
-    """Checks an entry's `varies` and `ignores`. Run it when adding a server or changing its version."""
-    if found := differences(trial.direct().record, trial.direct().record):
-        pytest.fail(described(found), pytrace=False)

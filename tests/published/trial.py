@@ -9,10 +9,12 @@ import tomllib
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 
+import pytest
+
 from tests.published.comparison import differences, record
 from tests.published.home import PROJECT, Home
 from tests.published.servers import filled
-from tests.support.programs import CACHE, missing, node, program
+from tests.support.programs import CACHE, node, program
 from tests.support.waiting import eventually
 from tests.support.wire import HELLO, Wire
 
@@ -33,7 +35,7 @@ def _python_312():
     """The one that `scripts/install` fetched, or PATH's."""
     path = shutil.which("python3", path=CACHE / "python/bin") or shutil.which("python3")
     if subprocess.run([path, "-c", "import sys; sys.exit(sys.version_info < (3, 12))"]).returncode:
-        missing("python3 is older than 3.12: run scripts/install python")
+        pytest.skip("python3 is older than 3.12: run scripts/install python")
     return path
 
 
