@@ -38,7 +38,7 @@ from keelson_mcp.tools.redaction.redactor import Redactor
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.tools.rib_services import RibHostLink, RibServices, provide_basics
 from keelson_mcp.tools.rib_source import RibSource
-from keelson_mcp.tools.telemetry.spans import Telemetry
+from keelson_mcp.tools.telemetry.tracer import Telemetry
 from keelson_mcp.vault.token import Token
 from keelson_mcp.vault.vault import Vault
 
@@ -128,16 +128,19 @@ async def open_core(
     registry, rules = Registry(settings), Rules(settings, trust)
     rib_policies = RibPolicies(registry, redactor, execute)
     approvals = stack.enter_context(closing(Approvals(settings, rules, ledger, redactor)))
+    guardian.writers.watch()
     disks = DiskWatch(home, guardian.writers, ledger)
     policies = (rules, CallerLimits(registry), rib_policies)
-    executor = Executor(registry, ledger, redactor, policies, approvals, vault, disks)
-    telemetry = Telemetry(settings, vault, executor, env)
-    await stack.enter_async_context(telemetry)
+    telemetry = await stack.enter_async_context(Telemetry(settings, vault, redactor, env))
+    executor = Executor(registry, ledger, redactor, policies, approvals, vault, disks, telemetry)
     services, snapshots = RibServices(home), Snapshots(registry, executor)
     provide_basics(services, executor, vault)
     snapshots.provide(services)
 
-    retention, large_results = Retention(ledger, lambda: settings.config.ledger.max_mb), LargeResults(home)
+    retention, large_results = (
+        Retention(ledger, lambda: settings.config.ledger.max_mb),
+        LargeResults(registry),
+    )
     upkeep = Tasks()
     stack.push_async_callback(upkeep.close)
     for work in (settings.watch(), large_results.expire(), retention.keep(), disks.keep()):

@@ -64,14 +64,12 @@ class RibContext:
         return dict(await self._use("call_tool", name=name, arguments=arguments or {}))
 
     async def remember(self, text: str, *, type: EntryType = "lesson", scope: Scope | None = None) -> Json:
-        """Save evidence for later, if the rib was granted `mcp__mem__remember`."""
-        arguments = {"text": text, "type": type} | ({"scope": scope} if scope else {})
-        return dict((await self.call_tool("mcp__mem__remember", arguments))["structuredContent"])
+        """Save evidence for later, if the rib was granted memory's `remember` tool."""
+        return dict(await self._use("remember", text=text, type=type, scope=scope))
 
     async def recall(self, query: str, *, limit: int = 5) -> list[Json]:
-        """The memories that match, best first, if the rib was granted `mcp__mem__recall`."""
-        result = await self.call_tool("mcp__mem__recall", {"query": query, "limit": limit})
-        return list(result["structuredContent"]["items"])
+        """Return the memories that match, best first, if the rib was granted memory's `recall` tool."""
+        return list(await self._use("recall", query=query, limit=limit))
 
     async def run_workflow(self, name: str, inputs: Json | None = None) -> Any:
         """Run one of the rib's own workflows, or an exposed one that it was granted, and give its result."""
@@ -88,7 +86,7 @@ class RibContext:
         tools: str | Iterable[str] = (),
         session: str | None = None,
     ) -> Reply:
-        """Ask a model, if the rib was granted `mcp__host__turn`. It may lend the tools that it may call."""
+        """Ask a model, if the rib was granted `turn`. The model can be given any tool the rib may call."""
         choices = {"provider": provider, "model": model, "system": system, "effort": effort}
         patterns = [tools] if isinstance(tools, str) else list(tools)
         got = await self._use("turn", prompt=prompt, tools=patterns, session=session, **choices)

@@ -13,7 +13,7 @@ from keelson_mcp.contract.context import RibContext
 from keelson_mcp.contract.json import Json, structured_result, text_result
 from keelson_mcp.contract.manifest import Function
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import Bounds, Capability, only_reads
+from keelson_mcp.contract.tool import Bounds, Capability, Trait, only_reads
 
 
 class _Untitled(GenerateJsonSchema):
@@ -33,6 +33,7 @@ class Declaration:
     bounds: Bounds
     operator_only: bool = False
     unrecorded: tuple[str, ...] = ()
+    traits: frozenset[Trait] = frozenset()
     title: str | None = None
     consequence: str | None = None
 
@@ -87,7 +88,9 @@ class Declaration:
     def describe(self) -> Function:
         # No client is shown an act or a hook, and `invoke` checks arguments, so those schemas stay unbuilt.
         shown = self.definition if self.title or not self.operator_only else {"name": self.name}
-        return Function(shown, self.capabilities, self.bounds, self.operator_only, self.unrecorded)
+        return Function(
+            shown, self.capabilities, self.bounds, self.operator_only, self.unrecorded, self.traits
+        )
 
     async def invoke(self, context: RibContext, arguments: Json) -> Json:
         """Run the function, and shape what it returns as an MCP result."""

@@ -7,7 +7,7 @@ from typing import Literal
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.quality import LANGUAGES
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Capability
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Capability, Trait
 
 MAX_SECONDS = 7 * 24 * 3600
 MIN_CADENCE_SECONDS = 0.1
@@ -37,6 +37,7 @@ class Function:
     bounds: Bounds
     operator_only: bool = False
     unrecorded: tuple[str, ...] = ()
+    traits: frozenset[Trait] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class Manifest:
                 found.append(f"the definition of {name!r} has another name")
             if not (0 < seconds <= MAX_SECONDS and 0 < size <= MAX_MESSAGE_BYTES):
                 found.append(f"the bounds of {name!r} are out of range")
+            if function.traits:
+                found.append(f"{name!r} has traits, which only built-in tools may have")
         for name, block in self.blocks.items():
             for action, entry in block.actions.items():
                 if not (entry.title.strip() and entry.consequence.strip()):

@@ -1,4 +1,4 @@
-"""Memory, as workflows and chat use it. Each use is a call of `mcp__mem__*` under the one given."""
+"""Memory, as workflows and chat use it. Each use is a tool call, nested under the given call."""
 
 from typing import TYPE_CHECKING, Literal, Protocol
 

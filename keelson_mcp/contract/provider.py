@@ -10,16 +10,6 @@ from keelson_mcp.contract.tool import Call
 
 Effort = Literal["none", "low", "medium", "high", "xhigh"]
 TIERS = ("fast", "balanced", "deep")
-FILE_AND_SHELL_TOOLS = {
-    "Read": "mcp__code__read",
-    "Glob": "mcp__code__glob",
-    "Grep": "mcp__code__grep",
-    "Write": "mcp__code__edit",
-    "Edit": "mcp__code__edit",
-    "Bash": "mcp__code__shell",
-}
-"""The file and shell tools, as workflow files name them."""
-HANDS = tuple(FILE_AND_SHELL_TOOLS)
 
 
 @dataclass(frozen=True)
@@ -42,7 +32,7 @@ class Request:
     session: str | None = None
     """An earlier reply's session, to go on from."""
     allowed_tools: Sequence[str] | None = None
-    """Patterns of host tools, and `HANDS`. None is the hands alone."""
+    """Patterns of host tools, and aliases such as `Read` and `Bash`. None allows only those aliases."""
     denied_tools: Sequence[str] = ()
     idle_seconds: float = 600
     labels: Mapping[str, str] = field(default_factory=dict)

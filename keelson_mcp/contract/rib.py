@@ -23,7 +23,7 @@ from keelson_mcp.contract.manifest import (
 )
 from keelson_mcp.contract.quality import Diagnostic, Grammar, SourceFile
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import Bounds, Capability, only_reads
+from keelson_mcp.contract.tool import Bounds, Capability, Trait, only_reads
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 POLICY_SECONDS = 10
@@ -40,6 +40,8 @@ class Options(TypedDict, total=False):
     """It exists for the CLI and the viewer alone."""
     unrecorded: Iterable[str]
     """Arguments whose values stay out of the ledger."""
+    traits: Iterable[Trait]
+    """For built-in tools only. The host refuses any other rib that declares one."""
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,18 @@ class Rib:
         held = frozenset(base.union(options.get("capabilities", ())))
         if read_only and not only_reads(held):
             raise ValueError(f"{name!r} is read-only, so it cannot have the capability write or execute")
-        usual = Bounds()
-        bounds = Bounds(options.get("timeout", usual.seconds), options.get("max_output", usual.output_bytes))
-        private = options.get("operator_only", False), tuple(options.get("unrecorded", ()))
-        return Declaration(function, name, held, bounds, *private, title, consequence)
+        default = Bounds()
+        return Declaration(
+            function,
+            name,
+            held,
+            Bounds(options.get("timeout", default.seconds), options.get("max_output", default.output_bytes)),
+            options.get("operator_only", False),
+            tuple(options.get("unrecorded", ())),
+            frozenset(options.get("traits", ())),
+            title,
+            consequence,
+        )
 
     def tool(
         self, *, name: str | None = None, read_only: bool = False, **options: Unpack[Options]

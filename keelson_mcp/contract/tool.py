@@ -11,6 +11,17 @@ from keelson_mcp.contract.json import Json
 Capability = Literal["read", "write", "execute", "network"]
 ALL_CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
 
+Trait = Literal[
+    "calls_tools",  # It calls another tool by name. Only clients that search for their tools see it.
+    "reads_results",  # It reads the rest of a result that was cut.
+    "paged",  # Its caller says how much to return, so its result is never cut.
+    "returns_memories",  # Every page of its cut result warns that memories are unverified.
+    "masks_itself",  # It masks its own result, so the executor does not.
+    "needs_workplace",  # Only the host's own turns and runs see it. An agent has such a tool already.
+    "uses_reserve",  # The operator needs it on a full disk, so its ledger rows may use the disk reserve.
+]
+"""Special treatment that the host gives a tool. Only built-in tools may have traits."""
+
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 RESULT = "return"
 """In `unrecorded`, the result. No parameter can have this name."""
@@ -50,7 +61,8 @@ class Spec:
     unrecorded: tuple[str, ...] = ()
     """Arguments whose values stay out of the ledger, such as a secret being set."""
     checks_arguments: bool = False
-    """Its server judges the arguments, and may accept more than the schema says. The host passes them on."""
+    """Its server validates the arguments, and may accept more than the schema says, so the host does not."""
+    traits: frozenset[Trait] = frozenset()
 
     @property
     def read_only(self) -> bool:

@@ -46,7 +46,7 @@ def open_database(home: Home) -> apsw.Connection:
         try:
             return _open(home.database)
         except NO_ROOM:
-            with disk_reserve.lent(home):
+            with disk_reserve.released(home):
                 return _open(home.database)
     except (apsw.Error, OSError) as error:
         raise refusal_for(home.database, error) from error
@@ -88,7 +88,7 @@ def transaction(db: apsw.Connection) -> Iterator[apsw.Connection]:
     """As `with db`. But on a full disk SQLite may roll back by itself, and then apsw's own rollback fails
     with an error that would pass for damage. This raises the first."""
     try:
-        with disk_reserve.spare_lent_if_full(Home(Path(db.filename).parent)), db:
+        with disk_reserve.spare_released_if_full(Home(Path(db.filename).parent)), db:
             yield db
     except apsw.SQLError as error:
         cause: BaseException | None = error

@@ -34,17 +34,17 @@ def give_up_spare(home: Home) -> None:
 
 
 @contextmanager
-def spare_lent_if_full(home: Home) -> Iterator[None]:
+def spare_released_if_full(home: Home) -> Iterator[None]:
     """For a commit that comes after a disk has filled, and before the host has stopped whoever filled it."""
-    is_lent = False
+    is_released = False
     with suppress(OSError):
         if shutil.disk_usage(home.root).free < _FULL_BYTES:
             os.truncate(home.root / SPARE, 0)
-            is_lent = True
+            is_released = True
     try:
         yield
     finally:
-        if is_lent:
+        if is_released:
             fill_spare(home)
 
 
@@ -63,7 +63,7 @@ def _fill(home: Home, name: str, divisor: int) -> None:
 
 
 @contextmanager
-def lent(home: Home) -> Iterator[None]:
+def released(home: Home) -> Iterator[None]:
     """Free the reserve for one piece of work. That must not await, or ordinary calls would use it up."""
     with suppress(OSError):
         os.truncate(home.root / NAME, 0)

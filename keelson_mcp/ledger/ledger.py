@@ -1,14 +1,12 @@
-"""Writing the ledger: intents, outcomes and events, and taking up the chain where the last host left it.
+"""Writes the ledger's intents, outcomes and events, and resumes the chain where the last host left it.
 
-Every call passes through here twice, on the event loop, and a commit is the dearest step of a call. So a
-*hurried* row may go on record in the spool, with one small write, and share a commit a moment later.
+Each row is one commit. If the database refuses an intent, the call does not run. If it refuses an outcome,
+the call has already run, so the row waits in the spool.
 """
 
-import asyncio
 from collections.abc import Callable
 from contextlib import closing, suppress
-from itertools import chain
-from time import monotonic, time_ns
+from time import time_ns
 from typing import TypeVar
 
 import apsw
@@ -38,17 +36,7 @@ from keelson_mcp.settings.home import Home
 
 T = TypeVar("T")
 
-LAG_SECONDS = 0.005
-"""The longest that a row waits in the spool."""
-BURST_SECONDS = 2 * LAG_SECONDS
-"""An intent's commit shows that the database can be written. For this long after, others may be spooled."""
-ROWS_AT_ONCE = 32
-
-_RESCUES = frozenset(
-    f"mcp__host__{act}" for act in ("stop", "doctor", "ledger_prune", "remove_server", "restart_server")
-)
-"""The operator's ways out of a full disk, which may draw on the reserve."""
-_VALUES = f"({', '.join('?' * len(LedgerRow._fields))})"
+_INSERT = f"INSERT INTO ledger ({COLUMNS}) VALUES ({', '.join('?' * len(LedgerRow._fields))})"
 _UNREACHED_ID = 1 << 62
 _CUT_OFF = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
 
@@ -60,12 +48,12 @@ class Ledger:
         self.db = db
         self.path = home.database
         self.fault: Refusal | None = None
-        """Why the last row could not be written, until an ordinary one is."""
+        """Why the last row could not be written, until a row is written without the reserve."""
         self._home = home
         self._backlog: list[LedgerRow] = []
         """Rows that have their place in the chain, and are not in the database yet."""
-        self._lag: asyncio.TimerHandle | None = None
-        self._burst_ends = 0.0
+        self._on_reserve: set[int] = set()
+        """The running intents whose outcomes may use the disk reserve."""
         try:
             self.anchor, self._spool = KeyAndHead(home), Spool(home)
             self._running = _unfinished(db)
@@ -92,26 +80,24 @@ class Ledger:
         trace: str,
         parent: int | None,
         payload: bytes,
-        hurried: bool = False,
+        use_reserve: bool = False,
     ) -> int:
-        """Record that a call is about to run, or raise `Refusal`."""
+        """Record that a call is about to run, or raise `Refusal`. `use_reserve` covers its outcome too."""
         subject = _subject(name, actor, project, trace, parent)
-        row = self._queue("intent", subject, None, None, summarize(payload))
-        if not (hurried and monotonic() < self._burst_ends and self._spooled(row)):
-            self._commit_or_refuse(row)
-        self._running[row.id] = subject
-        return row.id
+        id = self._record("intent", subject, None, payload, use_reserve)
+        self._running[id] = subject
+        if use_reserve:
+            self._on_reserve.add(id)
+        return id
 
-    def outcome(self, intent: int, status: Status, summary: Summary, *, hurried: bool = False) -> None:
-        """Record how a call ended. It has already run, so a row that cannot be written now is kept."""
+    def outcome(self, intent: int, status: Status, summary: Summary) -> None:
+        """Record how a call ended. If the database refuses the row, it is kept in the spool."""
         if not (subject := self._running.pop(intent, None)):
-            return  # A call has one outcome: the first.
+            return  # Only a call's first outcome counts.
+        use_reserve = intent in self._on_reserve
+        self._on_reserve.discard(intent)
         row = self._queue("outcome", subject, intent, status, summary)
-        if hurried and self._spooled(row):
-            return
-        if self._try_commit(insist=_is_rescue(row)):
-            self._clear_fault(row)
-        else:
+        if self._try_commit(use_reserve):
             self._spool.add(row)
 
     def event(
@@ -125,22 +111,22 @@ class Ledger:
         payload: bytes,
     ) -> int:
         """Commit something that happened and is no call, or raise `Refusal`."""
-        return self._record("event", _subject(name, actor, project, trace, parent), None, payload)
+        return self._record("event", _subject(name, actor, project, trace, parent), None, payload, False)
 
     def checkpoint(self, through: int, payload: bytes, spared: str = "") -> int:
         """Commit that the rows up to `through` may be absent from now on, but for the list `spared`."""
-        return self._record("checkpoint", _own("ledger.pruned", spared), through, payload)
+        return self._record("checkpoint", _own("ledger.pruned", spared), through, payload, True)
 
-    def catch_up(self) -> None:
-        """Commit every row that waits, so that a reader finds them all. It may draw on the reserve."""
-        self._try_commit(insist=True)
+    def commit_spooled(self) -> None:
+        """Retry the rows that the database refused, so that a reader finds them. It may use the reserve."""
+        self._try_commit(use_reserve=True)
 
-    def insist(self, write: Callable[[], T]) -> T:
-        """Make a write that a full disk must not stop. It may be tried twice. Raises `apsw.Error`."""
+    def with_reserve(self, write: Callable[[], T]) -> T:
+        """Call `write`. If the disk is full, free the reserve and call it again. Raises `apsw.Error`."""
         try:
             return write()
         except NO_ROOM:
-            with disk_reserve.lent(self._home):
+            with disk_reserve.released(self._home):
                 self.fold_log()
                 return write()
 
@@ -155,15 +141,20 @@ class Ledger:
 
     def close(self) -> None:
         """Close the calls still running as interrupted, and wait for the disk. `db` stays open."""
-        if self._lag:
-            self._lag.cancel()
         self._interrupt()
         self._flusher.close()
         self.anchor.close()
         self._spool.close()
 
-    def _record(self, kind: Kind, subject: Subject, closes: int | None, payload: bytes) -> int:
-        self._commit_or_refuse(row := self._queue(kind, subject, closes, None, summarize(payload)))
+    def _record(
+        self, kind: Kind, subject: Subject, closes: int | None, payload: bytes, use_reserve: bool
+    ) -> int:
+        """Commit a row and return its id, or drop it and raise `Refusal`."""
+        row = self._queue(kind, subject, closes, None, summarize(payload))
+        if cause := self._try_commit(use_reserve):
+            self._backlog.pop()
+            message = f"{row.name} was refused because the ledger cannot record it. {cause.message}"
+            raise Refusal("ledger_unavailable", message, cause.remedy)
         return row.id
 
     def _queue(
@@ -176,56 +167,33 @@ class Ledger:
         self._backlog.append(row := LedgerRow._make((*columns, seal(self.anchor.key, columns), summary[3])))
         return row
 
-    def _spooled(self, newest: LedgerRow) -> bool:
-        """Put the row in the spool in place of committing it, if that can be done."""
-        if self.fault or len(self._backlog) >= ROWS_AT_ONCE or not self._spool.add(newest):
-            return False
-        self._lag = self._lag or asyncio.get_running_loop().call_later(LAG_SECONDS, self._end_lag)
-        return True
-
-    def _end_lag(self) -> None:
-        self._lag = None
-        self._try_commit()
-
-    def _try_commit(self, *, insist: bool = False) -> bool:
-        """Returns whether every row is committed. If not, `fault` says why."""
+    def _try_commit(self, use_reserve: bool) -> Refusal | None:
+        """Commit the backlog. Returns the reason if the database refuses a row."""
         try:
-            if insist:
-                self.insist(self._commit)
+            if use_reserve:
+                self.with_reserve(self._commit)
             else:
                 self._commit()
         except apsw.Error as error:
             self.fault = refusal_for(self.path, error)
-        return not self._backlog
-
-    def _commit_or_refuse(self, newest: LedgerRow) -> None:
-        self._try_commit(insist=newest.kind == "checkpoint" or _is_rescue(newest))
-        if self._backlog and (cause := self.fault):
-            self._backlog.pop()
-            message = f"{newest.name} was refused because the ledger cannot record it. {cause.message}"
-            raise Refusal("ledger_unavailable", message, cause.remedy)
-        self._clear_fault(newest)
-
-    def _commit(self) -> None:
-        while rows := self._backlog[:ROWS_AT_ONCE]:
-            values = ", ".join([_VALUES] * len(rows))
-            self.db.execute(f"INSERT INTO ledger ({COLUMNS}) VALUES {values}", [*chain.from_iterable(rows)])
-            del self._backlog[:ROWS_AT_ONCE]
-            self.anchor.advance(ChainLink(rows[-1].id, rows[-1].seal))
-            self._flusher.wake()
-            if any(row.kind == "intent" for row in rows):
-                self._burst_ends = monotonic() + BURST_SECONDS
-        self._spool.clear()
-
-    def _clear_fault(self, committed: LedgerRow) -> None:
-        if self.fault and not _is_rescue(committed):
+            return self.fault
+        if self.fault and not use_reserve:
             self.fault = None
             disk_reserve.fill(self._home)
+        return None
+
+    def _commit(self) -> None:
+        while self._backlog:
+            self.db.execute(_INSERT, row := self._backlog[0])
+            del self._backlog[0]
+            self.anchor.advance(ChainLink(row.id, row.seal))
+            self._flusher.wake()
+        self._spool.clear()
 
     def _interrupt(self) -> None:
         for intent in self.running:
             self._queue("outcome", self._running.pop(intent), intent, "interrupted", summarize(_CUT_OFF))
-        self.catch_up()
+        self.commit_spooled()
 
     def _resume(self) -> None:
         """Choose the link to go on from. After damage it leaves a gap, which later rows cannot heal."""
@@ -277,10 +245,6 @@ def _subject(name: str, actor: str, project: str | None, trace: str, parent: int
     if is_label(f"{name}{actor}{project}{trace}"):
         return name, actor, project, trace, parent
     return label(name), label(actor), project and label(project), label(trace), parent
-
-
-def _is_rescue(row: LedgerRow) -> bool:
-    return row.name in _RESCUES and row.actor.startswith("operator:")
 
 
 def _own(name: str, trace: str = "") -> Subject:

@@ -12,8 +12,8 @@ import apsw
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import read, refusal_for
-from keelson_mcp.ledger import verify
 from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.ledger.prune import prune
 
 MB = 1024 * 1024
 WATCH_SECONDS = 1.0
@@ -80,7 +80,7 @@ class Retention:
         self._others, through, spare = await read(self.ledger.path, lambda db: _survey(db, bound))
         if through:
             reason = f"[ledger] max_mb = {bound // MB}"
-            reached = (await verify.prune(self.ledger, through, reason=reason, spare=spare))["through"]
+            reached = (await prune(self.ledger, through, reason=reason, spare=spare))["through"]
             if reached < through:
                 self._held_by = reached + 1
                 message = f"The call at row {self._held_by} is still running."

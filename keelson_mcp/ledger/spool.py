@@ -1,4 +1,4 @@
-"""The rows of the ledger that wait for a commit, a line each in a file, where they outlive a killed host."""
+"""A file for the ledger rows that the database refused, one on each line, so that they survive a crash."""
 
 import os
 from collections.abc import Iterator
@@ -9,8 +9,6 @@ from keelson_mcp.ledger.chain import LedgerRow
 from keelson_mcp.settings.home import Home
 
 SPOOL = "ledger.spool"
-
-_encode = msgspec.json.Encoder().encode
 
 
 class Spool:
@@ -29,12 +27,9 @@ class Spool:
             if row.is_sealed_by(key) and row.preview_is_true():
                 yield row
 
-    def add(self, row: LedgerRow) -> bool:
-        """Returns whether all of it was written."""
-        line = b"\n" + _encode(row)
-        written = self._write(line, self._end)
-        self._end += written
-        return written == len(line)
+    def add(self, row: LedgerRow) -> None:
+        # The newline comes first, so that a row still starts its own line after a partial write.
+        self._end += self._write(b"\n" + msgspec.json.encode(row), self._end)
 
     def clear(self) -> None:
         """Overwrite the rows, since a preview must be erasable. The file keeps its room on the disk."""

@@ -1,29 +1,23 @@
-"""Checking the ledger's chain, and shortening it without breaking it."""
+"""Checks the ledger's hash chain."""
 
-import asyncio
 import json
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import apsw
 
-from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.database.connection import NO_ROOM, connect, read, refusal_for, transaction
-from keelson_mcp.ledger import kept_rows as spared
+from keelson_mcp.database.connection import read
+from keelson_mcp.ledger import kept_rows
 from keelson_mcp.ledger.chain import COLUMNS, ORIGIN, ChainLink, LedgerRow
 from keelson_mcp.ledger.ledger import Ledger
 
 SHOWN_FAULTS = 10
-# One batch holds the event loop for about a millisecond.
-BATCH_ROWS = 200
-BATCHES_PER_CHECKPOINT = 10
 # A snapshot keeps the write-ahead log from starting over, so a walk lets go of it after this many rows.
 SNAPSHOT_ROWS = 10_000
-LOG_TRIES = 25
 _LAST_ID = 2**63 - 1
 
 
@@ -49,7 +43,7 @@ class Findings:
 
     def gap(self, through: int, note: str = "") -> None:
         """The rows after the last one seen, up to `through`, are absent."""
-        for id in spared.between(self.spared, self.last.id + 1, through):
+        for id in kept_rows.between(self.spared, self.last.id + 1, through):
             self.fault(id, f"row {id} is missing")
         first = max(self.last.id, self.pruned_through) + 1
         if first <= through:
@@ -71,7 +65,7 @@ async def verify(ledger: Ledger, newest: int | None = None) -> Json:
             "Run `keelson-mcp stop`, then `keelson-mcp ledger verify` to check the rows themselves.",
         )
     after = max(0, ledger.anchor.latest.id - newest) if newest else 0
-    found = await _inspect(ledger, after=after)
+    found = await inspect(ledger, after=after)
     if found.faults:
         raise found.refusal(
             "Keep a copy with `keelson-mcp ledger export`. To give up the rows as far as the damage, run "
@@ -88,124 +82,8 @@ async def verify(ledger: Ledger, newest: int | None = None) -> Json:
     }
 
 
-async def prune(
-    ledger: Ledger,
-    through: int,
-    *,
-    previews_only: bool = False,
-    accept_damage: bool = False,
-    reason: str | None = None,
-    spare: Sequence[int] = (),
-) -> Json:
-    """Remove the rows up to `through`, or only their previews. Calls that still run are kept.
-
-    So are the rows in `spare`, which ascends.
-    `reason` is for pruning that nobody asked for. That leaves the log alone, as emptying it holds up calls.
-    """
-    through = max(0, min(through, ledger.anchor.latest.id, *(id - 1 for id in ledger.running)))
-    found = await _inspect(ledger, through)
-    if found.faults and not accept_damage:
-        how = f"run `keelson-mcp ledger prune --before {through + 1}` with" if reason else "add"
-        raise found.refusal(f"Pruning would hide that. To prune all the same, {how} `--accept-damage`.")
-    try:
-        if previews_only:
-            change = "UPDATE ledger SET preview = NULL WHERE preview IS NOT NULL AND"
-        else:
-            change = "DELETE FROM ledger WHERE"
-            _checkpoint(ledger, through, spare, reason or "asked", found.faults)
-        changed = await _in_batches(ledger, change, through, spare)
-        if not reason:
-            await empty_log(ledger)
-    except apsw.Error as error:
-        raise refusal_for(ledger.path, error) from error
-    return {"through": through, "erased_previews" if previews_only else "pruned": changed}
-
-
-def _checkpoint(ledger: Ledger, through: int, spare: Sequence[int], reason: str, faults: list[str]) -> None:
-    """Put on record which rows may be absent. It goes by the latest checkpoint, as prunings can overlap."""
-    db = ledger.db
-    before, digest = _last_pruning(db, ledger.anchor.key)
-    listed = spared.load(db, digest)
-    wanted = set(spare)
-    ids = [id for id in listed or () if id > through or id in wanted]
-    ids += spared.between(spare, before + 1, through)
-    if through > before or ids != listed:
-        digest = ledger.insist(partial(spared.save, db, ids))
-        through = max(through, before)
-        record = {"through": through, "spared": len(ids), "reason": reason, "accepted_damage": faults}
-        ledger.checkpoint(through, encode(record), digest)
-        ledger.insist(partial(spared.drop_others, db, digest))
-
-
-async def erase(ledger: Ledger, rows: Sequence[int]) -> int:
-    """Erase these rows' previews, and count those that had one. The log holds them until it is emptied."""
-    change = (
-        "UPDATE ledger SET preview = NULL WHERE id IN (SELECT value FROM json_each(?)) AND preview NOT NULL"
-    )
-    erased = 0
-    for start in range(0, len(rows), BATCH_ROWS):
-        ledger.db.execute(change, (json.dumps(rows[start : start + BATCH_ROWS]),))
-        erased += ledger.db.changes()
-        await asyncio.sleep(0)
-    return erased
-
-
-async def empty_log(ledger: Ledger) -> bool:
-    """Whether the write-ahead log was emptied. A reader's snapshot holds it, so this waits a little."""
-    for _ in range(LOG_TRIES):
-        if await asyncio.to_thread(_empty_log, ledger):
-            return True
-        await asyncio.sleep(0.1)
-    return False
-
-
-async def require_empty_log(ledger: Ledger, done: str) -> None:
-    """Empty the log after a deletion, which `done` states, or raise `Refusal`."""
-    if not await empty_log(ledger):
-        message = f"{done}, but a reader keeps its old bytes in the write-ahead log."
-        raise Refusal("database_busy", message, "`keelson-mcp stop` removes that log.")
-
-
-async def _in_batches(ledger: Ledger, change: str, through: int, spare: Sequence[int]) -> int:
-    # This uses the loop's connection: a second writer would make calls wait, or fail, on its lock.
-    db, changed, batches = ledger.db, 0, 0
-    first = db.execute("SELECT min(id) FROM ledger").get
-    while first is not None and first <= through:
-        last = min(first + BATCH_ROWS - 1, through)
-        changed += ledger.insist(partial(_change, db, change, first, last, spare))
-        batches += 1
-        if batches % BATCHES_PER_CHECKPOINT and last < through:
-            await asyncio.sleep(0)
-        else:
-            await asyncio.to_thread(_copy_log, ledger)
-        first = db.execute("SELECT min(id) FROM ledger WHERE id > ?", (last,)).get
-    return changed
-
-
-def _change(db: apsw.Connection, change: str, first: int, last: int, spare: Sequence[int]) -> int:
-    rows = "id BETWEEN ? AND ? AND id NOT IN (SELECT value FROM json_each(?))"
-    with transaction(db):
-        db.execute(f"{change} {rows}", (first, last, json.dumps(spared.between(spare, first, last))))
-        changed = db.changes()
-        db.execute(f"PRAGMA incremental_vacuum({2 * BATCH_ROWS})").fetchall()
-    return changed
-
-
-def _copy_log(ledger: Ledger) -> None:
-    with suppress(*NO_ROOM), closing(connect(ledger.path)) as db:  # The next batch makes room.
-        db.pragma("wal_checkpoint", "PASSIVE")
-
-
-def _empty_log(ledger: Ledger) -> bool:
-    """The write-ahead log still holds what was erased. Copy it out first, so the lock is held briefly."""
-    with closing(connect(ledger.path)) as db:
-        db.set_busy_timeout(100)
-        db.pragma("wal_checkpoint", "PASSIVE")
-        busy, _, _ = db.pragma("wal_checkpoint", "TRUNCATE")
-        return not busy
-
-
-async def _inspect(ledger: Ledger, through: int | None = None, after: int = 0) -> Findings:
+async def inspect(ledger: Ledger, through: int | None = None, after: int = 0) -> Findings:
+    """Walk the chain from the row after `after` to `through`, and collect its faults."""
     # The head is taken before the snapshot, so the snapshot holds it however many calls come between.
     key, head = ledger.anchor.key, ledger.anchor.latest
     try:
@@ -220,9 +98,9 @@ def _walk(db: apsw.Connection, key: bytes, head: ChainLink, after: int, through:
     first, last = after + 1 if after else -_LAST_ID - 1, _LAST_ID if through is None else through
     trusted, digest = not after, ""
     while first <= last:
-        (found.pruned_through, newest), seen = _last_pruning(db, key), found.rows
+        (found.pruned_through, newest), seen = last_pruning(db, key), found.rows
         if newest != digest:
-            if (listed := spared.load(db, digest := newest)) is None:
+            if (listed := kept_rows.load(db, digest := newest)) is None:
                 found.fault(found.pruned_through, "the list of the rows that pruning spared was edited")
             found.spared = listed or ()
         try:
@@ -244,7 +122,7 @@ def _walk(db: apsw.Connection, key: bytes, head: ChainLink, after: int, through:
     return found
 
 
-def _last_pruning(db: apsw.Connection, key: bytes) -> tuple[int, str]:
+def last_pruning(db: apsw.Connection, key: bytes) -> tuple[int, str]:
     """The last row that it covers, and the digest of those that it spared."""
     newest_first = "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC, id DESC"
     for (id,) in db.execute(newest_first).fetchall():

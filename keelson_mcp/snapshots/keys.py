@@ -4,9 +4,10 @@ A key costs nothing until it is first used.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import anyio
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal, nearest
@@ -21,7 +22,7 @@ from keelson_mcp.tools.rib_source import RibSource
 
 MAX_UNDECLARED_KEYS = 64
 """How many keys a rib may publish to besides those that it declares."""
-PATIENCE_SECONDS = 5.0
+RECOMPOSE_WAIT_SECONDS = 5.0
 """How long a rib waits for a recompose. A slow composer must not make an action time out."""
 
 
@@ -172,8 +173,8 @@ class Snapshots:
         async def recompose(call: Serving, /, key: str, wait: bool = True) -> None:
             composed = self.recompose(own(call, key), call)
             if wait:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(composed.wait(), PATIENCE_SECONDS)
+                with anyio.move_on_after(RECOMPOSE_WAIT_SECONDS):
+                    await composed.wait()
 
         @services.provide
         async def snapshot(call: Serving, /, key: str) -> Any:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from time import monotonic
 
 from keelson_mcp.contract.json import encode
 from keelson_mcp.contract.refusal import Refusal
@@ -14,37 +13,30 @@ from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.home import Home
 
 WATCH_SECONDS = 0.5
-_FRESH_SECONDS = 0.002
-"""Calls that come closer together share one look at the disk."""
 logger = logging.getLogger(__name__)
 
 
 class DiskWatch:
     def __init__(self, home: Home, writers: DiskWriters, ledger: Ledger) -> None:
         self._home, self._writers, self._ledger = home, writers, ledger
-        writers.watch()
         self._own = writers.disks[0]
         self._searched_at: dict[Disk, Room] = {}
         """The most room since the last search. Another is due when a quarter of that has gone."""
-        self._fresh_until = 0.0
         self._has_spare = False
-        self._acting = asyncio.Lock()
+        self._checking = asyncio.Lock()
         self._keep_spare()
 
     def is_due(self) -> bool:
-        """Whether a call must wait for `act`. This is on the path of each."""
-        if (now := monotonic()) < self._fresh_until:
-            return False
-        self._fresh_until = now + _FRESH_SECONDS
-        return self._acting.locked() or self._is_filling(self._own, self._own.free())
+        """Whether a call must wait for `check`. Every call asks this."""
+        return self._checking.locked() or self._is_filling(self._own, self._own.free())
 
     async def keep(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            await self.act()
+            await self.check()
 
-    async def act(self) -> None:
-        async with self._acting:
+    async def check(self) -> None:
+        async with self._checking:
             for disk in self._writers.disks:
                 self._writers.note(disk, free := disk.free())
                 if self._is_filling(disk, free):

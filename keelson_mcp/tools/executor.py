@@ -6,7 +6,7 @@ resolve name → check arguments → policies → ledger: intent → run within 
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -18,24 +18,20 @@ from keelson_mcp.ledger.chain import Status, Summary, summarize
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.errors import RpcError
-from keelson_mcp.settings.base import RESERVED_IDS
 from keelson_mcp.tools.disk_watch import DiskWatch
-from keelson_mcp.tools.plain import plainly_fits
 from keelson_mcp.tools.policy.approvals import Approvals
 from keelson_mcp.tools.redaction.masks import Mask
 from keelson_mcp.tools.redaction.redactor import Redactor, recordable
-from keelson_mcp.tools.registry import SEARCH_TOOLS, Registry
-from keelson_mcp.tools.timeout import Alarms, CallTimeout, Expired
+from keelson_mcp.tools.registry import Registry
+from keelson_mcp.tools.telemetry.tracer import Telemetry
+from keelson_mcp.tools.timeout import time_limit
 from keelson_mcp.vault.vault import Vault
 
 if TYPE_CHECKING:
     from keelson_mcp.tools.validation import ArgumentValidator
 
 MAX_DEPTH = 16
-Tracer = Callable[[Call, Callable[[], Awaitable[Json]]], Awaitable[Json]]
-"""Is given a call and the means to make it, and returns its result."""
 _STATUS_OF: dict[str, Status] = {"denied": "denied", "timeout": "timeout"}
-_OWN = tuple(f"mcp__{id}__" for id in RESERVED_IDS)
 _NO_MASK = Mask(())
 logger = logging.getLogger(__name__)
 
@@ -54,17 +50,17 @@ class Executor:
         approvals: Approvals,
         vault: Vault,
         disks: DiskWatch,
+        telemetry: Telemetry,
     ) -> None:
         self.redactor = redactor
-        self.tracer: Tracer | None = None
         self._registry = registry
         self._ledger = ledger
         self._policies = policies
         self._approvals = approvals
         self._vault = vault
         self._disks = disks
-        self._alarms = Alarms()
-        self._checks: WeakKeyDictionary[Tool, ArgumentValidator] = WeakKeyDictionary()
+        self._telemetry = telemetry
+        self._validators: WeakKeyDictionary[Tool, ArgumentValidator] = WeakKeyDictionary()
 
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
@@ -75,10 +71,8 @@ class Executor:
         WAITING.set(call.channel)
         await self._vault.hold_stored(call.caller.env)  # What is not held cannot be masked.
         if self._disks.is_due():
-            await self._disks.act()
-        if self.tracer:
-            return await self.tracer(call, lambda: self._call(call, tool))
-        return await self._call(call, tool)
+            await self._disks.check()
+        return await self._telemetry.trace(call, lambda: self._call(call, tool))
 
     async def _call(self, call: Call, tool: Tool | None) -> Json:
         try:
@@ -88,16 +82,15 @@ class Executor:
             self._open(call, tool.spec if tool else None)
             raise self._close_refused(call, refusal, "refused") from None
         spec = tool.spec
-        # Whatever reads the ledger is the host's own, and must find every row there.
-        hurried = call.caller.kind == "client" and not spec.name.startswith(_OWN)
-        # The operator's looking is no act. Recording it would have the ledger grow by being read.
+        # Read-only operator commands are not recorded, or reading the ledger would make it grow.
         if spec.operator_only and spec.read_only:
-            self._ledger.catch_up()
+            self._ledger.commit_spooled()
         else:
-            self._open(call, spec, hurried)
+            self._open(call, spec)
         try:
-            result = await self._run(tool, call)
-            masks = self._mask_for(call), self.redactor.records
+            async with time_limit(spec, call.channel):
+                result = await tool.run(call)
+            masks = self._mask_for(spec, call), self.redactor.records
             if large_json.is_long(result):
                 async with large_json.ordering_lock(call.caller):
                     shown, summary = await large_json.in_thread(
@@ -120,7 +113,7 @@ class Executor:
             raise self._close_refused(call, failed, "error") from None
         if call.intent is not None:
             status: Status = "error" if result.get("isError") else "ok"
-            self._ledger.outcome(call.intent, status, summary, hurried=hurried)
+            self._ledger.outcome(call.intent, status, summary)
         return shown
 
     async def _admit(self, tool: Tool, call: Call) -> None:
@@ -130,8 +123,8 @@ class Executor:
             raise Refusal("too_deep", message, "Look for a rib or a workflow that calls itself.")
         if spec.operator_only:
             return  # No policy may lock the operator out.
-        if not (spec.checks_arguments or plainly_fits(spec.definition.get("inputSchema"), call.arguments)):
-            self._check(tool, call)
+        if not spec.checks_arguments:
+            self._validate(tool, call)
         asks: list[Ask] = []
         try:
             for policy in self._policies:
@@ -144,36 +137,21 @@ class Executor:
             logger.error("a policy failed", exc_info=error)
             raise Refusal("denied", f"{spec.name} is denied, because a policy failed: {error!r}.") from None
 
-    def _check(self, tool: Tool, call: Call) -> None:
-        if (arguments := self._checks.get(tool)) is None:
-            from keelson_mcp.tools.validation import (
-                ArgumentValidator,  # `jsonschema` would be a sixth of the boot.
-            )
+    def _validate(self, tool: Tool, call: Call) -> None:
+        # Imported on first use, because `jsonschema` would be a sixth of the boot time.
+        from keelson_mcp.tools.validation import ArgumentValidator
 
-            arguments = self._checks[tool] = ArgumentValidator(tool.spec.definition.get("inputSchema"))
-        arguments.check(tool.spec.name, call.arguments)
+        if tool not in self._validators:
+            self._validators[tool] = ArgumentValidator(tool.spec.definition.get("inputSchema"))
+        self._validators[tool].check(tool.spec.name, call.arguments)
 
-    async def _run(self, tool: Tool, call: Call) -> Json:
-        spec = tool.spec
-        try:
-            with CallTimeout(spec.bounds.seconds, call.channel, self._alarms):
-                return await tool.run(call)
-        except Expired:
-            message = f"{spec.name} timed out after {spec.bounds.seconds:g} s, and was cancelled."
-            raise Refusal(
-                "timeout", message, "It may have taken effect; check before you call it again."
-            ) from None
+    def _mask_for(self, spec: Spec, call: Call) -> Mask:
+        # A workflow passes a result to its next node unmasked, and masks what it stores and shows.
+        if call.caller.kind == "workflow" or "masks_itself" in spec.traits:
+            return _NO_MASK
+        return self.redactor.results
 
-    def _mask_for(self, call: Call) -> Mask:
-        """A workflow hands a result to its next node as it is, and masks what it stores and shows.
-
-        A search for tools masks its own result, as definitions.
-        """
-        return (
-            _NO_MASK if call.caller.kind == "workflow" or call.name == SEARCH_TOOLS else self.redactor.results
-        )
-
-    def _open(self, call: Call, spec: Spec | None, hurried: bool = False) -> None:
+    def _open(self, call: Call, spec: Spec | None) -> None:
         if (arguments := recordable(spec, call.arguments)) is not call.arguments:
             self.redactor.learn(call.arguments)
         call.intent = self._ledger.intent(
@@ -183,7 +161,7 @@ class Executor:
             trace=call.trace,
             parent=call.parent,
             payload=self.redactor.record(arguments),
-            hurried=hurried,
+            use_reserve=spec is not None and "uses_reserve" in spec.traits and call.caller.is_operator,
         )
 
     def _close(self, call: Call, status: Status, payload: Json) -> None:

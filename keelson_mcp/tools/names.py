@@ -30,7 +30,7 @@ def matches(pattern: str, spec: Spec) -> bool:
     return any(fnmatchcase(name, pattern) for name in (spec.name, fold(spec.name), unminted))
 
 
-def mint(id: str, originals: Iterable[str]) -> dict[str, str]:
+def namespace(id: str, originals: Iterable[str]) -> dict[str, str]:
     """The minted name for each of one source's names, whatever their order."""
     prefix, names = f"mcp__{id}__", sorted(set(originals))
     fit = [name for name in names if name and len(prefix + name) <= MAX_LENGTH and not _FOREIGN.search(name)]

@@ -6,22 +6,16 @@ from itertools import chain
 from typing import Protocol
 
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS
 from keelson_mcp.contract.refusal import Refusal, nearest
-from keelson_mcp.contract.tool import Listing, Source, Spec, Tool
+from keelson_mcp.contract.tool import Listing, Source, Spec, Tool, Trait
 from keelson_mcp.settings.base import RESERVED_IDS
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.system.signal import Signal
 from keelson_mcp.tools.names import fold, matches, owner
 from keelson_mcp.tools.rib_source import RibSource
 
-CALL_TOOL = "mcp__host__call_tool"
-SEARCH_TOOLS = "mcp__host__search_tools"
-READ_RESULT = "mcp__host__read_result"
 TURN_RESULT_BYTES = 20_000
 """Above this, Copilot would move a result to a file of its own."""
-_NEED_A_PLACE = frozenset(FILE_AND_SHELL_TOOLS.values()) - {FILE_AND_SHELL_TOOLS["Edit"]}
-"""They are for the turns and runs of the host. An agent has its own."""
 _BUILT_IN = RESERVED_IDS - {"flow"}
 """Those of `flow` are the user's workflows, of which there may be any number."""
 
@@ -99,11 +93,11 @@ class Registry:
 
     def lists(self, spec: Spec, caller: Caller) -> bool:
         """Whether a tool exists for this caller. `[expose]` narrows what MCP clients have."""
-        if spec.name == CALL_TOOL:  # It gets around a client's own permissions, so it must be asked for.
+        if "calls_tools" in spec.traits:  # It bypasses a client's own permissions, so the user must opt in.
             return self.searches(caller) and not self._hides(spec)
-        if spec.name in _NEED_A_PLACE and (caller.place is None or caller.kind == "client"):
+        if "needs_workplace" in spec.traits and (caller.place is None or caller.kind == "client"):
             return False
-        if spec.name == READ_RESULT and not self.result_limit(caller):
+        if "reads_results" in spec.traits and not self.result_limit(caller):
             return False
         if spec.operator_only or caller.kind != "client":
             return not spec.operator_only
@@ -131,9 +125,20 @@ class Registry:
             and self.lists(tool.spec, caller)
         ]
 
-    def has_builtin(self, name: str, caller: Caller) -> bool:
-        tool = self._sources["host"].listing(caller).tools.get(name)
-        return tool is not None and self.lists(tool.spec, caller)
+    def traits(self, name: str) -> frozenset[Trait]:
+        """The traits of the tool with this name. An unknown tool has none."""
+        rib = self._sources.get(owner(name) or "")
+        tool = rib.tools.get(name) if isinstance(rib, RibSource) else None
+        return tool.spec.traits if tool else frozenset()
+
+    def builtin(self, trait: Trait) -> Spec | None:
+        """The host's own tool that has this trait, unless its feature was left out."""
+        specs = (tool.spec for tool in self.ribs()["host"].tools.values())
+        return next((spec for spec in specs if trait in spec.traits), None)
+
+    def has_builtin(self, trait: Trait, caller: Caller) -> bool:
+        spec = self.builtin(trait)
+        return spec is not None and self.lists(spec, caller)
 
     def result_limit(self, caller: Caller) -> int | None:
         """The most text that a result may give this caller at once. A program always gets all of it."""

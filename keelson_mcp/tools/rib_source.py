@@ -10,7 +10,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import Function, Manifest
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Call, Listing, ResourceProvider, Spec, Tool
 from keelson_mcp.tools.block_provenance import stamped
-from keelson_mcp.tools.names import mint
+from keelson_mcp.tools.names import namespace
 
 
 class Runner(Protocol):
@@ -32,10 +32,10 @@ class _Bound:
 
 
 class RibSource:
-    def __init__(self, id: str, runner: Runner, shelf: ResourceProvider | None = None) -> None:
+    def __init__(self, id: str, runner: Runner, resources: ResourceProvider | None = None) -> None:
         self.id = id
         self._runner = runner
-        self._shelf = shelf
+        self._resources = resources
 
     @property
     def manifest(self) -> Manifest:
@@ -43,22 +43,23 @@ class RibSource:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """The minted name of each tool."""
-        return mint(self.id, self.manifest.tools)
+        """The namespaced name of each tool."""
+        return namespace(self.id, self.manifest.tools)
 
     def hook(self, name: str) -> Tool:
         """For `Executor.call`. Like the operator's reads, a hook passes no policy and is not recorded."""
         function = replace(self.manifest.hooks[name], operator_only=True, capabilities=frozenset(["read"]))
         return self._tool(f"mcp__{self.id}__{name}", name, function, hook=True)
 
-    def _tool(self, minted: str, name: str, declared: Function, *, hook: bool) -> Tool:
+    def _tool(self, namespaced: str, name: str, declared: Function, *, hook: bool) -> Tool:
         spec = Spec(
-            minted,
+            namespaced,
             declared.definition,
             declared.capabilities,
             declared.bounds,
             declared.operator_only,
             declared.unrecorded,
+            traits=declared.traits,
         )
         is_read = not hook and any(block.read == name for block in self.manifest.blocks.values())
 
@@ -69,38 +70,46 @@ class RibSource:
         return _Bound(spec, run)
 
     @cached_property
-    def _offer(self) -> Listing:
-        tools = (
-            self._tool(self.names[name], name, found, hook=False)
-            for name, found in self.manifest.tools.items()
-        )
-        offer = Listing({tool.spec.name: tool for tool in tools})
-        if (shelf := self._shelf) is None:
-            return offer
+    def tools(self) -> dict[str, Tool]:
+        """By namespaced name. They are the same for every caller."""
+        return {
+            self.names[name]: self._tool(self.names[name], name, function, hook=False)
+            for name, function in self.manifest.tools.items()
+        }
+
+    @cached_property
+    def _listing(self) -> Listing:
+        if (provider := self._resources) is None:
+            return Listing(self.tools)
         bounds = Bounds(output_bytes=MAX_MESSAGE_BYTES)
-        handlers = {"read": shelf.read, "subscribe": shelf.subscribe, "unsubscribe": shelf.unsubscribe}
+        handlers = {
+            "read": provider.read,
+            "subscribe": provider.subscribe,
+            "unsubscribe": provider.unsubscribe,
+        }
         operations = {
             (method := f"resources/{verb}"): _Bound(
                 Spec(f"mcp__{self.id}__{method}", {"name": method}, frozenset(["read"]), bounds), run
             )
             for verb, run in handlers.items()
         }
-        return replace(
-            offer, operations=operations, about={"capabilities": {"resources": {"subscribe": True}}}
-        )
+        about = {"capabilities": {"resources": {"subscribe": True}}}
+        return Listing(self.tools, operations=operations, about=about)
 
     def listing(self, caller: Caller) -> Listing:
-        return replace(self._offer, resources=self._shelf.resources(caller)) if self._shelf else self._offer
+        if self._resources is None:
+            return self._listing
+        return replace(self._listing, resources=self._resources.resources(caller))
 
     def prefetch(self, caller: Caller) -> None:
         return None
 
     async def load(self, caller: Caller) -> Listing:
-        return self._offer
+        return self._listing
 
     def roots_changed(self, caller: Caller) -> None:
         pass
 
     def release(self, caller: Caller) -> None:
-        if self._shelf:
-            self._shelf.release(caller)
+        if self._resources:
+            self._resources.release(caller)

@@ -1,120 +1,75 @@
-"""A running call's time bound, which stands still while a call below it waits for a person."""
+"""A call's time limit, which is paused while a nested call waits for an approval.
+
+This uses `asyncio.timeout`, which cancels once. An anyio cancel scope cancels every later `await` as well,
+so it would cut short the clean-up of a tool that timed out, a rib's `finally` blocks included.
+"""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from time import monotonic
+from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Channel
-
-YOUNG_SECONDS = 0.5
-
-
-class Expired(Exception):
-    """The bound was reached, and the work cancelled."""
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import Spec
 
 
-class Alarms:
-    """Most calls end within moments, and a timer would be a good part of their cost. So a clock with time
-    to spare is given its timer a little later, along with all the others that are still running then."""
-
-    def __init__(self) -> None:
-        self.young: set[CallTimeout] = set()
-        self._due = False
-
-    def add(self, clock: "CallTimeout") -> None:
-        self.young.add(clock)
-        if not self._due:
-            self._due = True
-            asyncio.get_running_loop().call_later(YOUNG_SECONDS, self._set_all)
-
-    def _set_all(self) -> None:
-        young, self.young, self._due = self.young, set(), False
-        for clock in young:
-            clock._set()
-
-
+@dataclass
 class CallTimeout:
-    """`with Clock(…)` cancels its block when the time is up, and then raises `Expired`."""
-
-    __slots__ = (
-        "_above",
-        "_alarms",
-        "_cancelling",
-        "_deadline",
-        "_left",
-        "_rang",
-        "_stops",
-        "_task",
-        "_timer",
-        "_token",
-        "channel",
-    )
-
-    def __init__(self, seconds: float, channel: Channel, alarms: Alarms) -> None:
-        self.channel = channel
-        self._alarms = alarms
-        self._left, self._stops, self._rang = seconds, 0, False
-        self._timer: asyncio.TimerHandle | None = None
-        self._task = asyncio.current_task()
-
-    def __enter__(self) -> None:
-        self._above, self._token = _RUNNING.get(), _RUNNING.set(self)
-        self._cancelling = self._task.cancelling() if self._task else 0
-        self._deadline = monotonic() + self._left
-        if self._left > YOUNG_SECONDS:
-            self._alarms.add(self)
-        else:
-            self._set()
-
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        task, self._task = self._task, None  # A run that the call started still has this in its context.
-        _RUNNING.reset(self._token)
-        self._alarms.young.discard(self)
-        if self._timer:
-            self._timer.cancel()
-        # If the caller cancelled too, that stands.
-        if self._rang and task and task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise Expired from None
+    channel: Channel
+    timeout: asyncio.Timeout
+    ended: bool = False
+    pauses: int = 0
+    seconds_left: float = 0
+    """Set while it is paused."""
 
     @property
     def running(self) -> bool:
-        return self._task is not None and not self._rang
+        return not (self.ended or self.timeout.expired())
 
-    def _set(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if not self._stops:
-            self._timer = asyncio.get_running_loop().call_later(self._deadline - monotonic(), self._ring)
+    def pause(self) -> None:
+        self.pauses += 1
+        if self.running and (deadline := self.timeout.when()) is not None:
+            self.seconds_left = deadline - asyncio.get_running_loop().time()
+            self.timeout.reschedule(None)
 
-    def _ring(self) -> None:
-        if self._task:
-            self._rang = True
-            self._task.cancel()
-
-    def _hold(self, change: int) -> None:
-        if not self._stops:
-            self._left = self._deadline - monotonic()
-        self._stops += change
-        self._deadline = monotonic() + self._left
-        if self.running:
-            self._set()
+    def resume(self) -> None:
+        self.pauses -= 1
+        if self.running and not self.pauses:
+            self.timeout.reschedule(asyncio.get_running_loop().time() + self.seconds_left)
 
 
-_RUNNING: ContextVar[CallTimeout | None] = ContextVar("running", default=None)
+_ENCLOSING: ContextVar[tuple[CallTimeout, ...]] = ContextVar("enclosing_timeouts", default=())
+
+
+@asynccontextmanager
+async def time_limit(spec: Spec, channel: Channel) -> AsyncIterator[None]:
+    """Cancel the block when the tool's time is up, and raise `Refusal`."""
+    limit = CallTimeout(channel, asyncio.timeout(spec.bounds.seconds))
+    token = _ENCLOSING.set((*_ENCLOSING.get(), limit))
+    try:
+        async with limit.timeout:
+            yield
+    except TimeoutError:
+        if not limit.timeout.expired():
+            raise  # The tool raised it.
+        message = f"{spec.name} timed out after {spec.bounds.seconds:g} s, and was cancelled."
+        remedy = "It may have taken effect; check before you call it again."
+        raise Refusal("timeout", message, remedy) from None
+    finally:
+        limit.ended = True  # A workflow run that the call started still has it in its context.
+        _ENCLOSING.reset(token)
 
 
 @contextmanager
-def stopped() -> Iterator[list[CallTimeout]]:
-    """Stop the clocks of all the calls above this one, and give them."""
-    clocks, clock = [], _RUNNING.get()
-    while clock is not None:
-        clocks.append(clock)
-        clock._hold(+1)
-        clock = clock._above
+def paused() -> Iterator[tuple[CallTimeout, ...]]:
+    """Pause the time limits of all the enclosing calls, and yield them."""
+    limits = _ENCLOSING.get()
+    for limit in limits:
+        limit.pause()
     try:
-        yield clocks
+        yield limits
     finally:
-        for clock in clocks:
-            clock._hold(-1)
+        for limit in limits:
+            limit.resume()

@@ -23,7 +23,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import parse_config
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.definitions import normalize_definition
-from keelson_mcp.tools.names import fold, mint, owner
+from keelson_mcp.tools.names import fold, namespace, owner
 from keelson_mcp.tools.validation import ArgumentValidator
 from keelson_mcp.transports.stdio.relay import Relay
 
@@ -238,7 +238,7 @@ def config_import(data):
 @target("read_file read-file read.file Read_File " + "a" * 50)
 def names(data):
     originals = set(data.decode(errors="surrogateescape").split(" "))
-    minted = mint("id", originals)
+    minted = namespace("id", originals)
     assert len(set(map(fold, minted.values()))) == len(originals)
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == "id" for name in minted.values())
 

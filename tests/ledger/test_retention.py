@@ -12,7 +12,7 @@ from keelson_mcp.features.code import shell
 from keelson_mcp.features.discovery import history
 from keelson_mcp.features.servers.catalog import store
 from keelson_mcp.host import Host
-from keelson_mcp.ledger import verify
+from keelson_mcp.ledger import prune, verify
 from keelson_mcp.ledger.chain import summarize
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.ledger.retention import MB, Retention
@@ -98,21 +98,21 @@ async def test_a_spared_row_is_checked_like_any_other(ledger, damage, fault):
     calls(ledger, 5, project="quiet")
     calls(ledger, 600, project="busy")
     await Retention(ledger, lambda: 1).enforce()
-    await verify.prune(ledger, 10**6, previews_only=True)
-    await verify.prune(ledger, 2)
+    await prune.prune(ledger, 10**6, previews_only=True)
+    await prune.prune(ledger, 2)
     assert (await verify.verify(ledger))["spared"] == 8
     ledger.db.execute(damage)
     with pytest.raises(Refusal, match=fault) as caught:
         await verify.verify(ledger)
     before = int(re.search(r"--before (\d+)", caught.value.remedy)[1])
-    await verify.prune(ledger, before - 1, accept_damage=True)
+    await prune.prune(ledger, before - 1, accept_damage=True)
     assert (await verify.verify(ledger))["ok"]
 
 
 async def test_a_row_that_another_pruning_took_is_not_listed_as_spared(ledger):
     calls(ledger, 10)
-    await verify.prune(ledger, 4)
-    await verify.prune(ledger, 10, spare=[3, 5, 15])
+    await prune.prune(ledger, 4)
+    await prune.prune(ledger, 10, spare=[3, 5, 15])
     assert (await verify.verify(ledger))["spared"] == 1
 
 
@@ -132,7 +132,7 @@ async def test_damage_is_reported_and_kept_until_the_operator_accepts_it(ledger)
     for _ in range(2):
         await retention.enforce()
         assert "row 3 was edited" in retention.describe()["error"] and not prunings(ledger)
-    await verify.prune(ledger, 3, accept_damage=True)
+    await prune.prune(ledger, 3, accept_damage=True)
     await retention.enforce()
     assert retention.error is None and (await verify.verify(ledger))["pruned_through"] > 3
 
@@ -152,7 +152,7 @@ async def test_a_walk_in_many_snapshots_is_not_misled_by_pruning(ledger, monkeyp
     calls(ledger, 500, 10)
     walk = asyncio.create_task(verify.verify(ledger))
     for through in range(100, 900, 100):
-        await verify.prune(ledger, through, reason="a test")
+        await prune.prune(ledger, through, reason="a test")
     assert (await walk)["ok"]
     ledger.db.execute("DELETE FROM ledger WHERE id = 821")
     assert (await verify.verify(ledger, newest=50))["unchecked_through"] == 958

@@ -3,7 +3,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keelson_mcp.tools.names import fold, mint, owner
+from keelson_mcp.tools.names import fold, namespace, owner
 
 ids = st.from_regex(r"[a-z0-9]{1,19}([-_][a-z0-9]{1,20})?", fullmatch=True)
 names = st.lists(
@@ -14,16 +14,19 @@ names = st.lists(
 @settings(derandomize=True, deadline=None, database=None)
 @given(ids, names)
 def test_names_fit_every_client_whatever_the_order(id, originals):
-    minted = mint(id, originals)
-    assert minted == mint(id, reversed(originals))
+    minted = namespace(id, originals)
+    assert minted == namespace(id, reversed(originals))
     assert len({fold(name) for name in minted.values()}) == len(originals)
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == id for name in minted.values())
 
 
 def test_a_name_that_fits_is_kept():
-    assert mint("fs", ["read-file", "list"]) == {"read-file": "mcp__fs__read-file", "list": "mcp__fs__list"}
+    assert namespace("fs", ["read-file", "list"]) == {
+        "read-file": "mcp__fs__read-file",
+        "list": "mcp__fs__list",
+    }
 
 
 def test_a_tool_cannot_take_another_tool_s_hashed_name():
-    lookalike = mint("a", ["x.y"])["x.y"].removeprefix("mcp__a__")
-    assert len(set(mint("a", ["x.y", lookalike]).values())) == 2
+    lookalike = namespace("a", ["x.y"])["x.y"].removeprefix("mcp__a__")
+    assert len(set(namespace("a", ["x.y", lookalike]).values())) == 2

@@ -3,13 +3,9 @@ import socket
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from jsonschema import Draft202012Validator
 
 from keelson_mcp import Refusal
 from keelson_mcp.tools.definitions import normalize_definition
-from keelson_mcp.tools.plain import plainly_fits
 from keelson_mcp.tools.validation import ArgumentValidator
 
 
@@ -119,53 +115,6 @@ def test_references_into_a_branch_survive_flattening():
         ArgumentValidator(
             normalize_definition({"name": "t", "inputSchema": {"anyOf": [branch]}})["inputSchema"]
         ).check("t", {"b": 1})
-
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers(0, 3) | st.sampled_from([1.5, 2.0, "a", "b"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
-    max_leaves=4,
-)
-kinds = st.sampled_from(["string", "integer", "number", "boolean", "array", "object", "null"])
-leaves = {
-    "type": kinds | st.lists(kinds, min_size=1, max_size=3, unique=True),
-    "enum": st.lists(json_values, min_size=1, max_size=2),
-    "minimum": st.integers(0, 2),
-    "required": st.lists(st.sampled_from("ab"), unique=True),
-    "additionalProperties": st.booleans(),
-}
-
-
-def schemas_of(keywords):
-    pairs = st.one_of(st.tuples(st.just(name), rule) for name, rule in keywords.items())
-    return st.lists(pairs, max_size=3).map(dict)
-
-
-schemas = st.recursive(
-    schemas_of(leaves),
-    lambda inner: schemas_of(
-        leaves
-        | {
-            "properties": st.dictionaries(st.sampled_from("ab"), inner),
-            "items": inner,
-            "anyOf": st.lists(inner, min_size=1, max_size=2),
-        }
-    ),
-    max_leaves=4,
-)
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(schemas, st.lists(json_values, min_size=5, max_size=5))
-def test_the_quick_yes_never_passes_what_the_library_would_refuse(schema, values):
-    for value in values:
-        assert not plainly_fits(schema, value) or Draft202012Validator(schema).is_valid(value)
-
-
-def test_an_ordinary_call_gets_the_quick_yes():
-    assert plainly_fits(
-        of({"anyOf": [{"type": "null"}, {"type": "integer", "minimum": 1}]}, required=["x"]), {"x": 1}
-    )
 
 
 def test_a_check_of_uniqueness_that_runs_out_of_time_is_left_to_the_tool(monkeypatch):

@@ -13,15 +13,19 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Finding
 from keelson_mcp.features.admin.checks import core_checks
+from keelson_mcp.features.admin.unmatched_patterns import miss, restrictions
 from keelson_mcp.status import report
-from keelson_mcp.tools.policy.unmatched_patterns import miss, restrictions
 
 CHECK_SECONDS = 120
 
 
 def declare(rib: Rib, core: Core) -> None:
     @rib.tool(
-        operator_only=True, capabilities=["execute"], timeout=CHECK_SECONDS + 5, max_output=MAX_MESSAGE_BYTES
+        operator_only=True,
+        capabilities=["execute"],
+        timeout=CHECK_SECONDS + 5,
+        max_output=MAX_MESSAGE_BYTES,
+        traits=["uses_reserve"],
     )
     async def doctor(ctx: RibContext) -> Any:
         """Check the host and start each server, and give a fix for every problem."""

@@ -25,7 +25,7 @@ def declare(rib: Rib, core: Core) -> None:
         """Why the last edit of the config is not in force. Unlike the report, it costs next to nothing."""
         return {"error": core.settings.error and str(core.settings.error)}
 
-    @rib.tool(operator_only=True)
+    @rib.tool(operator_only=True, traits=["uses_reserve"])
     async def stop(ctx: RibContext) -> None:
         """Stop the host."""
         core.stopping.set()

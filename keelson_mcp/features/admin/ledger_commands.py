@@ -9,7 +9,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.database.connection import read
-from keelson_mcp.ledger import queries, verify
+from keelson_mcp.ledger import prune, queries, verify
 from keelson_mcp.ledger.chain import Status
 from keelson_mcp.ledger.ledger import Ledger
 
@@ -60,7 +60,7 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         end = last_row(ctx)
         return {"rows": await read(ledger.path, lambda db: queries.page(db, after, limit)), "end": end}
 
-    @rib.tool(operator_only=True, timeout=SECONDS)
+    @rib.tool(operator_only=True, timeout=SECONDS, traits=["uses_reserve"])
     async def ledger_prune(
         ctx: RibContext,
         before: Count | str | None = None,
@@ -80,7 +80,7 @@ def declare(rib: Rib, ledger: Ledger) -> None:
             through = await read(ledger.path, lambda db: queries.last_before(db, moment))
         else:
             raise Refusal("bad_arguments", "Say how much to prune.", "Give one of `--before` and `--keep`.")
-        return await verify.prune(ledger, through, previews_only=previews_only, accept_damage=accept_damage)
+        return await prune.prune(ledger, through, previews_only=previews_only, accept_damage=accept_damage)
 
 
 def _moment(text: str) -> datetime:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from keelson_mcp.contract.caller import Caller, Workplace
-from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS, HANDS
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
 from keelson_mcp.guardian import Guardian, Launch, Sandbox
 from keelson_mcp.tools.registry import Registry
 
@@ -50,12 +50,15 @@ async def reach_for(
     place = remark = None
     hands: list[str] = []
     try:
-        place, hands = await _workplace(caller, leave.write, registry, guardian), list(HANDS)
+        place, hands = await _workplace(caller, leave.write, registry, guardian), list(FILE_AND_SHELL_TOOLS)
     except Refusal as refusal:
         if leave.write:
             raise
         remark = f"The model has no files here. {refusal.message}"
-    denied = [*(() if leave.write else WRITING), *(hand for hand in HANDS if hand not in hands)]
+    denied = [
+        *(() if leave.write else WRITING),
+        *(hand for hand in FILE_AND_SHELL_TOOLS if hand not in hands),
+    ]
     if leave.tools is None:
         await registry.prefetch(caller)
         agent, specs = replace(caller, kind="client"), (tool.spec for tool in registry.tools(caller))

@@ -11,7 +11,7 @@ from keelson_mcp.contract.json import Json, decode, encode, well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.memory.erasure import erase_bodies
 from keelson_mcp.features.memory.passage import ERASED, Passage
-from keelson_mcp.ledger import verify
+from keelson_mcp.ledger import prune
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.tools.redaction.redactor import Redactor
 
@@ -137,4 +137,4 @@ class Conversations:
         with self._database as database:
             Transcripts(database, self._redactor).forget(sessions)
             database.execute("DELETE FROM conversations WHERE id = ?", (id,))
-        await verify.require_empty_log(self._ledger, "The conversation is deleted")
+        await prune.require_empty_log(self._ledger, "The conversation is deleted")

@@ -38,7 +38,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         limit = min(around.core.registry.result_limit(ctx.caller) or _ANSWER_BYTES, _ANSWER_BYTES)
         return max(limit - _NOTES_BYTES, _NOTES_BYTES)
 
-    @rib.tool(read_only=True)
+    @rib.tool(read_only=True, traits=["needs_workplace"])
     async def read(
         ctx: RibContext, path: str, offset: int = 1, limit: Annotated[int, Field(ge=1)] = 2000
     ) -> str:
@@ -48,7 +48,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         workspace = await around.workspace(ctx.call)
         return await asyncio.to_thread(read_and_search.read, workspace, path, offset, limit, room(ctx))
 
-    @rib.tool(read_only=True)
+    @rib.tool(read_only=True, traits=["needs_workplace"])
     async def glob(ctx: RibContext, pattern: _Pattern) -> str:
         """List files, such as `src/**/*.{ts,tsx}`. Honours .gitignore."""
         from keelson_mcp.features.code import read_and_search
@@ -57,7 +57,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
             read_and_search.glob, await around.workspace(ctx.call), pattern, room(ctx)
         )
 
-    @rib.tool(read_only=True)
+    @rib.tool(read_only=True, traits=["needs_workplace"])
     async def grep(
         ctx: RibContext,
         pattern: _Pattern,
@@ -76,7 +76,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         finally:
             cancelled.set()
 
-    @rib.tool(capabilities=["execute", "network"], timeout=MAX_SHELL_SECONDS + 60)
+    @rib.tool(capabilities=["execute", "network"], timeout=MAX_SHELL_SECONDS + 60, traits=["needs_workplace"])
     async def shell(
         ctx: RibContext, command: str, timeout: Annotated[float, Field(gt=0, le=MAX_SHELL_SECONDS)] = 120
     ) -> str:

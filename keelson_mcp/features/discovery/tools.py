@@ -17,16 +17,19 @@ from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import LargeResults
 from keelson_mcp.tools.names import matches, owner
 from keelson_mcp.tools.redaction.redactor import Redactor
-from keelson_mcp.tools.registry import CALL_TOOL, READ_RESULT, SEARCH_TOOLS, TURN_RESULT_BYTES, Registry
+from keelson_mcp.tools.registry import TURN_RESULT_BYTES, Registry
 
 if TYPE_CHECKING:
     from keelson_mcp.features.discovery.tool_search import ToolSearch
 
+CALL_TOOL = "mcp__host__call_tool"
+SEARCH_TOOLS = "mcp__host__search_tools"
+READ_RESULT = "mcp__host__read_result"
 HISTORY = "mcp__host__history"
 MIN_PAGE_BYTES = 1000
 
 # What they give is a copy. In the ledger it would outlast the original, and be shown to other callers.
-_COPIES: Options = {"unrecorded": [RESULT], "max_output": MAX_MESSAGE_BYTES}
+_COPIES: Options = {"unrecorded": [RESULT], "max_output": MAX_MESSAGE_BYTES, "traits": ["paged"]}
 _NO_ARGUMENTS: Json = {}
 _Limit = Annotated[int, Field(ge=1, le=50)]
 _Phrase = Annotated[str, Field(max_length=500)]
@@ -42,7 +45,7 @@ def declare(
 ) -> None:
     """Add them to the host's rib."""
 
-    @rib.tool(read_only=True, **_COPIES)
+    @rib.tool(read_only=True, **(_COPIES | {"traits": ["paged", "masks_itself"]}))
     async def search_tools(
         ctx: RibContext, query: Annotated[str, Field(max_length=4000)], limit: _Limit = 5
     ) -> Any:
@@ -54,7 +57,7 @@ def declare(
         answer = {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
         return redactor.results.definition(answer)
 
-    @rib.tool()
+    @rib.tool(traits=["calls_tools"])
     async def call_tool(ctx: RibContext, name: str, arguments: Json = _NO_ARGUMENTS) -> Any:
         """Call a tool that search_tools found, by its whole name."""
         # A session turns a client's call into one of the real tool, so this is reached by no sound call.
@@ -62,7 +65,7 @@ def declare(
             "bad_arguments", f"{CALL_TOOL} is for an MCP client to call another tool, not {name[:80]!r}."
         )
 
-    @rib.tool(read_only=True, **_COPIES)
+    @rib.tool(read_only=True, **(_COPIES | {"traits": ["paged", "reads_results"]}))
     async def read_result(
         ctx: RibContext,
         handle: str,

@@ -2,14 +2,16 @@
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
 from keelson_mcp.features.memory import commands, tools
 from keelson_mcp.features.memory.client import MemoryClient
 from keelson_mcp.system.lazy import Lazy
+from keelson_mcp.tools.rib_services import Serving
 
 if TYPE_CHECKING:
     from keelson_mcp.features.memory.index import MemoryIndex
@@ -42,6 +44,16 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> MemoryFeature:
 
         return MemoryService(core, index())
 
+    client = MemoryClient(core.executor, service)
+
+    @core.services.provide
+    async def remember(call: Serving, /, text: str, type: str, scope: str | None) -> Json:
+        return await client.use(call, "remember", text=text, type=type, scope=scope)
+
+    @core.services.provide
+    async def recall(call: Serving, /, query: str, limit: int) -> Any:
+        return (await client.use(call, "recall", query=query, limit=limit))["items"]
+
     core.add_rib(tools.rib(service), stack)
     commands.declare(admin, service, core.embedder, index)
-    return MemoryFeature(MemoryClient(core.executor, service), service, index)
+    return MemoryFeature(client, service, index)

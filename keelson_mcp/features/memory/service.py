@@ -24,7 +24,7 @@ from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scop
 from keelson_mcp.features.memory.index import MemoryIndex
 from keelson_mcp.features.memory.passage import Passage
 from keelson_mcp.features.memory.store import MemoryStore
-from keelson_mcp.ledger import verify
+from keelson_mcp.ledger import prune
 from keelson_mcp.ledger.chain import label
 
 MAX_NOTES = 100
@@ -226,7 +226,7 @@ class MemoryService:
             erased["previews"] += await self._erase_previews(twin, passage)
             self.store.delete(twin)
         self.changes += 1
-        await verify.require_empty_log(self._core.ledger, "The memory is forgotten")
+        await prune.require_empty_log(self._core.ledger, "The memory is forgotten")
         counts = {f"erased_{name}": count for name, count in erased.items()}
         return {"id": entry.id, "forgotten": [twin.id for twin in same], **counts}
 
@@ -235,7 +235,7 @@ class MemoryService:
         while (touches := self.store.touches(entry)) != seen:  # It may be written again meanwhile.
             seen = touches
             find = partial(erasure.holders, entry=entry, touches=touches, passage=passage)
-            erased += await verify.erase(self._core.ledger, await read(self._core.ledger.path, find))
+            erased += await prune.erase(self._core.ledger, await read(self._core.ledger.path, find))
         return erased
 
 

@@ -42,7 +42,7 @@ def rib(library: Callable[[], "MemoryService"]) -> Rib:
             ctx.call, text, type, scope, sources=sources or (), confidence=confidence, stale_days=stale_days
         )
 
-    @rib.tool(read_only=True)
+    @rib.tool(read_only=True, traits=["returns_memories"])
     async def recall(
         ctx: RibContext,
         query: str,

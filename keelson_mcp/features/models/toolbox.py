@@ -5,17 +5,18 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from keelson_mcp.contract.json import Json, refusal_result, text_result
-from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS, HANDS, Notice, Request, ToolUse
+from keelson_mcp.contract.provider import Notice, Request, ToolUse
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Spec
 from keelson_mcp.features.models.call_guards import STOPPED_AFTER, TOLD_AFTER, Edits, Repeats
 from keelson_mcp.features.models.stream_monitor import StreamMonitor
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.large_results import LargeResults, without_output_schema
 from keelson_mcp.tools.names import matches, owner
-from keelson_mcp.tools.registry import READ_RESULT, Registry
+from keelson_mcp.tools.registry import Registry
 
 
 def _names(pattern: str, spec: Spec) -> bool:
@@ -24,10 +25,14 @@ def _names(pattern: str, spec: Spec) -> bool:
 
 
 def _spelled_out(patterns: Sequence[str]) -> list[str]:
-    """The patterns, and the tool of each of `HANDS` that they match."""
+    """The patterns, and the tool of each alias that they match."""
     return [
         *patterns,
-        *(FILE_AND_SHELL_TOOLS[hand] for hand in HANDS if any(fnmatchcase(hand, p) for p in patterns)),
+        *(
+            FILE_AND_SHELL_TOOLS[hand]
+            for hand in FILE_AND_SHELL_TOOLS
+            if any(fnmatchcase(hand, p) for p in patterns)
+        ),
     ]
 
 
@@ -44,11 +49,13 @@ class TurnTools:
     async def gather(self, registry: Registry) -> None:
         """Find the host's tools that the request names. One that is missing is refused, not left out."""
         if not self._request.place and (
-            named := [p for p in self._request.allowed_tools or () if p in HANDS]
+            named := [p for p in self._request.allowed_tools or () if p in FILE_AND_SHELL_TOOLS]
         ):
             message = f"This turn has no folder to work in, so it cannot have {named[0]}."
             raise Refusal("unsupported_tool", message, "Name only the host's tools.")
-        patterns = [pattern for pattern in self._request.allowed_tools or () if pattern not in HANDS]
+        patterns = [
+            pattern for pattern in self._request.allowed_tools or () if pattern not in FILE_AND_SHELL_TOOLS
+        ]
         if patterns:
             await registry.prefetch(self._caller)
         specs = [tool.spec for tool in registry.tools(self._caller)]
@@ -57,11 +64,16 @@ class TurnTools:
                 if id := owner(pattern):
                     await registry.source(id, self._caller).load(self._caller)  # It may know why.
                 remedy = (
-                    nearest(pattern, [*HANDS, *(spec.name for spec in specs)]) or "See `keelson-mcp tools`."
+                    nearest(pattern, [*FILE_AND_SHELL_TOOLS, *(spec.name for spec in specs)])
+                    or "See `keelson-mcp tools`."
                 )
                 raise Refusal("unknown_tool", f"allowed_tools names {pattern!r}, which is no tool.", remedy)
         allowed = self._request.allowed_tools
-        wanted = _spelled_out(HANDS if allowed is None else allowed) if self._request.place else patterns
+        wanted = (
+            _spelled_out([*FILE_AND_SHELL_TOOLS] if allowed is None else allowed)
+            if self._request.place
+            else patterns
+        )
         denied = _spelled_out(self._request.denied_tools)
         lent = [
             spec
@@ -69,8 +81,8 @@ class TurnTools:
             if any(_names(pattern, spec) for pattern in wanted)
             and not any(_names(pattern, spec) for pattern in denied)
         ]
-        self._results = LargeResults(registry.settings.home)
-        reader = next((spec for spec in specs if spec.name == READ_RESULT), None)
+        self._results = LargeResults(registry)
+        reader = next((spec for spec in specs if "reads_results" in spec.traits), None)
         if reader and lent and not any(_names(pattern, reader) for pattern in denied):
             self._limit = registry.result_limit(self._caller)
             lent += [] if reader in lent else [reader]

@@ -162,9 +162,9 @@ class Approvals:
         message = f"{question.tool} waits for the user's approval: `{command} --approve`, or `--reject`."
         deadline = now() + seconds
         pause = 1  # The first comes soon, for whoever started a run and is only about to follow it.
-        with timeout.stopped() as above:
+        with timeout.paused() as enclosing:
             while not pending.answer.done() and (left := deadline - now()) > 0:
-                for channel in {pending.call.channel, *(each.channel for each in above if each.running)}:
+                for channel in {pending.call.channel, *(each.channel for each in enclosing if each.running)}:
                     channel.notify("notifications/progress", {"message": message})
                 announce(message)
                 await asyncio.wait([pending.answer], timeout=min(left, pause, REMINDER_SECONDS))

@@ -3,7 +3,7 @@
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Spec
 from keelson_mcp.tools.names import matches, owner
-from keelson_mcp.tools.registry import READ_RESULT, Registry
+from keelson_mcp.tools.registry import Registry
 
 
 class CallerLimits:
@@ -17,8 +17,8 @@ class CallerLimits:
         # The registry shows a client nothing else, and a workflow's node is no tool.
         if caller.kind == "client" or (caller.kind == "workflow" and "/" in spec.name):
             return
-        if caller.kind == "model" and spec.name == READ_RESULT:  # It gives the rest of what was let through.
-            return
+        if caller.kind == "model" and "reads_results" in spec.traits:
+            return  # It only returns the rest of a call that was already allowed.
         for actor in reversed(caller.chain):
             kind, _, name = actor.partition(":")
             if kind == "rib":

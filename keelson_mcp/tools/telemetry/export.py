@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.tools.telemetry.spans import Span
+from keelson_mcp.tools.telemetry.span import Span
 from keelson_mcp.version import VERSION
 
 _TIMEOUT_SECONDS = 3

@@ -15,8 +15,8 @@ from keelson_mcp.contract.tool import Listing, Spec, Tool
 from keelson_mcp.protocol import uris, versions
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
-from keelson_mcp.tools.names import mint, owner
-from keelson_mcp.tools.registry import CALL_TOOL, READ_RESULT, Registry
+from keelson_mcp.tools.names import namespace, owner
+from keelson_mcp.tools.registry import Registry
 from keelson_mcp.version import VERSION
 
 INSTRUCTIONS = (
@@ -112,7 +112,8 @@ class ClientView:
     def _specs(self) -> list[Spec]:
         registry, caller = self._registry, self._caller
         if self._only is not None:
-            return [tool.spec for tool in registry.tools(caller, self._only) if tool.spec.name != CALL_TOOL]
+            tools = registry.tools(caller, self._only)
+            return [tool.spec for tool in tools if "calls_tools" not in tool.spec.traits]
         return [
             tool.spec
             for tool in (registry.shortlist if registry.searches(caller) else registry.tools)(caller)
@@ -122,7 +123,7 @@ class ClientView:
     def result_limit(self) -> int | None:
         """Results are cut only for a client that can read the rest."""
         limit = None if self._only else self._registry.result_limit(self._caller)
-        return limit if limit and self._registry.has_builtin(READ_RESULT, self._caller) else None
+        return limit if limit and self._registry.has_builtin("reads_results", self._caller) else None
 
     def listing(self, method: str, version: str) -> Json:
         """A whole list on one page, since some clients read no second one."""
@@ -166,19 +167,19 @@ class ClientView:
         names = {spec.definition["name"]: spec.name for spec in self._specs()}
         if name in names:
             return names[name]
-        minted = mint(self._only, [name])[name]
+        minted = namespace(self._only, [name])[name]
         if minted in offer.tools and minted not in list(offer.tools):
             return minted  # It is withheld, and will say why.
         raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", nearest(name, names))
 
     async def unwrapped(self, name: str, arguments: Json) -> tuple[str, Json]:
         """The call that a `call_tool` stands for. A malformed one is left for its schema to refuse."""
-        if name != CALL_TOOL:
+        if "calls_tools" not in self._registry.traits(name):
             return name, arguments
         await self._registry.settings.refresh()
         real, given = arguments.get("name"), arguments.get("arguments")
         is_whole = isinstance(real, str) and isinstance(given, dict | None) and arguments.keys() <= _WRAPPING
-        if is_whole and self._registry.has_builtin(CALL_TOOL, self._caller):
+        if is_whole and self._registry.has_builtin("calls_tools", self._caller):
             return str(real), given or {}
         return name, arguments
 

@@ -46,7 +46,7 @@ class Session:
             self._peer, send, gateway.executor.redactor, False, {}, None
         )
         self._subscriptions = Subscriptions(gateway, caller, self._face, send)
-        self._results = LargeResults(gateway.registry.settings.home)
+        self._results = LargeResults(gateway.registry)
         self._version = versions.HANDSHAKE
         self._initialized = False
 

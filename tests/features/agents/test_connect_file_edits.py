@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.permission_rules import Alias, claude_rules
 from keelson_mcp.features.agents.formats import jsonc_edit
-from keelson_mcp.tools.names import mint
+from keelson_mcp.tools.names import namespace
 
 JSONC = """{
 \t// mine
@@ -113,7 +113,7 @@ def test_a_json_edit_has_its_one_effect(document, key, value, tall):
         assert jsonc_edit.remove(edited, [key]) == text
 
 
-TOOLS = mint("gh", ["push", "push.force", "get-it"])
+TOOLS = namespace("gh", ["push", "push.force", "get-it"])
 NEW, HASHED = "mcp__keelson__mcp__gh__", f"mcp__keelson__{TOOLS['push.force']}"
 
 

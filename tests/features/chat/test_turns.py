@@ -7,10 +7,11 @@ import pytest
 
 from keelson_mcp import Host, Rib
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.provider import FILE_AND_SHELL_TOOLS, Finished, Text, Usage
+from keelson_mcp.contract.provider import Finished, Text, Usage
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.chat.prompts import REPLAY_CHARACTERS
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
 from keelson_mcp.ledger import queries
 from keelson_mcp.projects.detect import find_project
 from tests.support.features import chats_of

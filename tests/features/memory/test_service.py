@@ -9,7 +9,6 @@ from keelson_mcp.contract.views import parse_view
 from keelson_mcp.features.memory.entries import iso
 from keelson_mcp.features.memory.feature import MemoryFeature
 from keelson_mcp.features.memory.store import KEPT_TOUCHES
-from keelson_mcp.tools.large_results import LargeResults
 from tests.support.embedding import model_folder
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
@@ -161,7 +160,7 @@ async def test_forget_leaves_no_byte_and_the_ledger_verifies(desk):
 async def test_forget_reaches_stored_results_and_the_log(desk):
     id = await desk.remember(text := 'The "quokkazilla" launch is in Zürich. ' + "Really. " * 300)
     recalled = await desk.host.call("mcp__mem__recall", {"query": "launch"}, cwd=desk.project)
-    results, mask = LargeResults(desk.host.home), desk.host.core.redactor.records
+    results, mask = desk.host.core.large_results, desk.host.core.redactor.records
     for result in (recalled, text_result(text), text_result(json.dumps(text)), text_result("other " * 300)):
         await results.shorten("mcp__a__b", result, desk.call().caller, 1000, mask)
     assert str(desk.home / "host.db-wal") in desk.holding("quokkazilla")

@@ -12,8 +12,8 @@ import pytest
 from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.provider import Text, Thinking, ToolUse, Usage
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.host import Host
-from keelson_mcp.tools.registry import READ_RESULT
 from tests.support import flows
 from tests.support.lent import KEY, Bench, bench_for
 from tests.support.model import ScriptedModel

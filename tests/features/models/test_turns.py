@@ -9,8 +9,8 @@ from keelson_mcp.contract.caller import NoChannel, Workplace
 from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.provider import Finished, Notice, Request, Text
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.features.models.call_guards import Edits
-from keelson_mcp.tools.registry import READ_RESULT
 from tests.support import flows
 from tests.support.features import providers_of
 from tests.support.gateway import Says, bench, says, uses

@@ -10,7 +10,7 @@ import pytest
 from keelson_mcp.contract.provider import Text, Usage
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.tools.registry import READ_RESULT
+from keelson_mcp.features.discovery.tools import READ_RESULT
 from tests.support import flows
 from tests.support.keelson import faulty
 from tests.support.model import Chat, Messages, ScriptedModel, Use

@@ -23,7 +23,7 @@ from keelson_mcp.features.agents.importing.history import Imported
 from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
 from keelson_mcp.projects.detect import find_project, is_among
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.names import MAX_LENGTH, mint
+from keelson_mcp.tools.names import MAX_LENGTH, namespace
 
 _MANAGED = (
     "/etc/claude-code/managed-settings.json",
@@ -73,7 +73,7 @@ def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
     ]
     rules += [name for name in named if not _matches(new + tool, name) or "*" not in tool]
     if tool and not rules:
-        rules.append(f"mcp__{NAME}__{mint(alias.id, [tool])[tool]}")
+        rules.append(f"mcp__{NAME}__{namespace(alias.id, [tool])[tool]}")
         if alias.tools is None and not allows and "_" in tool:
             # The `_` may stand for a character that gets the tool a hash here.
             rules.append(f"mcp__{NAME}__{f'mcp__{alias.id}__{tool}'[: MAX_LENGTH - 9]}_*")
@@ -119,7 +119,7 @@ class PermissionRules:
         others = {(origin.name, origin.id) for origin in self.imported} | {(id, id) for id in self.servers}
         pairs += [(name, id, None) for name, id in sorted(others - own) if self._serves(id, project)]
         return [
-            Alias(name, id, mint(id, self.tools[id]) if id in self.tools else None, origin)
+            Alias(name, id, namespace(id, self.tools[id]) if id in self.tools else None, origin)
             for name, id, origin in pairs
             if id in self.servers and name != NAME
         ]
@@ -187,7 +187,7 @@ class PermissionRules:
             )
         may_allow = not self.restrictions_only and alias.origin and alias.origin.file == str(file)
         ours, keys = place(self.connection, self.env)
-        for own, minted in (alias.tools or mint(alias.id, table(entry, "tools"))).items():
+        for own, minted in (alias.tools or namespace(alias.id, table(entry, "tools"))).items():
             mode = at(entry, "tools", own, "approval_mode") or default
             now = self.draft.get(ours, *keys, "tools", minted)
             if mode in (None, "auto") or (mode == "approve" and not may_allow):
@@ -201,7 +201,7 @@ class PermissionRules:
         held = self.servers[alias.id]
         if not held.enabled:
             return
-        tools = alias.tools or mint(alias.id, limits.disabled_tools - {*held.disabled_tools})
+        tools = alias.tools or namespace(alias.id, limits.disabled_tools - {*held.disabled_tools})
         refused = [minted for own, minted in tools.items() if not _passes(own, limits)]
         file, keys = place(self.connection, self.env)
         key = "disabled_tools" if self.connection.client == "codex" else "excludeTools"

@@ -9,7 +9,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, OPERATIONS, Bounds, Call, Capability, Listing, Spec
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.names import mint
+from keelson_mcp.tools.names import namespace
 
 Forward = Callable[[str, Json, Call], Awaitable[Json]]
 
@@ -74,5 +74,5 @@ def _is_offered(entry: ServerEntry, name: str) -> bool:
 
 
 def _minted(id: str, definitions: list[Json]) -> dict[str, Json]:
-    names = mint(id, (definition["name"] for definition in definitions))
+    names = namespace(id, (definition["name"] for definition in definitions))
     return {names[definition["name"]]: definition for definition in definitions}

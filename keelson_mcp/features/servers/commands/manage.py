@@ -74,7 +74,7 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
             settings.reload()
         return {"id": id, "config": str(settings.home.config)}
 
-    @rib.tool(operator_only=True)
+    @rib.tool(operator_only=True, traits=["uses_reserve"])
     async def remove_server(ctx: RibContext, id: str) -> Json:
         """Take a server out of the config and stop it. Its private home is kept."""
         from keelson_mcp.settings import editing
@@ -84,13 +84,13 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
             try:
                 await asyncio.to_thread(editing.remove_server, settings.home.config, id)
             except Refusal:
-                with disk_reserve.lent(settings.home):  # It may be this server that filled the disk.
+                with disk_reserve.released(settings.home):  # It may be this server that filled the disk.
                     editing.remove_server(settings.home.config, id)
             settings.reload()
         data = settings.home.server_home(id)
         return {"id": id, "kept": str(data) if data.exists() else None}
 
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS)
+    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS, traits=["uses_reserve"])
     async def restart_server(ctx: RibContext, id: str) -> Json:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
         server: Supervised | None

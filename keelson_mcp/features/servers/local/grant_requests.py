@@ -123,7 +123,7 @@ class ServerPermissions:
             fields["write"] = {"type": "boolean", "title": "Let it write there too", "default": False}
         form = {"type": "object", "properties": fields, "required": ["allow"]}
         with contextlib.suppress(Refusal, RpcError, TimeoutError):
-            with timeout.stopped():
+            with timeout.paused():
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     params = {"message": self._question(advice), "requestedSchema": form}
                     reply = await call.channel.ask("elicitation/create", params)

@@ -12,7 +12,7 @@ from keelson_mcp.features.workflows.api import reports
 from keelson_mcp.features.workflows.api.follow import PROGRAMS, attend
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
 from keelson_mcp.features.workflows.service import WorkflowService
-from keelson_mcp.tools.names import mint
+from keelson_mcp.tools.names import namespace
 
 POLL_SECONDS = 1.0
 BOUNDS = Bounds(MAX_SECONDS, MAX_MESSAGE_BYTES)
@@ -73,7 +73,7 @@ class ExposedWorkflows:
         texts, known = [(entry.path, entry.text) for entry in entries], self._offers.get(project)
         if known and known[0] == texts:
             return known[1]
-        names = mint(self.id, (entry.name for entry in entries))
+        names = namespace(self.id, (entry.name for entry in entries))
         offer = Listing({names[e.name]: ExposedWorkflow.of(names[e.name], e, self._desk) for e in entries})
         self._offers[project] = texts, offer
         if known:

@@ -18,7 +18,7 @@ from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.snapshots.keys import Snapshots
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.block_provenance import value_of
-from keelson_mcp.tools.names import mint
+from keelson_mcp.tools.names import namespace
 from keelson_mcp.tools.rib_services import RibServices, Serving
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class RibRuns:
         async def run_workflow(call: Serving, /, name: str, inputs: Json) -> Any:
             id = call.caller.name
             if (entry := desk.catalog.of_rib(id, name)) is None:
-                tool = mint(ExposedWorkflows.id, [name])[name]
+                tool = namespace(ExposedWorkflows.id, [name])[name]
                 return value_of(await desk.core.executor.call(call.nested(tool, inputs)))
             if entry.errors:
                 raise invalid(entry.errors)

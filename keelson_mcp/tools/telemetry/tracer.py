@@ -13,7 +13,6 @@ import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 from keelson_mcp.contract.json import Json
@@ -22,7 +21,8 @@ from keelson_mcp.contract.tool import OPERATIONS, Call
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.variables import fill, variables
-from keelson_mcp.tools.executor import Executor
+from keelson_mcp.tools.redaction.redactor import Redactor
+from keelson_mcp.tools.telemetry.span import Span
 from keelson_mcp.vault.vault import Vault
 
 if TYPE_CHECKING:
@@ -34,22 +34,11 @@ _CLOSING_SECONDS = 5
 logger = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Span:
-    trace: int
-    id: int
-    parent: int | None
-    start: int = field(default_factory=time.time_ns)
-    end: int = 0
-    name: str = ""
-    attributes: dict[str, str | int] = field(default_factory=dict)
-
-
 class Telemetry:
-    """Keeps the executor's tracer in step with the config. `env` is the host's, under `serve` and `start`."""
+    """Traces calls, and follows changes to the config. `env` is the host's own environment."""
 
-    def __init__(self, settings: Settings, vault: Vault, executor: Executor, env: Mapping[str, str]) -> None:
-        self._settings, self._vault, self._executor, self._env = settings, vault, executor, env
+    def __init__(self, settings: Settings, vault: Vault, redactor: Redactor, env: Mapping[str, str]) -> None:
+        self._settings, self._vault, self._redactor, self._env = settings, vault, redactor, env
         self._exporter: Exporter | None = None
         self._error: Refusal | None = None
         self._early: deque[Span] = deque(maxlen=_BACKLOG)
@@ -57,7 +46,7 @@ class Telemetry:
         self._stale = asyncio.Event()
         settings.changed.subscribe(self._reconsider)
         vault.changed.subscribe(self._reconsider)
-        self._closing = False
+        self._enabled = self._closing = False
 
     async def __aenter__(self) -> Self:
         self._reconsider()
@@ -89,7 +78,7 @@ class Telemetry:
         return env.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or (_traces_url(base) if base else None)
 
     def _reconsider(self) -> None:
-        self._executor.tracer = self._trace if self._endpoint() else None
+        self._enabled = self._endpoint() is not None
         self._stale.set()
 
     async def _follow(self) -> None:
@@ -100,7 +89,7 @@ class Telemetry:
                 self._error = None
             except Refusal as refusal:
                 logger.error("No spans are sent: %s", refusal)
-                self._error, self._executor.tracer = refusal, None
+                self._error, self._enabled = refusal, False
                 await self._use(None)
             await self._stale.wait()
             if self._closing:
@@ -163,7 +152,10 @@ class Telemetry:
         if former:
             await asyncio.to_thread(former.close)
 
-    async def _trace(self, call: Call, run: Callable[[], Awaitable[Json]]) -> Json:
+    async def trace(self, call: Call, run: Callable[[], Awaitable[Json]]) -> Json:
+        """Await `run`, inside a span if telemetry is on."""
+        if not self._enabled:
+            return await run()
         meta = call.extra.get("_meta", {})
         theirs = _TRACEPARENT.match(str(meta.get("traceparent")))
         if theirs and theirs[1] == call.trace:
@@ -190,11 +182,11 @@ class Telemetry:
                 self._end(span, call, call.intent)
 
     def _end(self, span: Span, call: Call, intent: int) -> None:
-        mask = self._executor.redactor.records
+        mask = self._redactor.records
         method = next((known for known in OPERATIONS if call.name.endswith(f"__{known}")), "tools/call")
         span.end, span.name = time.time_ns(), method
         if method == "tools/call":
-            name = self._executor.redactor.outbound.apply(call.name)[:200]
+            name = self._redactor.outbound.apply(call.name)[:200]
             span.name += f" {name}"
             span.attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
         elif method == "prompts/get":
