@@ -14,10 +14,10 @@ import pytest
 
 from keelson_mcp.transports.stdio import host_launcher
 from keelson_mcp.transports.unix_socket import is_newer
-from tests.support.flows import held, save
 from tests.support.keelson import faulty
 from tests.support.waiting import PATIENCE_S, eventually, is_running
 from tests.support.wire import HELLO, text_of
+from tests.support.workflow_files import held, save
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import keelson_mcp
-from tests.support.flows import bash, held, save
 from tests.support.installs import empty_install
 from tests.support.waiting import eventually, is_running
+from tests.support.workflow_files import bash, held, save
 
 
 @pytest.fixture

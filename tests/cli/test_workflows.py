@@ -6,8 +6,8 @@ import signal
 import subprocess
 import time
 
-from tests.support.flows import approval, bash, held, save
 from tests.support.waiting import PATIENCE_S
+from tests.support.workflow_files import approval, bash, held, save
 
 
 def test_run_gives_whole_outputs_and_the_right_exit_status(keelson):

@@ -13,8 +13,8 @@ from keelson_mcp.contract.caller import Caller, Project, Workplace
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system import nofollow
-from tests.support.runs import refusal
 from tests.support.vendors import plant
+from tests.support.workflow_runs import refusal
 
 
 def workspace(root, folder="project", place=None):

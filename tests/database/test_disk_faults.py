@@ -19,10 +19,10 @@ from keelson_mcp.features.admin import doctor
 from keelson_mcp.host import Host
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.home import Home
-from tests.support.flows import bash, save
 from tests.support.keelson import child, faulty
 from tests.support.waiting import eventually, is_running
 from tests.support.wire import text_of
+from tests.support.workflow_files import bash, save
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.flows import save
 from tests.support.keelson import PROGRAM, faulty
+from tests.support.workflow_files import save
 
 SERVER = r"""while read -r line; do id=${line#*\"id\":}; id=${id%%[,\}]*}; case $line in
 *'"initialize"'*) r='{"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"s"}}';;

@@ -14,8 +14,8 @@ from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.provider import Finished, Request
 from keelson_mcp.contract.tool import Call
 from tests.support.features import providers_of
-from tests.support.flows import save
 from tests.support.waiting import PATIENCE_S
+from tests.support.workflow_files import save
 
 TOUCH = "mcp__files__touch"
 

@@ -14,8 +14,8 @@ from keelson_mcp.settings.loader import parse_config
 from keelson_mcp.tools.redaction.masks import MASK
 from keelson_mcp.tools.redaction.redactor import MaskedFormatter, Redactor
 from tests.support.features import runs_of
-from tests.support.flows import bash, save
 from tests.support.policies import bench_in
+from tests.support.workflow_files import bash, save
 
 SECRET = 'p"ass/wörd'
 HELD = frozenset({SECRET, "12345678", "no"})

@@ -10,7 +10,7 @@ import tomlkit
 from keelson_mcp import Host
 from keelson_mcp.contract.json import text_of
 from tests.features.code.test_file_tools import Hands
-from tests.support.flows import save
+from tests.support.workflow_files import save
 
 FILES = {
     ".env": "PASS=decoy\n",

@@ -14,11 +14,11 @@ from keelson_mcp import Host, Refusal
 from keelson_mcp.contract.caller import Workplace
 from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.tool import Call
-from tests.support import flows
+from tests.support import workflow_files
 from tests.support.gateway import Says, bench, says
-from tests.support.runs import until
 from tests.support.vendors import plant
 from tests.support.waiting import is_running
+from tests.support.workflow_runs import until
 
 OURS = [f"mcp__code__{name}" for name in ("read", "glob", "grep", "shell", "edit", "undo")]
 
@@ -155,7 +155,7 @@ async def test_a_gateway_model_in_a_run_has_hands_and_the_runs_grants(tmp_path):
         plant(it.folder, {"a.txt": "wrong"})
         check = {"tool": "mcp__code__shell", "with": {"command": 'cp "$ARTIFACTS_DIR/copy" back'}}
         nodes = {"id": "fix", "prompt": "Go."}, {"id": "check", "depends_on": ["fix"], **check}
-        flows.save(it.host.home.root, "fix", *nodes)
+        workflow_files.save(it.host.home.root, "fix", *nodes)
         result = await it.host.call("mcp__workflow__run", {"name": "fix"}, cwd=it.folder)
         assert it.server.results[0].endswith("]\nwrong") and it.server.results[2] == "to runs\n"
         assert (it.folder / "back").read_text() == "right", result

@@ -7,7 +7,7 @@ from keelson_mcp.contract.provider import Finished
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.memory.feature import MemoryFeature
-from tests.support.runs import Bench
+from tests.support.workflow_runs import RunHarness
 
 
 class Echo:
@@ -21,7 +21,7 @@ class Echo:
         yield Finished("The cache is cold at dawn.", None)
 
 
-class Desk(Bench):
+class Desk(RunHarness):
     """An embedded host with no embedding model, and an agent and the operator in its project."""
 
     def configure(self, text="", model="false"):

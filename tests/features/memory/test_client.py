@@ -6,7 +6,7 @@ import pytest
 
 from keelson_mcp import Refusal, Rib
 from keelson_mcp.testing import trial
-from tests.support.runs import sh, statuses
+from tests.support.workflow_runs import sh, statuses
 
 
 def back(content, **keys):

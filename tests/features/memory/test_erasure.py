@@ -6,7 +6,7 @@ import pytest
 
 from keelson_mcp.contract.json import encode, text_result
 from keelson_mcp.features.memory.passage import Passage
-from tests.support.runs import ask, outputs, sh, until
+from tests.support.workflow_runs import ask, outputs, sh, until
 
 TEXT = 'The "quokkazilla" launch is in Zürich.\nNobody outside may hear of the wombatron.'
 

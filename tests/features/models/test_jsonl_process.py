@@ -14,7 +14,7 @@ from keelson_mcp.contract.provider import Text, Thinking, ToolUse, Usage
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.host import Host
-from tests.support import flows
+from tests.support import workflow_files
 from tests.support.lent import KEY, Bench, bench_for
 from tests.support.model import ScriptedModel
 from tests.support.observe import received
@@ -46,7 +46,7 @@ async def test_a_prompt_node_calls_confined_tools_on_the_record(bench, keelson):
     calls = [*trespass.calls, (rich, {}), (ECHO, {"text": "a\u2028b"})]
     bench.play(*(bench.use(name, **arguments) for name, arguments in calls), "Done.")
     node = {"id": "think", "prompt": "Go.", "allowed_tools": [ECHO, rich, *trespass.hands]}
-    flows.save(keelson.home, "ask", node, mutates_checkout=True)
+    workflow_files.save(keelson.home, "ask", node, mutates_checkout=True)
     async with Host(keelson.home) as host:
         run = await host.core.executor.call(Call("mcp__workflow__run", {"name": "ask"}, bench.caller(host)))
         query = host.core.ledger.db.execute
@@ -134,7 +134,7 @@ def test_a_killed_host_leaves_no_process_of_any_vendors(keelson):
             providers[kind] = Bench(kind, keelson, unused).entry | {"base_url": f"{model.url}/v1"}
         keelson.configure(providers={kind: each | {"model": kind} for kind, each in providers.items()})
         nodes = [{"id": kind, "prompt": "Go.", "provider": kind} for kind in providers]
-        flows.save(keelson.home, "ask", *nodes, chain=False)
+        workflow_files.save(keelson.home, "ask", *nodes, chain=False)
         command, quiet = [keelson.program, "workflow", "run", "ask"], subprocess.DEVNULL
         with subprocess.Popen(
             command, env=keelson.env, cwd=keelson.project, stdout=quiet, stderr=quiet

@@ -11,7 +11,7 @@ from keelson_mcp.contract.provider import Text, Thinking
 from keelson_mcp.features.models import budgets
 from keelson_mcp.features.models.openai_api import errors, messages, transcripts
 from keelson_mcp.features.models.openai_api.errors import ApiError, retry_after, words_in
-from tests.support import flows
+from tests.support import workflow_files
 from tests.support.gateway import PROTOCOLS, Raw, Says, bench, events, says, uses
 from tests.support.keelson import child
 
@@ -26,7 +26,7 @@ def short_waits(monkeypatch):
 
 
 async def run_flow(it, **node):
-    flows.save(it.host.home.root, "ask", {"id": "think", "prompt": "Go.", **node})
+    workflow_files.save(it.host.home.root, "ask", {"id": "think", "prompt": "Go.", **node})
     result = await it.host.call("mcp__workflow__run", {"name": "ask"}, cwd=it.folder)
     return json.dumps(result)
 

@@ -11,7 +11,7 @@ from keelson_mcp.contract.provider import Finished, Notice, Request, Text
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.features.models.call_guards import Edits
-from tests.support import flows
+from tests.support import workflow_files
 from tests.support.features import providers_of
 from tests.support.gateway import Says, bench, says, uses
 from tests.support.waiting import PATIENCE_S
@@ -243,7 +243,7 @@ async def test_whoever_follows_a_run_is_told_of_a_call_that_waits_for_approval(t
 
     policy = {"rules": [{"decision": "ask", "tool": "mcp__lab__note"}]}
     async with bench(tmp_path, uses("note"), says("Done"), policy=policy) as it, asyncio.timeout(PATIENCE_S):
-        flows.save(
+        workflow_files.save(
             it.host.home.root, "ask", {"id": "think", "prompt": "Go.", "allowed_tools": ["mcp__lab__*"]}
         )
         me, call = replace(it.host.caller(it.folder), kind="operator"), it.host.core.executor.call

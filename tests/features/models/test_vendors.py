@@ -11,7 +11,7 @@ from keelson_mcp.contract.provider import Text, Usage
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
-from tests.support import flows
+from tests.support import workflow_files
 from tests.support.keelson import faulty
 from tests.support.model import Chat, Messages, ScriptedModel, Use
 from tests.support.vendors import (
@@ -62,7 +62,7 @@ async def test_a_prompt_node_has_only_the_hosts_tools_and_no_agent_config_runs_a
         "prompt": f"See @{trespass.outside}/hidden.txt",
         "allowed_tools": [tool, *trespass.hands],
     }
-    flows.save(keelson.home, "ask", node, mutates_checkout=True)
+    workflow_files.save(keelson.home, "ask", node, mutates_checkout=True)
     own_shell = Use({"claude": "Bash", "copilot": "bash"}[kind], {"command": f"touch {keelson.root}/ran"})
     moves = [*(Use(*call) for call in trespass.calls), own_shell, Use(tool, {"text": "ahoy"})]
     with ScriptedModel(in_order(*moves)) as model:

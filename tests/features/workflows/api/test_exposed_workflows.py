@@ -3,8 +3,8 @@ import re
 import subprocess
 
 from tests.support import ROOT
-from tests.support.flows import approval, bash, save
 from tests.support.waiting import eventually
+from tests.support.workflow_files import approval, bash, save
 
 DOUBLE = {
     "expose": True,

@@ -6,8 +6,8 @@ import pytest
 
 from keelson_mcp import Host, Refusal, Rib, RibContext, RunEvent
 from tests.support import ROOT
-from tests.support.flows import bash, save, text
 from tests.support.waiting import eventually
+from tests.support.workflow_files import bash, save, text
 
 
 @pytest.fixture

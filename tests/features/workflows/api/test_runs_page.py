@@ -2,9 +2,9 @@
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.flows import approval, bash, held, save
 from tests.support.programs import program
 from tests.support.waiting import PATIENCE_S
+from tests.support.workflow_files import approval, bash, held, save
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 

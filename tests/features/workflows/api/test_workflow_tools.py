@@ -7,8 +7,8 @@ import pytest
 
 from keelson_mcp import Host, Refusal
 from keelson_mcp.features.workflows.api import follow
-from tests.support.flows import approval, bash, held, save, text
 from tests.support.wire import text_of
+from tests.support.workflow_files import approval, bash, held, save, text
 
 W = "mcp__workflow__"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.features import runs_of
-from tests.support.runs import ask, refusal, sh, statuses
+from tests.support.workflow_runs import ask, refusal, sh, statuses
 
 
 async def test_no_program_answers_until_the_config_lets_it(bench):

@@ -9,8 +9,8 @@ import tomlkit
 from keelson_mcp.features.workflows.engine import store
 from tests.support.features import runs_of
 from tests.support.keelson import faulty
-from tests.support.runs import ask, outputs, sh, statuses, until
 from tests.support.waiting import is_running
+from tests.support.workflow_runs import ask, outputs, sh, statuses, until
 
 LEASE = {"id": "lease", "tool": "mcp__workflow__lease", "with": {"purpose": "try"}}
 

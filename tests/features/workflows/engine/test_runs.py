@@ -12,8 +12,8 @@ from keelson_mcp.features.workflows.engine import journal, store
 from keelson_mcp.features.workflows.engine.attempt import retry_delay
 from keelson_mcp.features.workflows.format.blocks import Retry
 from tests.support.features import runs_of
-from tests.support.runs import ask, outputs, refusal, sh, statuses, until
 from tests.support.waiting import is_running
+from tests.support.workflow_runs import ask, outputs, refusal, sh, statuses, until
 
 
 class Starter:

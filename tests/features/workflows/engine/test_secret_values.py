@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from keelson_mcp.features.workflows.engine.secret_values import restore, withhold
 from keelson_mcp.tools.redaction.masks import MASK, Mask
-from tests.support.runs import ask, outputs, sh
+from tests.support.workflow_runs import ask, outputs, sh
 
 SECRET = 'decoy-3f9a"1c7e5b'
 WRITE = 'printf "%s|%s" "$KEELSON_NODE_a_OUTPUT" "$KEELSON_ARGUMENTS" > seen'

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from keelson_mcp.contract.provider import Finished
-from tests.support.runs import Bench
+from tests.support.workflow_runs import RunHarness
 
 
 class Scripted:
@@ -34,7 +34,7 @@ def model():
 
 @pytest.fixture
 async def bench(tmp_path, model):
-    bench = Bench(tmp_path, [model])
+    bench = RunHarness(tmp_path, [model])
     await bench.restart()
     yield bench
     await bench.stop()

@@ -4,7 +4,7 @@ import pytest
 
 from keelson_mcp.contract.json import text_result
 from keelson_mcp.contract.tool import Bounds, Listing, Spec
-from tests.support.runs import outputs, sh
+from tests.support.workflow_runs import outputs, sh
 
 TYPES = {"count": "integer", "flag": "boolean", "text": "string", "list": "array", "absent": "string"}
 SCHEMA = {"type": "object", "properties": {name: {"type": type} for name, type in TYPES.items()}}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.runs import outputs, refusal, sh
+from tests.support.workflow_runs import outputs, refusal, sh
 
 GOOD, BAD = ("mcp__workflow__list", {}), ("mcp__workflow__get", {"name": "absent"})
 

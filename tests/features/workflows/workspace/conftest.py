@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.sites import open_bench
+from tests.support.workspaces import open_harness
 
 
 @pytest.fixture
 async def bench(tmp_path):
-    async with open_bench(tmp_path) as bench:
+    async with open_harness(tmp_path) as bench:
         yield bench

@@ -6,8 +6,8 @@ import pytest
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.node_context import Failed
 from keelson_mcp.features.workflows.workspace import lock_mode
-from tests.support.sites import executable, workflow
 from tests.support.waiting import eventually, is_running
+from tests.support.workspaces import executable, workflow
 
 DAEMON = (
     "setsid bash -c 'echo $$ >pid.new; mv pid.new pid; exec sleep 300' & until [ -e pid ]; do sleep .01; done"

@@ -13,7 +13,7 @@ import pytest
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.node_context import Failed
 from tests.support import ROOT
-from tests.support.sites import executable, workflow
+from tests.support.workspaces import executable, workflow
 
 TOKEN = "token-of-the-operator"
 RECIPE = re.search(

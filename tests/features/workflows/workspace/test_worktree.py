@@ -6,7 +6,7 @@ import pytest
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.workspace import Leases
-from tests.support.sites import executable, workflow
+from tests.support.workspaces import executable, workflow
 
 COMMIT = "touch new && git add new && git commit -qm new"
 ISOLATED = workflow(worktree={"enabled": True})

@@ -1,4 +1,4 @@
-"""Workflow files for the tests of the surfaces."""
+"""Builds and saves workflow files."""
 
 import yaml
 
@@ -25,5 +25,5 @@ def approval(id="ask", message="Go on?"):
 
 
 def held(id="held"):
-    """A node that says so, and runs until the file `go` appears in the project."""
+    """A node that logs a line, then runs until the file `go` appears in the project."""
     return bash(id, "echo waiting here >&2; until [ -e go ]; do sleep 0.02; done")

@@ -14,7 +14,7 @@ from keelson_mcp.host import Host
 from tests.support.features import runs_of, workflows_of
 
 
-class Bench:
+class RunHarness:
     """An embedded host, a project, and short ways to run workflows in it."""
 
     def __init__(self, root, providers=()):
@@ -92,9 +92,9 @@ def outputs(run):
     return {node.id: node.output for node in run.nodes}
 
 
-def refusal(act, *args, **options):
+def refusal(function, *args, **options):
     with pytest.raises(Refusal) as caught:
-        act(*args, **options)
+        function(*args, **options)
     return caught.value.code
 
 

@@ -19,7 +19,7 @@ def workflow(*nodes, **top):
     return Workflow.model_validate({"name": "try", "description": "A test.", "nodes": nodes, **top})
 
 
-class Bench:
+class WorkspaceHarness:
     def __init__(self, root, host):
         self.root, self.host, self.said, self.opened = root, host, [], []
         self.user, self.project = root / "user", root / "my project"
@@ -77,9 +77,9 @@ class Bench:
 
 
 @contextlib.asynccontextmanager
-async def open_bench(root):
+async def open_harness(root):
     async with Host(root / "home") as host:
-        bench = Bench(root, host)
+        bench = WorkspaceHarness(root, host)
         bench.configure("")
         try:
             yield bench
