@@ -1,1 +1,1 @@
-"""The command line: a thin client of the host, with one module for each area."""
+"""The command line, a thin client of the host. Each command is in the module of the same name."""

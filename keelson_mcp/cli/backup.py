@@ -1,4 +1,4 @@
-"""Copying the home, and making one from the copy."""
+"""`backup`: archive the home, or restore it from an archive."""
 
 import os
 from pathlib import Path
@@ -12,10 +12,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.plural import count
 
-app = typer.Typer()
 
-
-@app.command()
 def backup(
     path: Annotated[
         str | None,
@@ -28,15 +25,18 @@ def backup(
         bool, typer.Option("--with-secrets", help="Include the file vault, with its secrets in plain text.")
     ] = False,
 ) -> None:
-    """Write the config, the ledger and the servers' data to one archive, while calls go on."""
+    """Back up or restore the config, ledger and server data.
+
+    A backup is one archive. The host keeps serving calls while it is written.
+    """
     absolute = path and os.path.join(os.getcwd(), os.path.expanduser(path))
     if restore:
-        return _restore(absolute)
-    made = request("backup", path=absolute, secrets=with_secrets)
-    emit(made, lambda: _render(made))
-    if made["incomplete"]:
+        _restore(absolute)
+        return
+    report = request("backup", path=absolute, secrets=with_secrets)
+    emit(report, lambda: _render(report))
+    if report["incomplete"]:
         raise typer.Exit(1)
-    return None
 
 
 def _restore(path: str | None) -> None:
@@ -47,18 +47,19 @@ def _restore(path: str | None) -> None:
     home = keelson_home()
     files = restore(Path(path), home)
     text = f"Restored {count(files, 'file')} to {home.root}. Check it with `keelson-mcp doctor`."
-    emit({"home": str(home.root), "files": files}, lambda: say(text))
+    emit({"home": str(home.root), "files": files}, text)
 
 
-def _render(made: Json) -> None:
-    say(f"Wrote {made['path']} ({count(made['files'], 'file')}, {made['bytes'] / 1e6:.2f} MB, mode 0600).")
-    if made["secrets"]:
+def _render(report: Json) -> None:
+    size = f"{count(report['files'], 'file')}, {report['bytes'] / 1e6:.2f} MB"
+    say(f"Wrote {report['path']} ({size}, mode 0600).")
+    if report["secrets"]:
         say("It holds the file vault, so your secrets are in it as plain text.", color="yellow")
-    elif made["secrets_left_out"]:
+    elif report["secrets_left_out"]:
         say("It holds the ledger's key and the servers' data. The file vault needs --with-secrets.")
     else:
         say("It holds the ledger's key and the servers' data. Secrets stay in the OS keyring.")
-    for path, reason in made["incomplete"].items():
+    for path, reason in report["incomplete"].items():
         say(f"{path}: {reason}.", color="red")
-    if made["incomplete"]:
-        say("The rest is whole. Put those right, or run `keelson-mcp stop` and back up again.")
+    if report["incomplete"]:
+        say("Everything else was saved. Fix those errors, or run `keelson-mcp stop` and back up again.")

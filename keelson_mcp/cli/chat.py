@@ -1,7 +1,6 @@
-"""Talking to a model. The host runs the turn and keeps the conversation; this shows it as it comes."""
+"""`chat`: talk to a model. The host runs each turn and stores the conversation, and this prints it."""
 
 import sys
-import time
 from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
@@ -9,41 +8,38 @@ from typing import Annotated
 import typer
 
 from keelson_mcp.cli.host_client import HostClient, request
-from keelson_mcp.cli.output import as_json, emit, note, plain, say, table
+from keelson_mcp.cli.output import as_json, emit, local_time, note, plain, say, table
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 
-app = typer.Typer(rich_markup_mode=None)
-
 _EVENT = "notifications/keelson/chat"
 _MAX_STDIN_BYTES = 4_000_000
-_EVERY_TURN = 2**31
+_ALL_TURNS = 2**31
 
 
-@app.command()
 def chat(
     text: Annotated[
         list[str] | None,
-        typer.Argument(help="The message; - stands for stdin. With none: stdin, or a prompt on a terminal."),
+        typer.Argument(help="The message, where - means stdin. Omit it to read stdin or chat interactively."),
     ] = None,
-    provider: Annotated[str | None, typer.Option(metavar="ID", help="Whose model to use.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="A model, or a tier.")] = None,
-    resume: Annotated[str | None, typer.Option(metavar="ID", help="Go on with a conversation.")] = None,
-    latest: Annotated[bool, typer.Option("--continue", help="Go on with this project's latest.")] = False,
+    provider: Annotated[str | None, typer.Option(metavar="ID", help="The provider to use.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="A model name or a tier.")] = None,
+    resume: Annotated[str | None, typer.Option(metavar="ID", help="Resume this conversation.")] = None,
+    latest: Annotated[bool, typer.Option("--continue", help="Resume this project's last chat.")] = False,
     tools: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Only these host tools. Repeat it.")
+        list[str] | None, typer.Option(metavar="PATTERN", help="Allow only these host tools. Repeatable.")
     ] = None,
-    no_tools: Annotated[bool, typer.Option("--no-tools", help="No tools and no files.")] = False,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="Allow no tools and no file access.")] = False,
     write: Annotated[bool, typer.Option("--write", help="Allow edits and commands in the checkout.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="List this project's conversations.")] = False,
-    everywhere: Annotated[bool, typer.Option("--list-all", help="List every project's.")] = False,
+    everywhere: Annotated[bool, typer.Option("--list-all", help="List those of every project.")] = False,
     show: Annotated[str | None, typer.Option(metavar="ID", help="Print a conversation.")] = None,
     delete: Annotated[str | None, typer.Option(metavar="ID", help="Delete a conversation.")] = None,
 ) -> None:
     """Talk to a model that has your tools and can read the project."""
     talking = any([text, provider, model, resume is not None, latest, tools, no_tools, write])
     if sum([talking, listing, everywhere, show is not None, delete is not None]) > 1:
-        raise Refusal("bad_arguments", "--list, --list-all, --show and --delete each stand alone.")
+        raise Refusal("bad_arguments", "--list, --list-all, --show and --delete take no other options.")
     if resume is not None and latest:
         raise Refusal("bad_arguments", "Give --resume or --continue, not both.")
     if tools and no_tools:
@@ -51,33 +47,34 @@ def chat(
     if listing or everywhere:
         _list(everywhere)
     elif show is not None:
-        _show(show)
+        found = request("chat_show", id=show, turns=_ALL_TURNS)
+        emit(found, lambda: _print_turns(found))
     elif delete is not None:
         request("chat_delete", id=delete)
-        emit({"deleted": delete}, lambda: say("Deleted."))
+        emit({"deleted": delete}, "Deleted.")
     else:
         interactive = not text and sys.stdin.isatty() and not as_json.get()
         message = None if interactive else _message(text or ["-"])
         choices = {"provider": provider, "model": model, "tools": [] if no_tools else tools, "write": write}
-        with _Talk(choices) as talk:
-            talk.conversation = talk.request("chat_latest")["conversation"] if latest else resume
+        with _ChatClient(choices) as client:
+            client.conversation = client.request("chat_latest")["conversation"] if latest else resume
             if message is None:
-                _converse(talk)
+                _interact(client)
             else:
-                _once(talk, message)
+                _send_once(client, message)
 
 
-class _Talk(HostClient):
-    """A connection that prints a turn while it runs. It lasts the whole chat, and so do its servers."""
+class _ChatClient(HostClient):
+    """A connection that prints each turn as it runs. It stays open so that its servers keep running."""
 
     def __init__(self, choices: Json) -> None:
         super().__init__()
-        self.listeners[_EVENT] = self._hear
+        self.listeners[_EVENT] = self._on_event
         self.conversation: str | None = None
-        self.began = False
-        """Whether the host has taken any turn on."""
+        self.started = False
+        """Whether the host has started any turn."""
         self._choices = choices
-        self._ended: Json = {}
+        self._last_turn: Json = {}
         self._streamed = self._mid_line = False
 
     def turn(self, text: str) -> Json:
@@ -89,31 +86,31 @@ class _Talk(HostClient):
             self.request("chat_interrupt")
             raise Refusal("interrupted", "The turn was cancelled.") from None
         else:
-            if self._ended["status"] != "ok":
+            if self._last_turn["status"] != "ok":
                 raise Refusal("cancelled", "The turn was stopped from elsewhere.")
             if not self._streamed:
-                self._print(self._ended["text"])
+                self._print(self._last_turn["text"])
         finally:
             self._end_line()
-        return {"conversation": self.conversation} | self._ended
+        return {"conversation": self.conversation} | self._last_turn
 
-    def _hear(self, event: Json) -> None:
+    def _on_event(self, event: Json) -> None:
         match event["type"]:
             case "started":
-                self.conversation, self.began = event["conversation"], True
+                self.conversation, self.started = event["conversation"], True
             case "text":
                 self._streamed = True
                 self._print(event["text"])
             case "tool":
                 self._streamed = False
-                self._remark(f"{'✓' if event['ok'] else '✗'} {event['name']} {event['arguments']}")
+                self._print_note(f"{'✓' if event['ok'] else '✗'} {event['name']} {event['arguments']}")
             case "notice":
-                self._remark(f"note: {event['text']}")
+                self._print_note(f"note: {event['text']}")
             case "ended":
-                self._ended = event["turn"]
+                self._last_turn = event["turn"]
 
     def _print(self, text: str) -> None:
-        # A piece may end between the halves of CRLF.
+        # A chunk may end between CR and LF.
         if (text := text.removesuffix("\r")) and not as_json.get():
             print(plain(text), end="", flush=True)
             self._mid_line = not text.endswith("\n")
@@ -122,7 +119,7 @@ class _Talk(HostClient):
         if self._mid_line:
             self._print("\n")
 
-    def _remark(self, text: str) -> None:
+    def _print_note(self, text: str) -> None:
         self._end_line()
         note(" ".join(text.split()))
 
@@ -141,35 +138,35 @@ def _message(words: list[str]) -> str:
     return "\n\n".join(filter(None, [" ".join(words[:at]), text.rstrip("\n"), " ".join(words[at + 1 :])]))
 
 
-def _once(talk: _Talk, message: str) -> None:
+def _send_once(client: _ChatClient, message: str) -> None:
     try:
-        emit(talk.turn(message), lambda: None)
+        emit(client.turn(message), lambda: None)
     except Refusal as refusal:
-        if not talk.began:
+        if not client.started:
             raise
-        remedy = f"{refusal.remedy}\n{_way_back(talk)}".lstrip()
+        remedy = f"{refusal.remedy}\n{_resume_hint(client)}".lstrip()
         raise Refusal(refusal.code, refusal.message, remedy) from None
 
 
-def _converse(talk: _Talk) -> None:
+def _interact(client: _ChatClient) -> None:
     with suppress(ImportError):
         import_module("readline")  # With it, `input` has line editing and history.
-    if talk.conversation is not None:
-        _print_turns(talk.request("chat_show", id=talk.conversation, turns=1))
-    note("Ctrl-C cancels a turn, and Ctrl-D leaves. End a line with \\ to go on to another.")
-    while (message := _read()) is not None:
+    if client.conversation is not None:
+        _print_turns(client.request("chat_show", id=client.conversation, turns=1))
+    note("Ctrl-C cancels a turn, and Ctrl-D exits. End a line with \\ to continue on the next.")
+    while (message := _read_message()) is not None:
         try:
             if message.strip():
-                talk.turn(message)
+                client.turn(message)
         except Refusal as refusal:
-            if refusal.code == "host_gone" or not (talk.began or refusal.code == "interrupted"):
+            if refusal.code == "host_gone" or not (client.started or refusal.code == "interrupted"):
                 raise
             note(str(refusal))
-    if talk.conversation:
-        note(_way_back(talk))
+    if client.conversation:
+        note(_resume_hint(client))
 
 
-def _read() -> str | None:
+def _read_message() -> str | None:
     """The next message, which is empty after Ctrl-C and None after Ctrl-D."""
     try:
         lines = [input("\n> ")]
@@ -181,26 +178,20 @@ def _read() -> str | None:
     return "\n".join(lines)
 
 
-def _way_back(talk: _Talk) -> str:
-    return f"`keelson-mcp chat --resume {talk.conversation}` goes on with the conversation."
+def _resume_hint(client: _ChatClient) -> str:
+    return f"`keelson-mcp chat --resume {client.conversation}` continues the conversation."
 
 
 def _list(everywhere: bool) -> None:
     found = request("chat_list", everywhere=everywhere)
 
     def row(each: Json) -> list[object]:
-        last = time.strftime("%Y-%m-%d %H:%M", time.localtime(each["updated"]))
         where = [(each["project"] or "").removesuffix("/.git")] if everywhere else []
-        return [each["id"], last, each["turns"], *where, each["title"]]
+        return [each["id"], local_time(each["updated"]), each["turns"], *where, each["title"]]
 
     headers = ["conversation", "last", "turns", *(["in"] if everywhere else []), "began with"]
     rows = list(map(row, found["conversations"]))
-    emit(found, lambda: table(headers, rows) if rows else say("No conversations yet."))
-
-
-def _show(id: str) -> None:
-    found = request("chat_show", id=id, turns=_EVERY_TURN)
-    emit(found, lambda: _print_turns(found))
+    emit(found, lambda: table(headers, rows, "No conversations yet."))
 
 
 def _print_turns(found: Json) -> None:

@@ -1,7 +1,6 @@
-"""Shell completion, by typer's scripts."""
+"""`completion`: shell completion, using typer's scripts."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer.completion import (  # type: ignore[attr-defined]
@@ -14,25 +13,20 @@ from keelson_mcp.cli.output import emit
 
 PROGRAM = "keelson-mcp"
 VARIABLE = "_KEELSON_MCP_COMPLETE"
-"""Set by a script when it asks for the words that may come next."""
-
-app = typer.Typer()
+"""The completion script sets this when it asks for candidates."""
 
 
-class ShellName(StrEnum):
-    bash = "bash"
-    zsh = "zsh"
-    fish = "fish"
+def completion(shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(help="Your shell.")]) -> None:
+    """Print a shell completion script.
 
-
-@app.command()
-def completion(shell: Annotated[ShellName, typer.Argument(help="The shell to complete in.")]) -> None:
-    """Print a completion script. In ~/.bashrc: eval "$(keelson-mcp completion bash)"."""
-    emit(get_completion_script(prog_name=PROGRAM, complete_var=VARIABLE, shell=shell.value))
+    For bash, add this to ~/.bashrc: eval "$(keelson-mcp completion bash)"
+    """
+    script = get_completion_script(prog_name=PROGRAM, complete_var=VARIABLE, shell=shell)
+    emit(script, script)
 
 
 def answer(program: typer.Typer, instruction: str) -> int:
-    """Print the words that a script asks for."""
+    """Print the candidates that the completion script asked for."""
     # `add_completion` would do this too, along with an option that edits the shell's start-up file.
     completion_init()
     return shell_complete(typer.main.get_command(program), {}, PROGRAM, VARIABLE, instruction)

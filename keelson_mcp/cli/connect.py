@@ -1,4 +1,4 @@
-"""`connect` and `disconnect`: the host in the coding agents' own configs."""
+"""`connect` and `disconnect`: add the host to coding agents' configs, and remove it again."""
 
 import os
 import sys
@@ -6,62 +6,55 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from keelson_mcp.cli.host_client import HostClient, keelson_home, launching, request
+from keelson_mcp.cli.host_client import HostClient, home_path, keelson_home, request, start_host
 from keelson_mcp.cli.output import emit, note, say, table
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
 
-if TYPE_CHECKING:
-    from keelson_mcp.features.agents.connect.health import ConnectionHealth
-
-app = typer.Typer()
-
 Choice = Literal["claude", "codex", "copilot", "all"]
-_OPENING_SECONDS = 10
+_CACHE_WAIT_SECONDS = 10
 
 
-@app.command()
 def connect(
-    client: Annotated[Choice | None, typer.Argument(help="`all` is every one that is installed.")] = None,
-    local: Annotated[bool, typer.Option("--local", help="For this project only.")] = False,
-    http: Annotated[bool, typer.Option("--http", help="Over HTTP, to a host that keeps running.")] = False,
+    client: Annotated[Choice | None, typer.Argument(help="The agent, or all installed ones.")] = None,
+    local: Annotated[bool, typer.Option("--local", help="Connect only in this project.")] = False,
+    http: Annotated[bool, typer.Option("--http", help="Use HTTP, and keep the host running.")] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Take out the imported entries that work here.")
+        bool,
+        typer.Option("--replace", help="Remove the agent's own entry for each imported server that works."),
     ] = False,
-    listing: Annotated[bool, typer.Option("--list", help="Show each client's state.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Show which agents are connected.")] = False,
 ) -> None:
-    """Register the host in a coding agent, and carry its permission rules over."""
+    """Register the host in a coding agent. The agent's permission rules are carried over."""
     from keelson_mcp.features.agents.connect.journal import AGENTS
     from keelson_mcp.features.agents.connect.registration import is_installed
 
     if listing and not (local or http or replace):
-        rows = [asdict(row) for row in wirings() if client in (None, "all", row.client)]
-        emit({"clients": rows}, lambda: _render_list(rows))
+        _list(client)
         return
     if listing or client is None:
         remedy = "Write `keelson-mcp connect claude|codex|copilot|all`, or `keelson-mcp connect --list`."
         raise Refusal("bad_arguments", "Name a client, or give --list alone.", remedy)
     clients = [each for each in AGENTS if is_installed(each, os.environ)] if client == "all" else [client]
     if not clients:
-        remedy = "Name one to connect it even so, as in `keelson-mcp connect claude`."
+        remedy = "Name one to connect it anyway, as in `keelson-mcp connect claude`."
         raise Refusal("unknown_client", "Neither Claude Code, Codex nor Copilot is installed.", remedy)
     folder, url = os.getcwd(), _serve_http(local) if http else ""
     report = request(
         "connect", clients=clients, program=_program(), folder=folder, local=local, url=url, replacing=replace
     )
     if not http:
-        _await_opening(folder)
-    emit(report, lambda: _render(report))
+        _wait_for_startup_cache(folder)
+    emit(report, lambda: _render_connected(report))
 
 
-@app.command()
-def disconnect(client: Annotated[Choice, typer.Argument()] = "all") -> None:
-    """Undo `connect`, in every project, and put back the entries that it replaced."""
+def disconnect(client: Annotated[Choice, typer.Argument(help="The agent to disconnect.")] = "all") -> None:
+    """Undo `connect` in every project. The server entries that --replace removed are restored."""
     import asyncio
 
     from keelson_mcp.features.agents.connect import leftovers
@@ -75,62 +68,66 @@ def disconnect(client: Annotated[Choice, typer.Argument()] = "all") -> None:
             raise
         from keelson_mcp.features.agents.connect import offline_disconnect
 
-        note(f"Going on without a host. {refusal.message}")
+        note(f"Continuing without a host. {refusal.message}")
         report = asyncio.run(offline_disconnect.disconnect(home, clients, os.environ))
     folder = Path(host_launcher.working_folder() or "/")
     report |= asdict(leftovers.find(home, os.environ, folder, clients, report["clients"]))
-    emit(report, lambda: _render_undone(report))
+    emit(report, lambda: _render_disconnected(report))
     if report["registered"]:
         raise typer.Exit(1)
 
 
-def wirings() -> "list[ConnectionHealth]":
-    """Each client's state, as seen from here. It starts no host."""
+def _list(client: Choice | None) -> None:
+    """Show each agent's state, without starting a host."""
     from keelson_mcp.features.agents.connect.health import wiring
 
     url = None
-    with suppress(Refusal), HostClient(start=False) as link:
-        url = link.request("overview")["url"]
-    return wiring(keelson_home(), os.environ, Path.cwd(), url)
+    with suppress(Refusal), HostClient(start=False) as host:
+        url = host.request("overview")["url"]
+    connections = wiring(keelson_home(), os.environ, Path.cwd(), url)
+    rows = [asdict(each) for each in connections if client in (None, "all", each.client)]
+    emit({"clients": rows}, lambda: _render_list(rows))
 
 
 def warn_of_codex() -> None:
-    """After servers were added: Codex passes on only the variables that `connect` named to it."""
+    """Warn if new servers need variables that Codex, as it was connected, does not pass on."""
     from keelson_mcp.features.agents.connect.health import withheld_by_codex
 
     try:
         for line in withheld_by_codex(keelson_home(), os.environ):
             note(line)
-    except Refusal as refusal:  # The servers are added all the same.
+    except Refusal as refusal:  # The servers were added regardless.
         note(str(refusal))
 
 
 def _program() -> list[str]:
-    """This command by the path that it was run as, since a link such as pipx's outlives an upgrade."""
+    """This program, by the path used to run it. A symlink such as pipx's survives an upgrade."""
     path = os.path.abspath(sys.argv[0])
     return [path] if os.path.basename(path) == "keelson-mcp" else [sys.executable, "-P", "-m", "keelson_mcp"]
 
 
-def _await_opening(folder: str) -> None:
-    """The host saves it once this command has hung up. Without it, a first turn may come before the tools."""
-    home, deadline = host_launcher.home_path(os.environ), time.monotonic() + _OPENING_SECONDS
+def _wait_for_startup_cache(folder: str) -> None:
+    """Wait for the host to save its startup cache, which it does after this command disconnects.
+
+    Without the cache, an agent's first turn may start before it has the tools.
+    """
+    home, deadline = home_path(), time.monotonic() + _CACHE_WAIT_SECONDS
     while not startup_cache_file.load(home, folder, None) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
 def _serve_http(local: bool) -> str:
-    with launching():
-        host_launcher.start_host(host_launcher.home_path(os.environ), persistent=True)
-    with HostClient() as link:
-        host = link.request("overview")
-        if not host["url"]:
-            message = f"The host does not serve HTTP. {host['url_error'] or '`[http]` turns it off.'}"
+    start_host()
+    with HostClient() as host:
+        overview = host.request("overview")
+        if not overview["url"]:
+            message = f"The host does not serve HTTP. {overview['url_error'] or '`[http]` turns it off.'}"
             raise Refusal("no_http", message, "Or connect without --http.")
-        query = f"?project={link.request('project_add', path=os.getcwd())['name']}" if local else ""
-    return f"{host['url']}/api/mcp{query}"
+        query = f"?project={host.request('project_add', path=os.getcwd())['name']}" if local else ""
+    return f"{overview['url']}/api/mcp{query}"
 
 
-def _render(report: Json) -> None:
+def _render_connected(report: Json) -> None:
     for client in report["clients"]:
         name = client["client"] + (f" in {client['project']}" if client["project"] else "")
         say(f"Connected {name}." if client["files"] else f"{name} is connected already.", bold=True)
@@ -151,7 +148,7 @@ def _render(report: Json) -> None:
     say("Restart any agent that is open. `keelson-mcp disconnect` undoes this.")
 
 
-def _render_undone(report: Json) -> None:
+def _render_disconnected(report: Json) -> None:
     left = {row["client"] for row in report["registered"]}
     if gone := ", ".join(client for client in report["clients"] if client not in left):
         say(f"Disconnected {gone}.")
@@ -169,7 +166,7 @@ def _render_undone(report: Json) -> None:
         say(f"The server {row['name']!r} is not in {row['file']}, where it came from.", color="yellow")
     if left or report["missing"]:
         say(
-            "This home has no record to undo that from. If another home made the change, such as the one "
+            "This home has no record of that change. If another home made the change, such as the one "
             "that a backup replaced, run `KEELSON_HOME=THAT-HOME keelson-mcp disconnect`. Otherwise edit "
             f"those files by hand; the imported servers are in {keelson_home().config}."
         )

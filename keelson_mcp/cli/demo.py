@@ -1,4 +1,4 @@
-"""`demo`: a real host in a throwaway home shows and checks a call, a denial, a workflow and the ledger."""
+"""`demo`: run and check a call, a denial, a workflow and the ledger, on a real host in a temporary home."""
 
 import sys
 from collections.abc import Iterator
@@ -6,18 +6,14 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import typer
-
 from keelson_mcp.cli.host_client import HostClient
 from keelson_mcp.cli.output import emit, say
-from keelson_mcp.cli.runs import follow
-from keelson_mcp.cli.stopping import stop_host
+from keelson_mcp.cli.stop import stop_host
+from keelson_mcp.cli.workflow_runs import follow
 from keelson_mcp.contract.json import Json, text_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.variables import literal
 from keelson_mcp.system.plural import count
-
-app = typer.Typer()
 
 # The vault is a file here, so that nothing is left in the user's keychain.
 _CONFIG = '[http]\nport = 0\n\n[vault]\nbackend = "file"\n'
@@ -53,16 +49,15 @@ class DemoStep(NamedTuple):
     holds: bool
 
 
-@app.command()
 def demo() -> None:
-    """See a confined call and its record, in a throwaway home."""
+    """Try a sandboxed server and a workflow in a temporary folder."""
     from keelson_mcp.guardian.linux.kernel import probe
 
     say("A real host in a temporary folder. It needs no key and no network.\n")
     if lacks := probe().lacks:
         say(_NO_SANDBOX.format(lacks=lacks), color="yellow")
     steps: list[DemoStep] = []
-    with _scratch() as folder:
+    with _temporary_folder() as folder:
         home = folder / "home"
         home.mkdir(mode=0o700)
         (home / "workflows").mkdir()
@@ -70,20 +65,20 @@ def demo() -> None:
         (project := folder / "project").mkdir()
         (home / "config.toml").write_text(f"unconfined = true\n{_CONFIG}" if lacks else _CONFIG)
         try:
-            with chdir(project), HostClient(str(home)) as link:
-                for step in _steps(link, folder, confined=not lacks):
+            with chdir(project), HostClient(str(home)) as host:
+                for step in _steps(host, folder, confined=not lacks):
                     steps.append(step)
-                    _narrate(len(steps), step)
+                    _print_step(len(steps), step)
         finally:
             stop_host(str(home))
     ending = "Every step held. The host is stopped and its folder is gone.\n"
     ending += "Next: `keelson-mcp add ID -- COMMAND` puts a server of your own behind it."
-    emit({"steps": [step._asdict() for step in steps], "kernel_lacks": lacks}, lambda: say(ending))
+    emit({"steps": [step._asdict() for step in steps], "kernel_lacks": lacks}, ending)
 
 
 @contextmanager
-def _scratch() -> Iterator[Path]:
-    """A temporary folder that outlasts a failure, whose message may name a log in it."""
+def _temporary_folder() -> Iterator[Path]:
+    """A temporary folder. It is kept after a failure, because the error may name a log in it."""
     from shutil import rmtree
     from tempfile import mkdtemp
 
@@ -99,7 +94,7 @@ def _scratch() -> Iterator[Path]:
             rmtree(folder)
 
 
-def _narrate(number: int, step: DemoStep) -> None:
+def _print_step(number: int, step: DemoStep) -> None:
     say(f"{number}. {step.title}", bold=True)
     say(f"   {step.action}")
     if not step.holds:
@@ -107,7 +102,7 @@ def _narrate(number: int, step: DemoStep) -> None:
     say(f"   ✓ {step.outcome}\n", color="green")
 
 
-def _steps(link: HostClient, folder: Path, *, confined: bool) -> Iterator[DemoStep]:
+def _steps(host: HostClient, folder: Path, *, confined: bool) -> Iterator[DemoStep]:
     note, decoy = folder / "notes" / "tides.txt", folder / "private" / "api-key.txt"
     for path, text in ((note, _NOTE), (decoy, _DECOY)):
         path.parent.mkdir()
@@ -116,13 +111,13 @@ def _steps(link: HostClient, folder: Path, *, confined: bool) -> Iterator[DemoSt
     def add(id: str, sandbox: Json | bool) -> list[str]:
         script = Path(__file__).with_name("demo_server.py")
         entry = {"command": literal(sys.executable), "args": ["-I", literal(str(script))], "sandbox": sandbox}
-        link.request("add_server", id=id, entry=entry)
-        return list(link.request("restart_server", id=id)["tools"])
+        host.request("add_server", id=id, entry=entry)
+        return list(host.request("restart_server", id=id)["tools"])
 
     def read(id: str, path: Path) -> tuple[str, str]:
         tool = f"mcp__{id}__read_file"
-        answer = text_of(link.call(tool, {"path": str(path)}))
-        return f"{tool} {path.relative_to(folder)}", answer.partition("\n")[0]  # Less the way to grant it.
+        answer = text_of(host.call(tool, {"path": str(path)}))
+        return f"{tool} {path.relative_to(folder)}", answer.partition("\n")[0]  # Drop the grant advice.
 
     tools = add("files", {"read": [literal(str(note.parent))], "network": False})
     title = "Add a server that reads any file it is asked for, and grant it one folder"
@@ -142,19 +137,19 @@ def _steps(link: HostClient, folder: Path, *, confined: bool) -> Iterator[DemoSt
         title = "Without the sandbox, the same server hands the key over"
         yield DemoStep("control", title, action, text, text == _DECOY)
 
-    yield _workflow(link, note)
+    yield _workflow(host, note)
 
-    report = link.request("ledger_verify")
+    report = host.request("ledger_verify")
     outcome = f"{count(report['rows'], 'row')}, none edited, missing or cut off."
     yield DemoStep("ledger", "Verify the record of all this", "ledger verify", outcome, report["ok"])
 
 
-def _workflow(link: HostClient, note: Path) -> DemoStep:
-    id = link.request("workflow_run", name="tide-notice", arguments=str(note))["id"]
-    run, who = follow(link, id, quiet=True), "You"
+def _workflow(host: HostClient, note: Path) -> DemoStep:
+    id = host.request("workflow_run", name="tide-notice", arguments=str(note))["id"]
+    run, who = follow(host, id, quiet=True), "You"
     if run["status"] == "paused":
-        link.request("workflow_respond", id=id, decision="approve")
-        run, who = follow(link, id, quiet=True), "With nobody to answer, the demo"
+        host.request("workflow_respond", id=id, decision="approve")
+        run, who = follow(host, id, quiet=True), "With nobody to answer, the demo"
     rejected = run["nodes"][-1]["code"] == "rejected"
     outcome = f"{who} rejected, so the run stopped." if rejected else f"{who} approved. {run['result']}"
     holds = rejected or run["result"] == "The boat leaves at 06:42."

@@ -1,4 +1,4 @@
-"""The MCP server that `demo` runs. It needs only the standard library, and guards nothing itself."""
+"""The MCP server that `demo` runs. It uses only the standard library, and does no access checks itself."""
 
 import errno
 import json
@@ -8,6 +8,11 @@ from typing import Any
 
 Json = dict[str, Any]
 
+HANDSHAKE = {
+    "protocolVersion": "2025-11-25",
+    "capabilities": {"tools": {}},
+    "serverInfo": {"name": "keelson-demo", "version": "1"},
+}
 READ_FILE = {
     "name": "read_file",
     "description": "Read any file that this process can open.",
@@ -27,14 +32,7 @@ def read_file(path: str) -> Json:
 def answer(method: str, params: Json) -> Json:
     match method:
         case "initialize":
-            about = {"name": "keelson-demo", "version": "1"}
-            return {
-                "result": {
-                    "protocolVersion": "2025-11-25",
-                    "capabilities": {"tools": {}},
-                    "serverInfo": about,
-                }
-            }
+            return {"result": HANDSHAKE}
         case "ping":
             return {"result": {}}
         case "tools/list":

@@ -1,43 +1,45 @@
-"""`doctor`: the host's checks, or those that need no host if it fails; then the agents' wiring."""
+"""`doctor`: run the host's checks and the agents' checks, and print the findings."""
 
 import os
 from pathlib import Path
 
 import typer
 
-from keelson_mcp.cli.host_client import HostClient, keelson_home, within
+from keelson_mcp.cli.host_client import HostClient, keelson_home, time_limit
 from keelson_mcp.cli.output import emit, say
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.plural import count
 from keelson_mcp.transports.stdio import host_launcher
 
-app = typer.Typer()
-
-WELCOME_SECONDS = 20
-_DISK = "Check that it is mounted and healthy."
+_CONNECT_SECONDS = 20
+_DISK_REMEDY = "Check that it is mounted and healthy."
 _COLORS = {"ok": None, "note": "yellow", "problem": "red"}
 
 
-@app.command()
 def doctor() -> None:
-    """Check the kernel, config, servers, vault, ledger and agents, with a fix for each problem."""
+    """Find problems in your setup, and say how to fix each one.
+
+    It checks the kernel, the config, the servers, the vault, the ledger and the connected agents.
+    """
     from keelson_mcp.features.admin.checks import without_host
     from keelson_mcp.features.admin.doctor import CHECK_SECONDS
-    from keelson_mcp.features.agents import checks as agents
+    from keelson_mcp.features.agents.checks import check_agents
 
     home = keelson_home()
-    log, url = f"See {home.root / host_launcher.LOG}.", None
+    remedy = f"See {home.root / host_launcher.LOG}. If it is stuck, run `keelson-mcp stop`."
     try:
-        with within(WELCOME_SECONDS, "The host", f"{log} If it is stuck, run `keelson-mcp stop`."):
-            link = HostClient()
-        with link, within(CHECK_SECONDS + 10, "The host", f"{log} End it with `keelson-mcp stop`."):
-            checks, url = link.request("doctor")["checks"], link.request("overview")["url"]
-    except Refusal as refusal:
-        with within(CHECK_SECONDS, f"The disk of {home.root}", _DISK):
-            checks = without_host(home, refusal)
-    with within(CHECK_SECONDS, "The disk with the agents' configs", _DISK):
-        checks += agents.examine(home, os.environ, Path(host_launcher.working_folder() or "/"), url)
+        with time_limit(_CONNECT_SECONDS, "The host", remedy):
+            host = HostClient()
+        with host, time_limit(CHECK_SECONDS + 10, "The host", remedy):
+            checks, url = host.request("doctor")["checks"], host.request("overview")["url"]
+    except Refusal as refusal:  # Report why there is no host, and run the checks that need none.
+        with time_limit(CHECK_SECONDS, f"The disk of {home.root}", _DISK_REMEDY):
+            checks, url = without_host(home, refusal), None
+
+    # Agents are checked in this process, so that it works without a host.
+    with time_limit(CHECK_SECONDS, "The disk with the agents' configs", _DISK_REMEDY):
+        checks += check_agents(home, os.environ, Path(host_launcher.working_folder() or "/"), url)
     problems = sum(check["status"] == "problem" for check in checks)
     emit({"ok": not problems, "problems": problems, "checks": checks}, lambda: _render(checks, problems))
     if problems:

@@ -1,4 +1,4 @@
-"""The CLI's connection to the host. A command is a request on it, unless it must work without a host."""
+"""The CLI's connection to the host. Most commands are one request on it."""
 
 import os
 import signal
@@ -17,16 +17,25 @@ if TYPE_CHECKING:
     from keelson_mcp.settings.home import Home
 
 
+def home_path() -> str:
+    return host_launcher.home_path(os.environ)
+
+
 def keelson_home() -> "Home":
-    """The home that this command's environment names."""
     from keelson_mcp.settings.home import Home
 
-    return Home.at(host_launcher.home_path(os.environ))
+    return Home.at(home_path())
+
+
+def start_host() -> None:
+    """Start a host that runs until it is stopped, or make the running one persistent."""
+    with _launch_errors():
+        host_launcher.start_host(home_path(), persistent=True)
 
 
 @contextmanager
-def launching() -> Iterator[None]:
-    """Turn the failures of `launch`, which imports nothing of the contract, into refusals."""
+def _launch_errors() -> Iterator[None]:
+    """Turn the errors of `host_launcher`, which cannot import `Refusal`, into refusals."""
     try:
         yield
     except host_launcher.NoHost as error:
@@ -36,7 +45,7 @@ def launching() -> Iterator[None]:
 
 
 @contextmanager
-def within(seconds: int, what: str, remedy: str) -> Iterator[None]:
+def time_limit(seconds: int, what: str, remedy: str) -> Iterator[None]:
     """Refuse with `host_silent` if the block takes longer."""
 
     def give_up(*_: object) -> NoReturn:
@@ -57,18 +66,16 @@ class HostClient:
     """
 
     def __init__(self, home: str | None = None, *, start: bool = True) -> None:
-        approach = host_launcher.ConnectAttempt(
-            home or host_launcher.home_path(os.environ), role="operator", start=start
-        )
-        with launching():
-            self._socket = approach.complete()
-        self.host_pid: int = approach.welcome["pid"]
-        self.host_is_persistent: bool = approach.welcome["persistent"]
+        attempt = host_launcher.ConnectAttempt(home or home_path(), role="operator", start=start)
+        with _launch_errors():
+            self._socket = attempt.complete()
+        self.pid: int = attempt.welcome["pid"]
+        self.is_persistent: bool = attempt.welcome["persistent"]
         self._lines = self._socket.makefile("rb")
         self._ids = count(1)
-        self._noted = ""
+        self._last_progress = ""
         self.listeners: dict[str, Callable[[Json], None]] = {"notifications/progress": self._note_progress}
-        """By method, who gets the parameters of a notification that comes during a request."""
+        """Callbacks, by method, for the notifications that arrive during a request."""
 
     def __enter__(self) -> Self:
         return self
@@ -108,14 +115,15 @@ class HostClient:
                 listener(message["params"])
             # A request that the host could not read is answered without an id.
             elif "method" not in message and message.get("id") in (id, None):
-                if "error" in message:
-                    raise _refusal(message["error"])
+                if error := message.get("error"):
+                    code = "bad_arguments" if error["code"] == INVALID_PARAMS else "protocol_error"
+                    raise Refusal(code, error["message"])
                 return dict(message["result"])
 
     def _note_progress(self, params: Json) -> None:
-        if (text := _progress(params)) != self._noted:
+        if (text := _progress_text(params)) != self._last_progress:
             note(text)
-        self._noted = text
+        self._last_progress = text
 
     def _receive(self) -> Json:
         with suppress(ConnectionError):
@@ -129,17 +137,13 @@ class HostClient:
 
 
 def request(name: str, /, **arguments: object) -> Any:
-    """Perform one act on the user's host, starting it if need be. Raises `Refusal`."""
-    with HostClient() as link:
-        return link.request(name, **arguments)
+    """Run one operator command on the user's host, and start the host if needed. Raises `Refusal`."""
+    with HostClient() as host:
+        return host.request(name, **arguments)
 
 
-def _progress(params: Json) -> str:
+def _progress_text(params: Json) -> str:
     if params.get("message") and "total" not in params and isinstance(params.get("progress"), float):
-        return str(params["message"])  # As in the host's reminders, the amount only has to grow.
+        return str(params["message"])  # In the host's reminders, the amount means nothing.
     amount = "/".join(str(params[key]).removesuffix(".0") for key in ("progress", "total") if key in params)
     return f"[{amount}] {params.get('message') or ''}".rstrip()
-
-
-def _refusal(error: Json) -> Refusal:
-    return Refusal("bad_arguments" if error["code"] == INVALID_PARAMS else "protocol_error", error["message"])

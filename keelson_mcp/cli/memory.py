@@ -1,33 +1,32 @@
-"""`keelson-mcp memory`: review what agents remember, and decide what is believed."""
+"""`memory`: review and edit what agents remember."""
 
 import sys
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keelson_mcp.cli.exports import deliver
+from keelson_mcp.cli.exports import write_export
 from keelson_mcp.cli.host_client import HostClient, request
-from keelson_mcp.cli.output import emit, note, say, table
+from keelson_mcp.cli.output import emit, local_time, note, say, table
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.memory import EntryType, Standing
 from keelson_mcp.contract.refusal import Refusal
 
-app = typer.Typer(help="Review what agents remember, and decide what is believed.", rich_markup_mode=None)
+app = typer.Typer(name="memory", help="Review and edit what agents remember.")
 
 MAX_IMPORT_BYTES = 48 * 1024 * 1024
 Id = Annotated[str, typer.Argument(help="An id from `memory list`.")]
 Limit = Annotated[int, typer.Option("--limit", "-n", min=1, max=2000, help="How many to show.")]
-Everywhere = Annotated[bool, typer.Option("--all", help="Every project's, and not only this one's.")]
+Everywhere = Annotated[bool, typer.Option("--all", help="Include every project's memories.")]
 
 
 @app.command("list")
 def list_entries(
     limit: Limit = 50,
     everywhere: Everywhere = False,
-    standing: Annotated[Standing | None, typer.Option(help="Only those of this standing.")] = None,
+    standing: Annotated[Standing | None, typer.Option(help="Only memories with this standing.")] = None,
 ) -> None:
     """List the newest memories of this project and of the user."""
     data = request("memory_list", limit=limit, everywhere=everywhere, standing=standing)
@@ -44,14 +43,14 @@ def show(id: Id) -> None:
             if name not in ("text", "history"):
                 say(f"{name:<12}{', '.join(value) if name == 'sources' else value}")
         say("\n" + "".join(f"  | {line}\n" for line in entry["text"].split("\n")))
-        if rows := [(_local(t["time"]), t["how"], t["call"], t["actor"]) for t in entry["history"]]:
+        if rows := [(local_time(t["time"]), t["how"], t["call"], t["actor"]) for t in entry["history"]]:
             table(("time", "what", "call", "who"), rows)
 
     emit(entry, render)
 
 
 @app.command()
-def search(query: str, limit: Limit = 10) -> None:
+def search(query: Annotated[str, typer.Argument(help="What to search for.")], limit: Limit = 10) -> None:
     """Show what an agent in this folder would recall."""
     data = request("memory_search", query=query, limit=limit)
     emit(data, lambda: _table(data["entries"], data["note"]))
@@ -59,51 +58,51 @@ def search(query: str, limit: Limit = 10) -> None:
 
 @app.command()
 def add(
-    text: str,
-    type: Annotated[EntryType, typer.Option(help="What kind of thing it is.")] = "lesson",
-    user: Annotated[bool, typer.Option("--user", help="For every project, and not only this one.")] = False,
+    text: Annotated[str, typer.Argument(help="What to remember.")],
+    type: Annotated[EntryType, typer.Option(help="The kind of memory.")] = "lesson",
+    user: Annotated[bool, typer.Option("--user", help="Remember it in every project.")] = False,
     section: Annotated[str, typer.Option(help="Put it in this section of the notebook.")] = "",
     promote: Annotated[bool, typer.Option("--promote", help="Make it an instruction at once.")] = False,
 ) -> None:
-    """Remember something. It is evidence until it is promoted."""
-    with HostClient() as link:
-        data = link.request(
+    """Add a memory. It counts as evidence, not as an instruction, until it is promoted."""
+    with HostClient() as host:
+        data = host.request(
             "memory_add", text=text, type=type, scope="user" if user else None, section=section
         )
         if promote:
             data.pop("note", None)
-            data |= link.request("memory_judge", id=data["id"], standing="instruction")
+            data |= host.request("memory_judge", id=data["id"], standing="instruction")
     verb = "Already known as" if data["merged"] else "Remembered as"
-    emit(data, lambda: say(f"{verb} {data['id']} ({data['standing']})."))
+    emit(data, f"{verb} {data['id']} ({data['standing']}).")
 
 
 @app.command()
 def promote(id: Id) -> None:
     """Make a memory an instruction. Read all of it first, with `memory show`."""
-    _judge(id, "instruction", "is an instruction: it goes into the prompt of each chat and workflow")
+    _set_standing(id, "instruction", "is an instruction: it goes into the prompt of each chat and workflow")
 
 
 @app.command()
 def demote(id: Id) -> None:
     """Make a memory plain evidence again."""
-    _judge(id, "evidence", "is evidence")
+    _set_standing(id, "evidence", "is evidence")
 
 
 @app.command()
 def restrict(id: Id) -> None:
-    """Keep a memory for yourself alone."""
-    _judge(id, "restricted", "is restricted: no agent recalls it")
+    """Hide a memory from agents."""
+    _set_standing(id, "restricted", "is restricted: no agent recalls it")
 
 
 @app.command()
 def reject(id: Id) -> None:
-    """Mark a memory as wrong, so that it cannot come back."""
-    _judge(id, "rejected", "is rejected: no agent recalls it, even if it is written again")
+    """Mark a memory as wrong, so that it cannot be added again."""
+    _set_standing(id, "rejected", "is rejected: no agent recalls it, even if it is written again")
 
 
 @app.command()
 def forget(id: Id) -> None:
-    """Erase a memory's text from the store, the indexes and the ledger's previews."""
+    """Erase a memory. Its text is removed from the store, the indexes and the ledger's previews."""
     data = request("memory_erase", id=id)
 
     def render() -> None:
@@ -118,9 +117,9 @@ def forget(id: Id) -> None:
 
 @app.command()
 def notebook() -> None:
-    """Show the notebook and the instructions, as a model's prompt has them."""
+    """Show the notebook and instructions as a model sees them."""
     data = request("memory_notebook")
-    emit(data, lambda: say(data["prompt"] or "The notebook is empty. Add to it with `memory add --section`."))
+    emit(data, data["prompt"] or "The notebook is empty. Add to it with `memory add --section`.")
 
 
 @app.command()
@@ -128,13 +127,15 @@ def export(
     file: Annotated[Path | None, typer.Argument(help="A new file to write. Default: stdout.")] = None,
     everywhere: Everywhere = False,
 ) -> None:
-    """Write the memories of this project and of the user as JSON Lines."""
-    deliver(_entries(everywhere), file, "entries", lambda written: f"Memories written to {file}: {written}.")
+    """Export project and user memories as JSON Lines."""
+    write_export(
+        _entries(everywhere), file, "entries", lambda written: f"Memories written to {file}: {written}."
+    )
 
 
 @app.command("import")
 def import_entries(file: Annotated[Path, typer.Argument(help="JSON Lines, or - for stdin.")]) -> None:
-    """Add the memories in a file. Those that are there already stay as they are."""
+    """Import memories from a file. Existing memories are not changed."""
     with sys.stdin.buffer if str(file) == "-" else file.open("rb") as source:
         content = source.read(MAX_IMPORT_BYTES + 1)
     if len(content) > MAX_IMPORT_BYTES:
@@ -143,46 +144,39 @@ def import_entries(file: Annotated[Path, typer.Argument(help="JSON Lines, or - f
         lines = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         number = error.object.count(b"\n", 0, error.start) + 1
-        raise Refusal(
-            "bad_arguments", f"Line {number} of {file} is not UTF-8.", "Save it as UTF-8."
-        ) from None
+        message = f"Line {number} of {file} is not UTF-8."
+        raise Refusal("bad_arguments", message, "Save it as UTF-8.") from None
     data = request("memory_import", lines=lines)
-    told = "Added: {added}, of which instructions: {instructions}. Already known: {known}."
-    emit(data, lambda: say(told.format(**data)))
+    summary = "Added: {added}, of which instructions: {instructions}. Already known: {known}."
+    emit(data, summary.format(**data))
 
 
 @app.command()
 def model() -> None:
-    """Fetch the embedding model now, and index what waited for it."""
+    """Download the embedding model and index pending memories."""
     data = request("memory_model")
-    emit(data, lambda: say(f"{data['message']} Every memory is indexed."))
+    emit(data, f"{data['message']} Every memory is indexed.")
 
 
-def _judge(id: str, standing: Standing, effect: str) -> None:
+def _set_standing(id: str, standing: Standing, effect: str) -> None:
     data = request("memory_judge", id=id, standing=standing)
-    emit(data, lambda: say(f"{data['id']} {effect}."))
+    emit(data, f"{data['id']} {effect}.")
 
 
 def _entries(everywhere: bool) -> Iterator[Json]:
-    with HostClient() as link:
+    with HostClient() as host:
         page: Json = {"after": 0}
-        while (page := link.request("memory_export", everywhere=everywhere, after=page["after"]))["entries"]:
+        while (page := host.request("memory_export", everywhere=everywhere, after=page["after"]))["entries"]:
             yield from page["entries"]
 
 
-def _table(entries: list[Json], remark: str) -> None:
+def _table(entries: list[Json], footnote: str) -> None:
     def row(entry: Json) -> tuple[str, ...]:
         kind = "note" if "section" in entry else entry["type"]
         scope = Path(entry.get("project", "user").removesuffix("/.git")).name
-        return entry["id"], entry["standing"], kind, scope, _local(entry["updated"]), entry["text"]
+        return entry["id"], entry["standing"], kind, scope, local_time(entry["updated"]), entry["text"]
 
-    if entries:
-        table(("id", "standing", "type", "scope", "updated", "text"), map(row, entries))
-    else:
-        say("No memories match.")
-    if remark:
-        note(remark)
-
-
-def _local(time: str) -> str:
-    return f"{datetime.fromisoformat(time).astimezone():%Y-%m-%d %H:%M}"
+    headers = ("id", "standing", "type", "scope", "updated", "text")
+    table(headers, [row(entry) for entry in entries], "No memories match.")
+    if footnote:
+        note(footnote)

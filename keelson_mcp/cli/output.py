@@ -1,18 +1,19 @@
-"""What a command prints: one JSON document for a program, or plain text for a person.
+"""Prints a command's output: one JSON document for a program, or plain text for a person.
 
-Much of that text comes from servers and models. None of it is read as markup, and its control
-characters are shown as escapes, so it cannot drive the terminal.
+Much of the text comes from servers and models. It is never read as markup, and its control characters are
+escaped, so it cannot control the terminal.
 """
 
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from datetime import datetime
 
 import typer
 
-from keelson_mcp.contract.json import encode, to_text
+from keelson_mcp.contract.json import encode
 
 as_json: ContextVar[bool] = ContextVar("as_json", default=False)
 """Whether `--json` was given."""
@@ -23,7 +24,7 @@ _NARROWEST_COLUMN = 20
 
 
 def plain(text: str) -> str:
-    """Text that a terminal only displays."""
+    """Escape the characters that a terminal would act on."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -35,38 +36,47 @@ def say(text: str = "", *, color: str | None = None, bold: bool = False) -> None
 
 
 def note(text: str) -> None:
-    """Print a line that is no part of the command's result, on stderr."""
+    """Print a line that is not part of the command's result, on stderr."""
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def emit(data: object, render: Callable[[], None] | None = None) -> None:
-    """Print a command's result: `{"data": …}` under `--json`, else by `render`, else as indented JSON."""
+def emit(data: object, text: str | Callable[[], None]) -> None:
+    """Print a command's result: `data` under `--json`, otherwise `text`, or a function that prints it."""
     if as_json.get():
         print(encode({"data": data}).decode(), flush=True)
-    elif render is not None:
-        render()
+    elif isinstance(text, str):
+        say(text)
     else:
-        say(data if isinstance(data, str) else to_text(data, indent=2))
+        text()
 
 
 def emit_error(code: str, message: str, data: object = None) -> None:
-    """Print why a command failed. A program gets any `data` too, beside the error."""
+    """Print why a command failed. Under `--json`, any `data` is included next to the error."""
     if as_json.get():
-        beside = {} if data is None else {"data": data}
-        print(encode(beside | {"error": message, "code": code}).decode(), flush=True)
+        extra = {} if data is None else {"data": data}
+        print(encode(extra | {"error": message, "code": code}).decode(), flush=True)
     else:
         note(f"error: {message}")
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns, a row to a line. On a terminal, the last column is cut to fit."""
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str = "") -> None:
+    """Print aligned columns, one row per line. On a terminal, the last column is cut to fit."""
+    if if_empty and not rows:
+        say(if_empty)
+        return
     lines = [[header.upper() for header in headers], *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)][:-1]
-    room = max(shutil.get_terminal_size().columns - sum(widths), _NARROWEST_COLUMN)
+    width_left = max(shutil.get_terminal_size().columns - sum(widths), _NARROWEST_COLUMN)
     for number, (*cells, last) in enumerate(lines):
-        if len(last) > room and sys.stdout.isatty():
-            last = last[: room - 1] + "…"
+        if len(last) > width_left and sys.stdout.isatty():
+            last = last[: width_left - 1] + "…"
         say(("".join(map(str.ljust, cells, widths)) + last).rstrip(), bold=number == 0)
+
+
+def local_time(moment: str | float, format: str = "%Y-%m-%d %H:%M") -> str:
+    """Format an ISO 8601 time or a Unix timestamp in the local time zone."""
+    parsed = datetime.fromisoformat(moment) if isinstance(moment, str) else datetime.fromtimestamp(moment)
+    return parsed.astimezone().strftime(format)
 
 
 def _cell(value: object) -> str:

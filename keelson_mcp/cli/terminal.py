@@ -1,4 +1,4 @@
-"""What a command asks of the person at the terminal: a yes, a secret, or a look at their browser."""
+"""Interacts with the user at the terminal: confirmations, hidden input, and whether a browser can open."""
 
 import os
 import sys
@@ -11,9 +11,9 @@ _LONGEST_LINE = 1024 if sys.platform == "darwin" else 4096
 
 
 def confirm(question: str, *, undone: str, remedy: str) -> None:
-    """Raise `Refusal` unless the answer is yes. `undone` is such as "Nothing was written"."""
+    """Raise `Refusal` unless the user agrees. `undone` starts its message, as in "Nothing was written"."""
     if not sys.stdin.isatty():
-        raise Refusal("not_confirmed", f"{undone}, as there is no terminal to ask on.", remedy)
+        raise Refusal("not_confirmed", f"{undone}, because there is no terminal to ask on.", remedy)
     if not agrees(question):
         raise Refusal("not_confirmed", f"{undone}.")
 
@@ -24,12 +24,12 @@ def agrees(question: str) -> bool:
 
 
 def has_display() -> bool:
-    """Without one, Python would start a text browser, which takes the terminal over."""
+    """Whether a graphical browser can open. Otherwise Python starts a text browser in this terminal."""
     return sys.platform == "darwin" or bool(os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"})
 
 
 def read_secret(name: str) -> bytes:
-    """From a hidden prompt, or from what is piped in."""
+    """Read a secret from a hidden prompt, or from piped input."""
     from keelson_mcp.vault.vault import MAX_VALUE_BYTES
 
     # Twice the limit is enough to tell that a value is too long, even if the input never ends.
@@ -37,7 +37,7 @@ def read_secret(name: str) -> bytes:
 
 
 def _read_hidden(name: str) -> bytes:
-    """One hidden line. `getpass` would silently cut a paste that is long, or has several lines."""
+    """Read one line without echo. `getpass` would silently truncate a long or multi-line paste."""
     terminal = sys.stdin.fileno()
     shown, hidden = termios.tcgetattr(terminal), termios.tcgetattr(terminal)
     hidden[3] &= ~termios.ECHO
@@ -45,7 +45,7 @@ def _read_hidden(name: str) -> bytes:
         termios.tcsetattr(terminal, termios.TCSAFLUSH, hidden)
         print(f"Value for {name} (hidden): ", end="", file=sys.stderr, flush=True)
         line = os.read(terminal, _LONGEST_LINE)
-        # Take the rest of a paste, until a tenth of a second's silence, or the shell would run it.
+        # Read the rest of a paste, until 0.1 s passes without input. Otherwise the shell would run it.
         hidden[3] &= ~termios.ICANON
         hidden[6][termios.VMIN], hidden[6][termios.VTIME] = 0, 1
         termios.tcsetattr(terminal, termios.TCSANOW, hidden)

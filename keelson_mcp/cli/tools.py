@@ -1,4 +1,4 @@
-"""Tools, as an agent in this folder has them: tools, call."""
+"""`tools` and `call`: list and call the tools that an agent in this folder has."""
 
 import sys
 from fnmatch import fnmatchcase
@@ -7,49 +7,40 @@ from typing import Annotated
 import typer
 
 from keelson_mcp.cli.host_client import HostClient
-from keelson_mcp.cli.output import as_json, emit, note, say, table
+from keelson_mcp.cli.output import as_json, emit, note, table
 from keelson_mcp.contract.json import Json, decode, to_text
 from keelson_mcp.contract.refusal import Refusal
 
-app = typer.Typer()
 
-
-@app.command()
 def tools(
     pattern: Annotated[str, typer.Argument(help="Part of a name; * and ? are wildcards.")] = "",
 ) -> None:
     """List the tools that an agent in this folder sees."""
-    with HostClient() as link:
-        _warn_of_a_broken_edit(link)
-        found = [tool for tool in link.tools() if fnmatchcase(tool["name"].lower(), f"*{pattern.lower()}*")]
-
-    def render() -> None:
-        if found:
-            table(["tool", "description"], [(tool["name"], _summary(tool)) for tool in found])
-        else:
-            say(f"No tool matches {pattern!r}. `keelson-mcp status` shows each server's state.")
-
-    emit(found, render)
+    with HostClient() as host:
+        _warn_of_config_error(host)
+        found = [tool for tool in host.tools() if fnmatchcase(tool["name"].lower(), f"*{pattern.lower()}*")]
+    rows = [(tool["name"], _summary(tool)) for tool in found]
+    empty = f"No tool matches {pattern!r}. `keelson-mcp status` shows each server's state."
+    emit(found, lambda: table(["tool", "description"], rows, empty))
 
 
-@app.command()
 def call(
     name: Annotated[str, typer.Argument(help="The tool's full name, mcp__<id>__<tool>.")],
     args: Annotated[str, typer.Option(metavar="JSON", help="A JSON object, @FILE, or - for stdin.")] = "{}",
 ) -> None:
-    """Call a tool, by the same path as an agent's call."""
+    """Call a tool the same way that an agent does."""
     arguments = _arguments(args)
-    with HostClient() as link:
-        _warn_of_a_broken_edit(link)
-        result = link.call(name, arguments)
+    with HostClient() as host:
+        _warn_of_config_error(host)
+        result = host.call(name, arguments)
     if result.get("isError"):
-        raise Refusal("tool_failed", _shown(result) or f"{name} failed, and gave no reason.")
-    emit(result, lambda: say(_shown(result).removesuffix("\n")))
+        raise Refusal("tool_failed", _result_text(result) or f"{name} failed, and gave no reason.")
+    emit(result, _result_text(result).removesuffix("\n"))
 
 
-def _warn_of_a_broken_edit(link: HostClient) -> None:
-    """Of such an edit only the denies and asks count."""
-    if error := link.request("config_error")["error"]:
+def _warn_of_config_error(host: HostClient) -> None:
+    """Warn if the config does not load. Only its deny and ask rules are then in effect."""
+    if error := host.request("config_error")["error"]:
         note(f"warning: The last good config is in use. {error}")
 
 
@@ -83,17 +74,17 @@ def _read(option: str) -> str:
     return data.decode("utf-8-sig")
 
 
-def _shown(result: Json) -> str:
-    """A result as text. What is not text is named, so that nothing goes missing unseen."""
-    parts = [_part(part) for part in result.get("content", ())]
+def _result_text(result: Json) -> str:
+    """Format a result as text. Other content gets a placeholder, so that nothing is dropped silently."""
+    parts = [_part_text(part) for part in result.get("content", ())]
     if not parts and "structuredContent" in result:
         return to_text(result["structuredContent"], indent=2)
     return "\n".join(parts)
 
 
-def _part(part: Json) -> str:
+def _part_text(part: Json) -> str:
     body = part.get("resource", part)
     if "text" in body:
         return str(body["text"])
     about = " ".join(str(fact) for fact in (part.get("type"), body.get("mimeType"), body.get("uri")) if fact)
-    return f"[{about}]" if as_json.get() else f"[{about}; --json prints it whole]"
+    return f"[{about}]" if as_json.get() else f"[{about}; --json prints it in full]"

@@ -1,4 +1,4 @@
-"""After `import` or `add`: offer the user what each server reached for as it started, and try it again."""
+"""After `import` or `add`, offers to grant what each server was denied at startup, and tries it again."""
 
 import sys
 from collections.abc import Iterator
@@ -10,19 +10,19 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 
 MAX_ROUNDS = 5
-"""A server that stops at its first denial shows the next one only once that is allowed."""
-_MEANINGS = {
+"""A server that stops at its first denial reveals the next one only after that is granted."""
+_PATH_NOTES = {
     "project": ", which is each project that it is used in",
     "own": ", which seems to be its own folder",
 }
 
 
-def settle(tried: dict[str, Json], *, yes: bool) -> dict[str, Json]:
-    """Each server's last outcome, with what was `granted` on the way."""
+def grant_and_retry(tried: dict[str, Json], *, yes: bool) -> dict[str, Json]:
+    """Grant and retry until nothing new is denied. Return each server's last outcome, with its `granted`."""
     outcomes: dict[str, Json] = {id: outcome | {"granted": []} for id, outcome in tried.items()}
     offered: dict[str, set[tuple[str, str]]] = {id: set() for id in tried}
     for _ in range(MAX_ROUNDS):
-        widened = [id for id in tried if _grant(id, outcomes[id], offered[id], yes)]
+        widened = [id for id in tried if _offer_grants(id, outcomes[id], offered[id], yes)]
         if not widened:
             break
         tried = request("try_servers", ids=widened)
@@ -30,7 +30,7 @@ def settle(tried: dict[str, Json], *, yes: bool) -> dict[str, Json]:
     return outcomes
 
 
-def _grant(id: str, outcome: Json, offered: set[tuple[str, str]], yes: bool) -> bool:
+def _offer_grants(id: str, outcome: Json, offered: set[tuple[str, str]], yes: bool) -> bool:
     show, before = note if as_json.get() else say, len(outcome["granted"])
     for proposal in outcome["proposed"]:
         access, path = proposal["access"], proposal["path"]
@@ -38,7 +38,7 @@ def _grant(id: str, outcome: Json, offered: set[tuple[str, str]], yes: bool) -> 
             continue
         offered.add((access, path))
         reason = f"As it started, {id} was denied {proposal['what']}."
-        wanted = f"{access} {path}{_MEANINGS.get(proposal['kind'], '')}"
+        wanted = f"{access} {path}{_PATH_NOTES.get(proposal['kind'], '')}"
         if not (yes or (sys.stdin.isatty() and agrees(f"{reason} Let it {wanted}?"))):
             continue
         paths = {"read": [], "write": [], access: [path]}
@@ -55,5 +55,5 @@ def _grant(id: str, outcome: Json, offered: set[tuple[str, str]], yes: bool) -> 
 def still_denied(outcome: Json) -> Iterator[str]:
     for denial in outcome.get("denied", ()):
         how = "Those are credentials. If it is for them" if denial["kind"] == "credential" else "To allow it"
-        cure = f" {how}: {denial['grant']}" if denial["grant"] else " No grant can allow it."
-        yield f"Its sandbox still denies {denial['what']}.{cure}"
+        fix = f" {how}: {denial['grant']}" if denial["grant"] else " No grant can allow it."
+        yield f"Its sandbox still denies {denial['what']}.{fix}"

@@ -1,4 +1,4 @@
-"""`update`: a server's newest version, and the review of its changed tools."""
+"""`update`: fetch a server's newest version, and review the changes to its tools."""
 
 from typing import Annotated
 
@@ -11,20 +11,19 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.plural import count
 
-app = typer.Typer()
-
 _COLORS = {"+": "green", "-": "red"}
 
 
-@app.command()
 def update(
     id: Id,
-    diff: Annotated[bool, typer.Option("--diff", help="Only show the tools that have changed.")] = False,
-    accept: Annotated[bool, typer.Option("--accept", help="Only show and accept those tools.")] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Show the changed tools. Fetch nothing.")] = False,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Accept the changed tools. Fetch nothing.")
+    ] = False,
 ) -> None:
-    """Fetch a server's newest version, and show how its tools changed.
+    """Update a server and show how its tools changed.
 
-    A server that is no npx or uvx package is restarted and compared.
+    A server that is not an npx or uvx package is only restarted and compared.
     """
     if diff and accept:
         raise Refusal("bad_arguments", "--accept shows the diff too.", "Give one or the other.")
@@ -42,15 +41,13 @@ def _render_update(id: str, report: Json) -> None:
             old = (package["old"] or {}).get(name)
             say(f"{id}: {name} {_versions(old, new)}", bold=True)
         if carried := package["carried"]:
-            say(
-                f"Kept {count(len(carried), 'file')} that it wrote: {', '.join(carried[:5])}"
-                + ", …" * (len(carried) > 5)
-            )
+            more = ", …" if len(carried) > 5 else ""
+            say(f"Kept {count(len(carried), 'file')} that it wrote: {', '.join(carried[:5])}{more}")
     else:
-        say(f"{id} has no package that keelson-mcp fetches, so it was only listed afresh.")
+        say(f"{id} has no package that keelson-mcp fetches, so it was only restarted.")
     _render_changes(report["changes"])
     if not report["changes"]:
-        say("Its tools are as they were.")
+        say("Its tools are unchanged.")
     if withheld := report["withheld"]:
         say(f"\nWithheld until `keelson-mcp update {id} --accept`: {', '.join(withheld)}", color="yellow")
 

@@ -1,4 +1,4 @@
-"""What models and tools have cost."""
+"""`usage`: report what models and tools have cost."""
 
 from typing import Annotated, Literal
 
@@ -8,18 +8,18 @@ from keelson_mcp.cli.host_client import request
 from keelson_mcp.cli.output import emit, say, table
 from keelson_mcp.contract.json import Json
 
-app = typer.Typer(rich_markup_mode=None)
 
-
-@app.command()
 def usage(
     window: Annotated[Literal["24h", "7d", "30d"], typer.Option(help="How far back to look.")] = "7d",
     by: Annotated[
         Literal["provider", "model", "workflow", "project", "source"],
-        typer.Option(help="What to add the tokens up by."),
+        typer.Option(help="How to group the tokens."),
     ] = "provider",
 ) -> None:
-    """Show the tokens spent, each tool's calls and latency, and what each tool list costs in context."""
+    """Show token use and tool call statistics.
+
+    It reports the tokens spent, each tool's calls and latency, and how much context each tool list uses.
+    """
     report = request("usage_report", window=window, by=by)
 
     def render() -> None:
@@ -40,7 +40,5 @@ def usage(
 
 def _table(heading: str, name: str, figures: list[str], rows: list[Json]) -> None:
     if rows:
-        table(
-            [heading, *(figure.replace("_", " ") for figure in figures)],
-            ([row[name], *(row[key] and f"{row[key]:,}" for key in figures)] for row in rows),
-        )
+        cells = [[row[name], *(row[key] and f"{row[key]:,}" for key in figures)] for row in rows]
+        table([heading, *(figure.replace("_", " ") for figure in figures)], cells)

@@ -9,7 +9,7 @@ from keelson_mcp import Refusal
 from keelson_mcp.cli import demo
 
 
-def test_demo_holds_and_leaves_nothing_behind(keelson):
+def test_demo_passes_and_leaves_nothing_behind(keelson):
     (scratch := keelson.root / "tmp").mkdir()
     steps = {step["id"]: step for step in keelson.data("demo", TMPDIR=str(scratch))["steps"]}
     assert list(steps) == ["add", "call", "denial", "control", "workflow", "ledger"]

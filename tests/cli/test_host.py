@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from keelson_mcp.cli import stopping
-from keelson_mcp.cli.stopping import ends
+from keelson_mcp.cli import stop
+from keelson_mcp.cli.stop import wait_for_exit
 from tests.support.keelson import faulty
 from tests.support.waiting import eventually, is_running
 
@@ -61,10 +61,10 @@ def test_status_shows_each_server_and_what_went_wrong(keelson):
     assert "the licence key is missing" in shown
 
 
-def test_an_end_that_nobody_has_collected_is_seen_without_pidfd(monkeypatch):
+def test_a_zombie_counts_as_exited_without_pidfd(monkeypatch):
     monkeypatch.delattr("os.pidfd_open", raising=False)
     with subprocess.Popen(["true"]) as process:
-        assert ends(process.pid, 30)
+        assert wait_for_exit(process.pid, 30)
 
 
 def test_stop_ends_a_frozen_host(keelson):
@@ -84,19 +84,19 @@ signal.pause()
 """
 
 
-def test_stop_kills_a_host_that_hears_no_signal(keelson, monkeypatch):
-    monkeypatch.setattr(stopping, "_ANSWER_SECONDS", 1)
+def test_stop_kills_a_host_that_ignores_signals(keelson, monkeypatch):
+    monkeypatch.setattr(stop, "_ANSWER_SECONDS", 1)
     with subprocess.Popen([sys.executable, "-c", DEAF_HOST, keelson.home], stdout=subprocess.PIPE) as host:
         try:
             host.stdout.readline()
-            assert stopping.stop_host(str(keelson.home)) == host.pid
+            assert stop.stop_host(str(keelson.home)) == host.pid
             assert host.poll() == -signal.SIGKILL
         finally:
             host.kill()
 
 
 @pytest.mark.parametrize("command", ["stop", "start"])
-def test_what_a_killed_host_and_warden_left_is_ended(keelson, command):
+def test_processes_left_by_a_killed_host_and_supervisor_are_ended(keelson, command):
     entry = faulty("a")
     script = (
         """setsid bash -c 'trap "" TERM; echo $BASHPID >"$0"; exec sleep 600' "$0" >/dev/null & exec "$@" """
@@ -105,15 +105,16 @@ def test_what_a_killed_host_and_warden_left_is_ended(keelson, command):
     entry |= {"command": "sh", "args": [*words, entry["command"], *entry["args"]]}
     server = keelson.configure({"a": entry}).connect().data("mcp__a__whoami")["pid"]
     left = int(eventually(lambda: (file := keelson.home / "servers/a/pid").exists() and file.read_text()))
-    host, warden = keelson.pid(), int(Path(f"/proc/{server}/stat").read_text().rpartition(") ")[2].split()[1])
+    host = keelson.pid()
+    supervisor = int(Path(f"/proc/{server}/stat").read_text().rpartition(") ")[2].split()[1])
 
     (copy := keelson.root / "copy").mkdir()
     shutil.copy(keelson.home / "host.marks", copy)
     keelson.data("stop", KEELSON_HOME=str(copy))
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in (host, warden):
+        for pid in (host, supervisor):
             os.kill(pid, number)
-    eventually(lambda: not any(map(is_running, (host, warden, server))))
+    eventually(lambda: not any(map(is_running, (host, supervisor, server))))
     assert is_running(left)
     keelson.data(command)
     assert not is_running(left)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from keelson_mcp.cli import main
 from keelson_mcp.version import VERSION
 
 
@@ -48,7 +49,13 @@ def test_a_closed_pipe_is_quiet(keelson, words):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_no_area_imports_anything_heavy_at_module_level():
+@pytest.mark.parametrize("group", [[], *([group.info.name] for group in main._GROUPS)], ids=str)
+def test_help_cuts_no_summary_short(keelson, group):
+    commands = keelson.run(*group, "--help").stdout.partition("Commands:")[2]
+    assert commands and "..." not in commands
+
+
+def test_no_command_imports_anything_heavy_at_module_level():
     probe = "import sys, keelson_mcp.cli.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, check=True).stdout
     heavy = {"apsw", "asyncio", "jsonschema", "keyring", "mcp", "pydantic", "rich", "tomlkit"}

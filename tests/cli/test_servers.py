@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from keelson_mcp.cli.servers import _argument, _program
+from keelson_mcp.cli.add import _argument, _program
 from tests.support.keelson import FIXTURES, faulty
 from tests.support.waiting import eventually, is_running
 
@@ -76,16 +76,16 @@ def test_only_what_is_plainly_a_path_is_made_absolute(tmp_path, monkeypatch, wor
     (tmp_path / "dist").mkdir()
     for name in ("server.js", "dist/index.js", "run"):
         (tmp_path / name).touch()
-    assert _argument(word, elsewhere=False) == expected.replace("HERE", str(tmp_path))
+    assert _argument(word, has_cwd=False) == expected.replace("HERE", str(tmp_path))
 
 
 def test_a_relative_command_is_made_absolute_but_not_resolved(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "python").symlink_to(sys.executable)
     (tmp_path / "sh").touch()
-    assert _program("./python", elsewhere=False) == str(tmp_path / "python")
-    assert _program("sh", elsewhere=False) == "sh"
-    assert _program("./only-in-its-cwd", elsewhere=True) == "./only-in-its-cwd"
+    assert _program("./python", has_cwd=False) == str(tmp_path / "python")
+    assert _program("sh", has_cwd=False) == "sh"
+    assert _program("./only-in-its-cwd", has_cwd=True) == "./only-in-its-cwd"
 
 
 def test_a_server_that_fails_is_added_and_its_failure_shown(keelson):

@@ -13,7 +13,7 @@ def one_server(keelson):
     keelson.configure({"a": faulty("a", share="user")})
 
 
-def test_tools_filters_by_name_and_hides_the_operators_acts(keelson):
+def test_tools_filters_by_name_and_hides_operator_commands(keelson):
     assert [tool["name"] for tool in keelson.data("tools", "A__ec?o")] == ["mcp__a__echo"]
     assert keelson.data("tools", "add_server") == []
     assert keelson.run("tools", "echo").stdout == "TOOL          DESCRIPTION\nmcp__a__echo  [a/echo]\n"
@@ -66,7 +66,7 @@ def test_progress_goes_to_stderr_and_ctrl_c_cancels_the_call(keelson):
     eventually(lambda: agent.data("mcp__a__cancellations") == 1)
 
 
-def test_a_rejected_edit_is_told_on_stderr(keelson):
+def test_a_rejected_config_is_reported_on_stderr(keelson):
     call = ("call", "mcp__a__echo", "--args", '{"text": "ahoy"}')
     assert keelson.run(*call).stderr == ""
     keelson.configure(policy={"rules": [{"decision": "deny", "tools": "mcp__a__echo"}]})

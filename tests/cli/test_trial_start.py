@@ -1,4 +1,4 @@
-"""`add` and `import` propose what a server reached for as it started; `connect` and `doctor` respect it."""
+"""`add` and `import` propose what a server was denied at startup; `connect` and `doctor` respect it."""
 
 import json
 import pty

@@ -9,7 +9,7 @@ from keelson_mcp.feature import Finding
 from keelson_mcp.settings.home import Home
 
 
-def examine(home: Home, env: Mapping[str, str], folder: Path, url: str | None) -> list[Json]:
+def check_agents(home: Home, env: Mapping[str, str], folder: Path, url: str | None) -> list[Json]:
     """How each installed agent is connected. It needs no host; `url` is that of one that runs."""
     from keelson_mcp.features.agents.connect.health import wiring
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -65,8 +66,8 @@ class Discovery:
         client, project = self._owner(path)
         self._named(parsing.read_file(path), client, str(path), project)
 
-    def text(self, text: str) -> None:
-        self._named(parsing.parse(text, STDIN), "", "-", None)
+    def stream(self, stdin: BinaryIO) -> None:
+        self._named(parsing.parse(parsing.stream_text(stdin, STDIN), STDIN), "", "-", None)
 
     def _owner(self, path: Path) -> tuple[str, Path | None]:
         for source in sources(self._env, self._folder):

@@ -115,24 +115,24 @@ def test_without_a_keyring_the_plan_says_what_to_do_before_it_asks(keelson):
 
 KILLED_AT_A_WRITE = """
 import asyncio, json, os, sys
-from keelson_mcp.cli import importing, main
+from keelson_mcp.cli import import_, main
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.host import Host
 
-async def act(name, arguments):
+async def request(name, arguments):
     async with Host(os.environ["KEELSON_HOME"]) as host:
         left, replace = iter(range(int(os.environ["WRITES"]) - 1)), os.replace
         os.replace = lambda *paths: (replace(*paths), next(left, None) is None and os._exit(9))
         (caller := host.caller()).kind = "operator"
         await host.core.executor.call(Call(f"mcp__host__{name}", json.loads(json.dumps(arguments)), caller))
 
-importing.act = lambda name, **arguments: asyncio.run(act(name, arguments))
+import_.request = lambda name, **arguments: asyncio.run(request(name, arguments))
 main.main()
 """
 
 
 @pytest.mark.parametrize("writes", [1, 3, 4], ids=["one secret", "the record", "the config"])
-def test_an_import_that_was_killed_leaves_no_twins(keelson, writes):
+def test_an_import_that_was_killed_leaves_no_duplicates(keelson, writes):
     keelson.configure(vault={"backend": "file"})
     save(keelson.user_home / ".claude.json", a=KEYED)
     save(keelson.user_home / ".cursor/mcp.json", a=WORKS | {"env": {"API_TOKEN": TOKEN[::-1]}}, alias=KEYED)

@@ -1,4 +1,4 @@
-"""`import`: show what would become of other clients' servers, and do it once the user agrees."""
+"""`import`: show the plan for importing other clients' servers, and apply it once the user agrees."""
 
 import os
 import shlex
@@ -14,69 +14,65 @@ from keelson_mcp.cli.connect import warn_of_codex
 from keelson_mcp.cli.host_client import keelson_home, request
 from keelson_mcp.cli.output import as_json, emit, note, say
 from keelson_mcp.cli.terminal import confirm
-from keelson_mcp.cli.trial_start import settle, still_denied
+from keelson_mcp.cli.trial_start import grant_and_retry, still_denied
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.settings.home import Home
 from keelson_mcp.system.plural import count
 
 if TYPE_CHECKING:
     from keelson_mcp.features.agents.importing.plan import ImportItem
     from keelson_mcp.vault.vault import Vault
 
-app = typer.Typer()
 
-_FILE = "A client's config, or - for standard input. By default, every client's own."
+_FILE = "A client's config file, or - for stdin. By default, the configs of all known clients."
 _LIMITS = {"only in": "projects", "not in": "except_projects", "tools": "tools", "without": "disabled_tools"}
 
 
-@app.command("import")
 def import_(
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help=_FILE)] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and do nothing.")] = False,
     yes: Annotated[
-        bool,
-        typer.Option(
-            "--yes", "-y", help="Accept the plan, and the paths that servers reach for as they start."
-        ),
+        bool, typer.Option("--yes", "-y", help="Accept the plan, and grant the paths needed at startup.")
     ] = False,
 ) -> None:
-    """Take over other clients' MCP servers: confined, with their tokens in the vault.
+    """Import the MCP servers that your agents and editors use.
 
-    It reads Claude Code, Claude Desktop, Codex, Copilot, VS Code, Cursor, Gemini and opencode, and
-    changes none of their files.
+    Each server gets a sandbox, and its tokens go to the vault. This reads the configs of Claude Code, Claude
+    Desktop, Codex, Copilot, VS Code, Cursor, Gemini and opencode, and changes none of them.
     """
-    from keelson_mcp.features.agents.formats import parsing
-    from keelson_mcp.features.agents.importing.discover import STDIN, Discovery
+    from keelson_mcp.features.agents.importing.discover import Discovery
     from keelson_mcp.features.agents.importing.plan import Planner
 
     home, folder = keelson_home(), Path.cwd()
-    survey = Discovery(os.environ, folder)
+    discovery = Discovery(os.environ, folder)
     if file is None:
-        survey.everywhere()
+        discovery.everywhere()
     elif file == "-":
-        survey.text(parsing.stream_text(sys.stdin.buffer, STDIN))
+        discovery.stream(sys.stdin.buffer)
     else:
-        survey.file(Path(file).expanduser())
-    if survey.unread and not survey.found:
-        raise Refusal("bad_import", "\n".join(survey.unread))
+        discovery.file(Path(file).expanduser())
+    if discovery.unread and not discovery.found:
+        raise Refusal("bad_import", "\n".join(discovery.unread))
     planner = Planner(home, os.environ, folder)
-    steps = planner.plan(survey.found)
-    obstacle = _obstacle(planner.vault) if any(step.secrets for step in steps) else None
-    servers = [step.describe() for step in steps]
-    report = {"servers": servers, "files": survey.files, "unread": survey.unread, "written": False}
-    report["vault_problem"] = str(obstacle) if obstacle else None
-    has_work = any(step.records for step in steps)
+    items = planner.plan(discovery.found)
+    vault_error = _check_vault(planner.vault) if any(item.secrets for item in items) else None
+    servers = [item.describe() for item in items]
+    report = {"servers": servers, "files": discovery.files, "unread": discovery.unread, "written": False}
+    report["vault_problem"] = str(vault_error) if vault_error else None
+    has_work = any(item.records for item in items)
     asks = has_work and not (dry_run or yes)
     show: Callable[[str], None] = note if asks and as_json.get() else say
-    for line in _plan(servers, survey.unread):
+    for line in _plan_lines(servers, discovery.unread):
         show(line)
-    if obstacle and not dry_run:
-        raise Refusal(obstacle.code, f"Nothing was imported. {obstacle.message}", obstacle.remedy)
-    if obstacle:
-        say(str(obstacle), color="yellow")
+    if vault_error and not dry_run:
+        raise Refusal(vault_error.code, f"Nothing was imported. {vault_error.message}", vault_error.remedy)
+    if vault_error:
+        say(str(vault_error), color="yellow")
+    if not items:
+        emit(report, "No client's MCP servers were found. Name a file: `keelson-mcp import FILE`.")
+        return
     if dry_run or not has_work:
-        emit(report, lambda: say("Nothing was written." if has_work else _nothing_new(bool(steps))))
+        emit(report, "Nothing was written." if has_work else "There is nothing new to import.")
         return
     if asks:
         confirm(
@@ -84,51 +80,45 @@ def import_(
             undone="Nothing was written",
             remedy="To accept the plan, run the command again with --yes.",
         )
-    listed = settle(_carry_out(steps), yes=yes)
+    listed = grant_and_retry(_apply(items), yes=yes)
     for server in servers:
         server |= listed.get(server["id"], {}) if server["action"] == "add" else {}
-    emit(report | {"written": True}, lambda: say("\n".join(_outcome(servers, home))))
+    emit(report | {"written": True}, "\n".join(_outcome_lines(servers, home.config)))
     warn_of_codex()
 
 
-def _obstacle(vault: "Vault") -> Refusal | None:
+def _check_vault(vault: "Vault") -> Refusal | None:
     import asyncio
 
     try:
         asyncio.run(vault.check(os.environ))
-    except Refusal as fault:
-        message = f"This plan has tokens for the vault. {fault.message}"
-        return Refusal(fault.code, message, f"{fault.remedy} Then import again.")
+    except Refusal as error:
+        message = f"This plan has tokens for the vault. {error.message}"
+        return Refusal(error.code, message, f"{error.remedy} Then import again.")
     return None
 
 
-def _nothing_new(found_any: bool) -> str:
-    if found_any:
-        return "There is nothing new to import."
-    return "No client's MCP servers were found. Name a file: `keelson-mcp import FILE`."
-
-
-def _carry_out(steps: "list[ImportItem]") -> Json:
+def _apply(items: "list[ImportItem]") -> Json:
     done = request(
         "import_servers",
-        entries={step.id: step.entry for step in steps if step.action == "add"},
-        secrets={name: value for step in steps for name, value in step.secrets.items()},
-        copies=[[str(copy.source), str(copy.target)] for step in steps for copy in step.copies],
-        origins=[asdict(record) for step in steps for record in step.records],
-        start=[step.id for step in steps if step.starts],
+        entries={item.id: item.entry for item in items if item.action == "add"},
+        secrets={name: value for item in items for name, value in item.secrets.items()},
+        copies=[[str(copy.source), str(copy.target)] for item in items for copy in item.copies],
+        origins=[asdict(record) for item in items for record in item.records],
+        start=[item.id for item in items if item.starts],
     )
     return dict(done["listed"])
 
 
-def _plan(servers: list[Json], unread: list[str]) -> Iterator[str]:
+def _plan_lines(servers: list[Json], unread: list[str]) -> Iterator[str]:
     for server in servers:
         entry = server["entry"] or {}
-        verdict = {"add": "new", "keep": "already here", "skip": "skipped"}[server["action"]]
-        yield f"{server['id']}: {verdict}{'' if entry.get('enabled', True) else ', disabled'}"
-        # A line break in a value must not pass for a line of the plan.
+        action = {"add": "new", "keep": "already here", "skip": "skipped"}[server["action"]]
+        yield f"{server['id']}: {action}{'' if entry.get('enabled', True) else ', disabled'}"
+        # A line break in a value must not look like a line of the plan.
         yield from (f"  {label:<9}{text}".replace("\n", "\\n") for label, text in _details(server, entry))
         yield ""
-    yield from (f"Passed over: {cause}\n" for cause in unread)
+    yield from (f"Could not read: {cause}\n" for cause in unread)
 
 
 def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
@@ -147,16 +137,16 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
         yield from ((label, text) for text in server[key])
 
 
-def _outcome(servers: list[Json], home: Home) -> Iterator[str]:
+def _outcome_lines(servers: list[Json], config: Path) -> Iterator[str]:
     added = [server for server in servers if server["action"] == "add"]
-    yield f"Imported {count(len(added), 'server')} into {home.config}."
+    yield f"Imported {count(len(added), 'server')} into {config}."
     for server in added:
         if "tools" in server:
             state = count(len(server["tools"]), "tool")
         elif "error" in server:
             state = f"failed. {server['error']}".replace("\n", "\n    ")
         elif server["problems"]:
-            state = "disabled. Mend its problem, then take `enabled = false` out of its entry."
+            state = "disabled. Fix the problem, then remove `enabled = false` from its entry."
         elif not server["entry"].get("enabled", True):
             state = "disabled, as it was."
         elif server["needs"]:

@@ -1,4 +1,4 @@
-"""A workflow's run at the terminal: following it, asking its approvals, and showing how it ended."""
+"""Follows a workflow run in the terminal: shows its progress, asks its approvals, and prints the result."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from keelson_mcp.cli.output import as_json, emit, emit_error, note, plain, say
 from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
 
-_LOOKS = {
+_STYLES = {
     "pending": ("·", "dim"),
     "running": ("▶", "cyan"),
     "paused": ("?", "yellow"),
@@ -24,12 +24,12 @@ _LOOKS = {
 _FRAME_SECONDS = 0.2
 
 
-def _has_human() -> bool:
+def _is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty() and not as_json.get()
 
 
 def _ask(message: str) -> Json | None:
-    """Put an approval to whoever is at the terminal. None leaves it for later."""
+    """Ask the user for an approval. Return None if they leave it for later."""
     say(f"\n{message.rstrip()}\n", bold=True)
     try:
         while (typed := input("Approve? [y]es, [n]o, [l]ater: ").strip().lower()) not in ("l", "later"):
@@ -41,22 +41,23 @@ def _ask(message: str) -> Json | None:
     return None
 
 
-def follow(link: HostClient, id: str, *, quiet: bool = False) -> Json:
-    """The whole run, once it has ended, or has paused with nobody here to answer."""
-    with _outliving(id):
-        while _has_human():
-            seen = _watch(link, id)
-            if not seen["pauses"] or not (answer := _ask(seen["pauses"][0]["message"])):
-                return dict(link.request("workflow_status", id=id))
+def follow(host: HostClient, id: str, *, quiet: bool = False) -> Json:
+    """Wait until the run ends, or pauses with nobody here to answer. Return its full report."""
+    with _explain_interruption(id):
+        while _is_interactive():
+            run = _watch(host, id)
+            if not run["pauses"] or not (answer := _ask(run["pauses"][0]["message"])):
+                return dict(host.request("workflow_status", id=id))
             try:
-                link.request("workflow_respond", id=id, pause_id=seen["pauses"][0]["pause_id"], **answer)
+                host.request("workflow_respond", id=id, pause_id=run["pauses"][0]["pause_id"], **answer)
             except Refusal as refusal:  # Someone else answered or cancelled meanwhile.
                 note(refusal.message)
-        return dict(link.request("workflow_wait", id=id, progress=not (quiet or as_json.get())))
+        return dict(host.request("workflow_wait", id=id, progress=not (quiet or as_json.get())))
 
 
 @contextmanager
-def _outliving(id: str) -> Iterator[None]:
+def _explain_interruption(id: str) -> Iterator[None]:
+    """If the wait is cut short, tell the user how to find the run again."""
     try:
         yield
     except KeyboardInterrupt:
@@ -69,44 +70,44 @@ def _outliving(id: str) -> Iterator[None]:
         raise Refusal(refusal.code, f"The host stopped during the run {id}.", remedy) from None
 
 
-def _watch(link: HostClient, id: str) -> Json:
-    """Draw the nodes in place until the run ends or asks."""
+def _watch(host: HostClient, id: str) -> Json:
+    """Redraw the nodes in place until the run ends or pauses."""
     from rich.live import Live
     from rich.text import Text
 
-    after, said = 0, dict[str, str]()
+    after, last_lines = 0, dict[str, str]()
     with Live(auto_refresh=False, transient=True) as live:
         while True:
-            seen: Json = link.request("workflow_glance", id=id, after=after, seconds=_FRAME_SECONDS)
-            if seen["status"] != "running" or seen["pauses"]:
-                return seen
-            after, said = seen["after"], said | seen["said"]
-            nodes, room = seen["nodes"], max(live.console.height - 2, 1)
+            run: Json = host.request("workflow_glance", id=id, after=after, seconds=_FRAME_SECONDS)
+            if run["status"] != "running" or run["pauses"]:
+                return run
+            after, last_lines = run["after"], last_lines | run["said"]
+            nodes, height = run["nodes"], max(live.console.height - 2, 1)
             first = next((at for at, node in enumerate(nodes) if node["status"] == "running"), 0)
-            first = max(min(first - room // 4, len(nodes) - room), 0)
+            first = max(min(first - height // 4, len(nodes) - height), 0)
             lines = [
-                Text(plain(line), _LOOKS[node["status"]][1])
-                for node, line in _lines(nodes[first : first + room], said)
+                Text(plain(line), _STYLES[node["status"]][1])
+                for node, line in _lines(nodes[first : first + height], last_lines)
             ]
-            heading = Text(plain(f"{seen['workflow']}, run {id}"), "bold")
+            heading = Text(plain(f"{run['workflow']}, run {id}"), "bold")
             live.update(Text("\n", no_wrap=True, overflow="ellipsis").join([heading, *lines]), refresh=True)
 
 
-def _lines(nodes: list[Json], said: dict[str, str]) -> Iterator[tuple[Json, str]]:
+def _lines(nodes: list[Json], last_lines: dict[str, str]) -> Iterator[tuple[Json, str]]:
     width = max(len(node["id"]) for node in nodes)
     for node in nodes:
         state, started = node["status"], node["started"]
         timed = started and (node["ended"] or state == "running")
         took = f"{(node['ended'] or time.time()) - started:.1f} s" if timed else ""
-        latest = said.get(node["id"], "") if state == "running" else ""
-        yield node, f"{_LOOKS[state][0]} {node['id']:{width}}  {state:9}  {took:>8}  {latest}".rstrip()
+        latest = last_lines.get(node["id"], "") if state == "running" else ""
+        yield node, f"{_STYLES[state][0]} {node['id']:{width}}  {state:9}  {took:>8}  {latest}".rstrip()
 
 
-def show(run: Json) -> None:
+def show_run(run: Json) -> None:
     id = run["id"]
     say(f"{run['workflow']}, run {id}: {run['status']}", bold=True)
     for node, line in _lines(run["nodes"], {}):
-        say(line, color=color if (color := _LOOKS[node["status"]][1]) != "dim" else None)
+        say(line, color=color if (color := _STYLES[node["status"]][1]) != "dim" else None)
     for node in run["nodes"]:
         if node["status"] == "failed":
             say(f"\n{node['id']} failed:", bold=True)
@@ -121,22 +122,23 @@ def show(run: Json) -> None:
         say(f"Answer with `keelson-mcp workflow respond {id}{which} --approve`, or `--reject`.")
 
 
-def conclude(run: Json) -> None:
+def finish(run: Json) -> None:
+    """Print the run that a command waited for, and exit with 1 if it failed or was cancelled."""
     if run["status"] not in ("failed", "cancelled"):
-        emit(run, lambda: show(run))
+        emit(run, lambda: show_run(run))
         return
-    show(run)
-    emit_error(f"run_{run['status']}", _why_stopped(run), run)
+    show_run(run)
+    emit_error(f"run_{run['status']}", _stop_reason(run), run)
     raise typer.Exit(1)
 
 
-def report_on(run: Json) -> None:
-    show(run)
+def show_with_reason(run: Json) -> None:
+    show_run(run)
     if run["status"] in ("failed", "cancelled"):
-        say(f"\n{_why_stopped(run)}")
+        say(f"\n{_stop_reason(run)}")
 
 
-def _why_stopped(run: Json) -> str:
+def _stop_reason(run: Json) -> str:
     ending = "failed" if run["status"] == "failed" else "was cancelled"
     why = f"The run {ending}. {run['error'] or ''}".strip()
     resume = f"`keelson-mcp workflow resume {run['id']}`"

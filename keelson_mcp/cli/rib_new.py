@@ -1,4 +1,4 @@
-"""`rib new`: a package that installs and passes its test as it stands."""
+"""`rib new`: write a rib package that installs and passes its test unchanged."""
 
 import shlex
 import sys
@@ -13,10 +13,10 @@ from keelson_mcp.contract.refusal import Refusal
 
 
 def new(
-    id: Annotated[str, typer.Argument(help="Small letters and digits, with '-' between them.")],
+    id: Annotated[str, typer.Argument(help="Lowercase letters and digits, separated by '-'.")],
     folder: Annotated[Path | None, typer.Argument(help="By default ./keelson-rib-ID.")] = None,
 ) -> None:
-    """Write a new rib's package, with one tool and a test."""
+    """Create a rib package with one tool and a test."""
     from keelson_mcp.contract.rib import Rib
     from keelson_mcp.settings.base import check_id
 
@@ -29,15 +29,15 @@ def new(
         raise Refusal("folder_exists", f"{root} is not empty.", "Name another folder after the id.")
     package = f"keelson_rib_{id.replace('-', '_')}"
     values = {"id": id, "package": package, "title": id.replace("-", " ").capitalize()}
-    places = {
+    targets = {
         "pyproject.toml": "pyproject.toml",
         "rib.py": f"{package}/__init__.py",
         "test_rib.py": "tests/test_rib.py",
     }
-    for template, place in places.items():
+    for template, target in targets.items():
         text = (Path(__file__).with_name("scaffold") / f"{template}.in").read_text("utf-8")
-        (root / place).parent.mkdir(parents=True, exist_ok=True)
-        (root / place).write_text(Template(text).substitute(values), "utf-8")
+        (root / target).parent.mkdir(parents=True, exist_ok=True)
+        (root / target).write_text(Template(text).substitute(values), "utf-8")
     (root / "tests" / "__init__.py").touch()
 
     def render() -> None:

@@ -1,11 +1,11 @@
-"""`rib`: installing, listing, updating and removing ribs."""
+"""`rib`: install, list, update and remove ribs."""
 
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from keelson_mcp.cli import scaffolding
+from keelson_mcp.cli import rib_new
 from keelson_mcp.cli.host_client import HostClient, request
 from keelson_mcp.cli.output import emit, note, say, table
 from keelson_mcp.cli.terminal import confirm
@@ -14,11 +14,11 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.ribs import sources
 from keelson_mcp.system.plural import count
 
-app = typer.Typer(help="Write, install and remove ribs: Python extensions that run confined.")
-app.command()(scaffolding.new)
+app = typer.Typer(name="rib", help="Create, install and remove ribs (Python extensions).")
+app.command()(rib_new.new)
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The rib's id.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Accept what the rib asks for, without a question.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Accept the rib's permissions without asking.")]
 _VERBS = {
     "read": "read",
     "write": "write",
@@ -34,7 +34,7 @@ def add(
     source: Annotated[str, typer.Argument(help="A folder, a wheel, a git URL or a package's name.")],
     yes: Yes = False,
 ) -> None:
-    """Build a rib, show what it asks for, and install it. It stays at that version until `rib update`."""
+    """Build a rib, show its permissions, and install it. It stays at that version until `rib update`."""
     rib = _install(source, None, yes)
     emit(rib, lambda: _render_installed(f"Added {rib['id']} {_version(rib)}", rib))
 
@@ -42,32 +42,33 @@ def add(
 @app.command()
 def update(
     id: Id,
-    source: Annotated[str | None, typer.Argument(help="By default, where it came from.")] = None,
+    source: Annotated[str | None, typer.Argument(help="By default, its original source.")] = None,
     yes: Yes = False,
 ) -> None:
-    """Build a rib afresh. It asks only if the rib wants more; if it fails, the old version stays."""
+    """Rebuild a rib from its source.
+
+    You are asked only if it needs more permissions. If the update fails, the old version stays.
+    """
     rib = _install(source, id, yes)
     emit(rib, lambda: _render_installed(f"Updated {id} to {_version(rib)}", rib))
 
 
 @app.command("list")
 def list_() -> None:
-    """Show the installed ribs."""
+    """List the installed ribs."""
     found = request("list_ribs")
     empty = "No ribs yet. Write one with `keelson-mcp rib new ID`, or run `keelson-mcp rib add SOURCE`."
-    emit(found, lambda: render(found["ribs"]) if found["ribs"] else say(empty))
+    emit(found, lambda: render_ribs(found["ribs"]) if found["ribs"] else say(empty))
 
 
 @app.command()
 def remove(id: Id) -> None:
     """Stop a rib and delete its code. Its data and secrets stay."""
-    gone = request("remove_rib", id=id)
-    emit(
-        gone, lambda: say(f"Removed {id}." + (f" Its data stays in {gone['kept']}." if gone["kept"] else ""))
-    )
+    removed = request("remove_rib", id=id)
+    emit(removed, f"Removed {id}." + (f" Its data stays in {removed['kept']}." if removed["kept"] else ""))
 
 
-def render(ribs: list[Json]) -> None:
+def render_ribs(ribs: list[Json]) -> None:
     rows = [(r["id"], _version(r), r["state"], r["tools"], r["source"]) for r in ribs]
     table(["rib", "version", "state", "tools", "source"], rows)
     for rib in ribs:
@@ -75,14 +76,14 @@ def render(ribs: list[Json]) -> None:
             say(f"\n{rib['id']}: {rib['error']}", color="red")
 
 
-def _install(typed: str | None, updates: str | None, yes: bool) -> Json:
+def _install(given: str | None, updates: str | None, yes: bool) -> Json:
     # Parsed here too, so that a URL with a login is refused before it reaches the ledger.
-    source = None if typed is None else sources.parse(sources.anchor(typed)).text
-    with HostClient() as link:
-        staged = link.request("stage_rib", source=source, updates=updates)
+    source = None if given is None else sources.parse(sources.anchor(given)).text
+    with HostClient() as host:
+        staged = host.request("stage_rib", source=source, updates=updates)
         try:
             if staged["widens"] != []:
-                _show(staged)
+                _show_permissions(staged)
                 if not yes:
                     confirm(
                         f"Install {staged['id']}?",
@@ -91,12 +92,12 @@ def _install(typed: str | None, updates: str | None, yes: bool) -> Json:
                     )
         except BaseException:
             with suppress(Refusal):
-                link.request("discard_rib", ticket=staged["ticket"])
+                host.request("discard_rib", ticket=staged["ticket"])
             raise
-        return dict(link.request("accept_rib", ticket=staged["ticket"]))
+        return dict(host.request("accept_rib", ticket=staged["ticket"]))
 
 
-def _show(staged: Json) -> None:
+def _show_permissions(staged: Json) -> None:
     note(f"{staged['id']} {_version(staged)} ({staged['title']}), from {staged['source']}")
     note("It may:\n  read and write its own data folder")
     for kind, what in staged["privileges"]:
@@ -113,10 +114,10 @@ def _show(staged: Json) -> None:
         note(f"It takes over the data that an earlier rib of this id left in {staged['data']}.")
 
 
-def _render_installed(news: str, rib: Json) -> None:
-    say(f"{news}, with {count(rib['tools'], 'tool')}.")
+def _render_installed(summary: str, rib: Json) -> None:
+    say(f"{summary}, with {count(rib['tools'], 'tool')}.")
     if rib["state"] == "disabled":
-        say("It is disabled, as the host's KEELSON_RIBS does not name it.", color="yellow")
+        say("It is disabled, because the host's KEELSON_RIBS does not name it.", color="yellow")
 
 
 def _version(rib: Json) -> str | None:

@@ -1,4 +1,4 @@
-"""Stopping a host: by asking it, or with signals if it is frozen."""
+"""`stop`: ask the host to stop, or send it signals if it is frozen."""
 
 import os
 import select
@@ -7,61 +7,68 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from keelson_mcp.cli.host_client import HostClient, within
-from keelson_mcp.cli.output import note
+from keelson_mcp.cli.host_client import HostClient, home_path, time_limit
+from keelson_mcp.cli.output import emit, note
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.transports.stdio import host_launcher
 
 _ANSWER_SECONDS, _SIGNAL_SECONDS, _STOP_SECONDS = 10, 5, 30
 
 
-def stop_host(home: str | None = None) -> int | None:
+def stop() -> None:
+    """Stop the host and its servers, and wait until they exit."""
+    pid = stop_host(home_path())
+    text = "No host is running." if pid is None else f"Stopped the host (pid {pid})."
+    emit({"stopped": pid is not None, "pid": pid}, text)
+
+
+def stop_host(home: str) -> int | None:
     """Stop a home's host, if it has one, and return its pid once it and its children have ended."""
-    home, pid = home or host_launcher.home_path(os.environ), None
+    pid = None
     try:
-        with within(_ANSWER_SECONDS, "The host", "End its process."):
-            pid = _ask(home)
+        with time_limit(_ANSWER_SECONDS, "The host", "End its process."):
+            pid = _request_stop(home)
     except Refusal as refusal:
         if refusal.code == "host_silent":
             note(f"{refusal.message} Ending it with a signal.")
-            if not (pid := _end(home)) and host_launcher.is_owned(home):
+            if not (pid := _kill(home)) and host_launcher.is_owned(home):
                 raise
         elif refusal.code != "no_host":
             raise
     else:
-        if not ends(pid, _STOP_SECONDS) and not _end(home):
+        if not wait_for_exit(pid, _STOP_SECONDS) and not _kill(home):
             raise _stuck(pid)
     _end_leftovers(home)
     return pid
 
 
-def _ask(home: str) -> int:
-    with HostClient(home, start=False) as link:
+def _request_stop(home: str) -> int:
+    with HostClient(home, start=False) as host:
         try:
-            link.request("stop")
+            host.request("stop")
         except Refusal as refusal:
             if refusal.code == "ledger_unavailable":
-                link.request("stop_unrecorded")
+                host.request("stop_unrecorded")
             elif refusal.code != "host_gone":
                 raise
-    return link.host_pid
+    return host.pid
 
 
-def _end(home: str) -> int | None:
-    """Returns the host's pid, or None if it cannot be found."""
-    if not (pid := _holder(os.path.join(home, host_launcher.LOCK))):
+def _kill(home: str) -> int | None:
+    """Signal the host until it exits. Return its pid, or None if it cannot be found."""
+    if not (pid := _lock_holder(os.path.join(home, host_launcher.LOCK))):
         return None
-    for numbers in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
         with suppress(ProcessLookupError):
-            for number in numbers:
+            for number in signals:
                 os.kill(pid, number)
-        if ends(pid, _SIGNAL_SECONDS):
+        if wait_for_exit(pid, _SIGNAL_SECONDS):
             return pid
     raise _stuck(pid)
 
 
-def _holder(lock: str) -> int | None:
-    """The process that holds this lock. The kernel's word cannot be stale, as a file of pids can."""
+def _lock_holder(lock: str) -> int | None:
+    """The pid that holds this lock. Unlike a pid file, the kernel's answer cannot be stale."""
     for descriptors in Path("/proc").glob("[0-9]*/fd"):
         with suppress(OSError):
             for fd in descriptors.iterdir():
@@ -87,10 +94,10 @@ def _end_leftovers(root: str) -> None:
     end_leftovers(Home.at(root))
 
 
-def ends(pid: int, seconds: float) -> bool:
+def wait_for_exit(pid: int, seconds: float) -> bool:
     with suppress(ProcessLookupError):
         if hasattr(os, "pidfd_open"):
-            # Unlike a signal, this sees the end of a process that its parent has yet to collect.
+            # Unlike a signal, this also sees the exit of a process that is still a zombie.
             with open(os.pidfd_open(pid), "rb", buffering=0) as process:
                 return bool(select.select([process], [], [], seconds)[0])
         deadline = time.monotonic() + seconds
