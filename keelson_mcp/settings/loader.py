@@ -79,9 +79,9 @@ def parse_config(text: str, path: Path, env: Mapping[str, str] | None = None) ->
     """The config, with the `KEELSON_<TABLE>_<KEY>` variables of `env` laid over it."""
     table = _table(text, path)
     config = _validate(Config, table, str(path))
-    for name, (section, key), value in _overrides(env or {}):
+    for section, key, value in _overrides(env or {}):
         table[section] = {**table.get(section, {}), key: value}
-        config = _validate(Config, table, f"the variable {name}")
+        config = _validate(Config, table, "the variable " + f"KEELSON_{section}_{key}".upper())
     return config
 
 
@@ -112,14 +112,14 @@ def _any_text(path: Path) -> str:
     return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
-def _overrides(env: Mapping[str, str]) -> Iterator[tuple[str, tuple[str, str], object]]:
+def _overrides(env: Mapping[str, str]) -> Iterator[tuple[str, str, object]]:
     for section, field in Config.model_fields.items():
-        for key in getattr(field.annotation, "model_fields", ()):
-            if (text := env.get(name := f"KEELSON_{section}_{key}".upper())) is not None:
-                try:
-                    yield name, (section, key), tomllib.loads(f"value = {text}")["value"]
-                except ValueError:
-                    yield name, (section, key), text
+        prefix = f"KEELSON_{section}_".upper()
+        if hasattr(field.annotation, "model_fields") and any(name.startswith(prefix) for name in env):
+            from keelson_mcp.settings.overrides import TableOverrides  # It is slow to import.
+
+            for key, value in TableOverrides(field.annotation, prefix, env)().items():
+                yield section, key, value
 
 
 def _validate(kind: type[C], table: dict[str, Any], origin: str) -> C:

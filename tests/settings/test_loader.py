@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from keelson_mcp import Refusal
@@ -51,6 +54,34 @@ def test_variables_override_keys(tmp_path):
     assert parse_config("[http]\nport = 1", tmp_path, {"KEELSON_HTTP_PORT": "2"}).http.port == 2
     with pytest.raises(Refusal, match="KEELSON_HTTP_PORT"):
         parse_config("", tmp_path, {"KEELSON_HTTP_PORT": "many"})
+
+
+def test_a_variable_is_toml_or_bare_text_and_only_the_given_ones_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEELSON_HTTP_PORT", "9")
+    env = {
+        "KEELSON_HTTP_REQUIRE_TOKEN": "false",
+        "KEELSON_HTTP_NO_SUCH_KEY": "1",
+        "keelson_http_enabled": "false",
+        "KEELSON_EXPOSE_HIDE": "['mcp__git__*']",
+        "KEELSON_WORKFLOWS_ENV": "{ TZ = 'UTC' }",
+        "KEELSON_VAULT_BACKEND": "file",
+    }
+    config = parse_config("[http]\nenabled = true", tmp_path, env)
+    assert config.http.model_dump() == {"enabled": True, "port": 7878, "require_token": False}
+    assert (config.expose.hide, config.workflows.env) == (["mcp__git__*"], {"TZ": "UTC"})
+    assert config.vault.backend == "file"
+    with pytest.raises(
+        Refusal, match=r"variable KEELSON_HTTP_PORT: http\.port: it should be a valid integer"
+    ):
+        parse_config("", tmp_path, {"KEELSON_HTTP_PORT": ""})
+
+
+def test_without_overrides_pydantic_settings_is_not_imported():
+    check = (
+        "import sys; from keelson_mcp.settings.loader import parse_config;"
+        "parse_config('', None, {'KEELSON_HOME': '/x'}); sys.exit('pydantic_settings' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
 async def test_a_broken_edit_leaves_the_last_good_config(tmp_path):
