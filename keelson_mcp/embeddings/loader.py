@@ -19,9 +19,17 @@ from keelson_mcp.settings.home import Home
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NETWORK = frozenset(
-    {"HF_ENDPOINT", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"}
+_NETWORK = (
+    *("HF_ENDPOINT", "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
 )
+"""The caller's variables that a download gets."""
+HUB_DEFAULTS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",  # Xet has a client and a cache of its own, and contacts other hosts.
+    "HF_HUB_ETAG_TIMEOUT": "60",
+    "HF_HUB_DOWNLOAD_TIMEOUT": "60",
+}
 _RUNTIME = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
 
 
@@ -52,7 +60,9 @@ class ModelLoader:
             raise ModelFailed("HF_HUB_OFFLINE is set")
         pin = pins.BUILT_IN.get(name) or await _on_disk(pins.recorded, folder)
         draft = folder.with_name(f"{folder.name}.new")
-        network = {key: value for key, value in env.items() if key.upper() in _NETWORK and value}
+        network = HUB_DEFAULTS | {
+            key: value for key, value in env.items() if key.upper() in _NETWORK and value
+        }
         arguments = (
             f"{__package__}.download",
             name,

@@ -1,7 +1,7 @@
 """The process that holds the model: `python -m … FOLDER`.
 
-It says `{"fingerprint", "dimensions"}`, then answers each line, a JSON list of texts, with `{"vectors"}`
-in base64, until its input ends. A failure is `{"error"}`, and its last word.
+It prints `{"fingerprint", "dimensions"}`, then answers each line, a JSON list of texts, with `{"vectors"}`
+in base64, until its input ends. On a failure it prints `{"error"}` and exits.
 """
 
 import base64
@@ -17,6 +17,7 @@ import onnxruntime  # type: ignore[import-untyped]
 from tokenizers import Tokenizer, Truncation
 
 from keelson_mcp.embeddings.model_files import TOKENIZER, WEIGHTS, weights_in
+from keelson_mcp.embeddings.replies import reply, reporting_errors
 
 MAX_TOKENS = 256
 MAX_THREADS = 4
@@ -46,8 +47,8 @@ class Encoder:
     def encode(self, text: str) -> bytes:
         """A unit vector of float32.
 
-        One text a run: a quantized model scales a whole batch together, so a vector would depend on its
-        neighbours. It also spares the padding.
+        Each text is run alone, since a quantized model scales a whole batch together, and a vector would
+        then depend on the other texts. This also avoids padding.
         """
         tokens = self._tokenizer.encode(text, padding=None, truncation=Truncation(MAX_TOKENS))
         ids = numpy.array([tokens.ids], numpy.int64)
@@ -59,22 +60,16 @@ class Encoder:
         return bytes(vector.astype(numpy.float32).tobytes())
 
 
-def say(**message: object) -> None:
-    print(json.dumps(message), flush=True)
-
-
 def serve(folder: Path) -> None:
     encoder = Encoder(folder)
-    say(fingerprint=encoder.fingerprint(), dimensions=len(encoder.encode("a trial")) // 4)
+    reply(fingerprint=encoder.fingerprint(), dimensions=len(encoder.encode("a trial")) // 4)
     with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as threads:
         for line in sys.stdin.buffer:
             texts = json.loads(line)
             vectors = (threads.map if len(texts) > 1 else map)(encoder.encode, texts)
-            say(vectors=[base64.b64encode(vector).decode() for vector in vectors])
+            reply(vectors=[base64.b64encode(vector).decode() for vector in vectors])
 
 
 if __name__ == "__main__":
-    try:
+    with reporting_errors():
         serve(Path(sys.argv[1]))
-    except Exception as error:  # The tokenizer and the runtime raise bare ones.
-        say(error=str(error)[:300] or type(error).__name__)

@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import os
 import shutil
 import signal
@@ -23,17 +24,21 @@ def hub():
     """Hugging Face on loopback. It answers with `status`, once it is `open`."""
 
     class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_HEAD(self):
             server.asked += 1
             server.open.wait()
             revision, _, name = self.path.partition("/resolve/")[2].partition("/")
-            server.revisions.append(revision)
             body = (folder / name).read_bytes() + (server.padding if name == "tokenizer.json" else b"")
             self.send_response_only(server.status)
             self.send_header("x-repo-commit", revision.replace("main", COMMIT))
+            self.send_header("etag", hashlib.sha256(body).hexdigest())
             self.send_header("content-length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body if server.status == 200 else b"")
+            server.revisions.append(revision)
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
 
     folder = Path(model_folder())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -63,6 +68,9 @@ async def test_the_default_is_fetched_at_its_revision_and_held_to_its_hashes(cor
     assert list((core.home.root / "caches/models").iterdir()) == []
     hub.padding = b""
     assert (await core.embedder.fetch(env=hub.env)).dimensions == 384
+    folder = core.home.root / "caches/models" / DEFAULT.replace("/", "--")
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert files == set(BUILT_IN[DEFAULT].sha256)
 
 
 async def test_another_model_is_held_to_its_first_download(core, hub):
@@ -75,7 +83,7 @@ async def test_another_model_is_held_to_its_first_download(core, hub):
     hub.padding = b" "
     with pytest.raises(Refusal, match=r"not the pinned one.*delete"):
         await core.embedder.fetch(env=hub.env)
-    assert hub.revisions == ["main", COMMIT, COMMIT, COMMIT]
+    assert hub.revisions[0] == "main" and set(hub.revisions[1:]) == {COMMIT}
 
 
 async def test_an_earlier_download_works_as_it_is_until_its_files_change(core):

@@ -1,9 +1,13 @@
 """The real embedding model, fetched once into `.cache/`: `configure(search={"model": model_folder()})`."""
 
 import fcntl
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-from keelson_mcp.embeddings import download, pins
+from keelson_mcp.embeddings import pins
+from keelson_mcp.embeddings.loader import HUB_DEFAULTS
 from keelson_mcp.settings.config import SearchSettings
 
 FOLDER = Path(__file__).resolve().parents[2] / ".cache" / "model"
@@ -15,7 +19,9 @@ def model_folder():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not FOLDER.exists():
             name, draft = SearchSettings().model, FOLDER.with_suffix(".new")
-            download.fetch(name, pins.BUILT_IN[name].revision, draft)
+            command = [sys.executable, "-m", "keelson_mcp.embeddings.download"]
+            env = HUB_DEFAULTS | dict(os.environ) | {"HF_HUB_OFFLINE": "0"}
+            subprocess.run([*command, name, pins.BUILT_IN[name].revision, draft], env=env, check=True)
             pins.require(draft, pins.BUILT_IN[name])
             draft.rename(FOLDER)
     return str(FOLDER)
