@@ -21,7 +21,7 @@ import uvloop
 from keelson_mcp import Rib, RibContext
 from keelson_mcp.contract.json import Json
 from keelson_mcp.database.connection import open_database, read
-from keelson_mcp.features.admin.ledger_views import CHECKED_ROWS
+from keelson_mcp.features.admin.pages.ledger_views import CHECKED_ROWS
 from keelson_mcp.host import Host
 from keelson_mcp.ledger import queries, verify
 from keelson_mcp.ledger.chain import summarize

@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.keelson import Keelson  # noqa: E402
+from tests.support.search import search  # noqa: E402, F401
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No host inside a test downloads a model of its own.
 # A shell starts a background job with Ctrl-C ignored, and the product under test would inherit that.

@@ -1,1 +1,1 @@
-"""Finding text by its words and by its meaning: the embedding model, and the searches built on it."""
+"""The embedding model, and the full-text terms and ranking that memory and tool search share."""

@@ -1,4 +1,4 @@
-"""Text as the terms that FTS5 indexes. A term holds no punctuation, so no query is ever syntax."""
+"""Splits text into FTS5 terms. A term has no punctuation, so a query is never parsed as FTS5 syntax."""
 
 import re
 import unicodedata
@@ -14,9 +14,9 @@ MAX_QUERY_CHARACTERS = 4000
 
 _ACCENTS = re.compile("[\u0300-\u036f\ufe00-\ufe0f]")
 _STROKES = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
-_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_CAMEL_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ASCII_WORD = re.compile(r"()([A-Za-z0-9]+)")
-_FILLERS = re.compile(
+_STOP_WORDS = re.compile(
     "a|about|am|an|and|any|are|as|at|be|by|can|could|did|do|does|for|from|had|has|have|how|i|if|in|is|it|its|"
     "me|my|of|on|or|our|please|s|should|so|some|t|that|the|their|there|these|this|to|us|was|we|were|what|"
     "when|where|which|who|why|will|with|would|you|your"
@@ -46,14 +46,14 @@ def terms(text: str) -> Iterator[str]:
         elif word.isascii() and word.islower():
             yield word
         else:
-            parts = _HUMP.split(word)
+            parts = _CAMEL_BOUNDARY.split(word)
             yield from (each.casefold().translate(_STROKES) for each in dict.fromkeys([word, *parts]))
 
 
 def query_terms(query: str) -> list[str]:
-    """The distinct terms of a query, without English fillers unless it has nothing else."""
+    """The distinct terms of a query, without English stop words unless it has nothing else."""
     every = list(dict.fromkeys(terms(query[:MAX_QUERY_CHARACTERS])))
-    return ([term for term in every if not _FILLERS.fullmatch(term)] or every)[:MAX_QUERY_TERMS]
+    return ([term for term in every if not _STOP_WORDS.fullmatch(term)] or every)[:MAX_QUERY_TERMS]
 
 
 def foreign_share(wanted: list[str]) -> float:
@@ -66,11 +66,11 @@ def any_of(wanted: Iterable[str]) -> str:
     return " OR ".join(f'"{term}"' for term in wanted)
 
 
-def clues(query: str) -> list[tuple[str, ...]]:
-    """The terms of each word as it was typed, so that `ERR_CONN_RESET` or `v2.14` is one clue."""
+def typed_words(query: str) -> list[tuple[str, ...]]:
+    """The terms of each word as it was typed, so that `ERR_CONN_RESET` or `v2.14` stays together."""
     typed = dict.fromkeys(query[:MAX_QUERY_CHARACTERS].split())
     found = dict.fromkeys(tuple(terms(word))[:MAX_QUERY_TERMS] for word in typed)
-    return [clue for clue in found if not all(map(_FILLERS.fullmatch, clue))][:MAX_QUERY_TERMS]
+    return [word for word in found if not all(map(_STOP_WORDS.fullmatch, word))][:MAX_QUERY_TERMS]
 
 
 def all_of(wanted: Iterable[str]) -> str:
@@ -78,10 +78,10 @@ def all_of(wanted: Iterable[str]) -> str:
 
 
 def phrase(wanted: Sequence[str]) -> str:
-    """These terms in a row. Characters and their pairs are not indexed in a row, so any order will do."""
+    """These terms in a row. Characters and their pairs are not indexed in a row, so any order matches."""
     return f'"{" ".join(wanted)}"' if all(map(str.isascii, wanted)) else all_of(wanted)
 
 
 def spaced(name: str) -> str:
     """An identifier as the words that it is made of."""
-    return re.sub(r"[-_.\s]+", " ", _HUMP.sub(" ", name)).strip()
+    return re.sub(r"[-_.\s]+", " ", _CAMEL_BOUNDARY.sub(" ", name)).strip()

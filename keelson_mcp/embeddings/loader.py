@@ -1,4 +1,4 @@
-"""Downloading a model and loading it, each in a confined process. Both raise `ModelFailed`."""
+"""Downloads and loads a model, each in a confined process. Both raise `ModelFailed`."""
 
 import asyncio
 import contextlib
@@ -41,12 +41,11 @@ class ModelLoader:
     async def load(
         self, folder: Path, stack: contextlib.AsyncExitStack, pinned_as: str | None
     ) -> ModelProcess:
-        """Its process, until the stack unwinds. That can read the model, and has no network."""
+        """Run the model's process until `stack` closes. It can read the model, and has no network."""
         if pinned_as:
             await _on_disk(pins.verify, pinned_as, folder)
-        read = (
-            [folder] if folder.is_relative_to(self.home.root / "caches") else await _on_disk(_files, folder)
-        )
+        is_cached = folder.is_relative_to(self.home.root / "caches")
+        read = [folder] if is_cached else await _on_disk(_files, folder)
         start = run_module(
             self.guardian, self.home, f"{__package__}.worker", str(folder), env=_RUNTIME, read=read
         )
@@ -55,32 +54,26 @@ class ModelLoader:
     async def download(
         self, name: str, folder: Path, env: Mapping[str, str], progress: Callable[[int, int], None]
     ) -> None:
-        """The folder appears whole, once its files match the pin and have been seen to work."""
+        """Download to a draft, which becomes `folder` once its files match the pin and load."""
         if env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
             raise ModelFailed("HF_HUB_OFFLINE is set")
         pin = pins.BUILT_IN.get(name) or await _on_disk(pins.recorded, folder)
         draft = folder.with_name(f"{folder.name}.new")
-        network = HUB_DEFAULTS | {
-            key: value for key, value in env.items() if key.upper() in _NETWORK and value
-        }
-        arguments = (
-            f"{__package__}.download",
-            name,
-            pin.revision if pin else pins.UNKNOWN_REVISION,
-            str(draft),
-        )
+        network = HUB_DEFAULTS | {key: env[key] for key in env if key.upper() in _NETWORK and env[key]}
+        revision = pin.revision if pin else pins.UNKNOWN_REVISION
+        arguments = f"{__package__}.download", name, revision, str(draft)
         start = run_module(self.guardian, self.home, *arguments, env=network, write=[draft], network=True)
         try:
             await _on_disk(shutil.rmtree, draft, ignore_errors=True)
             await _on_disk(draft.mkdir, mode=0o700, parents=True)
             async with running(start) as download:
-                while "revision" not in (message := await download.hear()):
+                while "revision" not in (message := await download.receive()):
                     progress(message["done"], message["total"])
             if pin:
                 await _on_disk(pins.require, draft, pin)
             pin = pin or pins.Pin(message["revision"], await _on_disk(pins.hashes, draft))
             async with contextlib.AsyncExitStack() as trial:
-                await (await self.load(draft, trial, None)).hear()
+                await (await self.load(draft, trial, None)).receive()
             await _on_disk(pins.record, folder, pin)
             await _on_disk(draft.rename, folder)
         finally:
@@ -88,7 +81,7 @@ class ModelLoader:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Of a user's folder. Each is granted by itself: in Hugging Face's own cache they are links."""
+    """The model's files in a user's folder. Each needs a grant, as in Hugging Face's cache they are links."""
     weights = weights_in(folder)
     beside = weights.parent.glob("[!.]*") if weights else ()  # Large weights lie in several files.
     return list(filter(os.path.isfile, [folder / TOKENIZER, *beside]))

@@ -1,12 +1,12 @@
-"""The revision and the hashes that a downloaded model is held to. These functions read the disk."""
+"""The revision and the hashes that a downloaded model must match. These functions read the disk."""
 
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 from keelson_mcp.embeddings.model_files import TOKENIZER, weights_in
+from keelson_mcp.system.atomic_write import replace_file
 
 UNKNOWN_REVISION = "main"
 
@@ -29,7 +29,7 @@ BUILT_IN = {
 
 
 def pin_file(folder: Path) -> Path:
-    """It lies beside the model's folder, so that a second download is held to the first."""
+    """The pin is outside the model's folder, so that a second download must match the first."""
     return folder.with_name(f"{folder.name}.pin.json")
 
 
@@ -43,16 +43,11 @@ def recorded(folder: Path) -> Pin | None:
 
 
 def record(folder: Path, pin: Pin) -> None:
-    draft = pin_file(folder).with_suffix(".new")
-    with draft.open("w") as file:
-        json.dump(pin._asdict(), file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(pin_file(folder))
+    replace_file(pin_file(folder), json.dumps(pin._asdict()).encode())
 
 
 def hashes(folder: Path) -> dict[str, str]:
-    """Of the files that would be loaded."""
+    """The hashes of the files that would be loaded."""
     found = {}
     for path in (folder / TOKENIZER, weights_in(folder)):
         if path and path.is_file():
@@ -68,7 +63,7 @@ def require(folder: Path, pin: Pin) -> None:
 
 
 def verify(name: str, folder: Path) -> None:
-    """Before each load. A download that has no pin yet is pinned as it is."""
+    """Check a model before each load. A download that has no pin yet is pinned as it is."""
     if pin := recorded(folder):
         require(folder, pin)
     elif len(found := hashes(folder)) == 2:

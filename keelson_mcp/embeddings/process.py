@@ -1,4 +1,4 @@
-"""The host's end of a model's process: hearing it, and asking it."""
+"""The host's connection to a download or model process."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,14 @@ SILENCE_SECONDS = 120
 
 
 class ModelFailed(Exception):
-    """The process cannot go on. The text is the cause."""
+    """The process cannot continue. The message is the cause."""
 
 
 class ModelProcess:
     def __init__(self, process: WorkerProcess) -> None:
         self._input, self._output = process.input, process.output
 
-    async def hear(self) -> Json:
+    async def receive(self) -> Json:
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
                 message: Json = json.loads(await self._output.readline())
@@ -33,11 +33,11 @@ class ModelProcess:
             raise ModelFailed(message["error"])
         return message
 
-    async def ask(self, question: object) -> Json:
+    async def request(self, message: object) -> Json:
         if self._input.is_closing():
             raise ModelFailed("its process ended")
-        self._input.write(json.dumps(question).encode() + b"\n")
-        return await self.hear()
+        self._input.write(json.dumps(message).encode() + b"\n")
+        return await self.receive()
 
 
 @contextlib.asynccontextmanager

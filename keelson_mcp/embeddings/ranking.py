@@ -1,4 +1,4 @@
-"""What a search returns, and how its two kinds of evidence become one order."""
+"""Search results, and the fusion of cosine and BM25 scores into one ranking."""
 
 import heapq
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Hits:
     """Best first. A fused score is a cosine plus a little; a lexical one is a share of the best match's."""
     mode: Literal["fused", "lexical"]
     note: str = ""
-    """Why the search was lexical or partial, for whoever asked. Empty if it was whole."""
+    """Why the search was lexical or partial. Empty if it was complete."""
 
     @property
     def ids(self) -> list[str]:

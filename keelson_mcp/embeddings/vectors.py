@@ -1,4 +1,4 @@
-"""Loading sqlite-vec into a connection."""
+"""Loads sqlite-vec into a connection."""
 
 from functools import cache
 from importlib.util import find_spec

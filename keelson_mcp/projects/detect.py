@@ -1,4 +1,4 @@
-"""Which project a folder belongs to. It reads git's files itself, since every connection asks."""
+"""Finds a folder's project. Every connection needs this, so it reads git's files instead of running git."""
 
 import os
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ def _linked(checkout: Path) -> Project | None:
     """The project of a checkout whose git directory lies elsewhere.
 
     Whoever can write the checkout can write its `.git`, and what that names becomes a grant and an
-    identity. So it counts only if the git directory names this checkout in turn.
+    identity. So it counts only if the git directory points back to this checkout.
     """
     marker = checkout / ".git"
     git_dir = _real(marker) if os.path.isdir(marker) else _target(marker, "gitdir: ")
@@ -90,7 +90,7 @@ def _worktree_setting(git_dir: Path) -> Path | None:
 
 
 def _text(path: Path, limit: int) -> str:
-    """A small file's text. Empty for whatever is no such file, such as a pipe that would block."""
+    """A small file's text. It is empty for anything but a regular file, such as a pipe that would block."""
     if not os.path.isfile(path):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""The projects that a client with no folder of its own may ask for, with `?project=`."""
+"""Registered projects, which a client without a working directory selects with `?project=`."""
 
 import os
 import re
@@ -64,7 +64,7 @@ class ProjectNames:
         return Registered(name, str(checkout))
 
     def find(self, wanted: str) -> Project:
-        """By name, or by the absolute path of a folder in any worktree of a registered project."""
+        """Find a registered project by name, or by the absolute path of a folder in any of its worktrees."""
         if checkout := self._checkouts.get(wanted):
             if project := _project_at(checkout):
                 return project

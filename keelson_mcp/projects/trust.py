@@ -28,10 +28,10 @@ FOLDER = ".keelson"
 class TrustState:
     trusted: bool
     config: ProjectConfig
-    """What is in force. After an edit that is the last trusted policy alone: a denial never lapses."""
+    """The config in force. After an edit it has only the last trusted policy, so that denials still apply."""
     problem: Refusal | None = None
     edited: PolicySettings | None = None
-    """The policy of a text that is not trusted yet. It can only restrict, so it holds at once."""
+    """The policy of a text that is not trusted yet. It can only restrict, so it applies at once."""
 
 
 _UNTRUSTED = TrustState(False, ProjectConfig())
@@ -58,7 +58,7 @@ class Trust:
             self._texts.setdefault(os.fsdecode(project), []).append(text)
 
     def state(self, project: Project | None) -> TrustState:
-        """As of now: for a trusted project this costs one `stat`."""
+        """The current state. For a trusted project this costs one `stat`."""
         if project is None or project.id not in self._texts:
             return _UNTRUSTED
         seen = self._seen.get(project.checkout)
@@ -90,13 +90,10 @@ class Trust:
         return "" if is_home else read_text(config_path(project))
 
     def read(self, project: Project) -> tuple[str, str, ProjectConfig]:
-        """The project's config as it is now: its text, that text's digest, and its meaning."""
+        """The project's config as it is now: its text, its digest, and its parsed value."""
         text = self._text(project)
-        return (
-            text,
-            hashlib.sha256(text.encode()).hexdigest(),
-            parse_project_config(text, config_path(project)),
-        )
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        return text, digest, parse_project_config(text, config_path(project))
 
     def grant(self, project: Project, text: str) -> None:
         self._database.execute("INSERT OR REPLACE INTO trust VALUES (?, ?)", (project.key, text))

@@ -1,16 +1,9 @@
-"""What every table of `config.toml` is made of: ids, templates, and a sandbox's grants."""
+"""The types that the tables of `config.toml` share: ids, templates and sandbox grants."""
 
 import re
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from keelson_mcp.settings.network_rules import parse_host
 from keelson_mcp.settings.variables import check_variables
@@ -58,7 +51,7 @@ class SandboxSettings(Section):
 
     @field_validator("network", mode="before")
     @classmethod
-    def _is_a_switch_or_hosts(cls, value: object) -> object:
+    def _check_network(cls, value: object) -> object:
         if isinstance(value, list) and all(isinstance(host, str) and parse_host(host) for host in value):
             return value or False
         if not isinstance(value, bool):
@@ -73,13 +66,13 @@ class ProjectGrants(Section):
 
 class ServerSandboxSettings(SandboxSettings):
     home: Literal["user", "private"] | None = None
-    """Its `HOME`. Unset, that is the user's, unless its private home holds data from when it was that."""
+    """The server's `HOME`. The default is the user's, unless its private home has data from use as `HOME`."""
     read_credentials: list[Template] = []
     write_credentials: list[Template] = []
     projects: dict[Folder, ProjectGrants] = {}
     """Grants for the callers in one project."""
     declined: list[Template] = []
-    """What the user has said no to. It is denied with no question, and no note in results."""
+    """What the user has declined. It is denied without asking, and without a note in results."""
 
 
 def _from_switch(value: object) -> object:
@@ -87,5 +80,5 @@ def _from_switch(value: object) -> object:
 
 
 Sandbox = Annotated[SandboxSettings | None, BeforeValidator(_from_switch)]
-"""None is `sandbox = false`."""
+"""None means `sandbox = false`."""
 ServerSandbox = Annotated[ServerSandboxSettings | None, BeforeValidator(_from_switch)]

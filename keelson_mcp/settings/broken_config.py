@@ -1,7 +1,7 @@
-"""The denies and asks of a config that cannot be used as a whole.
+"""Recovers the deny and ask rules from a config that is not valid.
 
-They are applied beside the policy in force, and so can only restrict. Doubt widens them: a condition that
-cannot be read is left out, and an `allow` with any fault is dropped.
+They apply in addition to the policy in force, so they can only restrict. When in doubt, they restrict more:
+an unreadable condition is left out, and an `allow` with any error is dropped.
 """
 
 import difflib
@@ -31,36 +31,36 @@ def salvage_policy(text: str) -> PolicySettings:
 
 
 def salvage_limits(text: str, in_force: Config) -> list[PolicySettings]:
-    """What the text newly keeps from callers outside `[policy]`. Each is apart, so none lifts another."""
+    """The text's new restrictions outside `[policy]`, each as its own policy so that none lifts another."""
     top = _parsed(text)
-    limits = [rules for table in _under(top, "expose") for rules in _of_expose(table, in_force.expose)]
+    limits = [rules for table in _under(top, "expose") for rules in _expose_rules(table, in_force.expose)]
     for servers in _under(top, "servers"):
         for id, entry in in_force.servers.items() if isinstance(servers, dict) else ():
-            for table in _listed(servers.get(id)):
-                limits += _of_server(id, table, entry)
+            for table in _as_list(servers.get(id)):
+                limits += _server_rules(id, table, entry)
     return [PolicySettings.model_construct(rules=rules) for rules in limits]
 
 
-def _of_expose(table: object, in_force: ExposeSettings) -> Iterator[list[Rule]]:
+def _expose_rules(table: object, in_force: ExposeSettings) -> Iterator[list[Rule]]:
     for key, value in _edits(table, in_force):
         where = {"reason": f"see expose.{key}", "caller": ["client:*"]}
-        if key == "hide" and (words := _words(value)):
+        if key == "hide" and (words := _strings(value)):
             yield _deny(where, tool=[meant_pattern(word, ()) for word in words])
         elif key == "read_only" and value:
             yield _deny(where, capability=["write", "execute"])
 
 
-def _of_server(id: str, table: object, in_force: ServerEntry) -> Iterator[list[Rule]]:
+def _server_rules(id: str, table: object, in_force: ServerEntry) -> Iterator[list[Rule]]:
     for key, value in _edits(table, in_force):
         where = {"reason": f"see servers.{id}.{key}", "tool": [f"mcp__{id}__*"]}
-        words = _words(value)
-        tools, is_read = [f"mcp__{id}__{word}" for word in words], words == _listed(value)
+        words = _strings(value)
+        tools, all_readable = [f"mcp__{id}__{word}" for word in words], words == _as_list(value)
         match key:
-            case "disabled_tools" if words and is_read:
+            case "disabled_tools" if words and all_readable:
                 yield _deny(where, tool=tools)
-            case "except_projects" if words and is_read:
+            case "except_projects" if words and all_readable:
                 yield _deny(where, project=words)
-            case "tools":  # The protocol's other methods, such as `resources/read`, are no tools.
+            case "tools":  # The protocol's other methods, such as `resources/read`, are not tools.
                 yield _deny(where, unless={"tool": [*tools, f"mcp__{id}__*/*"]})
             case "projects" if words:
                 yield _deny(where, unless={"project": words})
@@ -68,11 +68,11 @@ def _of_server(id: str, table: object, in_force: ServerEntry) -> Iterator[list[R
                 yield _deny(where)
             case "disabled_tools" | "except_projects" | "enabled" if value not in ([], True):
                 yield _deny(where)
-            case "sandbox" if _is_another_sandbox(value, in_force):
+            case "sandbox" if _sandbox_differs(value, in_force):
                 yield _deny(where)  # No rule can narrow the sandbox of a process.
 
 
-def _is_another_sandbox(written: object, in_force: ServerEntry) -> bool:
+def _sandbox_differs(written: object, in_force: ServerEntry) -> bool:
     try:
         sandbox = ServerEntry.model_validate({"command": "any", "sandbox": written}).sandbox
     except ValidationError:
@@ -82,7 +82,7 @@ def _is_another_sandbox(written: object, in_force: ServerEntry) -> bool:
 
 def _edits(table: object, in_force: BaseModel) -> Iterator[tuple[str, Any]]:
     for name, value in table.items() if isinstance(table, dict) else ():
-        # Other programs' word for `tools` is nearest to its opposite.
+        # Other programs call `tools` `enabled_tools`, which would be matched to `disabled_tools`.
         key = "tools" if name == "enabled_tools" else _nearest(name, type(in_force).model_fields)
         if key and value != getattr(in_force, key):
             yield key, value
@@ -104,17 +104,17 @@ def _nearest(word: object, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(str(word).lower(), list(known), 1, 0.7)), None)
 
 
-def _listed(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _words(value: object) -> list[str]:
-    return [each for each in _listed(value) if isinstance(each, str)]
+def _strings(value: object) -> list[str]:
+    return [each for each in _as_list(value) if isinstance(each, str)]
 
 
 def _under(table: _Table, key: str) -> list[Any]:
     """The values under a key, even a misspelled one."""
-    return [each for name, value in table.items() if _nearest(name, [key]) for each in _listed(value)]
+    return [each for name, value in table.items() if _nearest(name, [key]) for each in _as_list(value)]
 
 
 def _pattern(written: object, ids: list[str]) -> str:
@@ -138,7 +138,7 @@ def _rule(written: object, ids: list[str]) -> Rule | None:
     if decision == "allow":
         return None
     if "tool" in table:
-        table["tool"] = [_pattern(each, ids) for each in _listed(table["tool"])]
+        table["tool"] = [_pattern(each, ids) for each in _as_list(table["tool"])]
     base = {"decision": decision}
     return _valid(
         base | {key: value for key, value in table.items() if _valid(base | {key: value}, ids)}, ids
@@ -146,7 +146,7 @@ def _rule(written: object, ids: list[str]) -> Rule | None:
 
 
 def _by_statement(text: str) -> _Table:
-    """What a text that is not valid TOML holds, with a mark for each value that cannot be read."""
+    """Parse invalid TOML one statement at a time. A value that cannot be parsed becomes `_UNREADABLE`."""
     top: _Table = {}
     table = top
     for line, parsed in _statements(text.replace("\r\n", "\n").split("\n")):
@@ -163,7 +163,7 @@ def _by_statement(text: str) -> _Table:
 
 
 def _statements(lines: list[str]) -> Iterator[tuple[str, _Table | None]]:
-    """The first line of each, and its meaning if it has one."""
+    """Yield each statement's first line, with its parsed value or None."""
     at = 0
     while at < len(lines):
         parsed, length = None, 1
@@ -189,12 +189,12 @@ def _header(parsed: object) -> list[str]:
 def _open(top: _Table, path: list[str], *, is_array: bool) -> _Table:
     table = top
     for depth, name in enumerate(path, 1):
-        tables = [each for each in _listed(table.get(name)) if isinstance(each, dict)]
+        tables = [each for each in _as_list(table.get(name)) if isinstance(each, dict)]
         if depth == len(path) and (is_array or name == "rules"):
             table[name] = tables = [*tables, {}]
         elif not tables:
             tables = [{}]
-            table[name] = [*_listed(table[name]), *tables] if name in table else tables[0]
+            table[name] = [*_as_list(table[name]), *tables] if name in table else tables[0]
         table = tables[-1]
     return table
 
@@ -206,4 +206,4 @@ def _merge(table: _Table, more: _Table) -> None:
         elif isinstance(value, dict) and isinstance(table[key], dict):
             _merge(table[key], value)
         else:
-            table[key] = [*_listed(table[key]), *_listed(value)]
+            table[key] = [*_as_list(table[key]), *_as_list(value)]

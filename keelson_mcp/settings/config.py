@@ -1,13 +1,9 @@
-"""`config.toml` as a whole, and its small tables. Reading the file is `loader`'s job."""
+"""The schema of `config.toml` and its small tables. `loader` reads the file."""
 
 import re
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    field_validator,
-)
+from pydantic import AfterValidator, Field, field_validator
 
 from keelson_mcp.settings.base import Folder, Id, Sandbox, SandboxSettings, Section, Template, VariableName
 from keelson_mcp.settings.policy import PolicySettings, ToolPattern
@@ -18,7 +14,7 @@ from keelson_mcp.system.safe_regex import compiled
 
 class RibEntry(Section):
     may_call: list[ToolPattern] = []
-    """Patterns for the tools of others that the rib may call."""
+    """Patterns for the other tools that the rib may call."""
 
 
 class WorkflowGrants(Section):
@@ -30,13 +26,13 @@ class WorkflowGrants(Section):
 
 class NamedWorkflow(WorkflowGrants):
     sha256: str = ""
-    """Of the one definition that may have these grants. Any other is refused, and told its own."""
+    """The hash of the only definition that gets these grants. Any other is refused, with its own hash."""
     projects: list[Folder] | None = None
 
 
 class WorkflowSettings(WorkflowGrants):
     agents_may_answer: bool = False
-    """Every workflow's approvals. By default only a person does."""
+    """Whether agents may answer any workflow's approvals. By default only a person can."""
     named: dict[str, NamedWorkflow] = {}
 
 
@@ -79,7 +75,7 @@ class RedactSettings(Section):
         Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")],
         Annotated[str, AfterValidator(_check_secret_pattern)],
     ] = {}
-    """By category."""
+    """Regular expressions, by category."""
 
 
 class TelemetrySettings(Section):
@@ -92,7 +88,7 @@ class SearchSettings(Section):
 
     @field_validator("model", mode="before")
     @classmethod
-    def _is_a_name_or_a_folder(cls, model: object) -> object:
+    def _check_model(cls, model: object) -> object:
         named = isinstance(model, str) and re.fullmatch(r"~?/[^\0]*|\w[\w.-]*/\w[\w.-]*", model)
         if not named and model is not False:
             raise ValueError("it should be OWNER/NAME on Hugging Face, a folder from / or ~/, or false")
@@ -111,7 +107,7 @@ class ProjectConfig(Section):
 
     @field_validator("servers")
     @classmethod
-    def _ids_stay_apart(cls, servers: dict[str, ServerEntry]) -> dict[str, ServerEntry]:
+    def _check_ids_are_distinct(cls, servers: dict[str, ServerEntry]) -> dict[str, ServerEntry]:
         seen: dict[str, str] = {}
         for id in servers:
             if (other := seen.setdefault(id.replace("-", "_"), id)) != id:
@@ -138,7 +134,7 @@ class Config(ProjectConfig):
 
     @field_validator("providers", mode="before")
     @classmethod
-    def _a_vendor_s_name_is_its_kind(cls, providers: object) -> object:
+    def _default_kind_to_vendor_id(cls, providers: object) -> object:
         def named(id: str, entry: object) -> object:
             is_vendor = id in ("claude", "codex", "copilot", "pi") and isinstance(entry, dict)
             return {"kind": id, **entry} if is_vendor else entry  # type: ignore[dict-item]
@@ -147,7 +143,7 @@ class Config(ProjectConfig):
 
     @field_validator("providers")
     @classmethod
-    def _each_choice_is_clear(cls, providers: dict[str, ProviderEntry]) -> dict[str, ProviderEntry]:
+    def _check_providers(cls, providers: dict[str, ProviderEntry]) -> dict[str, ProviderEntry]:
         if "stub" in providers:
             raise ValueError("the id 'stub' belongs to the built-in provider; choose another")
         if len(defaults := [id for id, entry in providers.items() if entry.default]) > 1:

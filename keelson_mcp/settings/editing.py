@@ -46,9 +46,8 @@ def put_all(path: Path, edits: Iterable[Edit]) -> None:
                 rewrite(path.resolve(), (_BOM if raw.startswith(_BOM) else "") + text)
     except OSError as error:
         message = f"{path} cannot be written: {error.strerror}."
-        raise Refusal(
-            "config_not_editable", message, "Check that its disk has room, and that you may write there."
-        ) from None
+        remedy = "Check that its disk has room, and that you may write there."
+        raise Refusal("config_not_editable", message, remedy) from None
 
 
 def add_server(path: Path, id: str, entry: Json) -> None:
@@ -67,7 +66,7 @@ def remove_server(path: Path, id: str) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """One edit at a time, from any thread or process. The file itself is replaced, so it can hold no lock."""
+    """Allow one edit at a time. The lock is on the folder, since the file is replaced."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -81,14 +80,12 @@ def _edited(text: str, edits: Iterable[Edit], path: Path) -> str:
     for keys, value in edits:
         wanted = with_value(wanted, keys, value)
     try:
-        # The loader's own checks. A command line can also carry bytes that TOML cannot.
-        parse_config(
-            tomlkit.dumps({key: _inline(item) for key, item in wanted.items()}).encode().decode(), path
-        )
+        # Run the loader's checks. `encode` rejects command-line bytes that TOML cannot hold.
+        draft = tomlkit.dumps({key: _inline(item) for key, item in wanted.items()})
+        parse_config(draft.encode().decode(), path)
     except (Refusal, ValueError) as fault:
-        raise Refusal(
-            "bad_arguments", f"Nothing was changed, as that would break the config. {fault}"
-        ) from None
+        message = f"Nothing was changed, as that would break the config. {fault}"
+        raise Refusal("bad_arguments", message) from None
     for keys, value in _differences((), before, wanted):
         if (changed := edit_faithfully(text, keys, value)) is None:
             message = f"{_dotted(keys)} cannot be edited without disturbing the rest of {path}."
@@ -119,9 +116,9 @@ def _differences(keys: tuple[str, ...], old: object, new: object) -> Iterator[Ed
 
 
 def edit_faithfully(text: str, keys: Sequence[str], value: object | None) -> str | None:
-    """TOML can say one thing in many styles. Take the first way of editing that has this one effect."""
+    """TOML has many styles for one value. Try each way to edit, and use the first that changes only this."""
     wanted = with_value(tomllib.loads(text), keys, value)
-    ways = [_without] if value is None else [_as_section, _as_line, _as_items, _in_place, _afresh]
+    ways = [_without] if value is None else [_as_section, _as_line, _as_items, _in_place, _remove_and_add]
     for way in ways:
         with contextlib.suppress(TOMLKitError, ValueError, LookupError, TypeError):
             edited = way(text, keys, value)
@@ -131,14 +128,14 @@ def edit_faithfully(text: str, keys: Sequence[str], value: object | None) -> str
 
 
 def pruned(table: Json, keys: Sequence[str]) -> Json:
-    """A table that only its keys implied goes with the last of them."""
+    """Drop the empty tables along `keys`, since an implicit table disappears with its last key."""
     if not keys or not isinstance(inner := table.get(keys[0]), dict):
         return table
     return with_value(table, keys[:1], pruned(inner, keys[1:]) or None)
 
 
 def _as_section(text: str, keys: Sequence[str], value: object) -> str:
-    """At the end, where no comment loses its subject."""
+    """Append a table to the file, where it cannot separate a comment from what it describes."""
     if not isinstance(value, dict) or len(keys) > _HEADER_DEPTH:
         return text
     gap = "" if text[-2:] in ("", "\n\n") else "\n" if text.endswith("\n") else "\n\n"
@@ -146,9 +143,9 @@ def _as_section(text: str, keys: Sequence[str], value: object) -> str:
 
 
 def _as_line(text: str, keys: Sequence[str], value: object) -> str:
-    """Below the last key of the nearest table that has a header."""
+    """Add a line below the last key of the nearest table that has a header."""
     document = tomlkit.parse(text if text.endswith("\n") or not text else text + "\n")
-    container, rest = min(_headed(document, keys), key=lambda found: len(found[1]))
+    container, rest = min(_tables_with_headers(document, keys), key=lambda found: len(found[1]))
     lines = [
         index + 1
         for index, (key, item) in enumerate(container.body)
@@ -159,18 +156,18 @@ def _as_line(text: str, keys: Sequence[str], value: object) -> str:
     return document.as_string()
 
 
-def _headed(
+def _tables_with_headers(
     container: Container, keys: Sequence[str], header: bool = True
 ) -> Iterator[tuple[Container, Sequence[str]]]:
     if header:
         yield container, keys
     for key, item in container.body:
         if len(keys) > 1 and key is not None and key.key == keys[0] and isinstance(item, Table):
-            yield from _headed(item.value, keys[1:], not item.is_super_table())
+            yield from _tables_with_headers(item.value, keys[1:], not item.is_super_table())
 
 
 def _as_items(text: str, keys: Sequence[str], value: object) -> str:
-    """Item by item, so that a list keeps its layout and its comments."""
+    """Edit a list item by item, so that it keeps its layout and its comments."""
     document = tomlkit.parse(text)
     array = _parent(document, keys)[keys[-1]]
     if isinstance(array, Array) and isinstance(value, list):
@@ -187,7 +184,7 @@ def _in_place(text: str, keys: Sequence[str], value: object) -> str:
     return document.as_string()
 
 
-def _afresh(text: str, keys: Sequence[str], value: object) -> str:
+def _remove_and_add(text: str, keys: Sequence[str], value: object) -> str:
     return _as_line(_without(text, keys, None), keys, value)
 
 
@@ -242,5 +239,5 @@ def _trailing(item: Item) -> Iterator[Item]:
 
 
 def rewrite(path: Path, text: str) -> None:
-    """Replace a user's file, which keeps its mode. A new one is private, as it may hold keys."""
+    """Replace a user's file and keep its mode. A new one is private, as it may hold keys."""
     replace_file(path, text.encode(), mode=stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)

@@ -1,4 +1,4 @@
-"""Where things lie in the keelson home, and the lock that gives it to one host."""
+"""The paths in the keelson home, and the lock that allows one host per home."""
 
 import contextlib
 import fcntl
@@ -25,7 +25,7 @@ class Home:
         self.root.chmod(0o700)
 
     def repair_modes(self) -> None:
-        """Make what it holds its owner's alone, two levels down. Private homes and links are not entered."""
+        """Make the top two levels private to the owner. Private homes and links are not entered."""
         for entry in _entries(self.root):
             _make_private(entry, stat.S_IRUSR if entry.name == self.config.name else 0o600)
             # The TypeScript Keelson keeps its packages here.
@@ -35,7 +35,7 @@ class Home:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Create it, and keep any other host out. Raises `Refusal`."""
+        """Create the home and lock other hosts out. Raises `Refusal`."""
         try:
             self.create()
             lock = self.lock.open("ab")
@@ -47,13 +47,12 @@ class Home:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 message = f"Another host is running in {self.root}."
-                raise Refusal(
-                    "host_running", message, "Stop it with `keelson-mcp stop`, or use another home."
-                ) from None
+                remedy = "Stop it with `keelson-mcp stop`, or use another home."
+                raise Refusal("host_running", message, remedy) from None
             yield
 
     def is_locked(self) -> bool:
-        """Whether a host has it."""
+        """Whether a host holds the lock."""
         try:
             with self.lock.open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -98,7 +97,7 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _make_private(entry: os.DirEntry[str], needed: int) -> None:
-    """`needed` is what the host needs of a file. One that the user writes may well be read-only."""
+    """`needed` is the permissions that the host needs on a file. A file of the user's may be read-only."""
     with contextlib.suppress(OSError):
         mode = entry.stat(follow_symlinks=False).st_mode
         wanted = stat.S_IRWXU if stat.S_ISDIR(mode) else mode & stat.S_IRWXU | needed

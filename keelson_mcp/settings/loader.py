@@ -1,4 +1,4 @@
-"""Reading `config.toml`, explaining its faults, and following its edits."""
+"""Reads `config.toml`, explains its errors, and reloads it when it changes."""
 
 import asyncio
 import codecs
@@ -27,7 +27,7 @@ SETTLE_SECONDS = 0.05
 
 def _read(path: Path) -> bytes:
     try:
-        # Without waiting: a project's config may be a link to a pipe.
+        # Do not block: a project's config may be a link to a pipe.
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1) or b""
     except FileNotFoundError:
@@ -44,9 +44,8 @@ def _text(data: bytes, path: Path) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Refusal(
-            "bad_config", f"{path}, line {line}: the file is not UTF-8.", "Save it as UTF-8."
-        ) from None
+        message = f"{path}, line {line}: the file is not UTF-8."
+        raise Refusal("bad_config", message, "Save it as UTF-8.") from None
 
 
 def read_text(path: Path) -> str:
@@ -76,7 +75,7 @@ def _table(text: str, path: Path) -> dict[str, Any]:
 
 
 def parse_config(text: str, path: Path, env: Mapping[str, str] | None = None) -> Config:
-    """The config, with the `KEELSON_<TABLE>_<KEY>` variables of `env` laid over it."""
+    """Parse a config, then apply the `KEELSON_<TABLE>_<KEY>` variables of `env`."""
     table = _table(text, path)
     config = _validate(Config, table, str(path))
     for section, key, value in _overrides(env or {}):
@@ -175,7 +174,7 @@ class Settings:
         self.changed = Signal()
         self.error: Refusal | None = None
         self.salvaged: list[PolicySettings] = []
-        """The denies and asks of a broken edit. They hold beside those of the last good config."""
+        """The deny and ask rules of a broken edit. They apply in addition to the last good config's."""
         self._env = env
         self._path = str(home.config)
         self._stamp = stamp_of(self._path)
@@ -187,7 +186,7 @@ class Settings:
         return parse_config(_text(data, path), path, self._env), hashlib.sha256(data).hexdigest()
 
     def reload(self, *, changed: bool = False) -> None:
-        """Apply the file as it is now. `changed` says that the variables have."""
+        """Apply the file as it is now. Pass `changed` if the environment has changed."""
         self._stamp = stamp_of(self._path)
         before = self.digest, str(self.error)
         try:
@@ -199,13 +198,13 @@ class Settings:
             self.changed.fire()
 
     def reload_or_refuse(self) -> None:
-        """For the operator's acts: acting on the last good config would hide a broken edit."""
+        """For operator commands, where using the last good config would hide a broken edit."""
         self.reload()
         if error := self.error:
             raise Refusal(error.code, error.message, error.remedy)
 
     async def refresh(self) -> None:
-        """Apply any edit. This costs one `stat`, so each call does it and none runs under outdated rules."""
+        """Apply any edit. It costs one `stat`, so every call does it and never runs under old rules."""
         while (stamp := stamp_of(self._path)) != self._stamp:
             if stamp is None or abs(time.time() - stamp[0] / 1e9) < SETTLE_SECONDS:
                 await asyncio.sleep(SETTLE_SECONDS)
@@ -213,7 +212,7 @@ class Settings:
                 self.reload()
 
     async def watch(self) -> None:
-        """Notice edits between calls too, so that clients hear of new tools."""
+        """Notice edits between calls too, so that clients are notified of new tools."""
         while True:
             await asyncio.sleep(0.5)
             await self.refresh()

@@ -1,4 +1,4 @@
-"""The entries of a `sandbox.network` list, and what each admits."""
+"""The entries of a `sandbox.network` list, and the addresses that each allows."""
 
 import contextlib
 import ipaddress
@@ -12,11 +12,11 @@ _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
 
 class HostRule(NamedTuple):
-    """A rule, or the address that a child asks for: both are read by `parse_host`, so they agree."""
+    """A rule, or an address that a child requests. `parse_host` parses both, so they compare equally."""
 
     host: str
     port: int | None = None
-    """`None` is the two web ports."""
+    """`None` means ports 80 and 443."""
     subdomains: bool = False
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class HostRule(NamedTuple):
 
     @property
     def direct_port(self) -> int | None:
-        """The port that is opened without the proxy. That opens it on every address, so never a web port."""
+        """The port to open without the proxy. That opens it to every address, so it is never a web port."""
         return None if self.subdomains or self.port in WEB_PORTS else self.port
 
     @property

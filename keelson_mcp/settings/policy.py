@@ -1,17 +1,10 @@
-"""The `[policy]` table of `config.toml`. Applying its rules is `tools.policy`'s job."""
+"""The `[policy]` table of `config.toml`. `tools.policy` applies its rules."""
 
 import re
 from collections.abc import Collection
 from typing import Annotated, Literal, TypeVar, get_args
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from keelson_mcp.contract.caller import Kind
 from keelson_mcp.contract.tool import Capability
@@ -23,7 +16,7 @@ _HOST = "keelson"
 
 
 def meant_pattern(pattern: str, server_ids: Collection[str]) -> str:
-    """The host's spelling of a pattern that may be in an agent's."""
+    """Convert a pattern from an agent's spelling of tool names to the host's."""
     if not pattern.startswith(("mcp__", "*")):
         return f"mcp__*__{pattern}"
     if _HOST not in server_ids:
@@ -33,7 +26,7 @@ def meant_pattern(pattern: str, server_ids: Collection[str]) -> str:
 
 
 def _check_tool_pattern(pattern: str, info: ValidationInfo) -> str:
-    """An agent's own spellings would match nothing. The context is the ids of the file's servers."""
+    """Reject an agent's spelling, which would match nothing. The context is the file's server ids."""
     meant = meant_pattern(pattern, info.context or ())
     if not pattern.startswith(("mcp__", "*")):
         raise ValueError(f"no tool is named so; write its whole name, as in '{meant}'")
@@ -57,17 +50,19 @@ def _check_selector(selector: str) -> str:
 
 ToolPattern = Annotated[str, AfterValidator(_check_tool_pattern)]
 T = TypeVar("T")
-Some = Annotated[list[T], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-"""One value, or a list of which any will do."""
+OneOrMore = Annotated[
+    list[T], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])
+]
+"""One value, or a list of alternatives."""
 
 
 class ArgumentTest(Section):
-    glob: Some[str] = []
+    glob: OneOrMore[str] = []
     regex: Annotated[str, AfterValidator(check_regex)] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _a_bare_value_is_a_glob(cls, value: object) -> object:
+    def _parse_bare_value_as_glob(cls, value: object) -> object:
         if not isinstance(value, dict):
             values = value if isinstance(value, list) else [value]
             return {"glob": [str(each).lower() if isinstance(each, int) else each for each in values]}
@@ -77,14 +72,14 @@ class ArgumentTest(Section):
 
 
 class Rule(Section):
-    """It applies to a call that meets all of its conditions."""
+    """A rule applies to a call that meets all of its conditions."""
 
     decision: Literal["allow", "deny", "ask"]
-    tool: Some[ToolPattern] = []
-    capability: Some[Capability] = []
-    caller: Some[Annotated[str, AfterValidator(_check_caller_pattern)]] = []
-    project: Some[Folder] = []
-    finding: Some[Literal["edit_before_read", "suppression", "empty_handler"]] = []
+    tool: OneOrMore[ToolPattern] = []
+    capability: OneOrMore[Capability] = []
+    caller: OneOrMore[Annotated[str, AfterValidator(_check_caller_pattern)]] = []
+    project: OneOrMore[Folder] = []
+    finding: OneOrMore[Literal["edit_before_read", "suppression", "empty_handler"]] = []
     arguments: dict[Annotated[str, AfterValidator(_check_selector)], ArgumentTest] = {}
     unless_allowed: bool = False
     """An earlier `allow` lifts it. Nothing lifts any other rule."""
@@ -92,7 +87,7 @@ class Rule(Section):
     reason: str = ""
 
     @model_validator(mode="after")
-    def _has_no_idle_key(self) -> "Rule":
+    def _check_keys_fit_decision(self) -> "Rule":
         if self.elicit and self.decision != "ask":
             raise ValueError("only an ask can have elicit; take that out")
         if self.unless_allowed and self.decision == "allow":
@@ -107,7 +102,7 @@ class PolicySettings(Section):
 
     @field_validator("rules")
     @classmethod
-    def _each_allow_lifts_something(cls, rules: list[Rule]) -> list[Rule]:
+    def _check_allows_have_effect(cls, rules: list[Rule]) -> list[Rule]:
         last = max((number for number, rule in enumerate(rules, 1) if rule.unless_allowed), default=0)
         for number, rule in enumerate(rules[last:], last + 1):
             if rule.decision == "allow":

@@ -3,11 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from keelson_mcp.settings.base import Section, Template, VariableName
 from keelson_mcp.settings.servers import check_url
@@ -35,7 +31,7 @@ class ProviderEntry(Section):
     model: str | None = None
     tiers: dict[Literal["fast", "balanced", "deep"], str] = {}
     base_url: Template | None = None
-    """A gateway's. For a vendor's program, an endpoint to use in place of the vendor's own."""
+    """The gateway's URL. For a vendor's program, an endpoint that replaces the vendor's own."""
     api_key: Template | None = None
     protocol: Literal["responses", "chat"] = "responses"
     command: Template | None = None
@@ -44,17 +40,17 @@ class ProviderEntry(Section):
 
     @field_validator("base_url")
     @classmethod
-    def _is_on_the_web(cls, url: str) -> str:
+    def _check_base_url(cls, url: str) -> str:
         return url if any(variables(url)) else check_base_url(url.strip(), keyed=False)
 
     @model_validator(mode="after")
-    def _a_gateway_is_whole(self) -> "ProviderEntry":
+    def _check_gateway(self) -> "ProviderEntry":
         if self.kind != "gateway":
             return self
         url, key = self.base_url or "", self.api_key or ""
-        if lacking := [name for name in ("base_url", "model") if not getattr(self, name)]:
+        if missing := [name for name in ("base_url", "model") if not getattr(self, name)]:
             raise ValueError(
-                f"a gateway needs a {' and a '.join(lacking)}; for a vendor's agent, give its kind"
+                f"a gateway needs a {' and a '.join(missing)}; for a vendor's agent, give its kind"
             )
         if stray := sorted({"command", "env"} & self.model_fields_set):
             raise ValueError(f"a gateway runs no program, so it has no {' or '.join(stray)}; take that out")

@@ -3,11 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, model_validator
 
 from keelson_mcp.protocol.headers import HEADER_NAME
 from keelson_mcp.settings.base import (
@@ -72,17 +68,17 @@ class ServerEntry(Section):
     headers: dict[Annotated[str, AfterValidator(_check_header_name)], Template] = {}
     transport: Literal["http", "sse"] = "http"
     insecure: bool = False
-    """Credentials may go in the clear to a host that is not loopback."""
+    """Whether credentials may be sent unencrypted to a host that is not loopback."""
     oauth: OAuthSettings = OAuthSettings()
     enabled: bool = True
     projects: list[Folder] | None = None
-    """The only projects that have this server, each by any folder in it."""
+    """The only projects that have this server, each named by any folder in it."""
     except_projects: list[Folder] = []
     tools: list[str] | None = None
     """Patterns for the only tools to offer, by the server's own names."""
     disabled_tools: list[str] = []
     roots: bool = True
-    """False gives a child no roots, for one that would put them in place of its own folders."""
+    """False sends no roots, for a server that would use them instead of its configured folders."""
     pin: bool = False
     share: Literal["none", "project", "user"] = "none"
     concurrency: Annotated[int, Field(ge=1)] | None = None
@@ -91,7 +87,7 @@ class ServerEntry(Section):
     sandbox: ServerSandbox = ServerSandboxSettings()
 
     @model_validator(mode="after")
-    def _is_of_one_kind(self) -> "ServerEntry":
+    def _check_local_or_remote(self) -> "ServerEntry":
         if self.command is None and self.url is None:
             raise ValueError("command is missing; add it, or a url for a remote server")
         if self.command is not None and self.url is not None:

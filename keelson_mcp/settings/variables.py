@@ -1,4 +1,4 @@
-"""The `${…}` variables of a config value: one pass, so a value that is filled in stays text."""
+"""The `${…}` variables in a config value. They are filled in once, so a value is never expanded again."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Replacing a file in one step, and waiting for the disk. Both block, and raise `OSError`."""
+"""Atomic file replacement and fsync. Both block, and raise `OSError`."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def replace_file(path: Path, contents: bytes, *, mode: int = 0o600, flush: bool = True) -> None:
-    """No reader sees half of it, and a link at `path` is replaced, not followed.
+    """Replace a file atomically. A link at `path` is replaced, not followed.
 
     With `flush`, a power cut leaves the old contents or the new. `sync` the folder to be sure of the new.
     """
@@ -24,7 +24,7 @@ def replace_file(path: Path, contents: bytes, *, mode: int = 0o600, flush: bool 
 
 
 def sync(path: Path) -> None:
-    """Wait until the disk has a file, or a folder's names."""
+    """Flush a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

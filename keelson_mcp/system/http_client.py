@@ -1,4 +1,4 @@
-"""What every outgoing connection shares: a caller's proxy and certificates, and why one failed."""
+"""Proxy and certificate settings for outgoing connections, and readable causes for their failures."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ def authorities(env: Mapping[str, str]) -> Authorities:
 
 @lru_cache(maxsize=8)
 def trust(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
-    """The caller's own authorities, else the system's. It reads files, so call it in a thread."""
+    """A context that trusts these certificates, or else the system's. It reads files, so use a thread."""
     if not (ca_file or ca_folder):
         if not any(authorities(os.environ)):
             import httpx2
@@ -51,7 +51,7 @@ def trust(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
 async def route(
     to: str, proxy: str | None, trusted: Authorities, *, encrypted: bool, **options: Any
 ) -> "httpx2.AsyncHTTPTransport":
-    """An HTTP client's transport, which takes nothing from the host's environment. `to` is for a refusal."""
+    """An HTTP transport that ignores the host's environment. `to` names the destination in a refusal."""
     import httpx2
 
     if encrypted or proxy:

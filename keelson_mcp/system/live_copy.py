@@ -1,6 +1,6 @@
-"""Copying a file that a server may be writing, through descriptors alone.
+"""Copies a file that a server may be writing, using only file descriptors.
 
-A server's SQLite database is never opened as one: its bytes and its neighbours are the server's to choose,
+A server's SQLite database is never opened as one: the server controls its bytes and the files beside it,
 and the host is not confined. We take the locks that a reader would (sqlite.org/walformat.html) and copy the
 file with its journal, which is a state that SQLite recovers from as it does after a crash.
 """
@@ -23,9 +23,9 @@ CHUNK_BYTES = 1 << 20
 _SQLITE = b"SQLite format 3\0"
 _JOURNALS, _INDEX = ("-wal", "-journal"), "-shm"
 _SHARED = (510, 0x4000_0002)
-"""In the database, as length and offset. Held, it keeps out a rollback-mode writer and a last checkpoint."""
+"""A lock's length and offset in the database. It blocks a rollback-mode writer and a final checkpoint."""
 _READ_MARKS = (2, 123)
-"""In the WAL's index. Held, the WAL only grows and none of it is moved to the database."""
+"""A lock in the WAL's index. While it is held, the WAL only grows and is not checkpointed."""
 
 
 class Copied(NamedTuple):
@@ -37,13 +37,13 @@ class Copied(NamedTuple):
 class LiveCopy(NamedTuple):
     files: list[Copied]
     covers: list[str]
-    """The neighbours that belong to this copy, whether or not they are in it."""
+    """The journal and index files that this copy accounts for, whether or not it includes them."""
     steady: bool
 
 
 @contextmanager
 def steady_copy(folder: int, name: str, scratch: Path, check: Callable[[], None]) -> Iterator[LiveCopy]:
-    """A file as it was at one moment, unless it never holds still. `check` may raise to give up."""
+    """A consistent copy of a file, unless it keeps changing. `check` may raise to cancel."""
     for attempts_left in reversed(range(ATTEMPTS)):
         with ExitStack() as spools:
             copy = _attempt(folder, name, lambda source: _spool(source, scratch, check, spools))

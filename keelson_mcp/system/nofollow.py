@@ -1,7 +1,7 @@
 """Opens real paths without following any link.
 
 The host is not confined, and a confined shell may swap a folder for a link between the check of a path and
-its use. Going down one folder at a time makes that an error instead of a way out.
+its use. Going down one folder at a time makes that an error instead of a sandbox escape.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_PASSING = FOLDER | getattr(os, "O_PATH", 0)  # It needs no right to list the folder.
+_TRAVERSE = FOLDER | getattr(os, "O_PATH", 0)  # It needs no right to list the folder.
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def folder(
             if create:
                 with contextlib.suppress(FileExistsError):
                     make_folder(fd, name, umask)
-            fd, above = os.open(name, FOLDER if depth == len(parts) else _PASSING, dir_fd=fd), fd
+            fd, above = os.open(name, FOLDER if depth == len(parts) else _TRAVERSE, dir_fd=fd), fd
             os.close(above)
         yield fd
     finally:
@@ -35,7 +35,7 @@ def folder(
 
 
 def make_folder(fd: int, name: str, umask: int | None) -> None:
-    """As a process with that umask would. None is this one's."""
+    """Create a folder under `umask`, or under this process's if it is None."""
     os.mkdir(name, 0o777 & ~(umask or 0), dir_fd=fd)
     made = os.open(name, FOLDER, dir_fd=fd)
     try:
@@ -45,14 +45,14 @@ def make_folder(fd: int, name: str, umask: int | None) -> None:
 
 
 def make_file(fd: int, name: str, umask: int | None) -> int:
-    """A descriptor of a new file to write, made as a process with that umask would. None is this one's."""
+    """Create a file under `umask`, or under this process's if it is None, and open it for writing."""
     made = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~(umask or 0), dir_fd=fd)
     _allow(made, 0o666, umask)
     return made
 
 
 def _allow(made: int, most: int, umask: int | None) -> None:
-    """Give back what the host's own umask took."""
+    """Restore the permissions that the host's own umask removed."""
     if umask is not None:
         with contextlib.suppress(OSError):  # Some file systems have no modes.
             os.fchmod(made, stat.S_IMODE(os.fstat(made).st_mode) | most & ~umask)

@@ -1,4 +1,4 @@
-"""Regular expressions that meet strangers' text. They run on RE2, which never backtracks."""
+"""Regular expressions for untrusted text. They run on RE2, which never backtracks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -15,7 +15,7 @@ class Match(Protocol):
 
 
 class Pattern(Protocol):
-    """It reads bytes, from `raw`, since RE2's binding fails on text with half a surrogate pair."""
+    """It takes bytes from `raw`, since RE2's binding fails on text with half a surrogate pair."""
 
     def search(self, data: bytes) -> Match | None: ...
 
@@ -69,7 +69,7 @@ def finder(literals: Iterable[bytes]) -> Callable[[bytes], list[int]]:
 
 
 def finder_of_any(pattern: str) -> Callable[[bytes], object]:
-    """A function whose value is true where the pattern occurs. With no match to build, it is the cheapest."""
+    """A function whose value is true where the pattern occurs. It is fast, as it builds no match."""
     re2 = _re2()
     options = re2.Options()
     options.max_mem = _SET_BYTES

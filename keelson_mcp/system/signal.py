@@ -1,10 +1,10 @@
-"""Telling whoever cares that something changed."""
+"""Change notifications."""
 
 from collections.abc import Callable
 
 
 class Signal:
-    """A change with no details: listeners look for themselves. They run at once, and must not raise."""
+    """Notifies listeners of a change, without details. They run at once, and must not raise."""
 
     def __init__(self) -> None:
         self._listeners: dict[object, Callable[[], object]] = {}

@@ -22,7 +22,7 @@ VALUES = "secrets.json"
 
 @dataclass(frozen=True, slots=True)
 class SecretIndex:
-    """What a home keeps in the keyring. It holds no value."""
+    """The list of a home's secrets in the keyring, without their values."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
     bus: str | None = None
@@ -32,7 +32,7 @@ class SecretIndex:
 
 
 class PrivateFile(Generic[T]):
-    """A JSON object that only its owner can read, and that is replaced whole or not at all."""
+    """A JSON object that only its owner can read, and that is replaced atomically."""
 
     def __init__(self, path: Path, shape: type[T]) -> None:
         self._path = path
@@ -40,7 +40,7 @@ class PrivateFile(Generic[T]):
         self._seen: tuple[int, ...] = ()
 
     def has_changed(self) -> bool:
-        """Since this was last asked. It costs one `stat`."""
+        """Whether the file changed since the last call. It costs one `stat`."""
         try:
             stat = self._path.stat()
         except OSError:
@@ -59,20 +59,16 @@ class PrivateFile(Generic[T]):
             cause = "it is not UTF-8"
         except ValidationError as error:
             cause = error.errors()[0]["msg"]  # The error's full text would quote the file.
-        raise Refusal(
-            "vault_unreadable",
-            f"Cannot read {self._path}: {cause}.",
-            "Repair it, restore it from a backup, or delete it and set the secrets again.",
-        )
+        remedy = "Repair it, restore it from a backup, or delete it and set the secrets again."
+        raise Refusal("vault_unreadable", f"Cannot read {self._path}: {cause}.", remedy)
 
     async def write(self, content: T) -> None:
         try:
             await asyncio.to_thread(self._replace, self._shape.dump_json(content, indent=2) + b"\n")
         except OSError as error:
+            remedy = "Check the disk's free space and the folder's owner, then try again."
             raise Refusal(
-                "vault_unwritable",
-                f"Cannot write {self._path}: {error.strerror}.",
-                "Check the disk's free space and the folder's owner, then try again.",
+                "vault_unwritable", f"Cannot write {self._path}: {error.strerror}.", remedy
             ) from None
 
     def _replace(self, data: bytes) -> None:
@@ -87,7 +83,7 @@ class FileStore:
         self._file = PrivateFile(home.root / VALUES, dict[str, str])
 
     def new_values(self) -> list[str]:
-        """Every value, if the file has changed since this was last asked."""
+        """Every value, if the file has changed since the last call."""
         return list(self._file.read().values()) if self._file.has_changed() else []
 
     def names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The vault's keyring backend: its items, the session bus to try, and a bounded exchange with the worker."""
+"""The vault's keyring backend. It picks the session bus, and runs `keyring_worker` with a time limit."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.files import INDEX, Env, PrivateFile, SecretIndex
 
 ANSWER_SECONDS = 5
-"""How long the keyring has to answer. The worker keeps this time itself, so it never outlives a host."""
+"""How long the keyring has to answer. The worker enforces this itself, so it cannot outlive the host."""
 _WORKER_SECONDS = 20
 
 
@@ -54,7 +54,7 @@ class KeyringStore:
         return self._cache.get(name)
 
     def load(self, env: Env) -> asyncio.Task[None]:
-        # Only callers with the same way to the keyring share a read, and so its failure.
+        # Only callers with the same buses share a read, since they also share its failure.
         index = self._index.read()
         route = buses(env, index.bus)
         if route not in self._loading:

@@ -1,7 +1,7 @@
 """The short-lived process that talks to the OS keyring, so the host neither imports nor waits on it.
 
 It reads one JSON request from stdin and writes one JSON reply. It names its backend itself, because
-`keyring`'s own choice may be a plaintext file, and it takes out every path that would prompt.
+`keyring`'s own choice may be a plaintext file, and it disables everything that would prompt.
 """
 
 import ctypes.util
@@ -70,7 +70,7 @@ def _serve(backend: Any, request: Json) -> list[str | None]:
 
 
 def _answer(request: Json, connect: Callable[[str], Any]) -> Json:
-    """Use the first bus that has an open keyring. A locked one says more than an absent one."""
+    """Use the first bus that has an open keyring. A locked keyring is reported before a missing one."""
     failure: Json = {}
     for bus in request["buses"]:
         try:

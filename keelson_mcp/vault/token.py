@@ -1,4 +1,4 @@
-"""The bearer token that MCP clients present over HTTP and WebSocket. It can perform no act."""
+"""The bearer token that MCP clients present over HTTP and WebSocket. It cannot run operator commands."""
 
 import secrets
 
@@ -9,7 +9,7 @@ from keelson_mcp.system.signal import Signal
 
 
 class Token:
-    """Made on first use, and kept in a file of its own, so that no copy of the database holds it."""
+    """The token is created on first use. It has its own file, so that no copy of the database holds it."""
 
     def __init__(self, home: Home) -> None:
         self.rotated = Signal()

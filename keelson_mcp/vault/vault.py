@@ -46,17 +46,17 @@ def check_value(name: str, value: str) -> None:
 
 
 class Vault:
-    """One home's secrets. `env` is always the caller's environment, which leads to their keyring."""
+    """One home's secrets. `env` is always the caller's environment, which locates their keyring."""
 
     def __init__(self, home: Home, backend: Callable[[], Backend]) -> None:
         self.held: frozenset[str] = frozenset()
-        """Every value read or written so far, even if since replaced. A new object whenever it grows."""
+        """Every value read or written so far, even replaced ones. It is a new object whenever it grows."""
         self.changed = Signal()
         """Fires when a secret has been set or removed."""
         self._backend = backend
         self._keyring, self._file = KeyringStore(home, self.hold), FileStore(home)
         self._stores: dict[Backend, KeyringStore | FileStore] = {"keyring": self._keyring, "file": self._file}
-        self._learning: asyncio.Task[None] | None = None
+        self._preloading: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
         self._tasks = Tasks()
 
@@ -65,7 +65,7 @@ class Vault:
         return self._backend()
 
     def hold(self, value: str) -> None:
-        """Have a value masked from now on, without storing it."""
+        """Mask a value from now on, without storing it."""
         if value and value not in self.held:
             self.held |= {value}
 
@@ -75,24 +75,24 @@ class Vault:
                 self.hold(value)
 
     async def hold_stored(self, env: Env) -> None:
-        """Have the stored values masked, though nothing has used them yet. The keyring is asked only once."""
+        """Mask the stored values before anything uses them. The keyring is read only once."""
         if self.backend == "file":
             self.hold_file()
             return
-        if self._learning is None:
-            self._learning = self._tasks.start(self._learn(env))
-        if not self._learning.done():
-            await asyncio.wait([self._learning])
+        if self._preloading is None:
+            self._preloading = self._tasks.start(self._preload(env))
+        if not self._preloading.done():
+            await asyncio.wait([self._preloading])
 
-    async def _learn(self, env: Env) -> None:
+    async def _preload(self, env: Env) -> None:
         if self._keyring.names():
             await asyncio.wait([self._keyring.load(env)], timeout=LEARN_SECONDS)
 
     async def close(self) -> None:
-        """Give up on reads of the keyring. Writes are left to finish."""
-        if self._learning:
-            self._learning.cancel()
-            await asyncio.wait([self._learning])
+        """Cancel reads of the keyring. Writes are left to finish."""
+        if self._preloading:
+            self._preloading.cancel()
+            await asyncio.wait([self._preloading])
         await self._keyring.close()
 
     def names(self) -> list[str]:
@@ -116,7 +116,7 @@ class Vault:
         check_name(name)
         check_value(name, value)
         self.hold(value)
-        # A write that has begun is finished: a refreshed OAuth token cannot be had a second time.
+        # Finish the write even if the caller is cancelled: a refreshed OAuth token is issued only once.
         await asyncio.shield(self._tasks.start(self._write(name, value, env)))
 
     async def remove(self, name: str, env: Env) -> None:

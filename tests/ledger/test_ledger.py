@@ -17,7 +17,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.database.connection import open_database
-from keelson_mcp.features.admin import ledger_commands
+from keelson_mcp.features.admin.commands.ledger import declare
 from keelson_mcp.ledger import flusher, key_and_head
 from keelson_mcp.ledger.chain import LABEL_CHARACTERS, PREVIEW_BYTES, LedgerRow, label, seal, summarize
 from keelson_mcp.ledger.ledger import Ledger
@@ -51,7 +51,7 @@ def calls(ledger, count):
 
 
 async def act(ledger, name, **arguments):
-    ledger_commands.declare(rib := Rib("host"), ledger)
+    declare(rib := Rib("host"), ledger)
     context = RibContext(Call(name, arguments, Caller("operator", "cli", None, {})), None)
     return (await rib.tools[f"ledger_{name}"].invoke(context, arguments))["structuredContent"]
 

@@ -10,7 +10,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.features.admin.secret_commands import declare
+from keelson_mcp.features.admin.commands.secrets import declare
 from keelson_mcp.settings.home import Home
 from keelson_mcp.vault.vault import MAX_VALUE_BYTES, Vault
 
@@ -102,21 +102,21 @@ async def test_a_damaged_file_is_neither_quoted_nor_overwritten(vault, tmp_path,
     assert (tmp_path / "secrets.json").read_bytes() == content
 
 
-async def test_the_acts_are_the_operators_and_return_no_value(vault):
+async def test_the_commands_are_operator_only_and_return_no_value(vault):
     rib = Rib("host")
     declare(rib, vault)
 
-    async def act(act_name, **arguments):
-        context = RibContext(Call(act_name, arguments, Caller("operator", "test", None, {})), None)
-        return (await rib.tools[act_name].invoke(context, arguments))["structuredContent"]
+    async def command(command_name, **arguments):
+        context = RibContext(Call(command_name, arguments, Caller("operator", "test", None, {})), None)
+        return (await rib.tools[command_name].invoke(context, arguments))["structuredContent"]
 
-    assert await act("secret_set", name="a", value="token") == {"name": "a", "backend": "file"}
-    assert await act("secret_list") == {"names": ["a"], "backend": "file"}
-    assert await act("secret_remove", name="a") == {"name": "a", "backend": "file"}
+    assert await command("secret_set", name="a", value="token") == {"name": "a", "backend": "file"}
+    assert await command("secret_list") == {"names": ["a"], "backend": "file"}
+    assert await command("secret_remove", name="a") == {"name": "a", "backend": "file"}
     assert all(declared.operator_only for declared in rib.tools.values())
     assert rib.tools["secret_set"].unrecorded == ("value",)
 
 
 def test_the_host_does_not_import_keyring():
-    check = "import sys, keelson_mcp.features.admin.secret_commands; sys.exit('keyring' in sys.modules)"
+    check = "import sys, keelson_mcp.features.admin.commands.secrets; sys.exit('keyring' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

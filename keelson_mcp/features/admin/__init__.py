@@ -1,1 +1,1 @@
-"""The operator's view of the core: status, doctor, backup, the ledger, secrets, trust and approvals."""
+"""The operator's commands and pages for the core: status, doctor, backup, the ledger, secrets and trust."""

@@ -1,6 +1,6 @@
-"""A home as one `.tar.gz`, taken while its host runs. Unpacked by any means, the archive is a home.
+"""Backs up a running host's home as one `.tar.gz`. Any tool can unpack the archive into a working home.
 
-Whatever lies in the home goes in unless it is named here, so a new feature's files are kept by default.
+Everything in the home is included unless it is listed here, so a new feature's files are kept by default.
 """
 
 import asyncio
@@ -38,11 +38,21 @@ MAX_DEPTH = 100
 SECONDS = 24 * 3600
 
 _TYPESCRIPT_KEELSON = ("keelson.db*", "config.json*", "node_modules")
-_PASSING = ("*.lock", "*.new", ".*.json.*", ".config.toml.*", "logs", "openings", "results", "caches", FOLDER)
+_TRANSIENT = (
+    "*.lock",
+    "*.new",
+    ".*.json.*",
+    ".config.toml.*",
+    "logs",
+    "openings",
+    "results",
+    "caches",
+    FOLDER,
+)
 _TAKEN_FIRST = ("host.db*", HEAD)
 _LEFT_OUT = (
     *_TYPESCRIPT_KEELSON,
-    *_PASSING,
+    *_TRANSIENT,
     *_TAKEN_FIRST,
     disk_reserve.NAME,
     disk_reserve.SPARE,
@@ -84,12 +94,12 @@ def declare(rib: Rib, home: Home) -> None:
 
 def _write(home: Home, path: str | None, secrets: bool, abandoned: threading.Event) -> Backup:
     target = _target(home, path)
-    # Named for the home, since another's backup may be under way in the same folder.
+    # Named for the home, since another home's backup may be running in the same folder.
     prefix = f".keelson-backup-{zlib.crc32(os.fsencode(home.root)):08x}-"
     try:
         for folder in (target.parent, home.root / FOLDER):
-            for left_by_a_killed_host in folder.glob(f"{prefix}*"):
-                shutil.rmtree(left_by_a_killed_host, ignore_errors=True)
+            for stale_draft in folder.glob(f"{prefix}*"):
+                shutil.rmtree(stale_draft, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as scratch:
             draft = Path(scratch, "draft")
             draft.touch(0o600)
@@ -97,7 +107,7 @@ def _write(home: Home, path: str | None, secrets: bool, abandoned: threading.Eve
                 packer = _Packer(home, archive, Path(scratch), abandoned, secrets, Backup(str(target)))
                 packer.pack()
             sync(draft)
-            packer.check()
+            packer.raise_if_cancelled()
             draft.rename(target)
         sync(target.parent)
         packer.backup.bytes = target.stat().st_size
@@ -137,7 +147,7 @@ def _is_left_out(path: PurePosixPath) -> bool:
         case ["packages", _, _, "tmp"] | ["ribs", ".staging"] | ["ribs", _, "data", "tmp"]:
             return True
         case ["runs", _, "given"]:
-            return True  # The values of a run that is at work, with their secrets.
+            return True  # The values of a run in progress, with their secrets.
         case ["servers", _, ".cache", name]:
             return name not in _BROWSERS
         case ["servers", _, *rest]:
@@ -154,7 +164,7 @@ class _Packer:
     with_secrets: bool
     backup: Backup
 
-    def check(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.abandoned.is_set():
             raise Refusal("cancelled", "The backup was cancelled.")
 
@@ -163,10 +173,10 @@ class _Packer:
         self._folder(os.open(self.home.root, os.O_DIRECTORY), PurePosixPath())
 
     def _ledger(self) -> None:
-        """The head is read first. It may lag behind the database, but one that is ahead means a cut tail."""
+        """Read the head first. It may lag the database, but a head that is ahead looks like truncation."""
         path, snapshot = self.home.root / HEAD, self.scratch / "snapshot"
         while (head := path.read_bytes()) != path.read_bytes():
-            self.check()
+            self.raise_if_cancelled()
         snapshot.touch(0o600)
         with (
             closing(connect(self.home.database)) as live,
@@ -180,11 +190,11 @@ class _Packer:
         snapshot.unlink()
 
     def _folder(self, folder: int, at: PurePosixPath) -> None:
-        """Pack what is in a folder, and close it. Going by descriptors, no link can be slipped in above."""
+        """Pack what is in a folder, and close it. Descriptors keep a parent from being swapped for a link."""
         try:
             covered = set[str]()
             for name in sorted(os.listdir(folder)):  # A database sorts before its journals.
-                self.check()
+                self.raise_if_cancelled()
                 if name in covered or _is_left_out(path := at / name):
                     continue
                 if str(path) == VALUES and not self.with_secrets:
@@ -202,9 +212,9 @@ class _Packer:
             os.close(folder)
 
     def _entry(self, folder: int, path: PurePosixPath) -> list[str]:
-        # No child can write this near the top, so a link here is the user's, as to a config among dotfiles.
-        users = len(path.parts) == 1 or path.parent.parts == ("servers",)
-        status = os.stat(path.name, dir_fd=folder, follow_symlinks=users)
+        # No child can write this near the top, so a link here is the user's own and is followed.
+        follow_links = len(path.parts) == 1 or path.parent.parts == ("servers",)
+        status = os.stat(path.name, dir_fd=folder, follow_symlinks=follow_links)
         if stat.S_ISLNK(status.st_mode):
             self._add(path, status, link=self._portable(os.readlink(path.name, dir_fd=folder), path))
         elif stat.S_ISDIR(status.st_mode):
@@ -212,11 +222,11 @@ class _Packer:
                 raise OSError(errno.ELOOP, f"More than {MAX_DEPTH} folders deep")
             if not os.path.samestat(status, self.scratch.stat()):
                 self._add(path, status)
-                flags = os.O_DIRECTORY | (0 if users else os.O_NOFOLLOW)
+                flags = os.O_DIRECTORY | (0 if follow_links else os.O_NOFOLLOW)
                 self._folder(os.open(path.name, flags, dir_fd=folder), path)
         elif stat.S_ISREG(status.st_mode):
-            name = os.path.realpath(self.home.root / path) if users else path.name
-            with steady_copy(folder, name, self.scratch, self.check) as copy:
+            name = os.path.realpath(self.home.root / path) if follow_links else path.name
+            with steady_copy(folder, name, self.scratch, self.raise_if_cancelled) as copy:
                 for file in copy.files:
                     suffix = file.name.removeprefix(name)
                     self._add(path.with_name(path.name + suffix), file.status, file.contents)
@@ -226,7 +236,7 @@ class _Packer:
         return []
 
     def _portable(self, link: str, path: PurePosixPath) -> str:
-        """A link into the home still leads there after the home is restored at another path."""
+        """Make a link into the home relative, so that it works after a restore at another path."""
         inside = Path(link).is_relative_to(self.home.root)
         return os.path.relpath(link, self.home.root / path.parent) if inside else link
 

@@ -1,4 +1,4 @@
-"""What `keelson-mcp doctor` says of the core: the kernel, the config, the vault, the disk and the ledger."""
+"""The core's checks for `keelson-mcp doctor`, in the order of its report."""
 
 import asyncio
 import contextlib
@@ -30,9 +30,6 @@ _WITHOUT_LISTENER = (
     "They can change the mode and times of any file of yours. "
     "Before Linux 5.19 they cannot rename across folders, so uv cannot install."
 )
-_WITHOUT_LISTENER_FIX = (
-    "Grant each server its paths with `keelson-mcp grant`. Bun and browsers need `--read /proc`."
-)
 
 
 def core_checks(core: Core) -> dict[str, Check]:
@@ -40,10 +37,10 @@ def core_checks(core: Core) -> dict[str, Check]:
         "kernel": _kernel,
         "config": _config,
         "project": _project,
-        "vault": _secrets,
+        "vault": _vault,
         "disk": _disk,
         "store": _store,
-        "ledger": _chain,
+        "ledger": _ledger,
         "http": _http,
         "telemetry": _telemetry,
     }
@@ -51,18 +48,18 @@ def core_checks(core: Core) -> dict[str, Check]:
 
 
 def without_host(home: Home, why: Refusal) -> list[Json]:
-    """What can be told when the host will not start or answer. It changes nothing in the home."""
+    """Run the checks that need no host, for when it will not start or answer. They change nothing."""
     unconfined = False
     try:
-        unconfined, config = read_config(home.config).unconfined, _valid(home)
+        unconfined, config = read_config(home.config).unconfined, _valid_config(home)
     except Refusal as refusal:
         config = Finding.of(refusal)
-    found = {"kernel": judge_kernel(probe(), unconfined, home), "config": config}
+    found = {"kernel": kernel_finding(probe(), unconfined, home), "config": config}
     cause = Finding.of(why)
     if why.code.startswith("database_"):
         found["store"] = cause
     elif home.database.is_file():
-        found["store"] = _closed_store(home)
+        found["store"] = _integrity_without_host(home)
     unchecked = "the servers, the vault and the ledger were not checked"
     if any(finding.status == "problem" and finding.message in why.message for finding in found.values()):
         found["host"] = Finding("note", f"It cannot run until that is fixed, so {unchecked}.")
@@ -72,10 +69,9 @@ def without_host(home: Home, why: Refusal) -> list[Json]:
 
 
 async def _kernel(core: Core, caller: Caller) -> AsyncIterator[Finding]:
-    settings = core.settings
-    kernel = await core.guardian.kernel()
-    yield judge_kernel(kernel, settings.config.unconfined, settings.home)
-    if not settings.config.guard_projects:
+    config, kernel = core.settings.config, await core.guardian.kernel()
+    yield kernel_finding(kernel, config.unconfined, core.home)
+    if not config.guard_projects:
         message = "Confined code that may write a project can write its git hooks and agents' config."
         yield Finding("note", message, "Remove `guard_projects = false` from config.toml.")
     elif kernel.no_listener:
@@ -85,18 +81,36 @@ async def _kernel(core: Core, caller: Caller) -> AsyncIterator[Finding]:
         )
         yield Finding("note", message, "`guard_projects = false` at the top of config.toml lifts that.")
     if kernel.no_listener:
-        yield Finding(
-            "note",
-            f"There is no seccomp listener here: {kernel.no_listener}. {_WITHOUT_LISTENER}",
-            _WITHOUT_LISTENER_FIX,
-        )
+        message = f"There is no seccomp listener here: {kernel.no_listener}. {_WITHOUT_LISTENER}"
+        fix = "Grant each server its paths with `keelson-mcp grant`. Bun and browsers need `--read /proc`."
+        yield Finding("note", message, fix)
+
+
+def kernel_finding(kernel: Kernel, unconfined: bool, home: Home) -> Finding:
+    if not kernel.lacks:
+        enforced = f"Landlock ABI {kernel.abi} and seccomp confine servers."
+        if kernel.signals:
+            return Finding("ok", enforced)
+        return Finding("note", f"{enforced} They can still signal your processes.", "Linux 6.12 stops that.")
+    lack = f"Nothing can be confined here: {kernel.lacks}."
+    if unconfined:
+        return Finding("note", f"{lack} Servers run with all your rights, as `unconfined = true` allows.")
+    return Finding(
+        "problem",
+        f"{lack} Everything but confined processes works: local servers, ribs and shell nodes are refused.",
+        f"Use a kernel with Landlock, or put `unconfined = true` at the top of {home.config}.",
+    )
 
 
 async def _config(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     if error := core.settings.error:
         yield Finding.of(error, "Correct the file. Until then, the last good config serves.")
     else:
-        yield _valid(core.home)
+        yield _valid_config(core.home)
+
+
+def _valid_config(home: Home) -> Finding:
+    return Finding("ok", f"{home.config} {'is valid' if home.config.exists() else 'does not exist yet'}.")
 
 
 async def _project(core: Core, caller: Caller) -> AsyncIterator[Finding]:
@@ -109,7 +123,7 @@ async def _project(core: Core, caller: Caller) -> AsyncIterator[Finding]:
         yield Finding("ok", "This project is trusted.")
 
 
-async def _secrets(core: Core, caller: Caller) -> AsyncIterator[Finding]:
+async def _vault(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     vault, names = core.vault, core.vault.names()
     if vault.backend == "keyring" and not names:
         try:
@@ -124,17 +138,37 @@ async def _secrets(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     yield Finding("ok", f"{count(len(names), 'secret')} in {place}.")
 
 
-def _is_short_of_room(core: Core) -> bool:
-    disk = core.guardian.writers.disks[0]
-    return (free := disk.free()).bytes < RESERVE_BYTES or free.files < disk.short.files
-
-
 async def _disk(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     writers = core.guardian.writers
     for refusal in writers.barred:
         yield Finding.of(refusal)
     if _is_short_of_room(core):
-        yield await asyncio.to_thread(_what_fills, writers.disks[0], core.home)
+        yield await asyncio.to_thread(_full_disk, writers.disks[0], core.home)
+
+
+def _is_short_of_room(core: Core) -> bool:
+    disk = core.guardian.writers.disks[0]
+    return (free := disk.free()).bytes < RESERVE_BYTES or free.files < disk.short.files
+
+
+def _full_disk(disk: Disk, home: Home) -> Finding:
+    owned = [*home.root.glob("servers/*"), *home.root.glob("ribs/*")]
+    others = [path for path in home.root.iterdir() if path.name not in ("servers", "ribs", NAME, SPARE)]
+    sizes = {
+        path: sum(size_on_disk(found) for _, found in disk.files([str(path)], seconds=5))
+        for path in (*owned, *others)
+    }
+    largest, free = sorted(sizes, key=lambda path: -sizes[path])[:3], disk.free()
+    message = (
+        f"The home's disk is full but for {amount(free.bytes)} and {free.files} files. Without room, "
+        f"every call is refused. Of the {amount(shutil.disk_usage(home.root).used)} in use, the home has: "
+        f"{', '.join(f'{path} {amount(sizes[path])}' for path in largest)}."
+    )
+    if largest[0].name.startswith(home.database.name):
+        fix = "Make room, as with `keelson-mcp ledger prune --keep 1000`."
+    else:
+        fix = f"Delete what is not needed in {largest[0]}, or elsewhere on that disk."
+    return Finding("problem", message, fix)
 
 
 async def _store(core: Core, caller: Caller) -> AsyncIterator[Finding]:
@@ -146,7 +180,24 @@ async def _store(core: Core, caller: Caller) -> AsyncIterator[Finding]:
         yield Finding("note", message, "Restore a backup if you need them. Otherwise delete that file.")
 
 
-async def _chain(core: Core, caller: Caller) -> AsyncIterator[Finding]:
+def _integrity(home: Home, db: apsw.Connection) -> Finding:
+    faults = [fault for (fault,) in db.execute("PRAGMA integrity_check(3)")]
+    if faults == ["ok"]:
+        return Finding("ok", f"{home.database} passes SQLite's integrity check.")
+    return Finding.of(refusal_for(home.database, apsw.CorruptError("; ".join(faults))))
+
+
+def _integrity_without_host(home: Home) -> Finding:
+    has_log = log_of(home.database).exists()
+    try:
+        with contextlib.closing(connect(home.database)) as db:
+            db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(has_log))
+            return _integrity(home, db)
+    except apsw.Error as error:
+        return Finding.of(refusal_for(home.database, error))
+
+
+async def _ledger(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     if error := core.retention.error:
         yield Finding.of(error)
     rows = (await verify.verify(core.ledger))["rows"]
@@ -170,60 +221,3 @@ async def _http(core: Core, caller: Caller) -> AsyncIterator[Finding]:
 async def _telemetry(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     if error := (core.telemetry.describe() or {}).get("error"):
         yield Finding("problem", error, "Correct [telemetry] in config.toml, or start the collector.")
-
-
-def judge_kernel(kernel: Kernel, unconfined: bool, home: Home) -> Finding:
-    if not kernel.lacks:
-        enforced = f"Landlock ABI {kernel.abi} and seccomp confine servers."
-        if kernel.signals:
-            return Finding("ok", enforced)
-        return Finding("note", f"{enforced} They can still signal your processes.", "Linux 6.12 stops that.")
-    lack = f"Nothing can be confined here: {kernel.lacks}."
-    if unconfined:
-        return Finding("note", f"{lack} Servers run with all your rights, as `unconfined = true` allows.")
-    return Finding(
-        "problem",
-        f"{lack} Everything but confined processes works: local servers, ribs and shell nodes are refused.",
-        f"Use a kernel with Landlock, or put `unconfined = true` at the top of {home.config}.",
-    )
-
-
-def _valid(home: Home) -> Finding:
-    return Finding("ok", f"{home.config} {'is valid' if home.config.exists() else 'does not exist yet'}.")
-
-
-def _what_fills(disk: Disk, home: Home) -> Finding:
-    owned = [*home.root.glob("servers/*"), *home.root.glob("ribs/*")]
-    others = [path for path in home.root.iterdir() if path.name not in ("servers", "ribs", NAME, SPARE)]
-    sizes = {
-        path: sum(size_on_disk(found) for _, found in disk.files([str(path)], seconds=5))
-        for path in (*owned, *others)
-    }
-    largest, free = sorted(sizes, key=lambda path: -sizes[path])[:3], disk.free()
-    message = (
-        f"The home's disk is full but for {amount(free.bytes)} and {free.files} files. Without room, "
-        f"every call is refused. Of the {amount(shutil.disk_usage(home.root).used)} in use, the home has: "
-        f"{', '.join(f'{path} {amount(sizes[path])}' for path in largest)}."
-    )
-    if largest[0].name.startswith(home.database.name):
-        return Finding("problem", message, "Make room, as with `keelson-mcp ledger prune --keep 1000`.")
-    return Finding(
-        "problem", message, f"Delete what is not needed in {largest[0]}, or elsewhere on that disk."
-    )
-
-
-def _integrity(home: Home, db: apsw.Connection) -> Finding:
-    faults = [fault for (fault,) in db.execute("PRAGMA integrity_check(3)")]
-    if faults == ["ok"]:
-        return Finding("ok", f"{home.database} passes SQLite's integrity check.")
-    return Finding.of(refusal_for(home.database, apsw.CorruptError("; ".join(faults))))
-
-
-def _closed_store(home: Home) -> Finding:
-    has_log = log_of(home.database).exists()
-    try:
-        with contextlib.closing(connect(home.database)) as db:
-            db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(has_log))
-            return _integrity(home, db)
-    except apsw.Error as error:
-        return Finding.of(refusal_for(home.database, error))

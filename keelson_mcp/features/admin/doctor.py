@@ -1,7 +1,6 @@
 """`keelson-mcp doctor`: runs the checks of the core and of every feature."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Finding
 from keelson_mcp.features.admin.checks import core_checks
-from keelson_mcp.features.admin.unmatched_patterns import miss, restrictions
-from keelson_mcp.status import report
+from keelson_mcp.features.admin.unmatched_patterns import check_patterns
 
 CHECK_SECONDS = 120
 
@@ -38,7 +36,8 @@ async def examine(core: Core, caller: Caller) -> list[Json]:
     for feature in reversed(list(core.features)):  # Servers and ribs come last, as they are many.
         checks |= feature.checks(caller)
     found = await asyncio.gather(*(_run(name, check, caller) for name, check in checks.items()))
-    found.append(await _run("policy", partial(_patterns, core), caller))  # Now that the servers are listed.
+    # Patterns are checked last, since the servers' checks list the tools.
+    found.append(await _run("policy", partial(check_patterns, core), caller))
     return [row for rows in found for row in rows]
 
 
@@ -57,16 +56,3 @@ async def _run(name: str, check: Check, caller: Caller) -> list[Json]:
         message = f"The check failed with {type(error).__name__}: {error}."
         findings.append(Finding("problem", message, "This is a fault in keelson-mcp: please report it."))
     return [finding.row(name) for finding in findings]
-
-
-async def _patterns(core: Core, caller: Caller) -> AsyncIterator[Finding]:
-    config, offers, status = core.settings.config, core.registry.listings(caller), await report(core, caller)
-    ids = [each["id"] for each in (*status.get("servers", ()), *status.get("ribs", ()))]
-    unlisted = {id for id in ids if id not in offers or not offers[id].tools}
-    for pattern, place in [
-        *restrictions(config.policy, "config.toml"),
-        *restrictions(core.trust.state(caller.project).config.policy, "the project's config"),
-        *((pattern, "[expose] hide in config.toml") for pattern in config.expose.hide),
-    ]:
-        if remedy := miss(pattern, offers, unlisted):
-            yield Finding("note", f"{pattern!r}, of {place}, matches no tool here.", remedy)

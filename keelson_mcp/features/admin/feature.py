@@ -6,19 +6,11 @@ from dataclasses import dataclass
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
-from keelson_mcp.features.admin import (
-    backup,
-    doctor,
-    host_commands,
-    http_commands,
-    ledger_commands,
-    ledger_page,
-    login_tickets,
-    secret_commands,
-    tools_page,
-    trust_commands,
-)
+from keelson_mcp.features.admin import backup, doctor
+from keelson_mcp.features.admin.commands import host, http, ledger, secrets, trust
 from keelson_mcp.features.admin.login_tickets import LoginTickets
+from keelson_mcp.features.admin.pages import ledger as ledger_page
+from keelson_mcp.features.admin.pages import tools as tools_page
 
 
 @dataclass
@@ -28,13 +20,12 @@ class AdminFeature(Feature):
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AdminFeature:
     tickets = LoginTickets(core.registry.release)
-    host_commands.declare(admin, core)
+    host.declare(admin, core)
     doctor.declare(admin, core)
-    login_tickets.declare(admin, tickets, core)
-    http_commands.declare(admin, core.token, core.project_names)
-    ledger_commands.declare(admin, core.ledger)
-    secret_commands.declare(admin, core.vault)
-    trust_commands.declare(admin, core.trust, core.settings)
+    http.declare(admin, core, tickets)
+    ledger.declare(admin, core.ledger)
+    secrets.declare(admin, core.vault)
+    trust.declare(admin, core.trust, core.settings)
     backup.declare(admin, core.home)
     tools_page.declare(admin, core.registry, core.executor)
     ledger_page.declare(admin, core.ledger)

@@ -1,4 +1,4 @@
-"""Making a home from a backup. It runs without a host, since a host would fill the home first."""
+"""Restores a home from a backup. It runs without a host, since a host would fill the home first."""
 
 import fcntl
 import gzip
@@ -45,7 +45,7 @@ def restore(archive: Path, home: Home) -> int:
 
 
 def _unpack(archive: Path, root: Path) -> int:
-    """Servers' links may lead anywhere, so a member goes only into a real folder that an earlier one made."""
+    """Servers' links may point anywhere, so unpack only into real folders that the archive itself created."""
     folders, files = {PurePosixPath()}, 0
     with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as members:
         for member in members:

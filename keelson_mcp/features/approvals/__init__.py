@@ -1,1 +1,1 @@
-"""Where the operator answers the calls that a policy holds back."""
+"""Lets the operator approve or reject the calls that a policy holds back."""

@@ -1,1 +1,1 @@
-"""What an agent looks up when it needs it, and so need not hold in its context."""
+"""Tool search, the manual, call history and large results: what agents look up on demand."""

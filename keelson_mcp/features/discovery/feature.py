@@ -25,7 +25,7 @@ class DiscoveryFeature(Feature):
         return {"search": self._check_model}
 
     async def _check_model(self, caller: Caller) -> AsyncIterator[Finding]:
-        """It downloads and loads nothing."""
+        """Report the model's state, without downloading or loading it."""
         state, message, remedy = self.core.embedder().state()
         if state == "failed":
             yield Finding("problem", f"{message} Search matches words only.", remedy)
@@ -44,5 +44,5 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> DiscoveryFeatu
         on_demand.push_async_callback(made.close)
         return made
 
-    tools.declare(admin, core.registry, core.ledger, core.redactor, core.large_results, search)
+    tools.declare(admin, core, search)
     return DiscoveryFeature(core, search)

@@ -1,4 +1,4 @@
-"""Earlier calls as an agent may see them: in one project, of given tools, from the ledger's previews."""
+"""Searches the ledger's previews for the earlier calls that an agent may see."""
 
 import re
 import time
@@ -32,11 +32,11 @@ _CALLS = """
 """
 # A preview is the start of some ASCII JSON, so it may end anywhere.
 _STRING = r'((?:[^"\\]|\\u[0-9a-fA-F]{4}|\\[^u])*)'
-_SAID = re.compile(rf'"(?:text|message|error)":"{_STRING}')
+_RESULT_TEXT = re.compile(rf'"(?:text|message|error)":"{_STRING}')
 _MEMBER = re.compile(rf'"([\w -]+)":"{_STRING}')
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 _VERBATIM = re.compile(r"[a-z0-9_ .:/-]+")
-"""What JSON spells as it is, so that SQLite can look for it in a preview."""
+"""Characters that JSON does not escape, so SQLite can search a preview for them."""
 
 
 @dataclass(frozen=True)
@@ -50,51 +50,49 @@ class HistoryQuery:
     """The intents that have no outcome yet."""
 
 
-def answer(db: apsw.Connection, question: HistoryQuery) -> Json:
-    """The calls that ended last come first."""
+def search(db: apsw.Connection, query: HistoryQuery) -> Json:
+    """Return the matching calls, most recently ended first."""
     deadline, calls = time.monotonic() + SECONDS, list[Json]()
     top = db.execute("SELECT max(id) FROM ledger").get
-    while top and len(calls) < question.limit:
-        calls += _calls(db, question, top)
+    while top and len(calls) < query.limit:
+        calls += _calls(db, query, top)
         # Pruning leaves wide gaps between the rows that it spares.
         top = db.execute("SELECT max(id) FROM ledger WHERE id <= ?", (top - STRIDE,)).get
-        if top and len(calls) < question.limit and time.monotonic() > deadline:
+        if top and len(calls) < query.limit and time.monotonic() > deadline:
             at = db.execute("SELECT at FROM ledger WHERE id > ? LIMIT 1", (top,)).get
-            return {
-                "calls": calls,
-                "note": f"The ledger is long: calls before {_time(int(at or 0))} were not searched.",
-            }
-    return {"calls": calls[: question.limit]}
+            note = f"The ledger is long: calls before {_time(int(at or 0))} were not searched."
+            return {"calls": calls, "note": note}
+    return {"calls": calls[: query.limit]}
 
 
-def _calls(db: apsw.Connection, question: HistoryQuery, top: int) -> Iterator[Json]:
-    wanted = question.contains.lower()
+def _calls(db: apsw.Connection, query: HistoryQuery, top: int) -> Iterator[Json]:
+    wanted = query.contains.lower()
     bindings = {
         "top": top,
         "stride": STRIDE,
-        "project": label(question.project),
-        "running": to_text(question.running),
-        "status": question.status,
-        "tools": to_text(question.tools),
+        "project": label(query.project),
+        "running": to_text(query.running),
+        "status": query.status,
+        "tools": to_text(query.tools),
         "hint": max(_VERBATIM.findall(wanted), key=len, default=""),
     }
     found = 0
     rows: list[Any] = db.execute(_CALLS, bindings).fetchall()
-    for id, at, tool, actor, status, asked, told in rows:
-        said = "\n".join(_SAID.findall(told or "")) or told
+    for id, at, tool, actor, status, arguments, result in rows:
+        text = "\n".join(_RESULT_TEXT.findall(result or "")) or result
         texts = {
-            "arguments": _unescaped(asked and _MEMBER.sub(_without_password, asked)),
-            "result": _unescaped(said),
+            "arguments": _unescaped(arguments and _MEMBER.sub(_without_password, arguments)),
+            "result": _unescaped(text),
         }
         if any(wanted in (text or "").lower() for text in texts.values()):
             shown = {key: text and _excerpt(text, wanted) for key, text in texts.items()}
             yield {"id": id, "time": _time(at), "tool": tool, "caller": actor, "status": status} | shown
-            if (found := found + 1) == question.limit:
+            if (found := found + 1) == query.limit:
                 return
 
 
 def _without_password(member: re.Match[str]) -> str:
-    """Rows that an earlier version wrote hold them, and a sealed preview cannot be edited."""
+    """Mask a password. Rows from earlier versions may hold one, and a sealed preview cannot be edited."""
     return f'"{member[1]}":"{MASK}' if names_a_password(member[1]) else member[0]
 
 
@@ -103,7 +101,7 @@ def _unescaped(preview: str | None) -> str | None:
 
 
 def _excerpt(text: str, wanted: str) -> str:
-    """Its start, or else the part that holds what was asked for."""
+    """The start of the text, or else the part that holds `wanted`."""
     at = text.lower().find(wanted)
     start = max(0, at - SHOWN_CHARACTERS // 3) if at + len(wanted) > SHOWN_CHARACTERS else 0
     end = start + SHOWN_CHARACTERS

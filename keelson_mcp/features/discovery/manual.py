@@ -1,4 +1,4 @@
-"""The manual by topic: our own pages, and those that ribs and servers bring."""
+"""The manual by topic: our own pages, and those of ribs and servers."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -24,7 +24,7 @@ def contents(topics: Mapping[str, str]) -> str:
 
 
 def page(topics: Mapping[str, str], topic: str, number: int) -> str:
-    # Pages link to one another as `ribs.md#blocks`, and such a link will do as a topic.
+    # Pages link to one another as `ribs.md#blocks`, and such a link is accepted as a topic.
     name = topic if topic in topics else topic.partition("#")[0].removeprefix("docs/").removesuffix(".md")
     if name not in topics:
         alike = [known for known in topics if name and name.lower() in known]
@@ -43,7 +43,7 @@ def _title(text: str) -> str:
 
 
 def _paged(text: str) -> list[str]:
-    """Each page ends with a whole line, if it has one."""
+    """Split a text into pages, at line ends where possible."""
     pages, at = [], 0
     while len(text) - at > PAGE_CHARACTERS:
         end = text.rfind("\n", at, at + PAGE_CHARACTERS) + 1 or at + PAGE_CHARACTERS

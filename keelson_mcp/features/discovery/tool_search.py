@@ -1,4 +1,4 @@
-"""Ranking a caller's tools for a query. A list of tools is indexed in memory; its vectors are stored."""
+"""Ranks a caller's tools for a query. Each list of tools is indexed in memory, and its vectors are stored."""
 
 import asyncio
 import hashlib
@@ -31,7 +31,7 @@ _SCHEMA_DEPTH = 4
 
 
 class Document(NamedTuple):
-    """What is searched of a tool."""
+    """The searchable text of a tool."""
 
     name: str
     description: str
@@ -49,10 +49,9 @@ class Document(NamedTuple):
 
     @property
     def prose(self) -> str:
-        """What the model reads."""
-        return f"{fts_terms.spaced(self.name)}: {self.description} {self.parameters}"[
-            :_PROSE_CHARACTERS
-        ].strip()
+        """The text to embed."""
+        text = f"{fts_terms.spaced(self.name)}: {self.description} {self.parameters}"
+        return text[:_PROSE_CHARACTERS].strip()
 
 
 def _parameters(schema: object, depth: int) -> Iterator[str]:
@@ -78,39 +77,34 @@ class ToolIndex:
             "CREATE VIRTUAL TABLE words USING fts5(name, description, parameters,"
             " tokenize = 'porter ascii', content = '')"
         )
+        terms = ([" ".join(fts_terms.terms(part)) for part in document] for document in documents)
         with transaction(self._db):
-            self._db.executemany(
-                "INSERT INTO words (rowid, name, description, parameters) VALUES (?, ?, ?, ?)",
-                (
-                    (at, *(" ".join(fts_terms.terms(part)) for part in each))
-                    for at, each in enumerate(documents)
-                ),
-            )
-        self._turn = threading.Lock()
+            insert = "INSERT INTO words (rowid, name, description, parameters) VALUES (?, ?, ?, ?)"
+            self._db.executemany(insert, ((at, *columns) for at, columns in enumerate(terms)))
+        self._lock = threading.Lock()
 
     def bm25(self, wanted: list[str]) -> dict[str, float]:
         if not wanted:
             return {}
         match = "SELECT rowid, -bm25(words) FROM words WHERE words MATCH ?"
-        with self._turn:
-            return {
-                self.names[at]: score for at, score in self._db.execute(match, (fts_terms.any_of(wanted),))
-            }
+        with self._lock:
+            rows = self._db.execute(match, (fts_terms.any_of(wanted),))
+            return {self.names[at]: score for at, score in rows}
 
     def cosines(self, query: bytes, vectors: Mapping[int, bytes]) -> dict[str, float]:
-        with self._turn:
+        with self._lock:
             pairs = ((at, query, vector) for at, vector in vectors.items())
             rows = self._db.executemany("SELECT ?, 1 - vec_distance_cosine(?, ?)", pairs)
             return {self.names[at]: cosine for at, cosine in rows}
 
 
 @dataclass
-class _Listing:
+class _ToolList:
     definitions: dict[str, Json]
-    catalog: asyncio.Task[ToolIndex]
+    index: asyncio.Task[ToolIndex]
     model: Model | None = None
     vectors: dict[int, bytes] = field(default_factory=dict)
-    """That model's, by the tool's place in the list."""
+    """That model's vectors, by the tool's position in the list."""
     filling: asyncio.Task[None] | None = None
 
 
@@ -118,8 +112,8 @@ class ToolSearch:
     def __init__(self, db: apsw.Connection, embedder: Embedder) -> None:
         self._db, self._embedder = db, embedder
         self._tasks = Tasks()
-        self._listings: list[_Listing] = []
-        self._one_filler = asyncio.Lock()  # So that lists which overlap embed each tool once.
+        self._tool_lists: list[_ToolList] = []
+        self._embedding = asyncio.Lock()  # So that lists which overlap embed each tool once.
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -133,63 +127,59 @@ class ToolSearch:
         env: Env = NO_ENV,
         progress: Progress | None = None,
     ) -> Hits:
-        """The best of these MCP definitions, by name. Passing the same objects again is the fast path."""
+        """Rank these MCP definitions, keyed by name. Passing the same objects again is the fast path."""
         deadline = time.monotonic() + WAIT_SECONDS
-        listing, wanted = self._listing(dict(definitions)), fts_terms.query_terms(query)
-        filling = self._fill_soon(listing, env)
-        catalog = await asyncio.shield(listing.catalog)
-        bm25 = await asyncio.to_thread(catalog.bm25, wanted)
+        tools, wanted = self._tool_list(dict(definitions)), fts_terms.query_terms(query)
+        filling = self._fill_soon(tools, env)
+        index = await asyncio.shield(tools.index)
+        bm25 = await asyncio.to_thread(index.bm25, wanted)
         try:
             model = await self._embedder.ready(env)
             [vector] = await self._embedder.embed(model, [query])
             while not filling.done() and time.monotonic() < deadline:
                 await asyncio.wait([filling], timeout=min(1, deadline - time.monotonic()))
                 if progress and not filling.done():
-                    progress(len(listing.vectors), len(catalog.names), "Indexing tools")
+                    progress(len(tools.vectors), len(index.names), "Indexing tools")
         except Refusal as refusal:
             hits = ranking.lexical(bm25, limit)
-            return Hits(_named_first(query, catalog.names, hits, limit), "lexical", lexical_note(refusal))
-        vectors = dict(listing.vectors) if listing.model == model and query.strip() else {}
+            return Hits(_named_first(query, index.names, hits, limit), "lexical", lexical_note(refusal))
+        vectors = dict(tools.vectors) if tools.model == model and query.strip() else {}
 
         def fused() -> list[Hit]:
-            hits = ranking.fuse(
-                catalog.cosines(vector, vectors), bm25, limit, fts_terms.foreign_share(wanted)
-            )
-            return _named_first(query, catalog.names, hits, limit)
+            hits = ranking.fuse(index.cosines(vector, vectors), bm25, limit, fts_terms.foreign_share(wanted))
+            return _named_first(query, index.names, hits, limit)
 
-        missing = len(catalog.names) - len(vectors) if query.strip() else 0
+        missing = len(index.names) - len(vectors) if query.strip() else 0
         return Hits(await asyncio.to_thread(fused), "fused", ranking.partial_note(missing, "tools"))
 
-    def _listing(self, definitions: dict[str, Json]) -> _Listing:
-        listing = next((each for each in self._listings if each.definitions == definitions), None)
-        listing = listing or _Listing(
-            definitions, self._tasks.start(asyncio.to_thread(ToolIndex, definitions))
-        )
-        self._listings = [listing, *(each for each in self._listings if each is not listing)][:KEPT_LISTS]
-        return listing
+    def _tool_list(self, definitions: dict[str, Json]) -> _ToolList:
+        tools = next((each for each in self._tool_lists if each.definitions == definitions), None)
+        tools = tools or _ToolList(definitions, self._tasks.start(asyncio.to_thread(ToolIndex, definitions)))
+        self._tool_lists = [tools, *(each for each in self._tool_lists if each is not tools)][:KEPT_LISTS]
+        return tools
 
-    def _fill_soon(self, listing: _Listing, env: Env) -> asyncio.Task[None]:
-        if listing.filling is None or listing.filling.done():
-            listing.filling = self._tasks.start(self._fill(listing, env))
-        return listing.filling
+    def _fill_soon(self, tools: _ToolList, env: Env) -> asyncio.Task[None]:
+        if tools.filling is None or tools.filling.done():
+            tools.filling = self._tasks.start(self._fill(tools, env))
+        return tools.filling
 
-    async def _fill(self, listing: _Listing, env: Env) -> None:
+    async def _fill(self, tools: _ToolList, env: Env) -> None:
         model = await self._embedder.loaded(env)
-        prose = (await asyncio.shield(listing.catalog)).prose
-        if listing.model != model:
-            listing.model, listing.vectors = model, {}
-        if len(listing.vectors) == len(prose):
+        prose = (await asyncio.shield(tools.index)).prose
+        if tools.model != model:
+            tools.model, tools.vectors = model, {}
+        if len(tools.vectors) == len(prose):
             return
-        async with self._one_filler:
-            listing.vectors = await read(Path(self._db.filename), lambda db: _stored(db, model, prose))
-            missing = [at for at in range(len(prose)) if at not in listing.vectors]
+        async with self._embedding:
+            tools.vectors = await read(Path(self._db.filename), lambda db: _stored(db, model, prose))
+            missing = [at for at in range(len(prose)) if at not in tools.vectors]
             for start in range(0, len(missing), BATCH):
                 places = missing[start : start + BATCH]
                 vectors = await self._embedder.embed(model, [prose[at] for at in places])
-                listing.vectors.update(zip(places, vectors, strict=True))
-                self._keep({_key(model, prose[at]): listing.vectors[at] for at in places}, len(prose))
+                tools.vectors.update(zip(places, vectors, strict=True))
+                self._store({_key(model, prose[at]): tools.vectors[at] for at in places}, len(prose))
 
-    def _keep(self, vectors: Mapping[bytes, bytes], listed: int) -> None:
+    def _store(self, vectors: Mapping[bytes, bytes], listed: int) -> None:
         with transaction(self._db) as db:
             db.executemany("INSERT OR IGNORE INTO tool_vectors VALUES (?, ?)", vectors.items())
             db.execute(
@@ -208,7 +198,7 @@ def _stored(db: apsw.Connection, model: Model, prose: list[str]) -> dict[int, by
 
 
 def _named_first(query: str, names: list[str], hits: list[Hit], limit: int) -> list[Hit]:
-    """Whoever gives a tool's very name wants that tool."""
+    """Put the tools whose exact name is the query first."""
     query = query.strip()
     ending, top = f"__{query}", hits[0].score if hits else 1.0
     named = dict.fromkeys(name for name in names if query and (name == query or name.endswith(ending)))

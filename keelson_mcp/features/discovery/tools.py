@@ -1,4 +1,4 @@
-"""The tools that look things up. Their definitions are in every agent's context, so they say little."""
+"""The tools that look things up. Their definitions are in every agent's context, so they are short."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -10,13 +10,11 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, RESULT, Spec
+from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read
 from keelson_mcp.ledger.chain import Status
-from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.tools.definitions import normalize_definition
-from keelson_mcp.tools.large_results import LargeResults
 from keelson_mcp.tools.names import matches, owner
-from keelson_mcp.tools.redaction.redactor import Redactor
 from keelson_mcp.tools.registry import TURN_RESULT_BYTES, Registry
 
 if TYPE_CHECKING:
@@ -28,22 +26,15 @@ READ_RESULT = "mcp__host__read_result"
 HISTORY = "mcp__host__history"
 MIN_PAGE_BYTES = 1000
 
-# What they give is a copy. In the ledger it would outlast the original, and be shown to other callers.
+# These tools return copies. In the ledger, a copy would outlast its original and be shown to other callers.
 _COPIES: Options = {"unrecorded": [RESULT], "max_output": MAX_MESSAGE_BYTES, "traits": ["paged"]}
 _NO_ARGUMENTS: Json = {}
 _Limit = Annotated[int, Field(ge=1, le=50)]
 _Phrase = Annotated[str, Field(max_length=500)]
 
 
-def declare(
-    rib: Rib,
-    registry: Registry,
-    ledger: Ledger,
-    redactor: Redactor,
-    results: LargeResults,
-    search: Callable[[], "ToolSearch"],
-) -> None:
-    """Add them to the host's rib."""
+def declare(rib: Rib, core: Core, search: Callable[[], "ToolSearch"]) -> None:
+    registry, ledger = core.registry, core.ledger
 
     @rib.tool(read_only=True, **(_COPIES | {"traits": ["paged", "masks_itself"]}))
     async def search_tools(
@@ -55,12 +46,12 @@ def declare(
         found = await search().search(query, own, limit, env=caller.env, progress=ctx.progress)
         tools = [normalize_definition(own[hit.id]) | {"name": hit.id} for hit in found.hits]
         answer = {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
-        return redactor.results.definition(answer)
+        return core.redactor.results.definition(answer)
 
     @rib.tool(traits=["calls_tools"])
     async def call_tool(ctx: RibContext, name: str, arguments: Json = _NO_ARGUMENTS) -> Any:
         """Call a tool that search_tools found, by its whole name."""
-        # A session turns a client's call into one of the real tool, so this is reached by no sound call.
+        # A session rewrites a client's call into a call of the named tool, so a valid call never gets here.
         raise Refusal(
             "bad_arguments", f"{CALL_TOOL} is for an MCP client to call another tool, not {name[:80]!r}."
         )
@@ -75,14 +66,14 @@ def declare(
     ) -> Any:
         """Read a result that was cut, from a byte offset, or find the lines that hold the text `search`."""
         most = max(registry.result_limit(ctx.caller) or limit, MIN_PAGE_BYTES)
-        return await results.read(handle, ctx.caller, offset, min(limit, most), search)
+        return await core.large_results.read(handle, ctx.caller, offset, min(limit, most), search)
 
     @rib.tool(read_only=True, **_COPIES)
     async def docs(ctx: RibContext, topic: str = "", page: Annotated[int, Field(ge=1)] = 1) -> str:
         """Read keelson-mcp's manual, such as how to write a workflow or a rib. Omit topic for the list."""
         from keelson_mcp.features.discovery import manual
 
-        topics = manual.own_pages() | _others_pages(registry, ctx.caller)
+        topics = manual.own_pages() | _rib_and_server_pages(registry, ctx.caller)
         return manual.page(topics, topic.strip(), page) if topic.strip() else manual.contents(topics)
 
     @rib.tool(name="history", read_only=True, **_COPIES)
@@ -103,16 +94,16 @@ def declare(
         names = [
             spec.name
             for spec in _visible(registry, ctx.caller)
-            # A memory that the operator has restricted or rejected must not come back by this way.
+            # A memory that the operator has restricted or rejected must not come back through the history.
             if spec.name not in (HISTORY, READ_RESULT) and owner(spec.name) != "mem"
             if not tool or matches(tool, spec) or tool == spec.definition["name"]
         ]
-        question = history.HistoryQuery(ctx.project.id, names, status, contains, limit, ledger.running)
-        return await read(ledger.path, lambda db: history.answer(db, question))
+        query = history.HistoryQuery(ctx.project.id, names, status, contains, limit, ledger.running)
+        return await read(ledger.path, lambda db: history.search(db, query))
 
 
 def _shows(registry: Registry, spec: Spec, caller: Caller) -> bool:
-    """What `[expose]` keeps from a client is kept from models, ribs and workflows too, who may tell one."""
+    """What `[expose]` hides from clients is hidden from models, ribs and workflows, which could leak it."""
     return registry.lists(spec, caller) and (
         caller.kind in ("operator", "embedder") or registry.exposes(spec)
     )
@@ -122,14 +113,14 @@ def _visible(registry: Registry, caller: Caller) -> list[Spec]:
     return [tool.spec for tool in registry.tools(caller) if _shows(registry, tool.spec, caller)]
 
 
-def _others_pages(registry: Registry, caller: Caller) -> dict[str, str]:
+def _rib_and_server_pages(registry: Registry, caller: Caller) -> dict[str, str]:
     """Each rib's docs and each server's instructions, unless all of its tools are hidden."""
     pages, ribs = dict[str, str](), registry.ribs()
-    for id, offer in registry.listings(caller).items():
-        if offer.tools and not any(_shows(registry, tool.spec, caller) for tool in offer.tools.values()):
+    for id, listing in registry.listings(caller).items():
+        if listing.tools and not any(_shows(registry, tool.spec, caller) for tool in listing.tools.values()):
             continue
         if id in ribs:
             pages |= {f"{id}/{topic}": text for topic, text in ribs[id].manifest.docs.items()}
-        elif instructions := offer.about.get("instructions"):
+        elif instructions := listing.about.get("instructions"):
             pages[f"{id}/instructions"] = str(instructions)
     return pages

@@ -1,1 +1,1 @@
-"""What agents learn, kept for one another: as evidence, until the operator makes it an instruction."""
+"""Memory that agents share. An entry is only evidence until the operator promotes it to an instruction."""

@@ -1,6 +1,6 @@
-"""Memory for those who are no MCP client: workflows, chat, ribs and an embedder.
+"""Memory for callers that are not MCP clients: workflows, chat, ribs and embedding programs.
 
-Each use is a call of `mcp__mem__*`, so it meets the policies, a rib's grants and the ledger.
+Each use is a call of `mcp__mem__*`, so policies and a rib's grants apply, and it is recorded.
 """
 
 import os
@@ -23,8 +23,8 @@ Folder = str | os.PathLike[str]
 class MemoryClient:
     """Implements `contract.memory.Memories`."""
 
-    def __init__(self, executor: Executor, library: Callable[[], "MemoryService"]) -> None:
-        self._executor, self._library = executor, library
+    def __init__(self, executor: Executor, service: Callable[[], "MemoryService"]) -> None:
+        self._executor, self._service = executor, service
 
     async def use(self, call: Call, verb: Verb, /, **arguments: object) -> Json:
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -33,8 +33,8 @@ class MemoryClient:
     async def briefing(self, call: Call) -> str:
         from keelson_mcp.features.memory.prompt import prompt
 
-        if not self._library().briefing(call.caller.project):
-            return ""  # An empty memory adds no call to the ledger, and puts no question to a policy.
+        if not self._service().briefing(call.caller.project):
+            return ""  # With nothing to recall, skip the call, its ledger row and any approval.
         return prompt((await self.use(call, "recall", query=""))["items"])
 
 

@@ -1,4 +1,4 @@
-"""An entry, what makes two the same, and how age weighs on one. Nothing here does I/O."""
+"""A memory entry, duplicate detection, and weighting by age. Nothing here does I/O."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ AGE_WEIGHT = 0.1
 
 _BREAKS = re.compile(r"\r\n?|[\x85\u2028\u2029]")
 # Terminal sequences, and characters that a model reads but a reviewer does not see. Joiners stay.
-_UNSEEN = re.compile(
+_INVISIBLE = re.compile(
     r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff"
     r"\ud800-\udfff\U000e0000-\U000e01ef]"
 )
@@ -44,7 +44,7 @@ class Entry:
     type: EntryType
     text: str
     section: str
-    """Its place in the notebook, or "" if it is no note."""
+    """Its section of the notebook, or "" if it is not a note."""
     standing: Standing
     actor: str
     trace: str
@@ -99,13 +99,13 @@ def iso(seconds: float) -> str:
 
 def visible(text: str) -> str:
     """The text as it is stored: what the operator reviews is all that a model will read."""
-    return _UNSEEN.sub("", _BREAKS.sub("\n", text)).strip()
+    return _INVISIBLE.sub("", _BREAKS.sub("\n", text)).strip()
 
 
 def gist(text: str) -> bytes:
-    """Equal for texts of the same words in the same order, whatever their case, spacing and articles.
+    """A hash that is equal for the same words in the same order, whatever their case, spacing and articles.
 
-    Nearness of meaning is no test of a repeat: "enable the cache" lies close to "disable the cache".
+    Embeddings cannot detect a repeat, since "enable the cache" is close to "disable the cache".
     """
     words: list[str] = []
     for token in unicodedata.normalize("NFC", text).replace("\u2019", "'").split():
@@ -119,6 +119,6 @@ def gist(text: str) -> bytes:
 
 
 def weight(entry: Entry, now: float) -> float:
-    """What its relevance is multiplied by. An instruction does not age."""
+    """The factor for an entry's relevance. An instruction does not age."""
     days = 0 if entry.standing == "instruction" else max(0, now - entry.updated) / DAY
     return float(1 - AGE_WEIGHT * (1 - 0.5 ** (days / HALF_LIFE_DAYS)))

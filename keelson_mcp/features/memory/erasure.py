@@ -1,4 +1,4 @@
-"""Finding the copies of an entry's text in the ledger's previews, and erasing those in other tables."""
+"""Finds copies of an entry's text in the ledger's previews, and erases copies in other tables."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ class Eraser(Protocol):
         """Erase the passage, given the traces that used it. Returns how many of each thing were changed."""
 
 
-OPENING = 24
+_PREFIX_CHARACTERS = 24
 _OWN = ("mcp__mem__", "mcp__host__memory_")
 _ROWS = """
     SELECT id, closes, name, trace, preview FROM ledger
@@ -34,10 +34,10 @@ _OLDER_TOUCHES = """
 """
 
 
-def holders(db: apsw.Connection, entry: Entry, touches: Sequence[Json], passage: Passage) -> list[int]:
-    """The calls that wrote or recalled it, and the rows that quote it.
+def ledger_rows(db: apsw.Connection, entry: Entry, touches: Sequence[Json], passage: Passage) -> list[int]:
+    """The ids of the ledger rows that wrote, recalled or quote the entry.
 
-    In memory's own calls, and in the traces that touched the entry, the opening of a line is a quote
+    In memory's own calls, and in the traces that used the entry, the start of a line counts as a quote
     however short or common it is.
     """
     calls, traces = {touch["call"] for touch in touches}, {touch["trace"] for touch in touches}
@@ -49,19 +49,19 @@ def holders(db: apsw.Connection, entry: Entry, touches: Sequence[Json], passage:
             if names_it:
                 calls.add(call)
     # Without its backslashes, a text looks the same however often it was put into JSON.
-    openings = {
-        encode(line.strip()[:OPENING]).decode()[1:-1].replace("\\", "")
+    prefixes = {
+        encode(line.strip()[:_PREFIX_CHARACTERS]).decode()[1:-1].replace("\\", "")
         for number, line in enumerate(entry.text.split("\n"))
-        if number == 0 or len(line.strip()) >= OPENING
+        if number == 0 or len(line.strip()) >= _PREFIX_CHARACTERS
     }
     found = []
     for id, closes, name, trace, preview in db.execute(_ROWS):
-        asked = name.startswith("approval.") and '"tool":"mcp__mem__' in preview
+        is_approval = name.startswith("approval.") and '"tool":"mcp__mem__' in preview
         if (closes or id) in calls or passage.is_in_preview(preview):
             found.append(id)
-        elif trace in traces or name.startswith(_OWN) or asked:
+        elif trace in traces or name.startswith(_OWN) or is_approval:
             flat = preview.replace("\\", "")
-            if any(opening in flat for opening in openings):
+            if any(prefix in flat for prefix in prefixes):
                 found.append(id)
     return found
 

@@ -8,7 +8,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
-from keelson_mcp.features.memory import commands, tools
+from keelson_mcp.features.memory import commands, page, tools
 from keelson_mcp.features.memory.client import MemoryClient
 from keelson_mcp.system.lazy import Lazy
 from keelson_mcp.tools.rib_services import Serving
@@ -23,7 +23,7 @@ class MemoryFeature(Feature):
     client: MemoryClient
     """For other features. Its calls pass the policies and are recorded."""
     service: "Lazy[MemoryService]"
-    """The store itself, with the operator's powers."""
+    """Direct access to the store, without policies or recording."""
     index: "Lazy[MemoryIndex]"
 
 
@@ -55,5 +55,6 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> MemoryFeature:
         return (await client.use(call, "recall", query=query, limit=limit))["items"]
 
     core.add_rib(tools.rib(service), stack)
-    commands.declare(admin, service, core.embedder, index)
+    commands.declare(admin, core, service, index)
+    page.declare(admin, service)
     return MemoryFeature(client, service, index)

@@ -1,6 +1,6 @@
 """The stored index of memories: FTS5 at once, vectors in the background, and a search over both.
 
-Entries lie in partitions. Each has its own posting lists and its own chunks of vectors, so a search costs
+Entries are grouped in partitions. Each has its own posting lists and chunks of vectors, so a search costs
 only what its partitions hold, and a large one cannot crowd out a small one.
 """
 
@@ -34,15 +34,15 @@ POSTINGS = 2000
 UNRELATED = 0.15
 """Under this cosine, an entry that shares no word with the query is left out."""
 RARE = 25
-"""A word that no more of a partition's entries hold is strong evidence."""
+"""A word is strong evidence if at most this many of a partition's entries hold it."""
 CATCH_UP_SECONDS = 3.0
 _POOLS = (100, 2000)
-"""How many entries are weighed. The wider is for when too few of the narrower are wanted."""
+"""How many entries are weighed. The larger pool is used when too few in the smaller pass the filter."""
 _WORTH_WAITING_FOR = 8 * BATCH
 _MOST_NEIGHBOURS = 4096  # The most that sqlite-vec returns.
 
 Weigh = Callable[[list[str]], Mapping[str, float]]
-"""Given ids, it gives those that are wanted, each with what its score is multiplied by."""
+"""Filters ids, and returns a score factor for each one that it keeps."""
 
 
 def _evenly(ids: list[str]) -> dict[str, float]:
@@ -65,7 +65,7 @@ class MemoryIndex:
         with transaction(self._db) as db:
             self.delete(id)
             db.execute("INSERT INTO search_entries (id, part) VALUES (?, ?)", (id, partition))
-            row = (db.last_insert_rowid(), " ".join(_within(partition, fts_terms.terms(text))), text)
+            row = (db.last_insert_rowid(), " ".join(_prefixed(partition, fts_terms.terms(text))), text)
             db.execute("INSERT INTO search_words (rowid, terms, text) VALUES (?, ?, ?)", row)
         self._catch_up_soon(env)
 
@@ -97,8 +97,9 @@ class MemoryIndex:
                 return Evidence(_bm25(db, wanted, partitions, size, None)), why_lexical
             missing = _missing(db, generation, partitions)
             bm25 = _bm25(db, wanted, partitions, size, None if missing else POSTINGS)
-            rare = [_few_holders(db, clue, partitions, fts_terms.phrase) for clue in fts_terms.clues(query)]
-            whole = rare[0] if len(rare) == 1 else _few_holders(db, wanted, partitions, fts_terms.all_of)
+            words = fts_terms.typed_words(query)
+            rare = [_rare_matches(db, word, partitions, fts_terms.phrase) for word in words]
+            whole = rare[0] if len(rare) == 1 else _rare_matches(db, wanted, partitions, fts_terms.all_of)
             near = _nearest(with_vectors(db), vector, generation, partitions, size)
             cosines = {id: cosine for id, cosine in near.items() if cosine >= UNRELATED}
             cosines |= _cosines(db, vector, generation, "id", whole.union(bm25, *rare) - cosines.keys())
@@ -113,7 +114,7 @@ class MemoryIndex:
         return Hits(evidence.choose(weights, limit), "lexical" if vector is None else "fused", note)
 
     async def catch_up(self, *, env: Env = NO_ENV) -> None:
-        """Return once every entry has its vector. Raises `Refusal` if there is no model to be had."""
+        """Return once every entry has its vector. Raises `Refusal` if the model is unavailable."""
         await asyncio.shield(self._catch_up_soon(env))
 
     def _catch_up_soon(self, env: Env) -> asyncio.Task[None]:
@@ -122,7 +123,7 @@ class MemoryIndex:
         return self._catching_up
 
     async def _nearly_caught_up(self, model: Model, env: Env) -> int:
-        """What was just written is worth a moment. A long backlog is not."""
+        """Wait briefly for the vectors of new entries, unless the backlog is long. Return the generation."""
         generation = self._generation(model)
         backlog = self._db.execute(
             "SELECT count(*) FROM (SELECT 1 FROM search_entries WHERE generation < ? LIMIT ?)",
@@ -163,7 +164,7 @@ class MemoryIndex:
                     )
 
     def _generation(self, model: Model) -> int:
-        """The number of this model's vectors. A new model takes the next, which outdates all the others."""
+        """The number of this model's vectors. A new model gets the next, which outdates older vectors."""
         generation, fingerprint = _current(self._db)
         if fingerprint == model.fingerprint:
             return generation
@@ -181,10 +182,10 @@ def _current(db: apsw.Connection) -> tuple[int, str]:
     return db.execute("SELECT * FROM search_models ORDER BY generation DESC LIMIT 1").get or (0, "")
 
 
-def _within(partition: str, terms: Iterable[str]) -> list[str]:
-    """Terms as one partition indexes them. Digits in front leave the stemmer its endings."""
-    mark = f"{zlib.crc32(partition.encode()) % 1_000_000:06d}"
-    return [mark + term for term in terms]
+def _prefixed(partition: str, terms: Iterable[str]) -> list[str]:
+    """Prefix the terms with their partition's number. A suffix would break stemming."""
+    prefix = f"{zlib.crc32(partition.encode()) % 1_000_000:06d}"
+    return [prefix + term for term in terms]
 
 
 def _missing(db: apsw.Connection, generation: int, partitions: Sequence[str]) -> int:
@@ -197,9 +198,9 @@ def _bm25(
 ) -> dict[str, float]:
     found: dict[str, float] = {}
     for partition in partitions:
-        terms = _within(partition, wanted)
+        terms = _prefixed(partition, wanted)
         if terms := terms if budget is None else _rarest(db, terms, budget):
-            # Two partitions may share a mark, so the entry's own word counts.
+            # Two partitions may share a prefix, so check the entry's partition too.
             rows = db.execute(
                 "SELECT id, -bm25(search_words) AS score FROM search_words"
                 " CROSS JOIN search_entries ON key = search_words.rowid"
@@ -210,7 +211,7 @@ def _bm25(
     return found
 
 
-def _few_holders(
+def _rare_matches(
     db: apsw.Connection, terms: Sequence[str], partitions: Sequence[str], joined: Callable[[list[str]], str]
 ) -> set[str]:
     """The entries that match, from each partition in which few do."""
@@ -219,7 +220,7 @@ def _few_holders(
         rows: list[Any] = db.execute(
             "SELECT id FROM search_words CROSS JOIN search_entries ON key = search_words.rowid"
             " WHERE search_words MATCH ? AND part = ? LIMIT ?",
-            (joined(_within(partition, terms)), partition, RARE + 1),
+            (joined(_prefixed(partition, terms)), partition, RARE + 1),
         ).fetchall()
         if len(rows) <= RARE:
             found.update(id for (id,) in rows)

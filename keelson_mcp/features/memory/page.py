@@ -1,91 +1,60 @@
-"""What the Memory page looks like. An entry's text is never Markdown, which could hide part of it."""
+"""The Memory page. What it shows is built in `views`, which is imported on first use."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.memory import Standing
-from keelson_mcp.contract.views import (
-    Action,
-    Actions,
-    Board,
-    Card,
-    Cards,
-    Cell,
-    Link,
-    Log,
-    Table,
-    TableRow,
-    Text,
-    Tone,
-)
-from keelson_mcp.features.memory.entries import USER, Entry
-from keelson_mcp.view_parts import clipped, moment, trace_link
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.features.memory.commands import OPTIONS, PAGE, scopes
+from keelson_mcp.system.lazy import Lazy
 
-_TONES: dict[Standing, Tone] = {
-    "evidence": "muted",
-    "instruction": "ok",
-    "restricted": "warn",
-    "rejected": "error",
-}
-_LEADS_TO = {"promote": "instruction", "demote": "evidence", "restrict": "restricted", "reject": "rejected"}
-_SHOWN_CHARACTERS = 160
+if TYPE_CHECKING:
+    from keelson_mcp.features.memory.service import MemoryService
+
+KEY = "rib:host:memory"
 
 
-def listing(entries: Sequence[Entry], remark: str | None) -> Board:
-    def row(entry: Entry) -> TableRow:
-        cells: list[Cell] = [
-            clipped(entry.text, _SHOWN_CHARACTERS),
-            _badge(entry),
-            _kind(entry),
-            _place(entry),
-            entry.actor,
-            moment(entry.updated),
-        ]
-        return TableRow(cells=cells, link=Link(surface="memory-one", params={"id": entry.id}))
+def declare(rib: Rib, service: "Lazy[MemoryService]") -> None:
+    every = rib.block("memories", title="Memory", follows=KEY)
+    one = rib.block("memory", title="Entry", follows=KEY)
+    rib.surface("memory", every, title="Memory")
+    rib.surface("memory-one", one, title="Entry")
 
-    columns = ["Memory", "Standing", "Type", "Scope", "By", "Last"]
-    empty = "No memories here. Agents add them with mcp__mem__remember."
-    return Board(sections=[Table(title=remark, columns=columns, rows=list(map(row, entries)), empty=empty)])
+    @rib.snapshot(KEY, every=0.5)
+    async def count(ctx: RibContext) -> int:
+        # Any MCP client may read this, so it must not load the service.
+        return service.loaded.changes if service.loaded else 0
 
+    @every.read(**OPTIONS)
+    async def listing(
+        ctx: RibContext, search: str = "", standing: Standing | None = None, all_projects: bool = False
+    ) -> Any:
+        from keelson_mcp.features.memory import views
 
-def detail(entry: Entry, touches: Sequence[Json]) -> Board:
-    """Only here can an entry be promoted, since only here is all of it in sight."""
-    fields: dict[str, Cell] = {
-        "Type": _kind(entry),
-        "Scope": _place(entry),
-        "By": entry.actor,
-        "Written": moment(entry.created),
-        "Repeats": entry.repeats,
-        "Confidence": entry.confidence,
-        "Stale from": entry.expires and moment(entry.expires),
-        "Sources": ", ".join(entry.sources) or None,
-    }
-    known: dict[str, Cell] = {name: value for name, value in fields.items() if value is not None}
-    offered = [*(name for name, standing in _LEADS_TO.items() if standing != entry.standing), "forget"]
-    rows: list[list[Cell] | TableRow] = [
-        TableRow(
-            cells=[moment(touch["time"]), touch["actor"], touch["how"]],
-            link=trace_link(touch["trace"]),
-        )
-        for touch in touches
-    ]
-    return Board(
-        sections=[
-            Log(text=entry.text),
-            Cards(items=[Card(title=entry.id, badge=_badge(entry), fields=known)]),
-            Actions(items=[Action(name=name, arguments={"id": entry.id}) for name in offered]),
-            Table(title="Writes and recalls", columns=["Time", "Who", "What"], rows=rows, empty="None yet."),
-        ]
+        found = await service().newest(scopes(ctx, all_projects), PAGE + 1, standing, search.strip())
+        return views.listing(found[:PAGE], f"The newest {PAGE}" if len(found) > PAGE else None)
+
+    @one.read(**OPTIONS)
+    async def entry(ctx: RibContext, id: str) -> Any:
+        from keelson_mcp.features.memory import views
+
+        found = service().store.find(id)
+        return views.detail(found, service().store.touches(found))
+
+    def standing_action(name: str, standing: Standing, consequence: str) -> None:
+        @one.action(name=name, title=name.title(), consequence=consequence, **OPTIONS)
+        async def action(ctx: RibContext, id: str) -> None:
+            service().set_standing(id, standing, ctx.caller)
+
+    standing_action(
+        "promote", "instruction", "Agents are told that you confirmed it. It goes into every prompt."
     )
+    standing_action("demote", "evidence", "Agents recall it as unverified evidence.")
+    standing_action("restrict", "restricted", "It is kept for you alone: no agent recalls it.")
+    standing_action("reject", "rejected", "No agent recalls it, and one that writes it again is told so.")
 
-
-def _badge(entry: Entry) -> Text:
-    return Text(text=entry.standing, tone=_TONES[entry.standing])
-
-
-def _kind(entry: Entry) -> str:
-    return f"note: {entry.section}" if entry.section else entry.type
-
-
-def _place(entry: Entry) -> str:
-    return USER if entry.scope == USER else entry.scope.removesuffix("/.git")
+    @one.action(
+        title="Forget", consequence="Erases its text, from the ledger too. There is no undo.", **OPTIONS
+    )
+    async def forget(ctx: RibContext, id: str) -> Any:
+        await service().forget(id, ctx.caller)
+        return {"surface": "memory"}

@@ -1,4 +1,4 @@
-"""An entry's text as it appears in copies: how to find them, and what is left of one that is erased. Pure."""
+"""Recognises and erases copies of an entry's text, however they are escaped. Nothing here does I/O."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,24 +9,26 @@ from keelson_mcp.ledger.chain import PREVIEW_BYTES
 from keelson_mcp.tools.redaction.passwords import is_weak
 
 ERASED = "[forgotten]"
-_OPENING = 64
+_PREFIX_CHARACTERS = 64
 _CUT_AFTER = 12
-"""A preview that ends this far into a line holds it."""
+"""A preview that is cut at least this many characters into a line counts as a copy."""
 
 
 class Passage:
     def __init__(self, texts: Iterable[str]) -> None:
-        """`texts` are forms of one entry. A line that ordinary text may hold by chance marks no copy."""
+        """`texts` are forms of one entry. Lines that could occur by chance are ignored."""
         texts = set(texts)
         lines = [
             [line for line in map(str.strip, text.split("\n")) if _is_distinctive(line)] for text in texts
         ]
         every = {line for own in lines for line in own}
-        self.marks = _spelled(max(own, key=len) for own in lines if own)
+        self.marks = _escaped_forms(max(own, key=len) for own in lines if own)
         """Each way to write the longest line. Whatever holds one of them is a copy."""
         self._stored = {_in_json(mark) for mark in self.marks}
-        self._openings = {_in_json(form) for form in _spelled(line[:_OPENING] for line in every)}
-        parts = sorted(_spelled(texts | every), key=len, reverse=True)
+        self._prefixes = {
+            _in_json(form) for form in _escaped_forms(line[:_PREFIX_CHARACTERS] for line in every)
+        }
+        parts = sorted(_escaped_forms(texts | every), key=len, reverse=True)
         self._parts = re.compile("|".join(map(re.escape, parts)))
 
     def is_in(self, body: bytes) -> bool:
@@ -35,16 +37,16 @@ class Passage:
         return any(mark in text for mark in self._stored)
 
     def is_in_preview(self, preview: str) -> bool:
-        """A quote is sought as a JSON string has it, so no entry can be worded to match JSON's own syntax."""
-        if any(opening in preview for opening in self._openings):
+        """Search for the JSON-escaped text, so that an entry can never match JSON's own syntax."""
+        if any(prefix in preview for prefix in self._prefixes):
             return True
         return len(preview) >= PREVIEW_BYTES and any(
-            (at := preview.rfind(opening[:_CUT_AFTER])) >= 0 and opening.startswith(preview[at:])
-            for opening in self._openings
+            (at := preview.rfind(prefix[:_CUT_AFTER])) >= 0 and prefix.startswith(preview[at:])
+            for prefix in self._prefixes
         )
 
     def erase(self, value: Any, fields: Collection[str] | None = None) -> Any:
-        """Text or JSON without it. With `fields`, only what lies under such keys is changed."""
+        """Erase the passage from text or JSON. With `fields`, change only the values under those keys."""
         if isinstance(value, dict):
             return {
                 key: self.erase(inner, None if fields is None or key in fields else fields)
@@ -63,9 +65,9 @@ def _in_json(text: str) -> str:
     return encode(text).decode()[1:-1]
 
 
-def _spelled(texts: Iterable[str]) -> set[str]:
-    """As they are, and inside JSON that is up to two levels deep."""
+def _escaped_forms(texts: Iterable[str]) -> set[str]:
+    """Each text as it is, and JSON-escaped once and twice."""
     forms = set(texts)
     for _ in range(2):
-        forms |= {spelled for form in forms for spelled in (_in_json(form), to_text(form)[1:-1])}
+        forms |= {escaped for form in forms for escaped in (_in_json(form), to_text(form)[1:-1])}
     return forms

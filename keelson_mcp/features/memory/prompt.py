@@ -1,4 +1,4 @@
-"""How recalled entries are put to a model, so that it can tell evidence from instructions."""
+"""Formats recalled entries for a model, so that it can tell evidence from instructions."""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -1,7 +1,6 @@
-"""Which memories a search returns. Meaning picks them, and words reorder them.
+"""Chooses the memories that a search returns. Embeddings select them, and word matches reorder them.
 
-Words take a place from meaning only when they are strong evidence: when few entries hold them, and the
-embedding missed those.
+A word match displaces a semantic match only if few entries hold the word and the embedding missed them.
 """
 
 from collections.abc import Mapping, Sequence, Set
@@ -11,7 +10,7 @@ from keelson_mcp.embeddings import ranking
 from keelson_mcp.embeddings.ranking import Hit
 
 NEARLY_UNIQUE = 5
-"""A rare word that more entries hold takes a place only if the best match by words is among them."""
+"""If more entries than this hold a rare word, it counts only if the best BM25 match is among them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +45,8 @@ class Evidence:
         strong = ranked(self.whole) if one_word else []
         top = {hit.id for hit in ranking.best({id: self.bm25.get(id, 0) for id in weights}, 1)}
         for holders in (self.whole, *sorted(self.rare, key=len)):
-            telling = len(holders) <= NEARLY_UNIQUE or top <= holders
-            if telling and len(strong) < places // 2 and holders.isdisjoint(strong + nearest):
+            is_strong = len(holders) <= NEARLY_UNIQUE or top <= holders
+            if is_strong and len(strong) < places // 2 and holders.isdisjoint(strong + nearest):
                 strong += ranked(holders)[:1]
         chosen = list(dict.fromkeys(strong + nearest))[:places]
         return ranking.best({id: fused[id] for id in chosen}, limit)

@@ -1,4 +1,4 @@
-"""Writing, finding, judging and forgetting entries. The rows and the index change in one transaction.
+"""Writes, searches, reviews and forgets entries. The rows and the index change in one transaction.
 
 Only what agents may recall is in the index, so a restricted or rejected entry takes no place in a search.
 """
@@ -18,8 +18,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read, transaction
 from keelson_mcp.embeddings.ranking import Hits
-from keelson_mcp.features.memory import entries, erasure
-from keelson_mcp.features.memory import prompt as briefing
+from keelson_mcp.features.memory import entries, erasure, prompt
 from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
 from keelson_mcp.features.memory.index import MemoryIndex
 from keelson_mcp.features.memory.passage import Passage
@@ -61,24 +60,24 @@ class MemoryService:
         )
         draft = self.checked(replace(draft, expires=stale_days and now + stale_days * DAY))
         with transaction(self.store.db):
-            twin = self._twin(draft, seen_from(project))
-            entry = self._merge(twin, draft) if twin else self._add(draft, call.caller)
+            match = self._find_duplicate(draft, seen_from(project))
+            entry = self._merge(match, draft) if match else self._add(draft, call.caller)
             self.store.touch([entry], "wrote", call)
         self.changes += 1
         scope = "user" if entry.scope == USER else "project"
-        answer = {"id": entry.id, "scope": scope, "standing": entry.standing, "merged": twin is not None}
+        answer = {"id": entry.id, "scope": scope, "standing": entry.standing, "merged": match is not None}
         if entry.standing not in RECALLED:
             answer["note"] = f"The user has {entry.standing} this memory, so no agent will recall it."
         return answer
 
     def checked(self, draft: Entry) -> Entry:
         """The entry as it may be stored. Raises `Refusal`, which never quotes it."""
-        _bound("The text", draft.text, entries.MAX_NOTE if draft.section else entries.MAX_TEXT)
-        _bound("The section's name", draft.section, entries.MAX_SECTION)
+        _check_length("The text", draft.text, entries.MAX_NOTE if draft.section else entries.MAX_TEXT)
+        _check_length("The section's name", draft.section, entries.MAX_SECTION)
         if len(draft.sources) > entries.MAX_SOURCES:
             raise Refusal("bad_arguments", f"A memory has at most {entries.MAX_SOURCES} sources.")
         for source in draft.sources:
-            _bound("A source", source, entries.MAX_SOURCE)
+            _check_length("A source", source, entries.MAX_SOURCE)
         for text in (draft.text, draft.section, *draft.sources):
             for form in {text, visible(text)}:
                 if category := self._core.redactor.contains_secret(form):
@@ -89,22 +88,22 @@ class MemoryService:
         section = " ".join(visible(draft.section).split())
         return replace(draft, text=text, section=section, sources=tuple(map(visible, draft.sources)))
 
-    def _twin(self, draft: Entry, scopes: Sequence[str]) -> Entry | None:
-        """What the operator has hidden stays hidden, in whichever section or scope it is written again."""
-        twins = self.store.twins(draft.text)
-        hidden = (twin for twin in twins if twin.standing not in RECALLED and twin.scope in scopes)
-        same = (twin for twin in twins if (twin.scope, twin.section) == (draft.scope, draft.section))
+    def _find_duplicate(self, draft: Entry, scopes: Sequence[str]) -> Entry | None:
+        """Find the entry that a draft repeats. One that the operator hid matches in any section or scope."""
+        matches = self.store.duplicates(draft.text)
+        hidden = (match for match in matches if match.standing not in RECALLED and match.scope in scopes)
+        same = (match for match in matches if (match.scope, match.section) == (draft.scope, draft.section))
         return next(hidden, None) or next(same, None)
 
-    def _merge(self, twin: Entry, draft: Entry) -> Entry:
-        if twin.standing != "evidence":
-            return self.store.update(twin, repeats=twin.repeats + 1)
+    def _merge(self, match: Entry, draft: Entry) -> Entry:
+        if match.standing != "evidence":
+            return self.store.update(match, repeats=match.repeats + 1)
         return self.store.update(
-            twin,
-            repeats=twin.repeats + 1,
+            match,
+            repeats=match.repeats + 1,
             updated=draft.updated,
-            expires=twin.expires and draft.expires and max(twin.expires, draft.expires),
-            sources=tuple(dict.fromkeys(twin.sources + draft.sources))[: entries.MAX_SOURCES],
+            expires=match.expires and draft.expires and max(match.expires, draft.expires),
+            sources=tuple(dict.fromkeys(match.sources + draft.sources))[: entries.MAX_SOURCES],
         )
 
     def _add(self, draft: Entry, caller: Caller) -> Entry:
@@ -115,13 +114,15 @@ class MemoryService:
         return self.store.insert(draft)
 
     async def restore(self, drafts: Sequence[Entry], caller: Caller) -> Json:
-        """Add entries that are `checked`, and leave as it is any that is there already."""
-        self._require_room([d for d in drafts if d.standing == "instruction" and not self._twin(d, ())])
+        """Add entries that have been `checked`, skipping those that exist."""
+        self._require_room(
+            [d for d in drafts if d.standing == "instruction" and not self._find_duplicate(d, ())]
+        )
         added: list[Entry] = []
         for start in range(0, len(drafts), _BATCH):
             with transaction(self.store.db):
                 batch = drafts[start : start + _BATCH]
-                added += (self._add(draft, caller) for draft in batch if not self._twin(draft, ()))
+                added += (self._add(draft, caller) for draft in batch if not self._find_duplicate(draft, ()))
             self.changes += 1
             await asyncio.sleep(0)
         instructions = sum(entry.standing == "instruction" for entry in added)
@@ -130,10 +131,10 @@ class MemoryService:
     async def recall(
         self, call: Call, query: str, type: EntryType | None, limit: int, days: int | None
     ) -> Json:
-        answer: Json = {"notice": briefing.NOTICE}
+        answer: Json = {"notice": prompt.NOTICE}
         if query.strip():
             found, hits = await self.search(call.caller, query, limit, type, days)
-            shown = briefing.within(found, briefing.RECALL_CHARACTERS)
+            shown = prompt.within(found, prompt.RECALL_CHARACTERS)
             cut = f"{len(found) - len(shown)} more were too long to include." if shown != found else ""
             answer["search"] = hits.mode
             if note := f"{hits.note} {cut}".strip():
@@ -148,7 +149,7 @@ class MemoryService:
         self, caller: Caller, query: str, limit: int, type: EntryType | None = None, days: int | None = None
     ) -> tuple[list[Entry], Hits]:
         """What an agent would recall, best first."""
-        _bound("The query", query, MAX_QUERY)
+        _check_length("The query", query, MAX_QUERY)
         scopes, now = seen_from(caller.project), time.time()
         since = now - days * DAY if days else 0
         found: dict[str, Entry] = {}
@@ -169,7 +170,7 @@ class MemoryService:
     async def newest(
         self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str = ""
     ) -> list[Entry]:
-        """For the operator, so of any standing. It may read every row, and so runs in a thread."""
+        """List entries of any standing, for the operator. It may read every row, so it runs in a thread."""
         return await read(
             self._core.ledger.path, lambda db: MemoryStore(db).newest(scopes, limit, standing, containing)
         )
@@ -178,11 +179,11 @@ class MemoryService:
         """The notebook, by section and oldest first, then the instructions."""
         now = time.time()
         newest = (note for note in self.store.notes(scope_of(project), MAX_NOTES) if not note.is_stale(now))
-        notes = briefing.within(newest, briefing.NOTEBOOK_CHARACTERS)[::-1]
+        notes = prompt.within(newest, prompt.NOTEBOOK_CHARACTERS)[::-1]
         notes.sort(key=lambda note: note.section)
         return notes + self.store.instructions(seen_from(project))[::-1]
 
-    def judge(self, id: str, standing: Standing, caller: Caller) -> Json:
+    def set_standing(self, id: str, standing: Standing, caller: Caller) -> Json:
         entry = self.store.find(id)
         if standing == "instruction" and entry.standing != standing:
             self._require_room([entry])
@@ -197,7 +198,7 @@ class MemoryService:
 
     def _require_room(self, promoted: Sequence[Entry]) -> None:
         """Every instruction goes into every prompt, so they are bounded here and none is dropped there."""
-        limit = briefing.INSTRUCTION_CHARACTERS
+        limit = prompt.INSTRUCTION_CHARACTERS
         for scope in {entry.scope for entry in promoted}:
             held = [*self.store.instructions([scope]), *(e for e in promoted if e.scope == scope)]
             if sum(len(entry.text) for entry in held) > limit:
@@ -206,40 +207,40 @@ class MemoryService:
                 raise Refusal("too_many_instructions", message, remedy)
 
     async def forget(self, id: str, caller: Caller) -> Json:
-        """The rows go last, so that a `forget` which is cut short can be given again."""
+        """Erase an entry everywhere. Its rows go last, so that an interrupted `forget` can be repeated."""
         entry = self.store.find(id)
-        same = [twin for twin in self.store.twins(entry.text) if twin.scope == entry.scope]
-        for twin in same:
-            self.judge(twin.id, "rejected", caller)
-        texts = [twin.text for twin in same]
+        same = [match for match in self.store.duplicates(entry.text) if match.scope == entry.scope]
+        for match in same:
+            self.set_standing(match.id, "rejected", caller)
+        texts = [match.text for match in same]
         passage = Passage([*texts, *self._core.redactor.records.apply(texts)])
-        traces = {touch["trace"] for twin in same for touch in self.store.touches(twin)}
+        traces = {touch["trace"] for match in same for touch in self.store.touches(match)}
         erased: dict[str, int] = {}
         for feature in self._core.features:
             if isinstance(feature, erasure.Eraser):
                 erased |= await feature.erase(passage, traces)
         erased["results"] = await self._core.large_results.erase(
-            [*passage.marks, *(twin.id for twin in same)]
+            [*passage.marks, *(match.id for match in same)]
         )
         erased["previews"] = 0
-        for twin in same:
-            erased["previews"] += await self._erase_previews(twin, passage)
-            self.store.delete(twin)
+        for match in same:
+            erased["previews"] += await self._erase_previews(match, passage)
+            self.store.delete(match)
         self.changes += 1
         await prune.require_empty_log(self._core.ledger, "The memory is forgotten")
         counts = {f"erased_{name}": count for name, count in erased.items()}
-        return {"id": entry.id, "forgotten": [twin.id for twin in same], **counts}
+        return {"id": entry.id, "forgotten": [match.id for match in same], **counts}
 
     async def _erase_previews(self, entry: Entry, passage: Passage) -> int:
         erased, seen = 0, None
         while (touches := self.store.touches(entry)) != seen:  # It may be written again meanwhile.
             seen = touches
-            find = partial(erasure.holders, entry=entry, touches=touches, passage=passage)
+            find = partial(erasure.ledger_rows, entry=entry, touches=touches, passage=passage)
             erased += await prune.erase(self._core.ledger, await read(self._core.ledger.path, find))
         return erased
 
 
-def _bound(what: str, text: str, limit: int) -> None:
+def _check_length(what: str, text: str, limit: int) -> None:
     if len(text) > limit:
         message = f"{what} has {len(text):,} characters, and the limit is {limit:,}."
         raise Refusal("bad_arguments", message, "Shorten it.")

@@ -20,7 +20,7 @@ _SELECT = f"SELECT {', '.join(_NAMES)} FROM memories"
 _IN_SCOPES = "scope IN (SELECT value FROM json_each(?))"
 _NEWEST = "ORDER BY updated DESC, key DESC"
 KEPT_TOUCHES = 100
-"""For each entry. The ledger has the older calls."""
+"""How many writes and recalls are kept for each entry. The ledger has the older calls."""
 
 
 class MemoryStore:
@@ -60,14 +60,14 @@ class MemoryStore:
     def by_ids(self, ids: Sequence[str]) -> list[Entry]:
         return list(self._select("WHERE id IN (SELECT value FROM json_each(?))", to_text(ids)))
 
-    def twins(self, text: str) -> list[Entry]:
-        """The entries that say the same, in every scope."""
+    def duplicates(self, text: str) -> list[Entry]:
+        """The entries with the same words, in every scope."""
         return list(self._select("WHERE gist = ?", gist(text)))
 
     def newest(
         self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str
     ) -> list[Entry]:
-        """Of every scope, if `scopes` is None."""
+        """If `scopes` is None, search every scope."""
         clause = (
             f"WHERE (? OR {_IN_SCOPES}) AND standing = coalesce(?, standing)"
             f" AND instr(lower(text), lower(?)) {_NEWEST} LIMIT ?"

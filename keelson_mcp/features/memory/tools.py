@@ -1,4 +1,4 @@
-"""The tools `mcp__mem__*`. Their definitions are in every agent's context, so they say little."""
+"""The tools `mcp__mem__*`. Their definitions are in every agent's context, so they are short."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,13 +17,13 @@ def _drop_default(schema: dict[str, Any]) -> None:
     schema.pop("default", None)
 
 
-# For a parameter that may be left out: its schema is spared the `anyOf` and the `"default": null`.
+# For a parameter that may be left out: its schema has no `anyOf` and no `"default": null`.
 _Absent = SkipJsonSchema[None]
 _OPTIONAL = Field(json_schema_extra=_drop_default)
 _Days = Annotated[Annotated[int, Field(ge=1, le=36_500)] | _Absent, _OPTIONAL]
 
 
-def rib(library: Callable[[], "MemoryService"]) -> Rib:
+def rib(service: Callable[[], "MemoryService"]) -> Rib:
     rib = Rib("mem", title="Memory")
 
     @rib.tool()
@@ -38,7 +38,7 @@ def rib(library: Callable[[], "MemoryService"]) -> Rib:
     ) -> Any:
         """Save one self-contained fact for later sessions and other agents. No secrets.
         It stays in this project, unless scope is user."""
-        return await library().remember(
+        return await service().remember(
             ctx.call, text, type, scope, sources=sources or (), confidence=confidence, stale_days=stale_days
         )
 
@@ -52,12 +52,12 @@ def rib(library: Callable[[], "MemoryService"]) -> Rib:
     ) -> Any:
         """Search what agents have learned in this project and about the user. Try it before you dig.
         An empty query gives the notebook and the user's instructions."""
-        return await library().recall(ctx.call, query, type, limit, days)
+        return await service().recall(ctx.call, query, type, limit, days)
 
     @rib.tool()
     async def note(ctx: RibContext, text: str, section: str = "Log") -> Any:
         """Add a short note to the project's notebook, which opens the prompt of each chat and workflow."""
-        return await library().remember(
+        return await service().remember(
             ctx.call, text, "work_log", "project", section=section.strip() or "Log"
         )
 

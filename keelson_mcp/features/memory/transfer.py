@@ -27,7 +27,7 @@ class Line(BaseModel):
     standing: Standing = "evidence"
     scope: Scope | None = None
     project: Annotated[str, Field(pattern="^/")] | None = None
-    """Absent, an entry of a project goes to the importer's."""
+    """If it is absent, a project's entry goes to the importing project."""
     section: str | None = None
     actor: str | None = None
     trace: str | None = None

@@ -10,7 +10,7 @@ import pytest
 from keelson_mcp import Refusal
 from keelson_mcp.feature import Feature, Finding
 from keelson_mcp.features.admin import doctor
-from keelson_mcp.features.admin.checks import judge_kernel
+from keelson_mcp.features.admin.checks import kernel_finding
 from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.host import Host
 from keelson_mcp.settings.home import Home
@@ -151,7 +151,7 @@ def test_a_newer_database_is_named(keelson):
 
 @pytest.mark.parametrize(("unconfined", "status"), [(False, "problem"), (True, "note")])
 def test_a_kernel_without_landlock(tmp_path, unconfined, status):
-    finding = judge_kernel(probe(0), unconfined, Home(tmp_path))
+    finding = kernel_finding(probe(0), unconfined, Home(tmp_path))
     assert finding.status == status and "no Landlock" in finding.message
     assert unconfined or "Everything but confined processes works" in finding.message
 

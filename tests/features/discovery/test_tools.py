@@ -21,7 +21,7 @@ async def host(tmp_path):
     (tmp_path / "docs" / "tides.md").write_text(LONG)
 
     @rib.tool(name="hidden")
-    @rib.tool(name="act", operator_only=True)
+    @rib.tool(name="command", operator_only=True)
     @rib.tool()
     async def say(ctx: RibContext, text: str) -> str:
         if text == "fail":
@@ -63,7 +63,7 @@ async def test_history_says_how_calls_ended(host):
 
 async def test_history_keeps_to_what_the_caller_may_see(host):
     await call(host, "mcp__lab__say", cwd=host.home.root / "docs", text="elsewhere")
-    await call(host, "mcp__lab__act", "operator", text="an act")
+    await call(host, "mcp__lab__command", "operator", text="a command")
     await call(host, "mcp__lab__hidden", "operator", text="hidden")
     assert await calls(host) == await calls(host, kind="model") == []
     assert [found["tool"] for found in await calls(host, kind="embedder")] == ["mcp__lab__hidden"]
@@ -95,10 +95,10 @@ async def test_docs_has_our_manual_and_each_rib_s(host):
     assert (await docs(topic="ribs.md#blocks"))[:2000] == manual[:2000]
     pages = [await docs(topic="lab/tides", page=number) for number in (1, 2, 3)]
     assert "".join(page.partition("\n[Page")[0] for page in pages) == LONG
-    for arguments, told in [
+    for arguments, message in [
         ({"topic": "lab/tides", "page": 4}, "ends at page 3"),
         ({"topic": "workflow"}, "workflow-format"),
         ({"topic": "../README"}, "no topic"),
     ]:
-        with pytest.raises(Refusal, match=told):
+        with pytest.raises(Refusal, match=message):
             await docs(**arguments)

@@ -21,7 +21,7 @@ class Echo:
         yield Finished("The cache is cold at dawn.", None)
 
 
-class Desk(RunHarness):
+class MemoryHost(RunHarness):
     """An embedded host with no embedding model, and an agent and the operator in its project."""
 
     def configure(self, text="", model="false"):
@@ -37,7 +37,7 @@ class Desk(RunHarness):
     async def texts(self, query, **options):
         return [item["text"] for item in (await self.use("recall", query=query, **options))["items"]]
 
-    async def act(self, name, cwd=None, **arguments):
+    async def command(self, name, cwd=None, **arguments):
         operator = replace(self.host.caller(cwd or self.project), kind="operator", name="cli")
         result = await self.host.core.executor.call(Call(f"mcp__host__{name}", arguments, operator))
         return result.get("structuredContent")
@@ -59,9 +59,9 @@ def model():
 
 
 @pytest.fixture
-async def desk(tmp_path, model):
-    desk = Desk(tmp_path, [model])
-    desk.configure()
-    await desk.restart()
-    yield desk
-    await desk.stop()
+async def memory(tmp_path, model):
+    memory = MemoryHost(tmp_path, [model])
+    memory.configure()
+    await memory.restart()
+    yield memory
+    await memory.stop()

@@ -1,4 +1,4 @@
-"""The Ledger page: whether the chain holds, the newest calls, and one trace as a tree."""
+"""The Ledger page's views: the chain's status, the newest calls, and one trace as a tree."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -53,10 +53,7 @@ def broken(refusal: Refusal) -> Rows:
 
 def listing(calls: Sequence[Json], *, filtered: bool) -> Table:
     rows = [
-        TableRow(
-            cells=[code(c["name"]), _status(c), c["actor"], _duration(c), _time(c)],
-            link=_link(c),
-        )
+        TableRow(cells=[code(c["name"]), _status(c), c["actor"], _duration(c), _time(c)], link=_link(c))
         for c in calls
     ]
     empty = "No call matches." if filtered else "No calls yet. Each will appear here as it is made."
@@ -66,7 +63,7 @@ def listing(calls: Sequence[Json], *, filtered: bool) -> Table:
 def trace(calls: Sequence[Json], chosen: Json) -> Board:
     tree = [
         Row(title=c["name"], badge=_status(c), note=_duration(c), depth=min(depth, MAX_PARTS), link=_link(c))
-        for c, depth in _descend(calls)
+        for c, depth in _depth_first(calls)
     ]
     fields: dict[str, Cell] = {
         "Row": chosen["id"],
@@ -79,7 +76,7 @@ def trace(calls: Sequence[Json], chosen: Json) -> Board:
     return Board(sections=[Rows(items=tree), Cards(items=[card]), *map(_payload, chosen["rows"])])
 
 
-def _descend(calls: Sequence[Json]) -> Iterator[tuple[Json, int]]:
+def _depth_first(calls: Sequence[Json]) -> Iterator[tuple[Json, int]]:
     """Each call after its parent, with its depth. One whose parent was pruned is a root."""
     ids = {call["id"] for call in calls}
     children = defaultdict(list)

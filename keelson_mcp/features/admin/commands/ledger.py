@@ -1,4 +1,4 @@
-"""The operator's acts on the ledger, which `keelson-mcp ledger` calls."""
+"""The commands behind `keelson-mcp ledger`."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -7,22 +7,19 @@ from pydantic import Field
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.database.connection import read
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.ledger import prune, queries, verify
 from keelson_mcp.ledger.chain import Status
 from keelson_mcp.ledger.ledger import Ledger
 
-# These acts take as long as the ledger is large.
-SECONDS = 3600
 _DATES = "Write a date as 2025-01-31 or 2025-01-31T09:00."
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def declare(rib: Rib, ledger: Ledger) -> None:
-    """Add the ledger's acts to the host's rib."""
-    reading = rib.tool(operator_only=True, read_only=True, timeout=SECONDS, max_output=MAX_MESSAGE_BYTES)
+    reading = rib.tool(read_only=True, **OPERATOR)
 
     def last_row(ctx: RibContext) -> int:
         return ctx.call.intent - 1 if ctx.call.intent else ledger.anchor.latest.id
@@ -60,7 +57,7 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         end = last_row(ctx)
         return {"rows": await read(ledger.path, lambda db: queries.page(db, after, limit)), "end": end}
 
-    @rib.tool(operator_only=True, timeout=SECONDS, traits=["uses_reserve"])
+    @rib.tool(**(OPERATOR | {"traits": ["uses_reserve"]}))
     async def ledger_prune(
         ctx: RibContext,
         before: Count | str | None = None,
@@ -76,14 +73,14 @@ def declare(rib: Rib, ledger: Ledger) -> None:
                 message = f"There is no row {before}: the newest is {last_row(ctx)}."
                 raise Refusal("bad_arguments", message, f"{_DATES} To prune all, give `--keep 0`.")
         elif keep is None and isinstance(before, str):
-            moment = _moment(before)
+            moment = _parse_date(before)
             through = await read(ledger.path, lambda db: queries.last_before(db, moment))
         else:
             raise Refusal("bad_arguments", "Say how much to prune.", "Give one of `--before` and `--keep`.")
         return await prune.prune(ledger, through, previews_only=previews_only, accept_damage=accept_damage)
 
 
-def _moment(text: str) -> datetime:
+def _parse_date(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text).astimezone()
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""The operator's acts on the vault. None of them returns a value."""
+"""The commands behind `keelson-mcp secret`. None of them returns a secret's value."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The operator's acts on trust."""
+"""The commands behind `keelson-mcp trust`."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def _project(path: str) -> Project:
 def declare(rib: Rib, trust: Trust, settings: Settings) -> None:
     @rib.tool(operator_only=True, read_only=True)
     async def trust_review(ctx: RibContext, path: str) -> Json:
-        """Show what trusting a project would let count."""
+        """Show the config that trusting a project would apply."""
         project = _project(path)
         text, digest, config = trust.read(project)
         ours = {id.replace("-", "_") for id in settings.config.servers}
@@ -36,7 +36,7 @@ def declare(rib: Rib, trust: Trust, settings: Settings) -> None:
 
     @rib.tool(operator_only=True)
     async def trust_project(ctx: RibContext, path: str, sha256: str) -> None:
-        """Trust a project, with the very config that was reviewed."""
+        """Trust a project, with exactly the config that was reviewed."""
         project = _project(path)
         text, digest, _ = trust.read(project)
         if digest != sha256:

@@ -9,8 +9,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.database.connection import read
 from keelson_mcp.feature import OPERATOR
-from keelson_mcp.ledger import queries
-from keelson_mcp.ledger import verify as audit
+from keelson_mcp.ledger import queries, verify
 from keelson_mcp.ledger.chain import Status
 from keelson_mcp.ledger.ledger import Ledger
 
@@ -18,7 +17,7 @@ MAX_CALLS = 1000
 
 
 def declare(rib: Rib, ledger: Ledger) -> None:
-    # Verifying reads many rows, so it follows nothing.
+    # Verifying reads many rows, so this block does not refresh by itself.
     chain = rib.block("chain", title="Chain")
     calls = rib.block("calls", title="Calls", follows="rib:host:ledger")
     one = rib.block("trace", title="Trace", follows="rib:host:ledger")
@@ -34,13 +33,13 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         return await read(ledger.path, lambda db: queries.recent(db, wanted, limit, running))
 
     @chain.read(**OPERATOR)
-    async def verify(ctx: RibContext) -> Any:
-        from keelson_mcp.features.admin import ledger_views as calls
+    async def check_chain(ctx: RibContext) -> Any:
+        from keelson_mcp.features.admin.pages import ledger_views
 
         try:
-            return calls.verified(await audit.verify(ledger, newest=calls.CHECKED_ROWS))
+            return ledger_views.verified(await verify.verify(ledger, newest=ledger_views.CHECKED_ROWS))
         except Refusal as refusal:
-            return calls.broken(refusal)
+            return ledger_views.broken(refusal)
 
     @calls.read(**OPERATOR)
     async def listing(
@@ -50,22 +49,20 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         status: Literal[Status, "running", "event"] | None = None,
         limit: Annotated[int, Field(ge=1, le=MAX_CALLS)] = 50,
     ) -> Any:
-        from keelson_mcp.features.admin import ledger_views as calls
+        from keelson_mcp.features.admin.pages import ledger_views
 
         wanted = queries.Filter(_pattern(tool), _pattern(actor), status=status)
-        return calls.listing(await recent(wanted, limit), filtered=wanted != queries.Filter())
+        return ledger_views.listing(await recent(wanted, limit), filtered=wanted != queries.Filter())
 
     @one.read(**OPERATOR)
     async def trace(ctx: RibContext, trace: str, call: Annotated[int, Field(ge=0, lt=2**63)] = 0) -> Any:
-        from keelson_mcp.features.admin import ledger_views as calls
+        from keelson_mcp.features.admin.pages import ledger_views
 
         if not (found := await recent(queries.Filter(trace=trace), MAX_CALLS)):
-            raise Refusal(
-                "unknown_trace", f"The ledger has no trace {trace[:64]!r}.", "It may have been pruned."
-            )
-        return calls.trace(
-            found, await read(ledger.path, lambda db: queries.show(db, call or found[-1]["id"]))
-        )
+            message = f"The ledger has no trace {trace[:64]!r}."
+            raise Refusal("unknown_trace", message, "It may have been pruned.")
+        chosen = await read(ledger.path, lambda db: queries.show(db, call or found[-1]["id"]))
+        return ledger_views.trace(found, chosen)
 
 
 def _pattern(typed: str) -> str | None:

@@ -1,3 +1,5 @@
+"""The `search` fixture: a home's embedder, memory index and tool search, without a host."""
+
 from contextlib import closing
 
 import pytest
@@ -10,7 +12,7 @@ from keelson_mcp.guardian import Guardian
 from keelson_mcp.settings.home import Home
 
 
-class Core:
+class SearchParts:
     """The retrieval parts of one home. `model` stands for the setting."""
 
     def __init__(self, home, db, guardian):
@@ -28,10 +30,10 @@ class Core:
 
 
 @pytest.fixture
-async def core(tmp_path):
+async def search(tmp_path):
     home = Home.at(tmp_path / "home")
     with closing(open_database(home)) as db:
         async with Guardian(home) as guardian:
-            parts = Core(home, db, guardian)
+            parts = SearchParts(home, db, guardian)
             yield parts
             await parts.stop()

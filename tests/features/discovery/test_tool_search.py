@@ -20,31 +20,31 @@ QUERIES = {
 }
 
 
-async def test_tools_are_found_by_any_part_and_by_meaning(core):
-    for core.model, mode in ((False, "lexical"), (model_folder(), "fused")):
-        found = {query: await core.tools.search(query, TOOLS, 1) for query in QUERIES}
+async def test_tools_are_found_by_any_part_and_by_meaning(search):
+    for search.model, mode in ((False, "lexical"), (model_folder(), "fused")):
+        found = {query: await search.tools.search(query, TOOLS, 1) for query in QUERIES}
         assert {query: hits.ids[0] for query, hits in found.items()} == QUERIES
         assert {(hits.mode, bool(hits.note)) for hits in found.values()} == {(mode, mode == "lexical")}
-    assert (await core.tools.search("will it rain", TOOLS, 1)).ids == ["mcp__sky__getForecast"]
+    assert (await search.tools.search("will it rain", TOOLS, 1)).ids == ["mcp__sky__getForecast"]
     changed = {"mcp__git__log": {"description": "Rain radar"}}
-    assert (await core.tools.search("will it rain", changed, 5)).ids == ["mcp__git__log"]
-    assert (await core.tools.search("will it rain", {}, 5)).ids == []
+    assert (await search.tools.search("will it rain", changed, 5)).ids == ["mcp__git__log"]
+    assert (await search.tools.search("will it rain", {}, 5)).ids == []
 
 
-async def test_a_search_says_when_it_is_partial_and_vectors_outlive_a_restart(core, monkeypatch):
-    core.model = model_folder()
+async def test_a_search_says_when_it_is_partial_and_vectors_outlive_a_restart(search, monkeypatch):
+    search.model = model_folder()
     with monkeypatch.context() as patch:
         patch.setattr(tool_search, "WAIT_SECONDS", 0)
-        async with core.tools._one_filler:
-            found = await core.tools.search("forecast", TOOLS, 1)
+        async with search.tools._one_filler:
+            found = await search.tools.search("forecast", TOOLS, 1)
     assert found.ids == ["mcp__sky__getForecast"] and "7 of the tools" in found.note
-    whole = await core.tools.search("rain", TOOLS, 3)
+    whole = await search.tools.search("rain", TOOLS, 3)
 
-    await core.stop()
-    core.start()
-    embed, asked = core.embedder.embed, []
+    await search.stop()
+    search.start()
+    embed, asked = search.embedder.embed, []
     monkeypatch.setattr(
-        core.embedder, "embed", lambda model, texts: asked.extend(texts) or embed(model, texts)
+        search.embedder, "embed", lambda model, texts: asked.extend(texts) or embed(model, texts)
     )
-    assert await core.tools.search("rain", TOOLS, 3) == whole
+    assert await search.tools.search("rain", TOOLS, 3) == whole
     assert asked == ["rain"]

@@ -1,4 +1,4 @@
-"""The Tools page: the list, one tool with its form, and what a call gave."""
+"""The Tools page's views: the list, one tool with its form, and a call's result."""
 
 from collections.abc import Sequence
 
@@ -56,12 +56,12 @@ def outcome(result: Json, call: Call) -> Board:
     if not text and "structuredContent" in result:
         text = to_text(result["structuredContent"], indent=2)
     record = trace_link(call.trace, call.intent)
-    verdict = Row(
+    summary = Row(
         title=f"The first {MAX_TEXT:,} characters of the result" if len(text) > MAX_TEXT else "Result",
         badge=Text(text="error", tone="error") if result.get("isError") else Text(text="ok", tone="ok"),
         note=Text(text="See it in the ledger", link=record),
     )
-    return Board(sections=[Rows(items=[verdict]), Log(text=text[:MAX_TEXT])])
+    return Board(sections=[Rows(items=[summary]), Log(text=text[:MAX_TEXT])])
 
 
 def _part(part: Json) -> str:

@@ -4,8 +4,8 @@ from typing import Any
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.status import report
 
 
@@ -15,14 +15,14 @@ def declare(rib: Rib, core: Core) -> None:
         """Show each server behind keelson-mcp: its state, its last error, and what its sandbox enforces."""
         return await report(core, ctx.caller)
 
-    @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
+    @rib.tool(read_only=True, **OPERATOR)
     async def overview(ctx: RibContext) -> Any:
-        """The same report as an act, which no policy and no full disk can keep from the operator."""
+        """The status report as an operator command, which neither a policy nor a full disk can block."""
         return await report(core, ctx.caller)
 
     @rib.tool(operator_only=True, read_only=True)
     async def config_error(ctx: RibContext) -> Any:
-        """Why the last edit of the config is not in force. Unlike the report, it costs next to nothing."""
+        """Say why the last edit of the config is not in force. This is much cheaper than the report."""
         return {"error": core.settings.error and str(core.settings.error)}
 
     @rib.tool(operator_only=True, traits=["uses_reserve"])
@@ -32,7 +32,7 @@ def declare(rib: Rib, core: Core) -> None:
 
     @rib.tool(operator_only=True, read_only=True)
     async def stop_unrecorded(ctx: RibContext) -> None:
-        """Stop a host whose ledger takes no row, as a signal would. Mending a database begins with that."""
+        """Stop a host that cannot write to its ledger, so that its database can be repaired."""
         if not core.ledger.fault:
             raise Refusal("bad_arguments", "The ledger can record this.", "Run `keelson-mcp stop`.")
         core.stopping.set()

@@ -1,4 +1,4 @@
-"""The Tools page. What it shows is built in `tool_views`, which is imported on first use."""
+"""The Tools page. What it shows is built in `tools_views`, which is imported on first use."""
 
 from typing import Any
 
@@ -29,24 +29,26 @@ def declare(rib: Rib, registry: Registry, executor: Executor) -> None:
     async def count(ctx: RibContext) -> int:
         return changes
 
-    async def listed(name: str, caller: Caller) -> Spec:
+    async def find_tool(name: str, caller: Caller) -> Spec:
         spec = (await registry.resolve(name, caller)).spec
         if spec.operator_only:
-            raise Refusal("unknown_tool", f"{name} is an act, not a tool.", "Use the command line for it.")
+            raise Refusal(
+                "unknown_tool", f"{name} is an operator command, not a tool.", "Use the command line for it."
+            )
         return spec
 
     @every.read(**OPERATOR)
     async def tools(ctx: RibContext, search: str = "") -> Any:
-        from keelson_mcp.features.admin import tool_views as tools
+        from keelson_mcp.features.admin.pages import tools_views
 
         await registry.prefetch(ctx.caller, patience=0)  # The page fills as each server is listed.
-        return tools.listing([tool.spec for tool in registry.tools(ctx.caller)], search)
+        return tools_views.listing([tool.spec for tool in registry.tools(ctx.caller)], search)
 
     @one.read(**OPERATOR)
     async def tool(ctx: RibContext, name: str) -> Any:
-        from keelson_mcp.features.admin import tool_views as tools
+        from keelson_mcp.features.admin.pages import tools_views
 
-        return tools.detail(await listed(name, ctx.caller))
+        return tools_views.detail(await find_tool(name, ctx.caller))
 
     @one.action(
         title="Call",
@@ -55,8 +57,8 @@ def declare(rib: Rib, registry: Registry, executor: Executor) -> None:
         **(OPERATOR | {"unrecorded": ["arguments"]}),
     )
     async def call(ctx: RibContext, name: str, arguments: Json) -> Any:
-        from keelson_mcp.features.admin import tool_views as tools
+        from keelson_mcp.features.admin.pages import tools_views
 
-        await listed(name, ctx.caller)
-        made = ctx.call.nested(name, arguments)
-        return tools.outcome(await executor.call(made), made)
+        await find_tool(name, ctx.caller)
+        nested = ctx.call.nested(name, arguments)
+        return tools_views.outcome(await executor.call(nested), nested)

@@ -1,0 +1,1 @@
+"""The operator commands for the core, by subject."""
