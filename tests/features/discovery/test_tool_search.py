@@ -35,7 +35,7 @@ async def test_a_search_says_when_it_is_partial_and_vectors_outlive_a_restart(se
     search.model = model_folder()
     with monkeypatch.context() as patch:
         patch.setattr(tool_search, "WAIT_SECONDS", 0)
-        async with search.tools._one_filler:
+        async with search.tools._embedding:
             found = await search.tools.search("forecast", TOOLS, 1)
     assert found.ids == ["mcp__sky__getForecast"] and "7 of the tools" in found.note
     whole = await search.tools.search("rain", TOOLS, 3)
