@@ -23,7 +23,7 @@ def _run_command() -> None:
     import atexit
     import gc
 
-    # A command's life is mostly imports, which make no garbage: walking them would be a fifth of it.
+    # A command mostly imports, which makes no garbage. Collecting would take a fifth of its time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     from keelson_mcp.cli.main import main as cli

@@ -1,7 +1,7 @@
-"""The host as a process: it boots, serves the socket and the port, and decides when to leave.
+"""The host as a process: it boots, serves the socket and the port, and decides when to exit.
 
-`keelson-mcp serve` calls `run`. A host in the background is this module, run by `transports.launch`, which
-hands it the socket.
+`keelson-mcp serve` calls `run`. For a background host, `transports.stdio.host_launcher` runs this module and
+passes it the socket.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from keelson_mcp.guardian import inherited_limits
 from keelson_mcp.host import Host
 from keelson_mcp.installation import Installation
 from keelson_mcp.tools.redaction.redactor import MaskedFormatter
-from keelson_mcp.transports.http.port import HttpDeps, Port, Viewer
+from keelson_mcp.transports.http.port import Port
 from keelson_mcp.transports.session.shared import SessionShared
 from keelson_mcp.transports.startup_cache import StartupCache
 from keelson_mcp.transports.stdio import host_launcher
@@ -33,13 +33,14 @@ from keelson_mcp.transports.unix_socket import SocketServer, refusal_line, serve
 from keelson_mcp.version import VERSION
 
 if TYPE_CHECKING:
+    from keelson_mcp.transports.http.app import Viewer
     from keelson_mcp.transports.http.clients import HttpClients
 
 WATCH_SECONDS = 1.0
 DRAIN_SECONDS = 0.02
-"""How often a host that has been superseded looks for a moment with no call in flight."""
+"""How often a superseded host checks whether its calls have ended."""
 SWITCH_SECONDS = 0.0002
-"""How long a busy thread may keep the loop waiting. A call waits so after each of its system calls."""
+"""How long a busy thread may block the loop. A call can wait this long after each system call."""
 
 _SUPERSEDED, _UPGRADED = "another host is wanted", "its installation has changed"
 
@@ -49,7 +50,7 @@ logger = logging.getLogger("keelson_mcp.daemon")
 
 
 def run(home: str | os.PathLike[str], *, persistent: bool, ready: Ready | None = None) -> None:
-    """Be the home's host until stopped, in place of one that was started on demand. Raises `Refusal`.
+    """Run the home's host until it is stopped, replacing one that was started on demand. Raises `Refusal`.
 
     `ready` is given the `pid`, `home`, `version` and `url` once the host is serving.
     """
@@ -72,32 +73,35 @@ def _serve(home: Path, lock: int, listener: socket.socket, persistent: bool, rea
     with listener:
         try:
             with inherited_limits.set_aside(chosen=persistent), installation.serving_imports():
-                env = uvloop.run(_live(home, listener, installation, persistent, ready))
+                env = uvloop.run(_run_host(home, listener, installation, persistent, ready))
             if env is not None:
                 host_launcher.become_host(str(home), (1, 2, lock, listener.fileno()), env, persistent=True)
         except Refusal as refusal:
-            _tell_waiting(listener, refusal)
+            _refuse_backlog(listener, refusal)
             raise
         except Exception as error:
             message = f"The host failed with {type(error).__name__}: {error}."
-            _tell_waiting(listener, Refusal("host_crashed", message, f"See {home / host_launcher.LOG}."))
+            _refuse_backlog(listener, Refusal("host_crashed", message, f"See {home / host_launcher.LOG}."))
             raise
 
 
-def _tell_waiting(listener: socket.socket, refusal: Refusal) -> None:
-    """Say to everyone in the backlog why there will be no host."""
+def _refuse_backlog(listener: socket.socket, refusal: Refusal) -> None:
+    """Tell every caller in the backlog why the host did not start."""
     with contextlib.suppress(OSError):
         listener.setblocking(False)
         while True:
-            with listener.accept()[0] as link, contextlib.suppress(OSError):
-                link.sendall(refusal_line(refusal))
+            with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                connection.sendall(refusal_line(refusal))
 
 
-async def _live(
+async def _run_host(
     home: Path, listener: socket.socket, installation: Installation, persistent: bool, ready: Ready | None
 ) -> Mapping[str, str] | None:
-    """Returns the environment of a persistent host that has been upgraded: no caller would start it again."""
-    bound = _identity(home / host_launcher.SOCKET)
+    """Serve until there is a reason to exit.
+
+    If a persistent host was upgraded, returns the environment to restart it in, since no caller would.
+    """
+    bound = _inode(home / host_launcher.SOCKET)
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         # `nohup` asks that a hang-up be ignored.
@@ -106,24 +110,26 @@ async def _live(
     async with Host(home, env=os.environ if persistent else None) as host:
         for handler in logging.getLogger().handlers:
             handler.setFormatter(MaskedFormatter(LOG_FORMAT, host.core.redactor))
-        gateway = SessionShared(host.core.registry, host.core.executor)
-        openings = StartupCache(gateway, home, lambda: host.core.settings.digest)
+        # HTTP callers use this environment, and a host that was started on demand was given none.
+        host.env.update({name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ})
+        shared = SessionShared(host.core)
+        cache = StartupCache(shared)
         async with (
-            openings.kept(),
-            serve_socket(gateway, listener, openings, host, lambda: bool(installation.changes())) as door,
-            _port(host, gateway) as port,
+            cache.running(),
+            serve_socket(shared, listener, cache, host, lambda: bool(installation.changes())) as server,
+            Port(shared, _viewer) as port,
         ):
-            # What exists now stays for good. The collector need never walk it again.
+            # These objects live as long as the host, so the collector can skip them.
             gc.freeze()
             logger.info("Host %s is serving %s (pid %d).", VERSION, home, os.getpid())
             if ready:
                 ready({"pid": os.getpid(), "home": str(home), "version": VERSION, "url": host.core.http.url})
             reasons = [
                 _once(signalled, "it was signalled"),
-                _stopped(host, door),
-                _superseded(door, port),
-                _upgraded(installation, door, port),
-                _unwanted(host, door, port, home, bound),
+                _stopped(host, server),
+                _superseded(server, port),
+                _upgraded(installation, server, port),
+                _idle_or_deleted(host, server, port, home, bound),
             ]
             watches = [asyncio.create_task(reason) for reason in reasons]
             done, pending = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
@@ -135,21 +141,10 @@ async def _live(
     return host.env if host.persistent and is_upgraded and not is_stopped else None
 
 
-def _port(host: Host, gateway: SessionShared) -> Port:
-    def report(url: str | None, error: str | None) -> None:
-        host.core.http.url, host.core.http.error = url, error
+def _viewer(clients: "HttpClients") -> "Viewer":
+    from keelson_mcp.viewer.routes import Routes  # Imported when the first HTTP client connects.
 
-    def viewer(site: HttpDeps, clients: "HttpClients") -> Viewer:
-        from keelson_mcp.viewer.routes import Routes  # Not before someone connects.
-
-        return Routes(site, clients, host.core)
-
-    # A host that was started on demand has no environment that its user chose.
-    host.env.update({name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ})
-    return Port(
-        HttpDeps(gateway, host.core.settings, host.core.token, host.core.project_names, host.env, viewer),
-        report,
-    )
+    return Routes(clients)
 
 
 async def _once(event: asyncio.Event, reason: str) -> str:
@@ -157,55 +152,57 @@ async def _once(event: asyncio.Event, reason: str) -> str:
     return reason
 
 
-async def _stopped(host: Host, door: SocketServer) -> str:
+async def _stopped(host: Host, server: SocketServer) -> str:
     await host.core.stopping.wait()
-    # The act's own reply has yet to be recorded and sent.
+    # The reply to the stop command must still be recorded and sent.
     deadline = time.monotonic() + WATCH_SECONDS
-    while door.commanded and time.monotonic() < deadline:
+    while server.serving_command and time.monotonic() < deadline:
         await asyncio.sleep(DRAIN_SECONDS / 10)
     return "it was asked to stop"
 
 
-async def _superseded(door: SocketServer, port: Port) -> str:
-    await door.superseded.wait()
-    await _drained(door, port)
+async def _superseded(server: SocketServer, port: Port) -> str:
+    await server.superseded.wait()
+    await _drained(server, port)
     return _SUPERSEDED
 
 
-async def _upgraded(installation: Installation, door: SocketServer, port: Port) -> str:
-    """It waits for the installer to be done, or the next host would boot from half an installation."""
+async def _upgraded(installation: Installation, server: SocketServer, port: Port) -> str:
+    """Wait until an installer has finished, or the next host would boot from half an installation."""
     await asyncio.to_thread(installation.keep_sources)
     before, changes = None, await asyncio.to_thread(installation.changes)
     while not (changes and changes == before and installation.is_present):
         await asyncio.sleep(WATCH_SECONDS)
         before, changes = changes, await asyncio.to_thread(installation.changes)
-    await _drained(door, port)
+    await _drained(server, port)
     return _UPGRADED
 
 
-async def _drained(door: SocketServer, port: Port) -> None:
-    while door.busy or port.busy:
+async def _drained(server: SocketServer, port: Port) -> None:
+    while server.busy or port.busy:
         await asyncio.sleep(DRAIN_SECONDS)
 
 
-async def _unwanted(
-    host: Host, door: SocketServer, port: Port, home: Path, bound: tuple[int, int] | None
+async def _idle_or_deleted(
+    host: Host, server: SocketServer, port: Port, home: Path, bound: tuple[int, int] | None
 ) -> str:
     loop, last_busy = asyncio.get_running_loop(), 0.0
     while True:
         await asyncio.sleep(WATCH_SECONDS)
-        if _identity(home / host_launcher.SOCKET) != bound or bound is None:
+        if _inode(home / host_launcher.SOCKET) != bound or bound is None:
             return "its home or its socket has been deleted"
         if host.busy:
             last_busy = loop.time()
-        idle_seconds = 0 if door.connections else loop.time() - max(door.last_seen, port.last_seen, last_busy)
+        idle_seconds = (
+            0 if server.connections else loop.time() - max(server.last_seen, port.last_seen, last_busy)
+        )
         if not host.persistent and idle_seconds > host.core.settings.config.host.idle_minutes * 60:
             return "it has been idle"
         with contextlib.suppress(OSError):
             host_launcher.trim_log(str(home))
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _inode(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:

@@ -64,6 +64,10 @@ class Feature:
         """Its checks for `keelson-mcp doctor`, by name."""
         return {}
 
+    def instructions(self, caller: Caller) -> str:
+        """Its paragraph of the instructions that an MCP client gets in the handshake."""
+        return ""
+
     def env_changed(self) -> None:
         """`keelson-mcp start` has given the running host an environment, now in `Core.env`."""
 

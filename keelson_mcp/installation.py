@@ -1,7 +1,7 @@
-"""The files that the host runs from, as they were when it booted.
+"""Detects an upgrade of the files that the host runs from, and keeps a copy of the old ones.
 
-An upgrade replaces them under a running host, which loads many modules on first use. Until the host has made
-way, such a module comes from the copy kept here, so that two versions never mix.
+An upgrade replaces files under a running host, which loads many modules on first use. Until the host exits,
+those modules come from the copy, so that two versions never mix.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class Installation:
         return os.path.exists(__file__)
 
     def changes(self) -> dict[str, Stamp]:
-        """The files of this package, and of the libraries in use, that are no longer as they were."""
+        """The files of this package, and of the libraries in use, that have changed since the boot."""
         stamps = self._stamps
         self._stamps = {path: _stamp(path) for path in _libraries() if path not in stamps} | stamps
         return {path: now for path, then in stamps.items() if (now := _stamp(path)) != then}
@@ -60,7 +60,7 @@ class Installation:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        """As an import finder. A file that is as it was is left to Python, which has its bytecode."""
+        """The import finder. An unchanged file is left to Python, which has its bytecode."""
         file, text = self._sources.get(name, ("", b""))
         if not file or _stamp(file) == self._stamps[file]:
             return None
@@ -83,7 +83,7 @@ def _own_files() -> Iterator[str]:
 
 
 def _libraries() -> Iterator[str]:
-    """The first file of each one that is loaded. An installer replaces it with the rest."""
+    """The top file of each loaded library. An installer replaces it along with the rest."""
     for name, module in sys.modules.copy().items():
         is_library = "." not in name and name not in sys.stdlib_module_names and name != "__main__"
         if is_library and isinstance(path := getattr(module, "__file__", None), str):
@@ -91,7 +91,7 @@ def _libraries() -> Iterator[str]:
 
 
 def _stamp(path: str) -> Stamp:
-    """Without the time of the last change, which moves when uv links the same file into another venv."""
+    """The ctime is left out, because it changes when uv links the same file into another venv."""
     try:
         found = os.stat(path)
     except OSError:

@@ -51,7 +51,7 @@ def test_many_clients_at_once_boot_one_host(keelson):
     assert len(log_of(keelson).splitlines()) == 1
 
 
-def test_the_host_owes_nothing_to_the_shim_that_started_it(keelson):
+def test_the_host_is_detached_from_the_shim_that_started_it(keelson):
     (keelson.project / "uvloop.py").write_text("raise SystemExit('imported from the project')")
     shim = keelson.connect(DECOY_API_KEY="decoy-value", PYTHONPATH=str(keelson.project)).process.pid
     pid = keelson.pid()
@@ -135,7 +135,7 @@ def test_a_newer_caller_makes_the_host_leave_after_its_calls(keelson):
     assert wire.data("mcp__host__status")["pid"] != pid
 
 
-def test_a_newer_caller_waits_for_a_run_that_nobody_attends(keelson):
+def test_a_newer_caller_waits_for_a_run_that_no_caller_follows(keelson):
     save(keelson.home, "slow", held())
     words = [keelson.program, "workflow", "run", "slow"]
     with subprocess.Popen(words, cwd=keelson.project, env=keelson.env, stderr=subprocess.DEVNULL) as command:

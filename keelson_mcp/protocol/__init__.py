@@ -1,1 +1,1 @@
-"""MCP on the wire: framing, JSON-RPC and the two eras. It knows no tool and no transport."""
+"""MCP on the wire: framing, JSON-RPC and protocol versions. It knows no tool and no transport."""

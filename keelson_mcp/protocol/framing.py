@@ -19,8 +19,8 @@ EDGE_BYTES = 1024
 _SCALAR = rb'(?:"(?:[^"\\]|\\.)*"|[\w.+-]+)'
 _MEMBER = rb'\s*"\w+"\s*:\s*' + _SCALAR + rb"\s*"
 # A message has one nested member, so its id lies among the plain ones at its start or its end.
-_OPENING = re.compile(rb"\s*\{(?:" + _MEMBER + rb',)*(?:\s*"\w+"\s*:)?')
-_CLOSING = re.compile(rb"(?:," + _MEMBER + rb")+\}\s*\Z")
+_HEAD = re.compile(rb"\s*\{(?:" + _MEMBER + rb',)*(?:\s*"\w+"\s*:)?')
+_TAIL = re.compile(rb"(?:," + _MEMBER + rb")+\}\s*\Z")
 _ID = re.compile(rb'"id"\s*:\s*(' + _SCALAR + rb")")
 
 
@@ -35,7 +35,7 @@ class Malformed:
 
     @property
     def error(self) -> RpcError:
-        """What its sender is told."""
+        """The error to send back."""
         return RpcError(self.code, f"Refused: {self.problem}.")
 
 
@@ -44,8 +44,8 @@ Line = bytes | bytearray | Malformed
 
 
 def _salvage(code: int, problem: str, start: bytes, end: bytes) -> Malformed:
-    opening, closing = _OPENING.match(start), _CLOSING.search(end)
-    members = opening[0] + (closing[0] if closing else b"") if opening else b""
+    head, tail = _HEAD.match(start), _TAIL.search(end)
+    members = head[0] + (tail[0] if tail else b"") if head else b""
     found = _ID.search(members)
     try:
         id = decode(found[1]) if found else None
@@ -71,7 +71,7 @@ def _is_too_deep(value: object) -> bool:
     return True
 
 
-def _fault(message: Json) -> str | None:
+def _shape_problem(message: Json) -> str | None:
     if "method" in message:
         if not isinstance(message["method"], str):
             return "its method is not a string"
@@ -100,31 +100,31 @@ def _decode(line: bytes | bytearray) -> object:
     if len(line) > large_json.LONG_BYTES:
         return large_json.decode(line, MAX_DEPTH)
     message = decode(line)
-    # Counting spares most lines the walk.
+    # Counting brackets lets most lines skip the walk.
     if line.count(b"{") + line.count(b"[") > MAX_DEPTH and _is_too_deep(message):
         raise RecursionError
     return message
 
 
-def _decode_mending_replies(line: bytes | bytearray) -> object:
-    """Bytes that are not UTF-8 become U+FFFD, as in a client. A request is refused, since nothing has run."""
+def _decode_repairing_replies(line: bytes | bytearray) -> object:
+    """Replace invalid UTF-8 with U+FFFD, as clients do. A request is refused, since nothing has run."""
     try:
         return _decode(line)
     except ValueError:
-        if (mended := line.decode(errors="replace").encode()) == line:
+        if (repaired := line.decode(errors="replace").encode()) == line:
             raise
-        message = _decode(mended)
+        message = _decode(repaired)
         if isinstance(message, dict) and not message.keys() >= {"method", "id"}:
             return message
         raise
 
 
 def parse(line: Line) -> Json | Malformed:
-    """One whole message."""
+    """Parse one whole message."""
     if isinstance(line, Malformed):
         return line
     try:
-        message = _decode_mending_replies(line)
+        message = _decode_repairing_replies(line)
     except RecursionError:
         code, problem = INVALID_REQUEST, f"the message is nested too deep: the depth limit is {MAX_DEPTH}"
     except ValueError as error:
@@ -135,7 +135,7 @@ def parse(line: Line) -> Json | Malformed:
             return Malformed(
                 INVALID_REQUEST, f"the message is invalid: {problem}", start=bytes(line[:EDGE_BYTES])
             )
-        if (fault := _fault(message)) is None:
+        if (fault := _shape_problem(message)) is None:
             return message
         id = message.get("id") if type(message.get("id")) in (int, str) else None
         is_reply = "method" not in message and "result" in message
@@ -153,12 +153,12 @@ def _start_of_message(line: bytes | bytearray) -> int:
 
 
 class Lines:
-    """Splits a stream into lines. Of a line past the limit it keeps only the two ends."""
+    """Splits a stream into lines. It keeps only the two ends of a line that is over the limit."""
 
     def __init__(self, noise: Callable[[bytes], object] | None = None) -> None:
         """`noise` takes the text that a server prints between its messages, or just before one."""
         self._noise = noise
-        self._held = bytearray()
+        self._partial = bytearray()
         self._overflowed: bytes | None = None
 
     def feed(self, data: bytes) -> list[Line]:
@@ -166,9 +166,9 @@ class Lines:
         lines: list[Line] = []
         for piece in whole:
             line: bytes | bytearray = piece
-            if self._held or len(piece) > MAX_MESSAGE_BYTES:
-                self._hold(piece)
-                line, self._held = self._held, bytearray()
+            if self._partial or len(piece) > MAX_MESSAGE_BYTES:
+                self._buffer(piece)
+                line, self._partial = self._partial, bytearray()
             if self._overflowed is not None:
                 lines.append(too_large(self._overflowed, bytes(line)))
                 self._overflowed = None
@@ -178,12 +178,12 @@ class Lines:
             elif line and not line.isspace():
                 lines.append(line)
         if rest:
-            self._hold(rest)
+            self._buffer(rest)
         return lines
 
-    def _hold(self, piece: bytes) -> None:
-        self._held += piece
-        if self._overflowed is None and len(self._held) > MAX_MESSAGE_BYTES:
-            self._overflowed = bytes(self._held[:EDGE_BYTES])
+    def _buffer(self, piece: bytes) -> None:
+        self._partial += piece
+        if self._overflowed is None and len(self._partial) > MAX_MESSAGE_BYTES:
+            self._overflowed = bytes(self._partial[:EDGE_BYTES])
         if self._overflowed is not None:
-            self._held = self._held[-EDGE_BYTES:]
+            self._partial = self._partial[-EDGE_BYTES:]

@@ -11,7 +11,7 @@ _WRAPPED = re.compile(rb"=\?base64\?(.*)\?=")
 
 
 def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, object]]:
-    """The header's name, the argument's name and its value, for each that a schema marks `x-mcp-header`."""
+    """Yield (header, argument name, value) for each argument that the schema marks `x-mcp-header`."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     for key, inner in properties.items() if isinstance(properties, dict) else ():
         if isinstance(inner, dict):
@@ -24,7 +24,7 @@ def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, obje
 
 
 def header_value(text: str) -> str:
-    """A text as a header can carry it: wrapped in base64, unless it would arrive unchanged."""
+    """Encode text for a header: in base64, unless it would arrive unchanged as it is."""
     if (
         text.isascii()
         and text.isprintable()
@@ -36,7 +36,7 @@ def header_value(text: str) -> str:
 
 
 def header_text(header: bytes | None) -> str | None:
-    """What a header says, unwrapped from base64 if need be. None if it is absent, repeated or malformed."""
+    """Decode a header's value. Returns None if it is absent, repeated or malformed."""
     if header is None or b"\n" in header:
         return None
     try:

@@ -35,7 +35,7 @@ class RpcRequest:
     method: str
     params: Json
     send: Send
-    """Where this request's reply goes, and whatever is said about it before that."""
+    """Sends this request's reply, and any message about the request before that."""
 
 
 def is_request(message: Json) -> bool:
@@ -75,7 +75,7 @@ class Peer:
         self._on_notification = on_notification
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[Any, asyncio.Future[Json]] = {}
-        # A late answer to a question of the last host must not settle one of ours.
+        # A random start, so that a late reply to the previous host matches none of our requests.
         self._last_id = random.getrandbits(30)
         self._closed: Exception | None = None
 
@@ -86,7 +86,7 @@ class Peer:
     async def request(
         self, method: str, params: Json, *, id: int | None = None, via: Send | None = None
     ) -> Json:
-        """Ask the other end. Cancelling this tells it to stop."""
+        """Send a request and wait for its result. Cancelling this sends a cancellation."""
         if self._closed is not None:
             raise self._closed
         id, send = id or self.next_id(), via or self.send
@@ -111,7 +111,7 @@ class Peer:
         return True
 
     def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
-        """Take one message. A request is answered through `send`, if one is given."""
+        """Handle one message. A request is answered through `send`, if one is given."""
         send = send or self.send
         if self._closed is not None:
             return
@@ -120,12 +120,15 @@ class Peer:
                 send(failure(message.id, message.error))
             else:
                 self.fail(
-                    self._ours(message.id), Refusal("bad_reply", f"The reply was refused: {message.problem}.")
+                    self._own_id(message.id),
+                    Refusal("bad_reply", f"The reply was refused: {message.problem}."),
                 )
         elif "method" not in message:
-            self._settle(message)
+            self._resolve(message)
         elif "id" in message:
-            self._begin(RpcRequest(message["id"], message["method"], message.get("params") or {}, send))
+            self._start_serving(
+                RpcRequest(message["id"], message["method"], message.get("params") or {}, send)
+            )
         elif message["method"] == "notifications/cancelled":
             self.cancel((message.get("params") or {}).get("requestId"))
         else:
@@ -144,26 +147,25 @@ class Peer:
         for id in list(self.serving):
             self.cancel(id)
 
-    def _ours(self, id: object) -> int | None:
-        """The request that a reply means. Some peers turn ids into text, and one that could not read a
-        request answers with none."""
+    def _own_id(self, id: object) -> int | None:
+        """The request that a reply is for. Some peers stringify ids, or omit an id they cannot read."""
         if type(id) is int:
             return id
         if id is None:
             return next(iter(self._waiting)) if len(self._waiting) == 1 else None
         return int(id) if isinstance(id, str) and id.isdecimal() and len(id) < 20 else None
 
-    def _settle(self, message: Json) -> None:
-        id = self._ours(message.get("id"))
+    def _resolve(self, message: Json) -> None:
+        id = self._own_id(message.get("id"))
         if message.get("error") is not None:
             error = RpcError.from_wire(message["error"])
-            # Without an id, "method not found" is a confused answer to a notification.
+            # Without an id, "method not found" is a mistaken reply to a notification.
             if message.get("id") is not None or error.code in (PARSE_ERROR, INVALID_REQUEST):
                 self.fail(id, error)
         elif message.get("id") is not None and (reply := self._waiting.get(id)) and not reply.done():
             reply.set_result(message["result"])
 
-    def _begin(self, request: RpcRequest) -> None:
+    def _start_serving(self, request: RpcRequest) -> None:
         if request.id in self.serving:
             request.send(failure(request.id, id_in_use(request.id)))
         elif len(self.serving) >= MAX_SERVING:

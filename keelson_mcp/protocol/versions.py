@@ -1,8 +1,8 @@
-"""The protocol's two eras, and all translation between them.
+"""The protocol's versions, and the translation between them.
 
-The handshake era opens with `initialize` and lets a server send requests. The stateless era puts an
-envelope on each request, and a server that needs something answers `input_required`. The shim reads
-the versions here, so this module imports nothing.
+Handshake versions start with `initialize` and let a server send requests. The stateless version puts an
+envelope on each request, and a server that needs something answers `input_required`. The shim imports this
+module, so it imports nothing itself.
 """
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ LISTS = {
     "resources/list": "resources",
     "resources/templates/list": "resourceTemplates",
 }
-"""The methods that list, and the member of its result in which each has the items."""
+"""Each list method, and the member of its result that holds the items."""
 
 _CACHEABLE = frozenset({"server/discover", *LISTS, "resources/read"})
 _STATELESS_FIELDS = ("resultType", "ttlMs", "cacheScope")
@@ -44,14 +44,14 @@ def negotiate(requested: object) -> str:
 
 
 def server_info(result: "Json") -> "Json | None":
-    """What a server says of itself in a result of either era."""
+    """The server's name and version, from a result of any protocol version."""
     meta = result.get("_meta")
     info = result.get("serverInfo") or (meta.get(SERVER_KEY) if isinstance(meta, dict) else None)
     return info if isinstance(info, dict) else None
 
 
 def kind_of_list(method: str) -> str:
-    """Whose `list_changed` outdates a list. Templates count as resources."""
+    """The kind whose `list_changed` invalidates this list. Templates count as resources."""
     return method.partition("/")[0]
 
 
@@ -70,7 +70,7 @@ def missing_capability(method: str, params: "Json", capabilities: "Json") -> "Js
 
 
 def definition_for(version: str, definition: "Json") -> "Json":
-    """A tool's definition as a client of this version can take it: before 2026, outputs are objects."""
+    """Translate a tool's definition for this version. Before 2026, an output must be an object."""
     schema = definition.get("outputSchema")
     if version == STATELESS or schema is None or schema.get("type") == "object":
         return definition
@@ -78,7 +78,7 @@ def definition_for(version: str, definition: "Json") -> "Json":
 
 
 def result_for(version: str, method: str, result: "Json") -> "Json":
-    """A result from either era, as a client of this version can take it."""
+    """Translate a result of any version for a client of this version."""
     if isinstance(meta := result.get("_meta"), dict) and SERVER_KEY in meta and method != "server/discover":
         rest = {key: value for key, value in meta.items() if key != SERVER_KEY}
         result = {key: value for key, value in result.items() if key != "_meta"} | (
@@ -101,7 +101,7 @@ def result_for(version: str, method: str, result: "Json") -> "Json":
 
 
 def _structure_as_text(result: "Json") -> "Json":
-    """Move a structured value that is no object into the text, unless the text has it already."""
+    """Move a structured value that is not an object into the text, unless the text has it already."""
     from keelson_mcp.contract.json import decode, to_text
 
     rest = dict(result)

@@ -1,1 +1,1 @@
-"""The ways in. This module stays empty, because the shim imports it."""
+"""How clients reach the host. This module stays empty, because the shim imports it."""

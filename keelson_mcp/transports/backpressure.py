@@ -1,19 +1,19 @@
-"""What becomes of a client that reads more slowly than it is written to, on any transport."""
+"""The limits on a client that reads more slowly than the host writes, on any transport."""
 
 import logging
 
 from keelson_mcp.contract.json import Json
 
 PAUSE_BYTES = 16 * 1024 * 1024
-"""With this much unread, its further requests wait, and it misses what is expendable."""
+"""With this much unread, the client's new requests wait and its expendable messages are dropped."""
 DROP_BYTES = 256 * 1024 * 1024
-"""With this much, from the calls that it had already made, it is disconnected."""
+"""With this much unread, from calls that it had already made, the client is disconnected."""
 
 logger = logging.getLogger(__name__)
 
 
 def is_expendable(message: Json) -> bool:
-    """A server can say these without end, and a client is better off without them than disconnected."""
+    """A server can send these without limit. Dropping them is better than disconnecting the client."""
     return message.get("method") in ("notifications/message", "notifications/progress")
 
 

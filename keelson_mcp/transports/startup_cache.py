@@ -1,16 +1,16 @@
-"""Keeps on disk what a fresh client would be answered, for the shim to use while the next host boots.
+"""Saves a new client's handshake and lists, so that the shim can answer while the next host boots.
 
-`saved` has the file's name and form. Listing may start a server that has never been seen, so an opening
-is saved only for a client, which lists anyway, and after a command that changed something. With it
-goes the opening of a client in no project, for the checkouts that have none. That one starts nothing, so
-it is saved only when every server's catalog is known.
+`stdio.startup_cache_file` defines the file. Listing may start a server that has never been seen, so an entry
+is saved only for a client, which lists anyway, and after a command that changed something. An entry for no
+project is saved too, for checkouts that have none of their own. It starts no server, so it is saved only when
+every server's catalog is known.
 """
 
 import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,65 +19,64 @@ from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.tool import Listing
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.system.atomic_write import replace_file
+from keelson_mcp.tools.names import owner
 from keelson_mcp.transports.session.session import Session
 from keelson_mcp.transports.session.shared import SessionShared
 from keelson_mcp.transports.stdio import startup_cache_file
 
 MAX_FILES = 64
 SETTLE_SECONDS = 0.1
-"""Saving waits this long, to gather changes and to stay out of the way of a client's start."""
+"""Saving waits this long, to batch changes and to avoid slowing a client's start."""
 LAST_SAVE_SECONDS = 1.0
-
-_ONLY_LOOKING = tuple(f"mcp__host__{act}" for act in ("status", "overview", "stop", "server_logs", "ledger"))
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
 class CachedConnection:
-    """One connection, as far as its opening is concerned."""
+    """What the cache tracks of one connection."""
 
     caller: Caller
     checkout: str | None
     only: str | None
     saw_change: bool = False
-    acted: bool = False
-
-    def note(self, message: Json | Malformed) -> None:
-        """Watch a command's requests. An edit that `status` merely notices is no reason to list servers."""
-        if isinstance(message, dict) and "method" in message:
-            name = (message.get("params") or {}).get("name")
-            self.acted = self.acted or not str(name).startswith(_ONLY_LOOKING)
+    only_reads: bool = True
 
 
 class StartupCache:
-    def __init__(self, gateway: SessionShared, home: Path, config_digest: Callable[[], str]) -> None:
-        """`config_digest` gives the digest of the config in force, which a broken file's is not."""
-        self._gateway = gateway
-        self._home = home
-        self._config_digest = config_digest
-        self._visits: set[CachedConnection] = set()
+    def __init__(self, shared: SessionShared) -> None:
+        self._shared = shared
+        self._core = shared.core
+        self._connections: set[CachedConnection] = set()
         self._due: dict[tuple[str | None, str | None], Caller] = {}
         self._saver: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
-        """An opening holds every list, so one at a time is in memory."""
+        """An entry holds every list, so only one is built at a time."""
 
     def enter(self, caller: Caller, folder: str | None, only: str | None) -> CachedConnection:
-        visit = CachedConnection(caller, startup_cache_file.checkout_of(folder), only)
-        self._visits.add(visit)
+        connection = CachedConnection(caller, startup_cache_file.checkout_of(folder), only)
+        self._connections.add(connection)
         if not caller.is_operator:
-            self._schedule(visit)
-        return visit
+            self._schedule(connection)
+        return connection
 
-    def leave(self, visit: CachedConnection) -> None:
-        self._visits.discard(visit)
-        if visit.saw_change and visit.acted:
-            self._schedule(visit)
+    def observe(self, connection: CachedConnection, message: Json | Malformed) -> None:
+        """Track an operator's requests. An edit that a read-only command notices must not start servers."""
+        if connection.only_reads and isinstance(message, dict) and "method" in message:
+            name = str((message.get("params") or {}).get("name"))
+            rib = self._core.registry.ribs().get(owner(name) or "")
+            tool = rib.listing(connection.caller).tools.get(name) if rib else None
+            connection.only_reads = tool is not None and tool.spec.read_only
+
+    def leave(self, connection: CachedConnection) -> None:
+        self._connections.discard(connection)
+        if connection.saw_change and not connection.only_reads and not self._core.stopping.is_set():
+            self._schedule(connection)
 
     @contextlib.asynccontextmanager
-    async def kept(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         """Follow changes until the block ends, then finish what is due if that is quick."""
-        unsubscribe = self._gateway.registry.changed.subscribe(self._changed)
+        unsubscribe = self._core.registry.changed.subscribe(self._changed)
         try:
             yield
         finally:
@@ -87,13 +86,13 @@ class StartupCache:
                     await asyncio.wait_for(self._saver, LAST_SAVE_SECONDS)
 
     def _changed(self) -> None:
-        for visit in self._visits:
-            visit.saw_change = True
-            if not visit.caller.is_operator:
-                self._schedule(visit)
+        for connection in self._connections:
+            connection.saw_change = True
+            if not connection.caller.is_operator:
+                self._schedule(connection)
 
-    def _schedule(self, visit: CachedConnection) -> None:
-        self._due[visit.checkout, visit.only] = visit.caller
+    def _schedule(self, connection: CachedConnection) -> None:
+        self._due[connection.checkout, connection.only] = connection.caller
         if self._saver is None or self._saver.done():
             self._saver = asyncio.create_task(self._save_due())
 
@@ -105,41 +104,41 @@ class StartupCache:
             for only, caller in {only: caller for (_, only), caller in due}.items():
                 await self._save(caller, None, only)
 
-    async def _save(self, like: Caller, checkout: str | None, only: str | None) -> None:
-        # A caller of its own, since closing the session releases the caller's servers.
-        caller = Caller("client", like.name, like.project if checkout else None, like.env)
-        digest = self._config_digest()
+    async def _save(self, template: Caller, checkout: str | None, only: str | None) -> None:
+        # A separate caller, because closing the session releases the caller's servers.
+        caller = Caller("client", template.name, template.project if checkout else None, template.env)
+        digest = self._core.settings.digest  # Of the config in force, which a broken file is not.
         try:
-            with contextlib.closing(Session(self._gateway, caller, lambda _: None, only=only)) as session:
+            with contextlib.closing(Session(self._shared, caller, lambda _: None, only=only)) as session:
                 if checkout:
                     await session.prefetch()
                 elif not self._has_every_catalog(caller, only):
                     return
                 async with self._writing:
-                    if digest != self._config_digest():
-                        self._due.setdefault((checkout, only), like)
+                    if digest != self._core.settings.digest:
+                        self._due.setdefault((checkout, only), template)
                         return
-                    path = Path(startup_cache_file.path_of(str(self._home), digest, checkout, only))
-                    await asyncio.to_thread(_write, path, _dump(session.opening()))
-        except Exception as error:  # The next cold start is slower, and that is all.
-            logger.warning("Could not save the opening for %s: %r", checkout, error)
+                    path = Path(startup_cache_file.path_of(str(self._core.home.root), digest, checkout, only))
+                    await asyncio.to_thread(_write, path, _dump(session.startup_results()))
+        except Exception as error:  # This only makes the next cold start slower.
+            logger.warning("Could not save the startup cache for %s: %r", checkout, error)
 
     def _has_every_catalog(self, caller: Caller, only: str | None) -> bool:
         """If not, a new checkout has to wait for the host, or its first turn would lack a server."""
-        registry = self._gateway.registry
-        offers, servers = registry.listings(caller, only), registry.settings.config.servers
-        wanted = [only] if only else [id for id in offers if id in servers and servers[id].enabled]
-        return all(offers.get(id, Listing()).about for id in wanted)
+        registry = self._core.registry
+        listings, servers = registry.listings(caller, only), registry.settings.config.servers
+        wanted = [only] if only else [id for id in listings if id in servers and servers[id].enabled]
+        return all(listings.get(id, Listing()).about for id in wanted)
 
 
-def _dump(answers: Json) -> bytes:
+def _dump(results: Json) -> bytes:
     return startup_cache_file.dump(
-        {(era, m): encode(result) for era in answers for m, result in answers[era].items()}
+        {(style, m): encode(result) for style in results for m, result in results[style].items()}
     )
 
 
 def _write(path: Path, contents: bytes) -> None:
-    """Replace the file in one step, and keep only the most recently wanted files."""
+    """Replace the file atomically, and keep only the most recently used files."""
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == contents:
             os.utime(path)

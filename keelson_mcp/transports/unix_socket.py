@@ -1,6 +1,6 @@
-"""The host's side of its unix socket: the hello, then one session a connection.
+"""The host's side of its unix socket: a hello, then one session per connection.
 
-The listener comes from `launch`, which also describes the opening lines.
+`stdio.host_launcher` creates the listener and describes the hello.
 """
 
 import asyncio
@@ -29,12 +29,12 @@ from keelson_mcp.transports.startup_cache import CachedConnection, StartupCache
 from keelson_mcp.transports.stdio import host_launcher
 from keelson_mcp.version import VERSION
 
-FAREWELL_SECONDS = 1.0
-"""How long a host that is leaving waits for clients to take their last answers."""
+SHUTDOWN_SECONDS = 1.0
+"""How long a host that is shutting down waits for clients to read their last replies."""
 
 
 class Hello(BaseModel):
-    """A caller's first line. Unknown fields are a newer version's."""
+    """A caller's first line. Unknown fields are ignored, since a newer version may add some."""
 
     model_config = ConfigDict(frozen=True, strict=True, hide_input_in_errors=True)
 
@@ -48,7 +48,7 @@ class Hello(BaseModel):
     start: bool = False
     """Whether the caller would start a host if this one left."""
     persistent: bool = False
-    """Whether it needs a persistent one. Without `start`, it means to be that host itself."""
+    """Whether the caller needs a persistent host. Without `start`, it wants to become that host."""
 
     def caller(self) -> Caller:
         name = "stdio" if self.role == "client" else "cli"
@@ -68,7 +68,7 @@ def is_newer(version: str, than: str) -> bool:
     return rank(version) > rank(than)
 
 
-class Served(Protocol):
+class ServedHost(Protocol):
     """The host behind the socket."""
 
     @property
@@ -83,37 +83,37 @@ class Served(Protocol):
 
 @dataclass
 class SocketServer:
-    """The socket's connections, as the process that serves them needs to see them."""
+    """The state of the socket, from which the daemon decides when to exit."""
 
-    gateway: SessionShared
-    openings: StartupCache
-    host: Served
+    shared: SessionShared
+    startup_cache: StartupCache
+    host: ServedHost
     is_outdated: Callable[[], bool]
     """Whether the host's installation has changed."""
     connections: set["SocketConnection"]
     last_seen: float
     """The loop's time when a connection last ended."""
     superseded: asyncio.Event
-    """Set once a caller wants a newer host, or itself, in this one's place."""
+    """Set when a caller wants to replace this host with a newer one, or with itself."""
 
     @property
     def busy(self) -> bool:
         return self.host.busy or any(connection.busy for connection in self.connections)
 
     @property
-    def commanded(self) -> bool:
+    def serving_command(self) -> bool:
         """Whether an operator's request is being served."""
-        return any(connection.commanded for connection in self.connections)
+        return any(connection.serving_command for connection in self.connections)
 
 
 class SocketConnection(asyncio.Protocol):
-    def __init__(self, door: SocketServer) -> None:
-        self._door = door
-        self._valve = ReadPauser()
-        self._inlet = MessageReader(Lines(), self._valve, self._take)
+    def __init__(self, server: SocketServer) -> None:
+        self._server = server
+        self._pauser = ReadPauser()
+        self._reader = MessageReader(Lines(), self._pauser, self._receive)
         self._session: Session | None = None
-        self._visit: CachedConnection | None = None
-        self._operator = False
+        self._cached: CachedConnection | None = None
+        self._is_operator = False
         self.ended = asyncio.Event()
 
     @property
@@ -121,52 +121,52 @@ class SocketConnection(asyncio.Protocol):
         """A command counts from its hello to its end, since it cannot reconnect as a shim does."""
         if self._session is None:
             return False
-        in_transit = self._inlet.parsing is not None or self._transport.get_write_buffer_size() > 0
-        return self._operator or self._session.busy or in_transit
+        in_transit = self._reader.parsing is not None or self._transport.get_write_buffer_size() > 0
+        return self._is_operator or self._session.busy or in_transit
 
     @property
-    def commanded(self) -> bool:
-        return self._operator and self._session is not None and self._session.busy
+    def serving_command(self) -> bool:
+        return self._is_operator and self._session is not None and self._session.busy
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=PAUSE_BYTES)
-        self._valve.transport = self._transport
-        self._door.connections.add(self)
+        self._pauser.transport = self._transport
+        self._server.connections.add(self)
         if not host_launcher.is_own_user(transport.get_extra_info("socket")):
-            self._turn_away(refusal_line(Refusal("foreign_user", "This host serves only its own user.")))
+            self._reject(refusal_line(Refusal("foreign_user", "This host serves only its own user.")))
 
     def data_received(self, data: bytes) -> None:
-        self._inlet.feed(data)
+        self._reader.feed(data)
 
-    def _take(self, message: Json | Malformed) -> None:
+    def _receive(self, message: Json | Malformed) -> None:
         if self._transport.is_closing():
             return
         if self._session is None:
-            self._greet(message)
+            self._receive_hello(message)
             return
-        if self._operator and self._visit:
-            self._visit.note(message)
+        if self._is_operator and self._cached:
+            self._server.startup_cache.observe(self._cached, message)
         self._session.receive(message)
 
     def pause_writing(self) -> None:
-        self._valve.pause()
+        self._pauser.pause()
 
     def resume_writing(self) -> None:
-        self._valve.resume()
+        self._pauser.resume()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        door = self._door
-        door.connections.discard(self)
-        door.last_seen = asyncio.get_running_loop().time()
+        server = self._server
+        server.connections.discard(self)
+        server.last_seen = asyncio.get_running_loop().time()
         self.ended.set()
         if self._session:
             self._session.close()
-        if self._visit:
-            door.openings.leave(self._visit)
+        if self._cached:
+            server.startup_cache.leave(self._cached)
 
     def close(self) -> None:
-        """Hang up once what has been written is sent."""
+        """Close the connection once the buffered data is sent."""
         self._transport.close()
 
     def abort(self) -> None:
@@ -184,37 +184,37 @@ class SocketConnection(asyncio.Protocol):
             return
         write_message(transport, message)
 
-    def _greet(self, message: Json | Malformed) -> None:
-        door = self._door
+    def _receive_hello(self, message: Json | Malformed) -> None:
+        server = self._server
         try:
             hello = Hello.model_validate(message)
             caller = hello.caller()
         except ValueError:
             remedy = "Connect through `keelson-mcp stdio`."
-            self._turn_away(refusal_line(Refusal("bad_hello", "The first line is not a hello.", remedy)))
+            self._reject(refusal_line(Refusal("bad_hello", "The first line is not a hello.", remedy)))
             return
         except Refusal as refusal:
-            self._turn_away(refusal_line(refusal))
+            self._reject(refusal_line(refusal))
             return
-        must_persist = hello.persistent and not door.host.persistent
-        if (is_newer(hello.version, VERSION) or door.is_outdated()) if hello.start else must_persist:
-            door.superseded.set()
+        must_persist = hello.persistent and not server.host.persistent
+        if (is_newer(hello.version, VERSION) or server.is_outdated()) if hello.start else must_persist:
+            server.superseded.set()
         # While calls in flight keep this host here, it serves newer callers too, rather than stall them.
-        if door.superseded.is_set() and (must_persist or not door.busy):
-            self._turn_away(b'{"leaving":true}\n')
+        if server.superseded.is_set() and (must_persist or not server.busy):
+            self._reject(b'{"leaving":true}\n')
             return
         try:
             if must_persist:
-                door.host.persist(caller.env)
+                server.host.persist(caller.env)
         except Refusal as refusal:
-            self._turn_away(refusal_line(refusal))
+            self._reject(refusal_line(refusal))
             return
-        self._send({"version": VERSION, "pid": os.getpid(), "persistent": door.host.persistent})
-        self._operator = caller.is_operator
-        self._session = Session(door.gateway, caller, self._send, only=hello.only)
-        self._visit = door.openings.enter(caller, hello.cwd, hello.only)
+        self._send({"version": VERSION, "pid": os.getpid(), "persistent": server.host.persistent})
+        self._is_operator = caller.is_operator
+        self._session = Session(server.shared, caller, self._send, only=hello.only)
+        self._cached = server.startup_cache.enter(caller, hello.cwd, hello.only)
 
-    def _turn_away(self, line: bytes) -> None:
+    def _reject(self, line: bytes) -> None:
         self._transport.write(line)
         self._transport.close()
 
@@ -226,28 +226,30 @@ def refusal_line(refusal: Refusal) -> bytes:
 
 @contextlib.asynccontextmanager
 async def serve_socket(
-    gateway: SessionShared,
+    shared: SessionShared,
     listener: socket.socket,
-    openings: StartupCache,
-    host: Served,
+    startup_cache: StartupCache,
+    host: ServedHost,
     is_outdated: Callable[[], bool],
 ) -> AsyncIterator[SocketServer]:
     """Serve the listener until the block ends, then close every connection. Later callers wait."""
     loop = asyncio.get_running_loop()
-    door = SocketServer(gateway, openings, host, is_outdated, set(), loop.time(), asyncio.Event())
+    server = SocketServer(shared, startup_cache, host, is_outdated, set(), loop.time(), asyncio.Event())
     # The file is left to the next owner of the lock. uvloop takes this option on every Python.
     options: dict[str, Any] = {"backlog": socket.SOMAXCONN, "cleanup_socket": False}
-    server = await loop.create_unix_server(lambda: SocketConnection(door), sock=listener.dup(), **options)
+    accepting = await loop.create_unix_server(
+        lambda: SocketConnection(server), sock=listener.dup(), **options
+    )
     try:
-        yield door
+        yield server
     finally:
-        server.close()
-        connections = list(door.connections)
+        accepting.close()
+        connections = list(server.connections)
         for connection in connections:
             connection.close()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FAREWELL_SECONDS):
+            async with asyncio.timeout(SHUTDOWN_SECONDS):
                 for connection in connections:
                     await connection.ended.wait()
-        for connection in list(door.connections):
+        for connection in list(server.connections):
             connection.abort()

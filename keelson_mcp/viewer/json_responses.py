@@ -1,14 +1,15 @@
-"""The JSON of the viewer's routes, in and out, and the status that fits each refusal."""
+"""Reads and writes the JSON of the viewer's routes, and maps each refusal to an HTTP status."""
 
 from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from keelson_mcp.contract.json import Json, decode, encode
+from keelson_mcp.contract.json import Json, decode
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.transports.http.messages import check_content_type, json_response, read_body
 
 _STATUSES = {
     400: ("bad_arguments",),
@@ -22,12 +23,12 @@ _STATUSES = {
     503: ("host_", "ledger_", "server_", "rib_", "no_sandbox", "spawn_failed"),
     504: ("timeout",),
 }
-"""By how a code begins. Any other refusal is a rib's own, of a request that it understood."""
+"""Keyed by status, the prefixes of its codes. Any other code is a rib's own, and gets 422."""
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
-    return Response(encode(value), status, {**_HEADERS, **headers}, "application/json")
+    return json_response(value, status, {**_HEADERS, **headers})
 
 
 def refused(refusal: Refusal, headers: Mapping[str, str] = {}, status: int | None = None) -> Response:
@@ -48,19 +49,8 @@ def parameters(scope: Scope) -> list[tuple[str, str]]:
 
 async def read_object(request: Request, limit: int) -> Json:
     """An empty body is an object with no members."""
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise Refusal("too_large", f"The body is over the limit of {limit >> 10} KiB.")
-    except ClientDisconnect:
-        raise Refusal("bad_arguments", "The request ended early.") from None
-    if (
-        body
-        and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json"
-    ):
-        raise Refusal("bad_media_type", "The body must be JSON.", "Send `Content-Type: application/json`.")
+    if body := await read_body(request, limit):
+        check_content_type(request)
     try:
         value = decode(body.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:

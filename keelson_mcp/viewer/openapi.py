@@ -17,7 +17,7 @@ def _object(**members: Json) -> Json:
     return {"type": "object", "properties": members, "required": list(members)}
 
 
-def _named(name: str) -> Json:
+def _ref(name: str) -> Json:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
@@ -28,7 +28,7 @@ def _body(schema: Json) -> Json:
 def _responses(schema: Json) -> Json:
     return {
         "200": {"description": "Done.", **_body(schema)},
-        "default": {"description": "Refused.", **_body(_named("Refusal"))},
+        "default": {"description": "Refused.", **_body(_ref("Refusal"))},
     }
 
 
@@ -59,7 +59,7 @@ _PATHS = {
     "/api/snapshots/{key}": _get(
         "snapshot",
         "Read the latest frame",
-        _named("Frame"),
+        _ref("Frame"),
         {"name": "key", "in": "path", "required": True, "schema": _TEXT},
     ),
 }
@@ -69,17 +69,17 @@ def document(endpoints: Iterable[BlockEndpoint]) -> Json:
     paths, schemas = dict(_PATHS), dict(_SCHEMAS)
     for endpoint in endpoints:
         id, definition = endpoint.name.replace("/", "."), endpoint.spec.definition
-        schemas[f"{id}-in"] = _moved(endpoint.schema, f"{id}-in")
-        schemas[f"{id}-out"] = _moved(definition.get("outputSchema", {}), f"{id}-out")
+        schemas[f"{id}-in"] = _relocated(endpoint.schema, f"{id}-in")
+        schemas[f"{id}-out"] = _relocated(definition.get("outputSchema", {}), f"{id}-out")
         operation: Json = {
             "operationId": id,
             "tags": [endpoint.rib],
             "summary": str(definition.get("title", "")),
             "description": str(definition.get("description", "")),
-            "responses": _responses(_object(data=_named(f"{id}-out"), meta=_named("Causality"))),
+            "responses": _responses(_object(data=_ref(f"{id}-out"), meta=_ref("Causality"))),
         }
         if endpoint.action:
-            operation |= {"parameters": [_PROJECT], "requestBody": _body(_named(f"{id}-in"))}
+            operation |= {"parameters": [_PROJECT], "requestBody": _body(_ref(f"{id}-in"))}
         else:
             operation["parameters"] = _parameters(endpoint.schema, f"{id}-in")
             operation["responses"]["304"] = {"description": "The data still has the etag in If-None-Match."}
@@ -96,22 +96,22 @@ def document(endpoints: Iterable[BlockEndpoint]) -> Json:
     }
 
 
-def _parameters(schema: Json, home: str) -> list[Json]:
+def _parameters(schema: Json, component: str) -> list[Json]:
     found = []
     for name, part in query.properties(schema).items():
         is_json = "object" in query.types(query.alternatives(part, schema))
-        shape = _body(_moved(part, home)) if is_json else {"schema": _moved(part, home)}
+        shape = _body(_relocated(part, component)) if is_json else {"schema": _relocated(part, component)}
         found.append({"name": name, "in": "query", "required": name in schema.get("required", ()), **shape})
     return found if "project" in query.properties(schema) else [*found, _PROJECT]
 
 
-def _moved(schema: Any, home: str) -> Any:
-    """A schema whose references to its own parts still hold once it is the component `home`."""
+def _relocated(schema: Any, component: str) -> Any:
+    """Rewrite a schema's references to its own `$defs`, so that they hold inside `component`."""
     if isinstance(schema, list):
-        return [_moved(inner, home) for inner in schema]
+        return [_relocated(inner, component) for inner in schema]
     if isinstance(schema, dict):
-        return {key: _moved(inner, home) for key, inner in schema.items()}
+        return {key: _relocated(inner, component) for key, inner in schema.items()}
     # A discriminator's mapping holds references too, under no fixed key.
     if isinstance(schema, str) and schema.startswith("#/$defs/"):
-        return f"#/components/schemas/{home}{schema[1:]}"
+        return f"#/components/schemas/{component}{schema[1:]}"
     return schema

@@ -1,4 +1,4 @@
-"""A query string as the arguments of a read, typed by its schema. Checking them is the executor's job."""
+"""Converts a query string to a block's arguments, using its schema. The executor validates them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -55,4 +55,4 @@ def _value(text: str, choices: list[Json]) -> Any:
     try:
         return decode(text)
     except (ValueError, RecursionError):
-        return text  # The check of the arguments will say what it should have been.
+        return text  # Validation reports what the value should have been.

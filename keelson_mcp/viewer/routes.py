@@ -1,6 +1,6 @@
 """The routes of the page, of blocks and of snapshots. Each serves the viewer and MCP clients alike.
 
-The viewer's token makes its holder the operator. Anyone else who gets in is a client, with a client's tools.
+The viewer's token makes its holder the operator. Any other authenticated caller has a client's tools.
 """
 
 import asyncio
@@ -19,16 +19,13 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Spec
-from keelson_mcp.core import Core
 from keelson_mcp.features.admin.feature import AdminFeature
 from keelson_mcp.features.admin.login_tickets import PREFIX
-from keelson_mcp.features.ribs.feature import RibsFeature
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.snapshots.resources import SOURCE, uri_of
 from keelson_mcp.tools import block_provenance
 from keelson_mcp.transports.http.app import bearer, check_token
 from keelson_mcp.transports.http.clients import HttpClient, HttpClients
-from keelson_mcp.transports.http.port import HttpDeps
 from keelson_mcp.transports.http.websocket import GOING_AWAY
 from keelson_mcp.viewer import openapi, query, static_files
 from keelson_mcp.viewer.json_responses import parameters, read_object, refused, reply
@@ -42,25 +39,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class _Look:
-    """An operation as the operator's own looking, which no policy stops and the ledger leaves out."""
+class _OperatorRead:
+    """An operation run as a read-only operator command: it skips the policies and is not recorded."""
 
     spec: Spec
     run: Callable[[Call], Coroutine[Any, Any, Json]]
 
 
 class Routes:
-    def __init__(self, site: HttpDeps, clients: HttpClients, core: Core) -> None:
-        self._site = site
+    def __init__(self, clients: HttpClients) -> None:
         self._clients = clients
-        self._features = core.features
-        self._snapshots = core.snapshots
-        self._executor = site.gateway.executor
-        self._catalog = VisibleRibs(site.gateway, core.snapshots, self._installed_ribs)
-
-    def _installed_ribs(self, caller: Caller) -> list[Json]:
-        feature = self._features.get(RibsFeature)
-        return feature.ribs.describe(caller) if feature else []
+        self._core = clients.shared.core
+        self._snapshots = self._core.snapshots
+        self._ribs = VisibleRibs(clients.shared)
 
     def serves(self, scope: Scope) -> bool:
         if static_files.is_file(scope["path"]):
@@ -89,43 +80,45 @@ class Routes:
             return refused(Refusal("bad_method", f"This route takes {method}."), {"allow": method})
         if parts == ["session"]:
             ticket = (await read_object(request, MAX_TICKET_BYTES)).get("ticket")
-            token = self._features[AdminFeature].tickets.redeem(ticket if isinstance(ticket, str) else "")
-            scope["state"]["vouch"]()
+            token = self._core.features[AdminFeature].tickets.redeem(
+                ticket if isinstance(ticket, str) else ""
+            )
+            scope["state"]["authenticated"]()
             return reply({"token": token})
-        self._identify(scope)
+        self._authenticate(scope)
         body = await read_object(request, MAX_ACTION_BYTES)
         # Again, since a credential may be withdrawn while a body trickles in.
-        with self._visit(scope) as (client, caller):
+        with self._connect(scope) as (client, caller):
             client.working = True
-            return await _attended(self._route(request, parts, body, caller), client, request.receive)
+            return await _while_connected(self._route(request, parts, body, caller), client, request.receive)
 
-    def _identify(self, scope: Scope) -> Caller | None:
-        """The operator behind the viewer's token, or None for a client. Raises `Refusal` for a stranger."""
-        offered = (name for name in scope.get("subprotocols", ()) if name.startswith("bearer."))
-        token = bearer(scope["state"]["headers"]) or next(offered, "").removeprefix("bearer.").encode()
+    def _authenticate(self, scope: Scope) -> Caller | None:
+        """Return the operator for the viewer's token, or None for a client's. Otherwise refuse."""
+        protocols = (name for name in scope.get("subprotocols", ()) if name.startswith("bearer."))
+        token = bearer(scope["state"]["headers"]) or next(protocols, "").removeprefix("bearer.").encode()
         operator = None
         if token.startswith(PREFIX.encode()):
-            operator = self._features[AdminFeature].tickets.holder(token.decode(errors="replace"))
+            operator = self._core.features[AdminFeature].tickets.holder(token.decode(errors="replace"))
         else:
-            check_token(self._site, token)
-        scope["state"]["vouch"]()
+            check_token(self._core, token)
+        scope["state"]["authenticated"]()
         return operator
 
     @contextlib.contextmanager
-    def _visit(self, scope: Scope) -> Iterator[tuple[HttpClient, Caller]]:
-        """As a stateless client's, a visit keeps the host from idling and ends when clients are sent away."""
-        operator = self._identify(scope)
+    def _connect(self, scope: Scope) -> Iterator[tuple[HttpClient, Caller]]:
+        """Count as a stateless client: keep the host from idling, and end when access is revoked."""
+        operator = self._authenticate(scope)
         project = [] if operator else [pair for pair in parameters(scope) if pair[0] == "project"]
-        seen = {"query_string": urlencode(project).encode(), "path_params": {}}
-        with self._clients.visit(seen, "http", stateless=True) as client, client.listening():
+        client_scope = {"query_string": urlencode(project).encode(), "path_params": {}}
+        with self._clients.connect(client_scope, "http", stateless=True) as client, client.listening():
             yield client, operator or client.caller
 
     async def _route(self, request: Request, parts: list[str], body: Json, caller: Caller) -> Response:
         match parts:
             case ["ribs"]:
-                return reply({"ribs": await self._catalog.ribs(caller)})
+                return reply({"ribs": await self._ribs.ribs(caller)})
             case ["openapi.json"]:
-                return reply(openapi.document(self._catalog.endpoints(caller).values()))
+                return reply(openapi.document(self._ribs.endpoints(caller).values()))
             case ["snapshots"]:
                 frames = map(self._snapshots.latest, self._snapshots.keys(caller))
                 return reply({"snapshots": [frame.heading() for frame in frames]})
@@ -134,7 +127,7 @@ class Routes:
         return await self._block(request, "/".join(parts[1:]), body, caller)
 
     async def _block(self, request: Request, name: str, body: Json, caller: Caller) -> Response:
-        endpoint = self._catalog.endpoint(name, caller)
+        endpoint = self._ribs.endpoint(name, caller)
         declared = () if endpoint.action else query.properties(endpoint.schema)
         given = [pair for pair in parameters(request.scope) if pair[0] != "project" or pair[0] in declared]
         if endpoint.action and given:
@@ -143,9 +136,9 @@ class Routes:
             endpoint.spec.name, body if endpoint.action else query.arguments(given, endpoint.schema), caller
         )
         try:
-            result = await self._executor.call(call)
+            result = await self._core.executor.call(call)
         except Refusal as refusal:
-            # A rib's word about its own login must not read as the end of the caller's session.
+            # A rib's own login failure must not look like the end of the caller's session.
             return refused(refusal, status=422 if refusal.code.startswith("unauthorized") else None)
         data = block_provenance.value_of(result)
         if endpoint.action:
@@ -153,59 +146,61 @@ class Routes:
                 {"data": data, "meta": block_provenance.stamped(call, result)["_meta"][block_provenance.KEY]}
             )
         meta = result["_meta"][block_provenance.KEY]
-        held = {tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")}
-        if held & {meta["etag"], "*"}:
+        cached = {
+            tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")
+        }
+        if cached & {meta["etag"], "*"}:
             return Response(status_code=304, headers={"etag": meta["etag"]})
         return reply({"data": data, "meta": meta}, headers={"etag": meta["etag"]})
 
     async def _frame(self, key: str, caller: Caller) -> Json:
         """Read the key's MCP resource, so that the same policies and the same ledger apply."""
         self._snapshots.require(key, caller)
-        read = self._site.gateway.registry.source(SOURCE, caller).listing(caller).operations["resources/read"]
-        tool = _Look(replace(read.spec, operator_only=True), read.run) if caller.is_operator else read
-        result = await self._executor.call(Call(read.spec.name, {"uri": uri_of(key)}, caller), tool)
+        read = self._core.registry.source(SOURCE, caller).listing(caller).operations["resources/read"]
+        tool = _OperatorRead(replace(read.spec, operator_only=True), read.run) if caller.is_operator else read
+        result = await self._core.executor.call(Call(read.spec.name, {"uri": uri_of(key)}, caller), tool)
         return dict(decode(result["contents"][0]["text"]))
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._visit(scope) as (client, caller):
+        with self._connect(scope) as (client, caller):
             if not (found := re.fullmatch(r"/api/snapshots/([^/]+)/ws", scope["path"])):
                 raise Refusal("unknown_route", "No WebSocket is here.", "Use /api/snapshots/KEY/ws.")
             await receive()
-            await _attended(self._frame(found[1], caller), client, receive)
+            await _while_connected(self._frame(found[1], caller), client, receive)
             subprotocol = SUBPROTOCOL if SUBPROTOCOL in scope["subprotocols"] else None
             with contextlib.suppress(Refusal, OSError):  # Either end has left.
                 await send({"type": "websocket.accept", "subprotocol": subprotocol})
                 with contextlib.suppress(Refusal):
-                    await _attended(self._send_frames(found[1], caller, send), client, receive)
+                    await _while_connected(self._send_frames(found[1], caller, send), client, receive)
                 await send({"type": "websocket.close", "code": GOING_AWAY})
 
     async def _send_frames(self, key: str, caller: Caller, send: Send) -> None:
-        """Until the key is gone. What was published while a send waited is skipped, but for the latest."""
+        """Send frames until the key is gone. A slow client skips to the latest frame."""
         changed = asyncio.Event()
         stop = self._snapshots.watch(key, caller, changed.set)
         try:
             while self._snapshots.shows(key, caller):
                 changed.clear()
-                frame = self._snapshots.latest(key).to_json(self._executor.redactor.results)
+                frame = self._snapshots.latest(key).to_json(self._core.redactor.results)
                 await send({"type": "websocket.send", "text": encode(frame).decode()})
                 await changed.wait()
         finally:
             stop()
 
 
-async def _attended(work: Awaitable[T], client: HttpClient, receive: Receive) -> T:
-    """Do the work, unless its caller hangs up or is sent away first."""
+async def _while_connected(work: Awaitable[T], client: HttpClient, receive: Receive) -> T:
+    """Await the work, and cancel it if the client disconnects or its access is revoked."""
 
-    async def hung_up() -> None:
+    async def disconnected() -> None:
         while not (await receive())["type"].endswith(".disconnect"):
             pass
 
-    async def sent_away() -> None:
+    async def revoked() -> None:
         while client.stream and not client.ended:
-            await client.stream.wait(3600)
+            await client.stream.wait()
 
     task = asyncio.ensure_future(work)
-    tasks = [task, asyncio.create_task(hung_up()), asyncio.create_task(sent_away())]
+    tasks = [task, asyncio.create_task(disconnected()), asyncio.create_task(revoked())]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -34,7 +34,7 @@ async def serve(path: str) -> Response:
         "referrer-policy": "no-referrer",
         "cross-origin-opener-policy": "unsafe-none" if path == "/frame" else "same-origin",
         "cache-control": "no-cache",
-        "connection": "close",  # It has shown no credential, so it would soon be cut off.
+        "connection": "close",  # The connection is unauthenticated, so it would soon be closed anyway.
     }
     return Response(await asyncio.to_thread(_read, name), 200, headers, _TYPES[Path(name).suffix])
 

@@ -2,22 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Spec
-from keelson_mcp.snapshots.keys import Snapshots, reading, rib_of
+from keelson_mcp.features.ribs.feature import RibsFeature
+from keelson_mcp.snapshots.keys import reading, rib_of
 from keelson_mcp.tools.rib_auth import probe_auth
 from keelson_mcp.tools.rib_source import RibSource
 from keelson_mcp.transports.session.shared import SessionShared
 
 AUTH_WAIT_SECONDS = 2.0
-AUTH_KEPT_SECONDS = 30.0
-Installed = Callable[[Caller], Iterable[Json]]
-"""The `id`, `title`, `version`, `state` and `error` of each installed rib, the broken ones too."""
+AUTH_CACHE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -40,14 +38,13 @@ class BlockEndpoint:
 
 
 class VisibleRibs:
-    def __init__(self, gateway: SessionShared, snapshots: Snapshots, installed: Installed) -> None:
-        self._gateway = gateway
-        self._snapshots = snapshots
-        self._installed = installed
+    def __init__(self, shared: SessionShared) -> None:
+        self._core = shared.core
+        self._tasks = shared.tasks
         self._probes: dict[RibSource, tuple[float, asyncio.Task[Json]]] = {}
 
     def endpoints(self, caller: Caller) -> dict[str, BlockEndpoint]:
-        registry, found = self._gateway.registry, []
+        registry, found = self._core.registry, []
         for id, rib in registry.ribs().items():
             tools = rib.listing(caller).tools
             for name, block in rib.manifest.blocks.items():
@@ -66,9 +63,9 @@ class VisibleRibs:
         return endpoints[name]
 
     async def ribs(self, caller: Caller) -> list[Json]:
-        registry = self._gateway.registry
+        registry = self._core.registry
         sources, installed = registry.ribs(), {about["id"]: about for about in self._installed(caller)}
-        endpoints, keys = self.endpoints(caller), self._snapshots.keys(caller)
+        endpoints, keys = self.endpoints(caller), self._core.snapshots.keys(caller)
         ids = [id for id in sorted({*sources, *installed}) if registry.lists(reading(id), caller)]
         auth = await self._auth([sources[id] for id in ids if id in sources], caller)
         described = []
@@ -78,15 +75,20 @@ class VisibleRibs:
             parts = _parts(sources[id], endpoints, own) if id in sources else {"surfaces": {}, "blocks": {}}
             about = {name: value for name, value in installed.get(id, {}).items() if name in blank}
             described.append(blank | about | parts | {"auth": auth.get(id), "snapshots": own})
-        return self._gateway.executor.redactor.results.definition(described)
+        return self._core.redactor.results.definition(described)
+
+    def _installed(self, caller: Caller) -> list[Json]:
+        """The `id`, `title`, `version`, `state` and `error` of each installed rib, even a broken one."""
+        feature = self._core.features.get(RibsFeature)
+        return feature.ribs.describe(caller) if feature else []
 
     async def _auth(self, ribs: list[RibSource], caller: Caller) -> dict[str, Json]:
-        """A probe that is slow goes on, and a later request has its answer."""
+        """A slow probe keeps running, and a later request gets its answer."""
         now = time.monotonic()
-        self._probes = {rib: kept for rib, kept in self._probes.items() if now - kept[0] < AUTH_KEPT_SECONDS}
+        self._probes = {rib: kept for rib, kept in self._probes.items() if now - kept[0] < AUTH_CACHE_SECONDS}
         for rib in ribs:
             if "auth" in rib.manifest.hooks and rib not in self._probes:
-                self._probes[rib] = now, self._gateway.tasks.start(self._probe(rib, caller))
+                self._probes[rib] = now, self._tasks.start(self._probe(rib, caller))
         probes = {rib.id: self._probes[rib] for rib in ribs if rib in self._probes}
         if pending := {task: began for began, task in probes.values() if not task.done()}:
             await asyncio.wait(pending, timeout=max(pending.values()) + AUTH_WAIT_SECONDS - now)
@@ -94,11 +96,11 @@ class VisibleRibs:
         return {id: task.result() if task.done() else waiting for id, (_, task) in probes.items()}
 
     async def _probe(self, rib: RibSource, caller: Caller) -> Json:
-        return asdict(await probe_auth(rib, self._gateway.executor, caller.env))
+        return asdict(await probe_auth(rib, self._core.executor, caller.env))
 
 
 def _parts(rib: RibSource, endpoints: dict[str, BlockEndpoint], keys: list[str]) -> Json:
-    """Its title, blocks and surfaces, less what the caller does not have."""
+    """A rib's title, and the blocks and surfaces that the caller may see."""
     blocks = {}
     for name, block in rib.manifest.blocks.items():
         read = endpoints.get(f"{rib.id}.{name}")

@@ -114,7 +114,7 @@ def shim(data):
     for _ in range(2):
         for line in data.split(b"\n"):
             message = parse(line)
-            if relay.linked and isinstance(message, dict) and "method" not in message:
+            if relay.connected and isinstance(message, dict) and "method" not in message:
                 relay.from_host(encode(message))
             else:
                 relay.from_client([line])

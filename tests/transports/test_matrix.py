@@ -1,4 +1,4 @@
-"""Every way in, crossed with every way out, in both eras, with the official SDK at both ends."""
+"""Every client transport with every server transport and protocol version, with the SDK at both ends."""
 
 import contextlib
 import itertools
@@ -85,7 +85,7 @@ class Doors:
 
 @pytest.fixture(scope="module")
 def doors(tmp_path_factory):
-    """One host in front of a server for each way out."""
+    """One host in front of a server for each transport."""
     with contextlib.ExitStack() as stack:
         command = [sys.executable, "-B", FIXTURES / "sdk_server.py", "network"]
         remote = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))

@@ -22,7 +22,7 @@ async def look(host, block, /, **arguments):
     return parse_view(result["structuredContent"])
 
 
-async def test_no_agent_has_the_pages_and_looking_is_not_recorded(tmp_path):
+async def test_no_agent_has_the_pages_and_reading_them_is_not_recorded(tmp_path):
     async with Host(tmp_path) as host:
         for block in ("servers", "tools", "chain", "calls"):
             await look(host, block)
@@ -53,7 +53,7 @@ async def test_an_unconfined_server_is_not_passed_off_as_confined(tmp_path):
     assert stats.items[-1].tone == cards.items[0].fields["Sandbox"].tone == "warn"
 
 
-async def test_an_act_cannot_be_tried_as_a_tool(tmp_path):
+async def test_a_command_cannot_be_tried_as_a_tool(tmp_path):
     async with Host(tmp_path) as host:
         with pytest.raises(Refusal, match="an act, not a tool"):
             await look(host, "tool_call", name="mcp__host__stop", arguments={})
@@ -71,7 +71,7 @@ async def test_the_manual_s_rib_works(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
-def test_a_server_s_memory_takes_in_its_descendants():
+def test_a_server_s_memory_includes_its_descendants():
     hog = "held = b'x' * 50_000_000; print(flush=True); input()"
     command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, hog]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
@@ -12,10 +13,18 @@ from keelson_mcp.features.admin.login_tickets import LoginTickets
 from keelson_mcp.features.admin.pages import ledger as ledger_page
 from keelson_mcp.features.admin.pages import tools as tools_page
 
+INSTRUCTIONS = (
+    "keelson-mcp hosts the user's MCP servers. Each tool is named mcp__<server>__<tool>. "
+    "If a tool is missing or failing, mcp__host__status says why."
+)
+
 
 @dataclass
 class AdminFeature(Feature):
     tickets: LoginTickets
+
+    def instructions(self, caller: Caller) -> str:
+        return INSTRUCTIONS
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AdminFeature:

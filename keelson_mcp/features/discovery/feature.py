@@ -15,6 +15,12 @@ from keelson_mcp.system.lazy import Lazy
 if TYPE_CHECKING:
     from keelson_mcp.features.discovery.tool_search import ToolSearch
 
+SEARCH_INSTRUCTIONS = (
+    "Most of those tools are not listed. Before you conclude that there is none for a task, describe it "
+    "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments). "
+    "mcp__host__docs has each server's own instructions."
+)
+
 
 @dataclass
 class DiscoveryFeature(Feature):
@@ -31,6 +37,9 @@ class DiscoveryFeature(Feature):
             yield Finding("problem", f"{message} Search matches words only.", remedy)
         else:
             yield Finding("ok", message)
+
+    def instructions(self, caller: Caller) -> str:
+        return SEARCH_INSTRUCTIONS if self.core.registry.searches(caller) else ""
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> DiscoveryFeature:

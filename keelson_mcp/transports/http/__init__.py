@@ -1,1 +1,1 @@
-"""Streamable HTTP and WebSocket. `port` imports this package when the first connection arrives."""
+"""Streamable HTTP and WebSocket. `port` imports the other modules when the first connection arrives."""

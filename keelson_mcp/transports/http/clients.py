@@ -1,4 +1,4 @@
-"""Who is here over HTTP and WebSocket, what is kept for them, and when that ends."""
+"""Tracks the HTTP and WebSocket clients, their sessions, and when those expire."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.protocol.errors import INTERNAL_ERROR, RpcError
 from keelson_mcp.protocol.peer import RequestId, failure
 from keelson_mcp.transports.http.outbox import Outbox
-from keelson_mcp.transports.http.port import HttpDeps
 from keelson_mcp.transports.session.session import Session
+from keelson_mcp.transports.session.shared import SessionShared
 
 MAX_SESSIONS = 256
-MAX_UNHEARD = 100
-RETURN_SECONDS = 60.0
+MAX_PENDING = 100
+RECONNECT_SECONDS = 60.0
 """How long a session outlives the stream that its client was holding open."""
 SWEEP_SECONDS = 1.0
 
@@ -29,7 +29,9 @@ SWEEP_SECONDS = 1.0
 class HttpClient:
     """One MCP session, and the responses that are open to it."""
 
-    def __init__(self, site: HttpDeps, caller: Caller, only: str | None, *, keep_seat: bool = False) -> None:
+    def __init__(
+        self, shared: SessionShared, caller: Caller, only: str | None, *, keep_servers: bool = False
+    ) -> None:
         self.caller = caller
         self.only = only
         self.session_id = b""
@@ -38,35 +40,35 @@ class HttpClient:
         """Where messages go that belong to no open request."""
         self.last_seen = asyncio.get_running_loop().time()
         self.hung_up = False
-        """Whether the last that it did was to drop its stream."""
+        """Whether its last action was to close its stream."""
         self.ended = False
         self.working = False
         """Whether it has a call in flight outside its MCP session."""
-        self._keep_seat = keep_seat
-        self._unheard: deque[Json] = deque(maxlen=MAX_UNHEARD)
-        self.session = Session(site.gateway, caller, self.tell, only=only)
+        self._keep_servers = keep_servers
+        self._pending: deque[Json] = deque(maxlen=MAX_PENDING)
+        self.session = Session(shared, caller, self.send, only=only)
 
     @property
-    def present(self) -> bool:
+    def connected(self) -> bool:
         return bool(self.replies) or self.stream is not None
 
-    def tell(self, message: Json) -> None:
+    def send(self, message: Json) -> None:
         if self.stream is not None:
             self.stream.put(message)
         elif "id" not in message:
-            self._unheard.append(message)
+            self._pending.append(message)
         elif "method" in message:
             error = RpcError(INTERNAL_ERROR, "The client has no stream open on which it could be asked.")
             asyncio.get_running_loop().call_soon(self.session.receive, failure(message["id"], error))
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[Outbox]:
-        """A new stream takes the place of the last."""
+        """Open the client's stream, replacing any earlier one."""
         if self.stream is not None:
             self.stream.close()
         stream = self.stream = Outbox()
-        while self._unheard:
-            stream.put(self._unheard.popleft())
+        while self._pending:
+            stream.put(self._pending.popleft())
         try:
             yield stream
         finally:
@@ -79,7 +81,7 @@ class HttpClient:
 
     def end(self, reason: str) -> None:
         self.ended = True
-        self.session.close(keep_seat=self._keep_seat)
+        self.session.close(keep_servers=self._keep_servers)
         for id, outbox in self.replies.items():
             outbox.put(failure(id, RpcError(INTERNAL_ERROR, f"The request was ended, because {reason}.")))
             outbox.close()
@@ -88,24 +90,25 @@ class HttpClient:
 
 
 @dataclass(slots=True)
-class _Seat:
-    """The server processes that the stateless callers in one checkout share."""
+class _StatelessGroup:
+    """The stateless callers in one checkout. They share a session key, and so server processes."""
 
     owner: Caller
     last_seen: float
 
 
 class HttpClients:
-    def __init__(self, site: HttpDeps) -> None:
+    def __init__(self, shared: SessionShared) -> None:
         self.revocations = 0
-        """How often all clients were sent away. A request that was let in before one may not go on."""
-        self._site = site
+        """Counts how often all clients were ended. A request admitted before that must not continue."""
+        self.shared = shared
+        self._core = shared.core
         self._loop = asyncio.get_running_loop()
         self._all: set[HttpClient] = set()
         self._sessions: dict[bytes, HttpClient] = {}
-        self._seats: dict[Project | None, _Seat] = {}
+        self._groups: dict[Project | None, _StatelessGroup] = {}
         self._last_left = 0.0
-        self._guarded = site.settings.config.http.require_token
+        self._requires_token = self._core.settings.config.http.require_token
 
     @property
     def busy(self) -> bool:
@@ -113,26 +116,26 @@ class HttpClients:
 
     @property
     def last_seen(self) -> float:
-        times = (self._loop.time() if client.present else client.last_seen for client in self._all)
+        times = (self._loop.time() if client.connected else client.last_seen for client in self._all)
         return max([self._last_left, *times])
 
     @contextlib.contextmanager
-    def visit(self, scope: Scope, name: str, *, stateless: bool = False) -> Iterator[HttpClient]:
+    def connect(self, scope: Scope, name: str, *, stateless: bool = False) -> Iterator[HttpClient]:
         """A client that lasts as long as its WebSocket, or its one stateless request."""
         client = self._admit(scope, name, stateless)
         try:
             yield client
         finally:
             self._last_left = self._loop.time()
-            if stateless and (seat := self._seats.get(client.caller.project)):
-                seat.last_seen = self._last_left
+            if stateless and (group := self._groups.get(client.caller.project)):
+                group.last_seen = self._last_left
             self.end(client, "its client left")
 
     def open_session(self, scope: Scope) -> HttpClient:
         client = self._admit(scope, "http", stateless=False)
         if len(self._sessions) >= MAX_SESSIONS:
-            absent = (other for other in self._sessions.values() if not other.present)
-            oldest = min(absent, key=lambda other: other.last_seen, default=client)
+            disconnected = (other for other in self._sessions.values() if not other.connected)
+            oldest = min(disconnected, key=lambda other: other.last_seen, default=client)
             self.end(oldest, "there are too many sessions")
             if oldest is client:
                 raise Refusal("host_full", f"All {MAX_SESSIONS} sessions are in use.", "Close some clients.")
@@ -154,68 +157,70 @@ class HttpClients:
             client.end(reason)
             self._sessions.pop(client.session_id, None)
 
-    async def keep(self) -> None:
-        """End what is abandoned or no longer allowed. Once cancelled, end everything."""
-        site = self._site
+    async def run(self) -> None:
+        """End the clients that are abandoned or no longer allowed. When cancelled, end them all."""
+        core = self._core
         with contextlib.ExitStack() as stack:
             stack.callback(self._revoke, "the host stopped serving this port")
-            stack.callback(site.token.rotated.subscribe(lambda: self._revoke("the token was rotated")))
-            stack.callback(site.settings.changed.subscribe(self._settings_changed))
-            stack.callback(site.projects.removed.subscribe(self._project_removed))
+            stack.callback(core.token.rotated.subscribe(lambda: self._revoke("the token was rotated")))
+            stack.callback(core.settings.changed.subscribe(self._settings_changed))
+            stack.callback(core.project_names.removed.subscribe(self._project_removed))
             while True:
                 await asyncio.sleep(SWEEP_SECONDS)
                 self._sweep()
 
     def _admit(self, scope: Scope, name: str, stateless: bool) -> HttpClient:
-        site, only = self._site, scope["path_params"].get("only")
+        core, only = self._core, scope["path_params"].get("only")
         project = self._project(scope["query_string"]) if scope["query_string"] else None
-        caller = Caller("client", name, project, site.env)
+        caller = Caller("client", name, project, core.env)
         if only is not None:
-            site.gateway.registry.source(only, caller)
+            core.registry.source(only, caller)
         if stateless:
-            caller.session_key = self._seats.setdefault(
-                project, _Seat(caller, self._loop.time())
-            ).owner.session_key
-        client = HttpClient(site, caller, only, keep_seat=stateless)
+            group = self._groups.setdefault(project, _StatelessGroup(caller, self._loop.time()))
+            caller.session_key = group.owner.session_key
+        client = HttpClient(self.shared, caller, only, keep_servers=stateless)
         self._all.add(client)
         return client
 
     def _project(self, query: bytes) -> Project:
         match parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
             case [("project", wanted)]:
-                return self._site.projects.find(wanted)
+                return self._core.project_names.find(wanted)
         raise Refusal("bad_arguments", "The URL takes one parameter.", "Write ?project=NAME, or nothing.")
 
     def _sweep(self) -> None:
-        now, idle = self._loop.time(), self._site.settings.config.host.idle_minutes * 60
+        now, idle = self._loop.time(), self._core.settings.config.host.idle_minutes * 60
         for client in list(self._sessions.values()):
-            patience = min(idle, RETURN_SECONDS) if client.hung_up else idle
-            if not client.present and now - client.last_seen > patience:
+            limit = min(idle, RECONNECT_SECONDS) if client.hung_up else idle
+            if not client.connected and now - client.last_seen > limit:
                 self.end(client, "its session was abandoned")
-        taken = {client.caller.session_key for client in self._all}
-        for project, seat in list(self._seats.items()):
-            if seat.owner.session_key not in taken and now - seat.last_seen > idle:
+        in_use = {client.caller.session_key for client in self._all}
+        for project, group in list(self._groups.items()):
+            if group.owner.session_key not in in_use and now - group.last_seen > idle:
                 self._release(project)
 
     def _release(self, project: Project | None) -> None:
-        self._site.gateway.release(self._seats.pop(project).owner)
+        self.shared.release(self._groups.pop(project).owner)
 
     def _revoke(self, reason: str) -> None:
         self.revocations += 1
         for client in list(self._all):
             self.end(client, reason)
-        for project in list(self._seats):
+        for project in list(self._groups):
             self._release(project)
 
     def _settings_changed(self) -> None:
-        was_guarded, self._guarded = self._guarded, self._site.settings.config.http.require_token
-        if self._guarded and not was_guarded:
+        required_before, self._requires_token = (
+            self._requires_token,
+            self._core.settings.config.http.require_token,
+        )
+        if self._requires_token and not required_before:
             self._revoke("a token is now required")
 
     def _project_removed(self) -> None:
-        in_use = {*self._seats, *(client.caller.project for client in self._all)}
-        gone = {project for project in in_use if project and not self._site.projects.holds(project)}
+        in_use = {*self._groups, *(client.caller.project for client in self._all)}
+        gone = {project for project in in_use if project and not self._core.project_names.holds(project)}
         for client in [client for client in self._all if client.caller.project in gone]:
             self.end(client, "its project was removed")
-        for project in gone.intersection(self._seats):
+        for project in gone.intersection(self._groups):
             self._release(project)

@@ -1,6 +1,7 @@
-"""Messages on their way to one client, between a session that cannot wait and a socket that may."""
+"""A queue of encoded messages for one client. The session never waits, but the socket may."""
 
 import asyncio
+import contextlib
 from collections import deque
 
 from keelson_mcp.contract.json import Json
@@ -14,7 +15,7 @@ class Outbox:
         self.closed = False
         """Nothing more will be added."""
         self._size = 0
-        self._news: asyncio.Future[None] | None = None
+        self._changed = asyncio.Event()
         self._taken = asyncio.Event()
 
     def put(self, message: Json) -> None:
@@ -27,15 +28,15 @@ class Outbox:
             return
         self.waiting.append(encoded := json_of(message))
         self._size += len(encoded)
-        self._wake()
+        self._changed.set()
 
     def take(self) -> bytes:
         self._size -= len(self.waiting[0])
         self._taken.set()
         return self.waiting.popleft()
 
-    async def room(self) -> None:
-        """Wait until the client has nearly caught up, or the end has come."""
+    async def drain(self) -> None:
+        """Wait until the client has nearly caught up, or the outbox is closed."""
         while self._size > PAUSE_BYTES and not self.closed:
             self._taken.clear()
             await self._taken.wait()
@@ -43,19 +44,13 @@ class Outbox:
     def close(self) -> None:
         self.closed = True
         self._taken.set()
-        self._wake()
+        self._changed.set()
 
-    async def wait(self, seconds: float) -> bool:
-        """Whether there is a message to take, or the end has come, within this time."""
+    async def wait(self, seconds: float | None = None) -> bool:
+        """Wait for a message to take, or for `close`. Returns False if the time ran out first."""
         if not self.waiting and not self.closed:
-            loop = asyncio.get_running_loop()
-            self._news, timer = loop.create_future(), loop.call_later(seconds, self._wake)
-            try:
-                await self._news
-            finally:
-                timer.cancel()
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._changed.wait()
         return bool(self.waiting) or self.closed
-
-    def _wake(self) -> None:
-        if self._news is not None and not self._news.done():
-            self._news.set_result(None)

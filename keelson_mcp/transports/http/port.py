@@ -1,7 +1,7 @@
-"""The host's TCP port, which follows `[http]`.
+"""The host's TCP port, which follows the `[http]` settings.
 
-It is bound at boot, but `web` is imported only when someone connects, so those who use stdio alone pay
-for none of it. Until then, callers wait in the backlog.
+The port is bound at boot, but the HTTP server is imported only when someone connects, so users of stdio alone
+do not pay for it. Until then, callers wait in the backlog.
 """
 
 import asyncio
@@ -9,53 +9,26 @@ import errno
 import importlib
 import os
 import socket
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
-from keelson_mcp.projects.names import ProjectNames
-from keelson_mcp.settings.loader import Settings
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.transports.session.shared import SessionShared
-from keelson_mcp.vault.token import Token
 
 if TYPE_CHECKING:
-    from starlette.types import Receive, Scope, Send
-
-    from keelson_mcp.transports.http.clients import HttpClients
+    from keelson_mcp.transports.http.app import ViewerFactory
     from keelson_mcp.transports.http.server import WebServer
 
 LOOPBACK = "127.0.0.1"
 RETRY_SECONDS = 1.0
 
 
-class Viewer(Protocol):
-    """The routes that are not MCP's, as an ASGI app."""
-
-    def serves(self, scope: "Scope") -> bool: ...
-
-    async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None: ...
-
-
-@dataclass(frozen=True)
-class HttpDeps:
-    """The parts of the host that the routes serve."""
-
-    gateway: SessionShared
-    settings: Settings
-    token: Token
-    projects: ProjectNames
-    env: Mapping[str, str]
-    """The environment of every caller that comes this way."""
-    viewer: Callable[["HttpDeps", "HttpClients"], Viewer]
-
-
 class Port:
-    """`report` is told the URL, or why there is none, whenever that changes."""
+    """Keeps `Core.http` up to date with the URL, or with the reason why there is none."""
 
-    def __init__(self, site: HttpDeps, report: Callable[[str | None, str | None], None]) -> None:
-        self._site = site
-        self._report = report
+    def __init__(self, shared: SessionShared, make_viewer: "ViewerFactory") -> None:
+        self._shared = shared
+        self._make_viewer = make_viewer
+        self._settings = shared.core.settings
         self._tasks = Tasks()
         self._listener: socket.socket | None = None
         self._wanted: int | None = None
@@ -69,12 +42,12 @@ class Port:
 
     @property
     def last_seen(self) -> float:
-        """The loop's time when a client was last here."""
+        """The loop's time when a client was last connected."""
         return self._web.clients.last_seen if self._web else 0
 
     async def __aenter__(self) -> Self:
-        self._unsubscribe = self._site.settings.changed.subscribe(self._follow)
-        self._follow()
+        self._unsubscribe = self._settings.changed.subscribe(self._apply_settings)
+        self._apply_settings()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -82,8 +55,8 @@ class Port:
         self._close()
         await self._tasks.close()
 
-    def _follow(self) -> None:
-        http = self._site.settings.config.http
+    def _apply_settings(self) -> None:
+        http = self._settings.config.http
         wanted = http.port if http.enabled else None
         bound = self._listener.getsockname()[1] if self._listener else None
         if wanted is None or wanted not in (self._wanted, bound):
@@ -94,6 +67,10 @@ class Port:
                 self._bind(wanted)
                 self._serving = self._tasks.start(self._serve(wanted))
         self._wanted = wanted
+
+    def _report(self, url: str | None, error: str | None) -> None:
+        address = self._shared.core.http
+        address.url, address.error = url, error
 
     def _close(self) -> None:
         if self._serving:
@@ -109,7 +86,7 @@ class Port:
         except OSError as error:
             taken = error.errno == errno.EADDRINUSE
             cause = "another program is using it" if taken else os.strerror(error.errno or 0).lower()
-            remedy = f"Set another `port` under [http] in {self._site.settings.home.config}."
+            remedy = f"Set another `port` under [http] in {self._settings.home.config}."
             self._report(None, f"Port {port} cannot be served: {cause}. {remedy}")
         else:
             self._report(f"http://{LOOPBACK}:{self._listener.getsockname()[1]}", None)
@@ -118,11 +95,11 @@ class Port:
         while self._listener is None:
             await asyncio.sleep(RETRY_SECONDS)
             self._bind(port)
-        loop, knocked = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._listener.fileno(), knocked.set)
-        await knocked.wait()
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._listener.fileno(), readable.set)
+        await readable.wait()
         loop.remove_reader(self._listener.fileno())
         # In a thread, so that calls over stdio go on meanwhile.
         module = await asyncio.to_thread(importlib.import_module, "keelson_mcp.transports.http.server")
-        self._web = web = module.WebServer(self._site)
+        self._web = web = module.WebServer(self._shared, self._make_viewer)
         await web.serve(self._listener.dup())

@@ -1,41 +1,46 @@
-"""The connections on the port: how many there may be, and how long one may stay without a credential.
+"""Serves the port's connections: how many there may be, and how long one may stay unauthenticated.
 
-uvicorn speaks the protocols. Its own server is not used, as that takes over the process's signals.
+uvicorn implements the protocols. Its `Server` is not used, because it takes over the process's signals and
+cannot close a single connection.
 """
 
 import asyncio
+import logging
 import socket
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+import h11
 from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
-from keelson_mcp.transports.http.app import App
+from keelson_mcp.transports.http.app import App, ViewerFactory
 from keelson_mcp.transports.http.clients import HttpClients
-from keelson_mcp.transports.http.port import HttpDeps
-from keelson_mcp.transports.unix_socket import FAREWELL_SECONDS
+from keelson_mcp.transports.session.shared import SessionShared
 
 MAX_CONNECTIONS = 512
 MAX_HEAD_BYTES = 64 * 1024
-STRANGER_SECONDS = 5.0
-"""How long a connection may stay before it has shown a credential."""
+UNAUTHENTICATED_SECONDS = 5.0
+"""How long a connection may stay open without a valid credential."""
 KEEP_ALIVE_SECONDS = 120
-"""Longer than clients keep an idle connection, so that none sends a call just as we hang up."""
+"""Longer than clients keep an idle connection, so that none sends a call just as the host closes it."""
+SHUTDOWN_SECONDS = 0.25
 
 
 class WebServer:
-    def __init__(self, site: HttpDeps) -> None:
-        self.clients = HttpClients(site)
-        self.state = ServerState()
-        self.strangers: dict[asyncio.Transport, asyncio.TimerHandle] = {}
-        """Oldest first."""
-        self.config = Config(
-            App(site, self.clients),
+    def __init__(self, shared: SessionShared, make_viewer: ViewerFactory) -> None:
+        self.clients = HttpClients(shared)
+        self._state = ServerState()
+        self._unauthenticated: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+        """Oldest first. A connection that closes stays here until its timer fires."""
+        self._config = Config(
+            App(shared.core, self.clients, make_viewer(self.clients)),
             interface="asgi3",
-            http="httptools",
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="websockets-sansio",
             lifespan="off",
             log_config=None,
@@ -46,102 +51,72 @@ class WebServer:
             # A frame somewhat past the limit is read, so that it fails its own request and no other.
             ws_max_size=2 * MAX_MESSAGE_BYTES,
             ws_per_message_deflate=False,
-            # On loopback the kernel says when a client is gone. One that is silent is only suspended.
+            # On loopback the kernel says when a client is gone. A silent client is merely suspended.
             ws_ping_timeout=None,
         )
 
+        for name in ("uvicorn.error", "asyncio"):
+            logging.getLogger(name).addFilter(_is_worth_logging)
+
     async def serve(self, listener: socket.socket) -> None:
         """Serve until cancelled, then close the listener and every connection."""
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(
-            lambda: HttpConnection(self), sock=listener, backlog=socket.SOMAXCONN
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _OnConnect(self._accept), sock=listener, backlog=socket.SOMAXCONN
         )
         try:
-            await self.clients.keep()
+            await self.clients.run()
         finally:
             server.close()
             try:
-                if self.state.tasks:
-                    await asyncio.wait(self.state.tasks, timeout=FAREWELL_SECONDS / 4)
+                if self._state.tasks:
+                    await asyncio.wait(self._state.tasks, timeout=SHUTDOWN_SECONDS)
             finally:
-                for connection in list(self.state.connections):
+                for connection in list(self._state.connections):
                     connection.transport.abort()
 
-    def enter(self, transport: asyncio.Transport) -> None:
-        """When the pool is full, the oldest stranger makes room, so strangers keep no client out."""
-        timer = asyncio.get_running_loop().call_later(STRANGER_SECONDS, self._evict, transport)
-        self.strangers[transport] = timer
-        if len(self.state.connections) > MAX_CONNECTIONS:
-            self._evict(next(iter(self.strangers)))
+    def _accept(self, transport: asyncio.Transport) -> None:
+        """Hand a new connection to uvicorn. The app calls `authenticated` when it sees a valid credential."""
+        app_state = {"authenticated": partial(self._cancel_eviction, transport)}
+        protocol = H11Protocol(self._config, self._state, app_state)
+        transport.set_protocol(protocol)
+        protocol.connection_made(cast(asyncio.Transport, _GuardedTransport(transport)))
+        loop = asyncio.get_running_loop()
+        self._unauthenticated[transport] = loop.call_later(UNAUTHENTICATED_SECONDS, self._evict, transport)
+        if len(self._state.connections) > MAX_CONNECTIONS:
+            # The oldest unauthenticated connection makes room, so that they cannot lock clients out.
+            self._evict(next(each for each in self._unauthenticated if not each.is_closing()))
 
-    def forget(self, transport: asyncio.Transport) -> None:
-        """It is a stranger no more: it has shown a credential, or it has left."""
-        if timer := self.strangers.pop(transport, None):
+    def _cancel_eviction(self, transport: asyncio.Transport) -> None:
+        if timer := self._unauthenticated.pop(transport, None):
             timer.cancel()
 
     def _evict(self, transport: asyncio.Transport) -> None:
-        self.forget(transport)
+        self._cancel_eviction(transport)
         transport.abort()
 
 
-class HttpConnection(HttpToolsProtocol):
-    def __init__(self, server: WebServer) -> None:
-        super().__init__(server.config, server.state, {})
-        self._web = server
-        self._head_bytes: int | None = None
+class _OnConnect(asyncio.Protocol):
+    def __init__(self, accept: Callable[[asyncio.Transport], None]) -> None:
+        self._accept = accept
 
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        self.app_state["vouch"] = partial(self._web.forget, transport)
-        self._web.enter(transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._web.forget(self.transport)
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        # The parser would gather headers without end.
-        if self._head_bytes is not None and not self.transport.is_closing():
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
-
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes, last = None, self.cycle
-        super().on_headers_complete()
-        if self.cycle is not last:
-            self.cycle.transport = cast(asyncio.Transport, _Response(self.transport))
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._accept(cast(asyncio.Transport, transport))
 
 
-class _Response:
-    """The transport as one response sees it: its head leaves in one packet with what follows at once.
-
-    That saves each call a system call, and its client a wake-up. And what is written to a client that has
-    just gone is dropped, where uvloop would raise.
-    """
+class _GuardedTransport:
+    """Drops what is written to a client that has just disconnected, where uvloop would raise."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        self._head: bytes | None = None
-        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            asyncio.get_running_loop().call_soon(self._flush)
-        else:
-            self._flush(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self, data: bytes = b"") -> None:
-        data, self._head = (self._head or b"") + data, b""
-        if data and not self.is_closing():
+        if not self._transport.is_closing():
             self._transport.write(data)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """uvicorn and the app both answer a malformed body, and h11 raises for the second. Anyone can do that."""
+    return not (record.exc_info and isinstance(record.exc_info[1], h11.LocalProtocolError))

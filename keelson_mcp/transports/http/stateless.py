@@ -1,6 +1,6 @@
-"""What the stateless era asks of an HTTP request: an envelope, and headers that mirror the body.
+"""Checks a stateless HTTP request: it needs an envelope, and headers that mirror its body.
 
-A proxy may route or allow a request by those headers, so one that disagrees with its body is refused.
+A proxy may route or allow a request by those headers, so a request whose body disagrees is refused.
 """
 
 import re
@@ -29,17 +29,17 @@ _HANDSHAKES = {None, *(version.encode() for version in versions.HANDSHAKE_VERSIO
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
-def is_announced(headers: Headers) -> bool:
-    """An unknown version counts, so that its client is told which are supported."""
+def has_version_header(headers: Headers) -> bool:
+    """Whether the header names a stateless version. An unknown one counts, to get the right error."""
     return headers.get(_VERSION) not in _HANDSHAKES
 
 
-def is_meant(headers: Headers, message: Json) -> bool:
+def applies_to(headers: Headers, message: Json) -> bool:
     method = message.get("method")
     enveloped = method == "server/discover" or (
         method != "initialize" and versions.VERSION_KEY in _meta(message)
     )
-    return enveloped or is_announced(headers)
+    return enveloped or has_version_header(headers)
 
 
 def check(headers: Headers, message: Json) -> None:

@@ -1,32 +1,35 @@
-"""Streamable HTTP, in both eras.
+"""Streamable HTTP, for handshake and stateless clients.
 
-A request is answered with plain JSON if its reply is the first thing said, and comes soon. Otherwise the
-response becomes an event stream. A handshake client has a session, which outlives a dropped response.
-A stateless client has none, and cancels by hanging up.
+A request gets plain JSON if its reply is the first message and comes soon. Otherwise the response is an event
+stream. A handshake client has a session, which outlives a dropped response. A stateless client has none, and
+cancels by disconnecting.
 """
 
 import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol.errors import INVALID_REQUEST, RpcError, id_in_use
 from keelson_mcp.protocol.framing import Line, Malformed, is_long_line, read
 from keelson_mcp.protocol.peer import failure
 from keelson_mcp.transports.http import stateless
 from keelson_mcp.transports.http.clients import HttpClient, HttpClients
-from keelson_mcp.transports.http.messages import Extra, Headers, read_body, respond
+from keelson_mcp.transports.http.messages import Headers, check_content_type, json_response, read_body
 from keelson_mcp.transports.http.outbox import Outbox
 
-QUICK_SECONDS = 0.02
-"""Most calls end sooner, and are spared the task that watches for a hang-up."""
 SILENCE_SECONDS = 10.0
-"""No response is silent for longer, so that no client takes a slow call for a dead host."""
+"""No response is silent for longer, so that no client mistakes a slow call for a dead host."""
 
 _SESSION = b"mcp-session-id"
-_EVENTS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache, no-transform")]
+_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache, no-transform"}
 
 
 class Streamable:
@@ -35,47 +38,49 @@ class Streamable:
         self._parsing: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, method = scope["state"]["headers"], scope["method"]
+        with ExitStack() as stack:  # Holds what must last until the response is sent.
+            response = await self._handle(Request(scope, receive), stack)
+            await response(scope, receive, send)
+
+    async def _handle(self, request: Request, stack: ExitStack) -> Response:
+        headers, method = request.state.headers, request.method
         if method == "POST":
-            await self._post(scope, headers, receive, send)
-        elif method not in ("GET", "DELETE") or _SESSION not in headers or stateless.is_announced(headers):
+            return await self._post(request, stack)
+        if (
+            method not in ("GET", "DELETE")
+            or _SESSION not in headers
+            or stateless.has_version_header(headers)
+        ):
             remedy = "Only a session that `initialize` opened has GET and DELETE."
             raise Refusal("bad_method", "Send MCP messages with POST.", remedy)
-        elif method == "DELETE":
-            self._clients.end(self._clients.session(scope, headers[_SESSION]), "its session was deleted")
-            await respond(send, 200)
-        else:
-            _check_accept(headers, b"text/event-stream")
-            with self._clients.session(scope, headers[_SESSION]).listening() as outbox:
-                watch = asyncio.create_task(_close_on_hang_up(receive, outbox))
-                try:
-                    await _stream(outbox, send)
-                finally:
-                    watch.cancel()
+        if method == "DELETE":
+            self._clients.end(self._client(request), "its session was deleted")
+            return Response()
+        _check_accept(headers, b"text/event-stream")
+        outbox = stack.enter_context(self._client(request).listening())
+        stack.callback(asyncio.create_task(_close_on_disconnect(request, outbox)).cancel)
+        return StreamingResponse(_events(outbox), headers=_EVENT_HEADERS)
 
-    async def _post(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        if headers.get(b"content-type", b"").partition(b";")[0].strip().lower() != b"application/json":
-            raise Refusal(
-                "bad_media_type", "The body must be JSON.", "Send `Content-Type: application/json`."
-            )
+    def _client(self, request: Request) -> HttpClient:
+        return self._clients.session(request.scope, request.state.headers[_SESSION])
+
+    async def _post(self, request: Request, stack: ExitStack) -> Response:
+        headers = request.state.headers
+        check_content_type(request)
         _check_accept(headers, b"application/json", b"text/event-stream")
         revocations = self._clients.revocations
-        message = await self._parse(await read_body(headers, receive), headers.get(_SESSION))
+        message = await self._parse(await read_body(request, MAX_MESSAGE_BYTES), headers.get(_SESSION))
         if self._clients.revocations != revocations:
             raise Refusal("unauthorized", "Access was withdrawn while the request was arriving.")
         if isinstance(message, Malformed):
             if message.is_reply and _SESSION in headers:
-                self._clients.session(scope, headers[_SESSION]).session.receive(message)
-            await respond(send, 400, encode(failure(None if message.is_reply else message.id, message.error)))
-            return
+                self._client(request).session.receive(message)
+            return json_response(failure(None if message.is_reply else message.id, message.error), 400)
         try:
-            if stateless.is_meant(headers, message):
-                await self._post_stateless(scope, headers, message, receive, send)
-            else:
-                await self._post_in_session(scope, headers, message, receive, send)
+            post = self._post_stateless if stateless.applies_to(headers, message) else self._post_in_session
+            return await post(request, message, stack)
         except RpcError as error:
-            status = stateless.STATUSES.get(error.code, 400)
-            await respond(send, status, encode(failure(message.get("id"), error)))
+            return json_response(failure(message.get("id"), error), stateless.STATUSES.get(error.code, 400))
 
     async def _parse(self, body: Line, session: bytes | None) -> Json | Malformed:
         """A session's messages keep their order, or a cancellation could overtake its long request."""
@@ -84,41 +89,36 @@ class Streamable:
         async with self._parsing.setdefault(session, asyncio.Lock()):
             return await read(body)
 
-    async def _post_stateless(
-        self, scope: Scope, headers: Headers, message: Json, receive: Receive, send: Send
-    ) -> None:
-        stateless.check(headers, message)
+    async def _post_stateless(self, request: Request, message: Json, stack: ExitStack) -> Response:
+        stateless.check(request.state.headers, message)
         if "id" not in message:
             # Even a cancellation is dropped: its id could be any caller's.
-            await respond(send, 202)
-            return
-        with self._clients.visit(scope, "http", stateless=True) as client:
-            params = message["params"]
-            if message["method"] == "tools/call" and isinstance(params.get("name"), str):
-                schema = await client.session.input_schema(params["name"])
-                stateless.check_arguments(headers, schema, params.get("arguments"))
-            await _answer(client, message, receive, send, stateless.STATUSES)
+            return Response(status_code=202)
+        client = stack.enter_context(self._clients.connect(request.scope, "http", stateless=True))
+        params = message["params"]
+        if message["method"] == "tools/call" and isinstance(params.get("name"), str):
+            schema = await client.session.input_schema(params["name"])
+            stateless.check_arguments(request.state.headers, schema, params.get("arguments"))
+        return await _answer(client, request, message, stack, stateless.STATUSES)
 
-    async def _post_in_session(
-        self, scope: Scope, headers: Headers, message: Json, receive: Receive, send: Send
-    ) -> None:
+    async def _post_in_session(self, request: Request, message: Json, stack: ExitStack) -> Response:
         method = message.get("method")
         if method == "initialize" and "id" in message:
-            client = self._clients.open_session(scope)
-            await _answer(client, message, receive, send, {}, [(_SESSION, client.session_id)])
-            return
-        if _SESSION not in headers:
+            client = self._clients.open_session(request.scope)
+            response = await _answer(client, request, message, stack)
+            response.raw_headers.append((_SESSION, client.session_id))
+            return response
+        if _SESSION not in request.state.headers:
             raise RpcError(INVALID_REQUEST, "The Mcp-Session-Id header is missing. Send `initialize` first.")
-        client = self._clients.session(scope, headers[_SESSION])
+        client = self._client(request)
         if method is not None and "id" in message:
-            await _answer(client, message, receive, send, {})
-            return
+            return await _answer(client, request, message, stack)
         client.session.receive(message)
         if method == "notifications/cancelled":
             id = (message.get("params") or {}).get("requestId")
             if isinstance(id, int | str) and id in client.replies:
                 client.replies[id].close()
-        await respond(send, 202)
+        return Response(status_code=202)
 
 
 def _check_accept(headers: Headers, *kinds: bytes) -> None:
@@ -131,64 +131,51 @@ def _check_accept(headers: Headers, *kinds: bytes) -> None:
 
 
 async def _answer(
-    client: HttpClient,
-    request: Json,
-    receive: Receive,
-    send: Send,
-    statuses: dict[int, int],
-    extra: Extra = (),
-) -> None:
-    """`statuses` gives the HTTP status of a reply that is an error, by its code."""
-    id, outbox, watch = request["id"], Outbox(), None
+    client: HttpClient, request: Request, message: Json, stack: ExitStack, statuses: Mapping[int, int] = {}
+) -> Response:
+    """Run a JSON-RPC request. `statuses` maps the code of an error reply to its HTTP status."""
+    id, outbox = message["id"], Outbox()
     status: int | None = None
     if client.ended:
         raise Refusal("unknown_session", "The session has ended.", "Connect again.")
     if id in client.replies:
         raise id_in_use(id)
 
-    def say(message: Json) -> None:
+    def send(outgoing: Json) -> None:
         nonlocal status
-        if "method" not in message:
-            outbox.put(message)
+        if "method" not in outgoing:
+            outbox.put(outgoing)
             outbox.close()
-            status = statuses.get(message["error"]["code"], 200) if "error" in message else 200
+            status = statuses.get(outgoing["error"]["code"], 200) if "error" in outgoing else 200
         elif outbox.closed:
-            client.tell(message)
+            client.send(outgoing)
         else:
-            outbox.put(message)
+            outbox.put(outgoing)
 
-    client.replies[id] = outbox
-    try:
-        client.session.receive(request, say)
-        if not (await outbox.wait(QUICK_SECONDS) and status and len(outbox.waiting) == 1):
-            watch = asyncio.create_task(_close_on_hang_up(receive, outbox))
-            await outbox.wait(SILENCE_SECONDS)
-        if status and len(outbox.waiting) == 1:
-            await respond(send, status, outbox.take(), extra)
-        else:
-            await _stream(outbox, send, extra)
-    finally:
+    @stack.callback
+    def finish() -> None:
         del client.replies[id]
         client.last_seen = asyncio.get_running_loop().time()
         outbox.close()
-        if watch:
-            watch.cancel()
+
+    client.replies[id] = outbox
+    stack.callback(asyncio.create_task(_close_on_disconnect(request, outbox)).cancel)
+    client.session.receive(message, send)
+    await outbox.wait(SILENCE_SECONDS)
+    if status and len(outbox.waiting) == 1:
+        return Response(outbox.take(), status, media_type="application/json")
+    return StreamingResponse(_events(outbox), headers=_EVENT_HEADERS)
 
 
-async def _close_on_hang_up(receive: Receive, outbox: Outbox) -> None:
-    while (await receive())["type"] != "http.disconnect":
+async def _close_on_disconnect(request: Request, outbox: Outbox) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
         pass
     outbox.close()
 
 
-async def _stream(outbox: Outbox, send: Send, extra: Extra = ()) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": [*_EVENTS, *extra]})
+async def _events(outbox: Outbox) -> AsyncIterator[bytes]:
     while outbox.waiting or not outbox.closed:
         if outbox.waiting:
-            event = b"event: message\ndata: %b\n\n" % outbox.take()
-        elif await outbox.wait(SILENCE_SECONDS):
-            continue
-        else:
-            event = b": keep-alive\n\n"
-        await send({"type": "http.response.body", "body": event, "more_body": True})
-    await send({"type": "http.response.body"})
+            yield b"event: message\ndata: %b\n\n" % outbox.take()
+        elif not await outbox.wait(SILENCE_SECONDS):
+            yield b": keep-alive\n\n"

@@ -1,4 +1,4 @@
-"""MCP over WebSocket: one session a connection, and one JSON-RPC message a text frame."""
+"""MCP over WebSocket: one session per connection, and one JSON-RPC message per text frame."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ class WebSockets:
         self._clients = clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._clients.visit(scope, "websocket") as client, client.listening() as outbox:
+        with self._clients.connect(scope, "websocket") as client, client.listening() as outbox:
             await receive()
             subprotocol = "mcp" if "mcp" in scope["subprotocols"] else None
             await send({"type": "websocket.accept", "subprotocol": subprotocol})
@@ -26,7 +26,7 @@ class WebSockets:
             writer.add_done_callback(lambda _: outbox.close())
             try:
                 while (event := await receive())["type"] == "websocket.receive":
-                    await outbox.room()
+                    await outbox.drain()
                     frame = event["text"].encode() if "text" in event else event["bytes"]
                     if len(frame) > MAX_MESSAGE_BYTES:
                         client.session.receive(too_large(frame[:EDGE_BYTES], frame[-EDGE_BYTES:]))
@@ -37,10 +37,10 @@ class WebSockets:
 
 
 async def _write(outbox: Outbox, send: Send) -> None:
-    with contextlib.suppress(OSError):  # The client has gone, which the reader hears too.
+    with contextlib.suppress(OSError):  # The client has gone, which the reader notices too.
         while outbox.waiting or not outbox.closed:
             if outbox.waiting:
                 await send({"type": "websocket.send", "text": outbox.take().decode()})
             else:
-                await outbox.wait(3600)
+                await outbox.wait()
         await send({"type": "websocket.close", "code": GOING_AWAY})

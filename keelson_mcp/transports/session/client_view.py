@@ -1,7 +1,7 @@
-"""What a client is shown of the registry, and where its requests lead.
+"""What a client sees of the registry, and which source each of its requests goes to.
 
-The common face joins every source under minted names and qualified URIs. The single face shows one
-server under its own names, so that rules written for that server keep working.
+The combined view lists every source under namespaced names and qualified URIs. With `only`, the view shows
+one server under its own names, so that rules written for that server keep working.
 """
 
 import contextlib
@@ -12,30 +12,21 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import DENIED, Json, text_result, to_text
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Listing, Spec, Tool
+from keelson_mcp.core import Core
 from keelson_mcp.protocol import uris, versions
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
 from keelson_mcp.tools.names import namespace, owner
-from keelson_mcp.tools.registry import Registry
 from keelson_mcp.version import VERSION
 
-INSTRUCTIONS = (
-    "keelson-mcp hosts the user's MCP servers. Each tool is named mcp__<server>__<tool>. "
-    "If a tool is missing or failing, mcp__host__status says why."
-)
-SEARCHING = (
-    "Most of those tools are not listed. Before you conclude that there is none for a task, describe it "
-    "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments). "
-    "mcp__host__docs has each server's own instructions."
-)
-_CLOSING = frozenset(
+_RESTRICTING_KEYWORDS = frozenset(
     {"additionalProperties", "unevaluatedProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf"}
 )
-"""The keywords by which a schema may refuse one more property."""
-_WRAPPING = {"name", "arguments"}
+"""The keywords with which a schema can forbid an extra property."""
+_WRAPPER_KEYS = {"name", "arguments"}
 _INFO = {"name": "keelson-mcp", "version": VERSION}
-_ALWAYS: Json = {"tools": {"listChanged": True}, "logging": {}}
-_EVERYTHING = _ALWAYS | {
+_BASE_CAPABILITIES: Json = {"tools": {"listChanged": True}, "logging": {}}
+_ALL_CAPABILITIES = _BASE_CAPABILITIES | {
     "prompts": {"listChanged": True},
     "resources": {"listChanged": True, "subscribe": True},
     "completions": {},
@@ -50,64 +41,70 @@ class Route:
     operation: Tool
     params: Json
     qualified: bool
-    """Whether the URIs in the answer are to be qualified."""
+    """Whether the URIs in the result must be qualified."""
 
 
 class ClientView:
-    def __init__(self, registry: Registry, caller: Caller, only: str | None = None) -> None:
-        self._registry = registry
+    def __init__(self, core: Core, caller: Caller, only: str | None = None) -> None:
+        self._registry = core.registry
+        self._features = core.features
         self._caller = caller
         self._only = only
 
-    async def prefetch(self, patience: float | None = None) -> None:
+    async def prefetch(self, timeout: float | None = None) -> None:
         if self._only is None:
-            await self._registry.prefetch(self._caller, patience)
-        elif patience == 0:
+            await self._registry.prefetch(self._caller, timeout)
+        elif timeout == 0:
             with contextlib.suppress(Refusal):
                 self._registry.source(self._only, self._caller).prefetch(self._caller)
         else:
             await self._registry.settings.refresh()
             if not self._registry.source(self._only, self._caller).listing(self._caller).about:
-                await self._require(self._only)
+                await self._load(self._only)
 
-    async def _require(self, id: str) -> Listing:
+    async def _load(self, id: str) -> Listing:
         await self._registry.settings.refresh()
         return await self._registry.source(id, self._caller).load(self._caller)
 
-    def _offers(self) -> dict[str, Listing]:
+    def _listings(self) -> dict[str, Listing]:
         return self._registry.listings(self._caller, self._only)
 
-    def _allowing(self, method: str) -> Iterator[tuple[str, Listing]]:
-        for id, offer in self._offers().items():
-            if method in offer.operations and self._registry.lists(
-                offer.operations[method].spec, self._caller
+    def _serving(self, method: str) -> Iterator[tuple[str, Listing]]:
+        for id, listing in self._listings().items():
+            if method in listing.operations and self._registry.lists(
+                listing.operations[method].spec, self._caller
             ):
-                yield id, offer
+                yield id, listing
 
-    def opening(self, version: str) -> Json:
+    def handshake(self, version: str) -> Json:
         """The answer to `server/discover`, or to `initialize`."""
         if self._only is None:
-            told = (
-                f"## The server {id}, whose tools are mcp__{id}__*\n\n{offer.about['instructions']}"
-                for id, offer in self._offers().items()
-                if offer.about.get("instructions") and (not offer.tools or self._lists_any(offer))
-            )
-            parts = [INSTRUCTIONS, *([SEARCHING] if self._registry.searches(self._caller) else told)]
-            info, shared = _INFO, {"capabilities": _EVERYTHING, "instructions": "\n\n".join(parts)}
+            info, shared = _INFO, {"capabilities": _ALL_CAPABILITIES, "instructions": self._instructions()}
         else:
-            about = self._offers().get(self._only, Listing()).about
+            about = self._listings().get(self._only, Listing()).about
             declared = about.get("capabilities", {})
-            relayed = {name: value for name, value in _EVERYTHING.items() if name in declared}
+            relayed = {name: value for name, value in _ALL_CAPABILITIES.items() if name in declared}
             if "resources" in relayed and not (declared["resources"] or {}).get("subscribe"):
                 relayed["resources"] = {"listChanged": True}
-            info, shared = about.get("serverInfo") or _INFO, {"capabilities": _ALWAYS | relayed}
+            info, shared = about.get("serverInfo") or _INFO, {"capabilities": _BASE_CAPABILITIES | relayed}
             shared |= {"instructions": about["instructions"]} if about.get("instructions") else {}
         if version == versions.STATELESS:
             return {"supportedVersions": [versions.STATELESS], **shared, "_meta": {versions.SERVER_KEY: info}}
         return {"protocolVersion": version, **shared, "serverInfo": info}
 
-    def _lists_any(self, offer: Listing) -> bool:
-        return any(self._registry.lists(tool.spec, self._caller) for tool in offer.tools.values())
+    def _instructions(self) -> str:
+        """The features' instructions, then those of the servers whose tools are listed."""
+        parts = [feature.instructions(self._caller) for feature in self._features]
+        if not self._registry.searches(self._caller):
+            parts += (
+                f"## The server {id}, whose tools are mcp__{id}__*\n\n{listing.about['instructions']}"
+                for id, listing in self._listings().items()
+                if listing.about.get("instructions") and (not listing.tools or self._lists_any(listing))
+            )
+        return "\n\n".join(filter(None, parts))
+
+    def _lists_any(self, listing: Listing) -> bool:
+        return any(self._registry.lists(tool.spec, self._caller) for tool in listing.tools.values())
 
     def _specs(self) -> list[Spec]:
         registry, caller = self._registry, self._caller
@@ -125,7 +122,7 @@ class ClientView:
         limit = None if self._only else self._registry.result_limit(self._caller)
         return limit if limit and self._registry.has_builtin("reads_results", self._caller) else None
 
-    def listing(self, method: str, version: str) -> Json:
+    def list_result(self, method: str, version: str) -> Json:
         """A whole list on one page, since some clients read no second one."""
         member = versions.LISTS[method]
         if member != "tools":
@@ -141,50 +138,54 @@ class ClientView:
 
     def _items(self, member: str) -> list[Json]:
         if member == "prompts":
-            prompts = (item for _, offer in self._allowing("prompts/get") for item in offer.prompts.items())
+            prompts = (
+                item for _, listing in self._serving("prompts/get") for item in listing.prompts.items()
+            )
             return [prompt if self._only else prompt | {"name": name} for name, prompt in prompts]
         key = "uri" if member == "resources" else "uriTemplate"
         return [
             {"name": item[key]} | item | {key: item[key] if self._only else uris.qualify(id, item[key])}
-            for id, offer in self._allowing("resources/read")
-            for item in (offer.resources if member == "resources" else offer.templates)
+            for id, listing in self._serving("resources/read")
+            for item in (listing.resources if member == "resources" else listing.templates)
         ]
 
     def state(self, kind: str) -> object:
-        """A value that differs when that kind of list does."""
+        """A value that changes whenever that kind of list changes."""
         if kind == "tools":
             return [(spec.name, spec.definition) for spec in self._specs()]
         if kind == "prompts":
-            return [offer.prompts for _, offer in self._allowing("prompts/get") if offer.prompts]
-        readable = self._allowing("resources/read")
+            return [listing.prompts for _, listing in self._serving("prompts/get") if listing.prompts]
+        readable = self._serving("resources/read")
         return [(id, o.resources, o.templates) for id, o in readable if o.resources or o.templates]
 
     async def tool_name(self, name: str) -> str:
-        """The registry's name for the tool that the client calls so."""
+        """Translate the client's name for a tool into the registry's."""
         if self._only is None:
             return name
-        offer = await self._require(self._only)
+        listing = await self._load(self._only)
         names = {spec.definition["name"]: spec.name for spec in self._specs()}
         if name in names:
             return names[name]
-        minted = namespace(self._only, [name])[name]
-        if minted in offer.tools and minted not in list(offer.tools):
-            return minted  # It is withheld, and will say why.
+        namespaced = namespace(self._only, [name])[name]
+        if namespaced in listing.tools and namespaced not in list(listing.tools):
+            return namespaced  # The tool is withheld, and calling it explains why.
         raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", nearest(name, names))
 
     async def unwrapped(self, name: str, arguments: Json) -> tuple[str, Json]:
-        """The call that a `call_tool` stands for. A malformed one is left for its schema to refuse."""
+        """The real call inside a call of the wrapper tool. Validation refuses a malformed one later."""
         if "calls_tools" not in self._registry.traits(name):
             return name, arguments
         await self._registry.settings.refresh()
         real, given = arguments.get("name"), arguments.get("arguments")
-        is_whole = isinstance(real, str) and isinstance(given, dict | None) and arguments.keys() <= _WRAPPING
-        if is_whole and self._registry.has_builtin("calls_tools", self._caller):
+        is_valid = (
+            isinstance(real, str) and isinstance(given, dict | None) and arguments.keys() <= _WRAPPER_KEYS
+        )
+        if is_valid and self._registry.has_builtin("calls_tools", self._caller):
             return str(real), given or {}
         return name, arguments
 
     async def route(self, method: str, params: Json) -> Route:
-        """Find the source for one of the protocol's other methods."""
+        """Find the source of a prompt, a resource or a completion."""
         reference = params.get("ref") if method == "completion/complete" else params
         by_name = method == "prompts/get" or (
             isinstance(reference, dict) and reference.get("type") == "ref/prompt"
@@ -195,7 +196,7 @@ class ClientView:
         id, own = (
             (self._only, shown) if self._only else await (self._prompt if by_name else self._resource)(shown)
         )
-        operation = (await self._require(id)).operations.get(method)
+        operation = (await self._load(id)).operations.get(method)
         if operation is None or not self._registry.lists(operation.spec, self._caller):
             raise _unknown("prompt" if by_name else "resource", shown)
         own_params = params | ({"ref": reference | {key: own}} if reference is not params else {key: own})
@@ -203,18 +204,18 @@ class ClientView:
 
     async def _prompt(self, name: str) -> tuple[str, str]:
         id = owner(name) or ""
-        if id not in self._offers() or name not in (prompts := (await self._require(id)).prompts):
+        if id not in self._listings() or name not in (prompts := (await self._load(id)).prompts):
             raise _unknown(
                 "prompt", name, nearest(name, (prompt["name"] for prompt in self._items("prompts")))
             )
         return id, prompts[name]["name"]
 
     async def _resource(self, uri: str) -> tuple[str, str]:
-        """A server's own URI, as a model may read it in some text, resolves if just one server has it."""
-        await self.prefetch(patience=0 if uris.unqualify(uri) else None)
-        if (found := uris.unqualify(uri)) and found[0] in self._offers():
+        """A model may read a server's own URI in some text. It resolves if only one server has it."""
+        await self.prefetch(timeout=0 if uris.unqualify(uri) else None)
+        if (found := uris.unqualify(uri)) and found[0] in self._listings():
             return found
-        owners = [id for id, offer in self._allowing("resources/read") if _has(offer, uri)]
+        owners = [id for id, listing in self._serving("resources/read") if _has_resource(listing, uri)]
         if len(owners) > 1:
             choices = " or ".join(uris.qualify(id, uri) for id in owners)
             raise Refusal("bad_arguments", f"Several servers have the resource {uri}.", f"Use {choices}.")
@@ -222,11 +223,12 @@ class ClientView:
             raise _unknown("resource", uri, "`resources/list` has the URIs.")
         return owners[0], uri
 
-    def showing_denials(self, name: str, result: Json) -> Json:
-        """Claude Code and Codex show a model only the structured value, where there is one.
+    def with_denials(self, name: str, result: Json) -> Json:
+        """Make sure that the model sees the note about what the sandbox denied.
 
-        So the note goes into that too. Where the tool's schema has no room for it, the result becomes an
-        error, which alone may lack the value.
+        Claude Code and Codex show a model only the structured value, if there is one, so the note is added to
+        it. If the tool's schema forbids that, the result becomes an error, because only an error may omit the
+        value.
         """
         meta, value = result.get("_meta"), result.get("structuredContent")
         if value is None or not (isinstance(meta, dict) and DENIED in meta and result.get("content")):
@@ -234,7 +236,7 @@ class ClientView:
         *own, note = result["content"]
         tool = self._registry.listings(self._caller).get(owner(name) or "", Listing()).tools.get(name)
         schema = tool.spec.definition.get("outputSchema") if tool and not self.result_limit else None
-        is_open = not isinstance(schema, dict) or _CLOSING.isdisjoint(
+        is_open = not isinstance(schema, dict) or _RESTRICTING_KEYWORDS.isdisjoint(
             k for k in schema if schema[k] is not True
         )
         if isinstance(value, dict) and is_open:
@@ -250,19 +252,20 @@ class ClientView:
             return result
 
         def qualify(uri: str) -> str:
-            offer = self._registry.listings(self._caller, id).get(id, Listing())
+            listing = self._registry.listings(self._caller, id).get(id, Listing())
             # A link to the web, or from a server with no resources, is for the client to follow itself.
-            served = _has(offer, uri) or (
-                "resources" in offer.about.get("capabilities", {}) and not uri.startswith(("http:", "https:"))
+            served = _has_resource(listing, uri) or (
+                "resources" in listing.about.get("capabilities", {})
+                and not uri.startswith(("http:", "https:"))
             )
             return uris.qualify(id, uri) if served or "contents" in result else uri
 
         return uris.renamed(result, qualify)
 
 
-def _has(offer: Listing, uri: str) -> bool:
-    return any(resource["uri"] == uri for resource in offer.resources) or any(
-        uris.could_expand_to(template["uriTemplate"], uri) for template in offer.templates
+def _has_resource(listing: Listing, uri: str) -> bool:
+    return any(resource["uri"] == uri for resource in listing.resources) or any(
+        uris.could_expand_to(template["uriTemplate"], uri) for template in listing.templates
     )
 
 

@@ -1,4 +1,4 @@
-"""A call's way back to the MCP client that made it, in either era."""
+"""Sends a call's notifications and questions to the MCP client that made it."""
 
 import asyncio
 import secrets
@@ -15,9 +15,9 @@ from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.redaction.redactor import Redactor
 
 STATE_PREFIX = "keelson-parked:"
-PARKED_SECONDS = 900
+SUSPENDED_SECONDS = 900
 Identity = tuple[object, str]
-"""What a retry must have in common with the first request: the seat, and the name called."""
+"""What a retry must share with the first request: the session key and the tool's name."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,14 +31,14 @@ class ReplyChannel:
     capabilities: Json
     log_level: str | None
     progress_token: object = None
-    parked: "SuspendedCall | None" = None
+    suspended: "SuspendedCall | None" = None
     progress: float = 0
 
     def notify(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
             if self.progress_token is None:
                 return
-            # The host's own reminders give no amount. It must grow, and leave room for the tool's own.
+            # The host's own reminders have no amount. Progress must grow, so add a tiny step.
             params = (
                 {"progress": round(self.progress + 1e-3, 3)} | params | {"progressToken": self.progress_token}
             )
@@ -59,21 +59,21 @@ class ReplyChannel:
         params = self.redactor.results.apply(params)
         if not self.stateless:
             return await self.peer.request(method, params, via=self.send)
-        if self.parked is None:
+        if self.suspended is None:
             raise Refusal("cannot_ask", "A stateless client can be asked only during a call.")
-        return await self.parked.ask(method, params)
+        return await self.suspended.ask(method, params)
 
 
 class SuspendedCall:
-    """A stateless client's call that goes on while the client is away, answering a question."""
+    """A stateless client's call that keeps running while the client answers a question."""
 
     task: asyncio.Task[Json]
 
-    def __init__(self, exchange: ReplyChannel, identity: Identity) -> None:
-        self.exchange = exchange
+    def __init__(self, channel: ReplyChannel, identity: Identity) -> None:
+        self.channel = channel
         self.identity = identity
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
         self._asked = 0
 
     async def ask(self, method: str, params: Json) -> Json:
@@ -83,20 +83,20 @@ class SuspendedCall:
             asyncio.get_running_loop().create_future(),
         )
         self.questions[key] = {"method": method, "params": params}, answer
-        self.news.set()
+        self.changed.set()
         try:
             reply: Json = await answer
             return reply
         finally:
             self.questions.pop(key, None)
 
-    def take(self, answers: object) -> None:
+    def answer(self, answers: object) -> None:
         for key, reply in answers.items() if isinstance(answers, dict) else ():
             if key in self.questions and isinstance(reply, dict):
                 self.questions.pop(key)[1].set_result(reply)
 
-    def ended(self, task: object) -> None:
-        self.news.set()
+    def on_done(self, task: object) -> None:
+        self.changed.set()
         for _, answer in self.questions.values():
             if not answer.done():
                 answer.set_exception(Refusal("cannot_ask", "The call ended before the client answered."))
@@ -113,47 +113,51 @@ class SuspendedCalls:
     def is_retry(request: RpcRequest) -> bool:
         return str(request.params.get("requestState")).startswith(STATE_PREFIX)
 
-    async def run(self, work: Coroutine[Any, Any, Json], exchange: ReplyChannel, identity: Identity) -> Json:
-        parked = exchange.parked = SuspendedCall(exchange, identity)
-        parked.task = self.tasks.start(work)
-        parked.task.add_done_callback(parked.ended)
-        return await self._attend(parked)
+    async def run(self, work: Coroutine[Any, Any, Json], channel: ReplyChannel, identity: Identity) -> Json:
+        suspended = channel.suspended = SuspendedCall(channel, identity)
+        suspended.task = self.tasks.start(work)
+        suspended.task.add_done_callback(suspended.on_done)
+        return await self._wait(suspended)
 
-    async def resume(self, request: RpcRequest, exchange: ReplyChannel, identity: Identity) -> Json:
+    async def resume(self, request: RpcRequest, channel: ReplyChannel, identity: Identity) -> Json:
         state = request.params["requestState"]
         if state not in self._waiting or self._waiting[state][0].identity != identity:
             raise RpcError(
                 INVALID_PARAMS, "This requestState has expired, or belongs to another call. Start over."
             )
-        parked, expiry = self._waiting.pop(state)
+        suspended, expiry = self._waiting.pop(state)
         expiry.cancel()
-        parked.exchange.send, parked.exchange.progress_token = exchange.send, exchange.progress_token
-        parked.take(request.params.get("inputResponses"))
-        return await self._attend(parked)
+        suspended.channel.send, suspended.channel.progress_token = channel.send, channel.progress_token
+        suspended.answer(request.params.get("inputResponses"))
+        return await self._wait(suspended)
 
-    async def _attend(self, parked: SuspendedCall) -> Json:
+    async def _wait(self, suspended: SuspendedCall) -> Json:
         try:
-            while not parked.task.done() and not parked.questions:
-                parked.news.clear()
-                await parked.news.wait()
+            while not suspended.task.done() and not suspended.questions:
+                suspended.changed.clear()
+                await suspended.changed.wait()
         except asyncio.CancelledError:
-            parked.task.cancel()
+            suspended.task.cancel()
             raise
-        if parked.task.done():
-            return parked.task.result()
+        if suspended.task.done():
+            return suspended.task.result()
         state = STATE_PREFIX + secrets.token_urlsafe(24)
-        expiry = asyncio.get_running_loop().call_later(PARKED_SECONDS, self._expire, state)
-        self._waiting[state] = parked, expiry
-        parked.exchange.send = lambda message: None  # Its request is answered, and its token is spent.
-        questions = {key: question for key, (question, _) in parked.questions.items()}
+        expiry = asyncio.get_running_loop().call_later(SUSPENDED_SECONDS, self._expire, state)
+        self._waiting[state] = suspended, expiry
+        suspended.channel.send = lambda message: (
+            None
+        )  # The request is answered, so its progress token is void.
+        questions = {key: question for key, (question, _) in suspended.questions.items()}
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 
     def _expire(self, state: str) -> None:
-        parked, expiry = self._waiting.pop(state)
+        suspended, expiry = self._waiting.pop(state)
         expiry.cancel()
-        parked.task.cancel()
+        suspended.task.cancel()
 
-    def abandon(self, seat: object) -> None:
-        """A seat is gone, so nobody will come back for its calls."""
-        for state in [state for state, (parked, _) in self._waiting.items() if parked.identity[0] is seat]:
+    def abandon(self, session_key: object) -> None:
+        """Cancel the calls of a session that has ended."""
+        for state in [
+            state for state, (suspended, _) in self._waiting.items() if suspended.identity[0] is session_key
+        ]:
             self._expire(state)

@@ -1,6 +1,6 @@
 """The MCP server that every transport puts in front of a client.
 
-The era is decided request by request, so `initialize` may follow `server/discover` on one connection.
+The protocol version is decided per request, so `initialize` may follow `server/discover` on one connection.
 """
 
 import contextlib
@@ -27,63 +27,57 @@ from keelson_mcp.transports.session.reply_channel import ReplyChannel
 from keelson_mcp.transports.session.shared import SessionShared
 from keelson_mcp.transports.session.subscriptions import Subscriptions
 
-OPENING_WAIT_SECONDS = 2
-"""How long the opening waits for the instructions of servers that were never seen. Claude waits 3 s."""
+HANDSHAKE_WAIT_SECONDS = 2
+"""How long the handshake waits for the instructions of servers never seen before. Claude waits 3 s."""
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
 _RELAYED = ("_meta", "inputResponses", "requestState")
 
 
 class Session:
-    def __init__(
-        self, gateway: SessionShared, caller: Caller, send: Send, *, only: str | None = None
-    ) -> None:
-        self._gateway = gateway
+    def __init__(self, shared: SessionShared, caller: Caller, send: Send, *, only: str | None = None) -> None:
+        self._shared = shared
+        self._core = shared.core
         self._caller = caller
-        self._face = ClientView(gateway.registry, caller, only)
+        self._view = ClientView(shared.core, caller, only)
         self._peer = Peer(send, self._answer, self._on_notification)
-        self._channel = caller.channel = ReplyChannel(
-            self._peer, send, gateway.executor.redactor, False, {}, None
-        )
-        self._subscriptions = Subscriptions(gateway, caller, self._face, send)
-        self._results = LargeResults(gateway.registry)
+        self._channel = caller.channel = ReplyChannel(self._peer, send, shared.core.redactor, False, {}, None)
+        self._subscriptions = Subscriptions(shared, caller, self._view, send)
+        self._results = LargeResults(shared.core.registry)
         self._version = versions.HANDSHAKE
         self._initialized = False
 
     def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
-        """Take one message. All that belongs to a request goes through `send`, if one is given."""
+        """Handle one message. If `send` is given, every message about this request goes through it."""
         self._peer.receive(message, send)
-
-    def cancel(self, id: object) -> None:
-        self._peer.cancel(id)
 
     @property
     def busy(self) -> bool:
         return len(self._peer.serving) > self._subscriptions.listens
 
-    def close(self, *, keep_seat: bool = False) -> None:
-        """`keep_seat` is for a client with no connection, whose servers and unanswered questions stay."""
+    def close(self, *, keep_servers: bool = False) -> None:
+        """`keep_servers` is for a stateless HTTP client, whose servers and suspended calls must stay."""
         self._subscriptions.close()
         self._peer.close(Refusal("cannot_ask", "The client has gone."))
-        if not keep_seat:
-            self._gateway.release(self._caller)
+        if not keep_servers:
+            self._shared.release(self._caller)
 
     async def input_schema(self, name: str) -> Json | None:
         with contextlib.suppress(Refusal):
-            tool = await self._gateway.registry.resolve(await self._face.tool_name(name), self._caller)
+            tool = await self._core.registry.resolve(await self._view.tool_name(name), self._caller)
             return tool.spec.definition.get("inputSchema")
         return None
 
     async def prefetch(self) -> None:
-        await self._face.prefetch()
+        await self._view.prefetch()
 
-    def opening(self) -> Json:
-        """How a fresh client would be answered, in each era, for the shim to use while a host boots."""
-        face = self._face
+    def startup_results(self) -> Json:
+        """The handshake and the lists that a new client would get, for the startup cache."""
+        view = self._view
 
-        def answers(version: str, opener: str) -> Json:
-            results = {opener: face.opening(version)} | {
-                method: face.listing(method, version) for method in versions.LISTS
+        def answers(version: str, handshake_method: str) -> Json:
+            results = {handshake_method: view.handshake(version)} | {
+                method: view.list_result(method, version) for method in versions.LISTS
             }
             return {
                 method: versions.result_for(version, method, result) for method, result in results.items()
@@ -96,20 +90,20 @@ class Session:
 
     async def _answer(self, request: RpcRequest) -> Json:
         method, params = request.method, request.params
-        exchange = self._exchange(request)
-        version = versions.STATELESS if exchange.stateless else self._version
-        match method, exchange.stateless:
+        channel = self._reply_channel(request)
+        version = versions.STATELESS if channel.stateless else self._version
+        match method, channel.stateless:
             case "tools/call", _:
-                result = await self._call_tool(request, exchange)
+                result = await self._call_tool(request, channel)
             case "resources/read" | "prompts/get" | "completion/complete", _:
-                result = await self._operate(request, exchange)
+                result = await self._run_operation(request, channel)
             case _ if method in versions.LISTS:
-                await self._face.prefetch()
+                await self._view.prefetch()
                 self._subscriptions.listed(versions.kind_of_list(method))
-                result = self._face.listing(method, version)
+                result = self._view.list_result(method, version)
             case "server/discover", True:
-                await self._face.prefetch(OPENING_WAIT_SECONDS)
-                result = self._face.opening(version)
+                await self._view.prefetch(HANDSHAKE_WAIT_SECONDS)
+                result = self._view.handshake(version)
             case "subscriptions/listen", True:
                 result = await self._subscriptions.listen(request)
             case "initialize", False:
@@ -126,7 +120,7 @@ class Session:
                 raise RpcError(METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
         return versions.result_for(version, method, result)
 
-    def _exchange(self, request: RpcRequest) -> ReplyChannel:
+    def _reply_channel(self, request: RpcRequest) -> ReplyChannel:
         meta = request.params.get("_meta") or {}
         if not isinstance(meta, dict):
             raise RpcError(INVALID_PARAMS, "`_meta` must be an object.")
@@ -136,55 +130,55 @@ class Session:
         if stateless:
             capabilities = _check_envelope(meta)
             level = _log_level(meta[versions.LOG_LEVEL_KEY]) if versions.LOG_LEVEL_KEY in meta else None
-            self._introduce(meta.get(versions.CLIENT_KEY))
+            self._set_client_name(meta.get(versions.CLIENT_KEY))
             session.stateless = not self._initialized
         token = meta.get("progressToken")
         return ReplyChannel(self._peer, request.send, session.redactor, stateless, capabilities, level, token)
 
-    def _introduce(self, client: object) -> None:
+    def _set_client_name(self, client: object) -> None:
         if isinstance(client, dict) and isinstance(client.get("name"), str):
             self._caller.name = client["name"][:64]
 
     async def _initialize(self, params: Json) -> Json:
-        self._introduce(params.get("clientInfo"))
+        self._set_client_name(params.get("clientInfo"))
         declared = params.get("capabilities")
         self._channel.capabilities = declared if isinstance(declared, dict) else {}
         self._channel.stateless, self._initialized = False, True
         self._version = versions.negotiate(params.get("protocolVersion"))
-        await self._face.prefetch(OPENING_WAIT_SECONDS)
+        await self._view.prefetch(HANDSHAKE_WAIT_SECONDS)
         self._subscriptions.open_session()
-        return self._face.opening(self._version)
+        return self._view.handshake(self._version)
 
-    async def _call_tool(self, request: RpcRequest, exchange: ReplyChannel) -> Json:
+    async def _call_tool(self, request: RpcRequest, channel: ReplyChannel) -> Json:
         name, arguments = request.params.get("name"), request.params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise RpcError(INVALID_PARAMS, "tools/call needs a string `name`, and an object as `arguments`.")
         try:
-            name, arguments = await self._face.unwrapped(await self._face.tool_name(name), arguments or {})
-            result = await self._run(request, exchange, name, arguments)
+            name, arguments = await self._view.unwrapped(await self._view.tool_name(name), arguments or {})
+            result = await self._run(request, channel, name, arguments)
         except Refusal as refusal:
             return refusal_result(refusal)
-        result = self._face.showing_denials(name, result)
-        if limit := self._face.result_limit:
-            mask = self._gateway.executor.redactor.outbound
-            result = await self._results.shorten(name, result, self._caller, limit, mask)
-        return self._face.qualified(owner(name) or "", result)
+        result = self._view.with_denials(name, result)
+        if limit := self._view.result_limit:
+            mask = self._core.redactor.outbound
+            result = await self._core.large_results.shorten(name, result, self._caller, limit, mask)
+        return self._view.qualified(owner(name) or "", result)
 
-    async def _operate(self, request: RpcRequest, exchange: ReplyChannel) -> Json:
+    async def _run_operation(self, request: RpcRequest, channel: ReplyChannel) -> Json:
         params = {key: value for key, value in request.params.items() if key not in _RELAYED}
-        route = await self._face.route(request.method, params)
-        result = await self._run(request, exchange, route.operation.spec.name, route.params, route.operation)
-        return self._face.qualified(route.source, result) if route.qualified else result
+        route = await self._view.route(request.method, params)
+        result = await self._run(request, channel, route.operation.spec.name, route.params, route.operation)
+        return self._view.qualified(route.source, result) if route.qualified else result
 
     async def _run(
         self,
         request: RpcRequest,
-        exchange: ReplyChannel,
+        channel: ReplyChannel,
         name: str,
         arguments: Json,
         tool: Tool | None = None,
     ) -> Json:
-        call = Call(name, arguments, self._caller, exchange)
+        call = Call(name, arguments, self._caller, channel)
         for key in _RELAYED:
             if (value := request.params.get(key)) is not None:
                 call.extra[key] = value
@@ -192,17 +186,17 @@ class Session:
             call.extra.pop("_meta", None)  # PHP and Lua write an empty object as `[]`.
         elif found := _TRACEPARENT.match(str(meta.get("traceparent"))):
             call.trace = found[1]
-        executor, parking = self._gateway.executor, self._gateway.parking
-        if not (exchange.stateless and exchange.capabilities):
+        executor, suspended = self._core.executor, self._shared.suspended
+        if not (channel.stateless and channel.capabilities):
             return await executor.call(call, tool)
         identity = (self._caller.session_key, name)
-        if parking.is_retry(request):
-            return await parking.resume(request, exchange, identity)
-        return await parking.run(executor.call(call, tool), exchange, identity)
+        if suspended.is_retry(request):
+            return await suspended.resume(request, channel, identity)
+        return await suspended.run(executor.call(call, tool), channel, identity)
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "notifications/roots/list_changed":
-            self._gateway.registry.roots_changed(self._caller)
+            self._core.registry.roots_changed(self._caller)
 
 
 def _check_envelope(meta: Json) -> Json:

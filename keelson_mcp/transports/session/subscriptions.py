@@ -1,4 +1,4 @@
-"""What a client has asked to hear of: changes to the lists, and to resources."""
+"""A client's subscriptions to changes of the lists and of resources."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ MAX_RESOURCES = 1000
 
 
 @dataclass(eq=False)
-class Stream:
+class NotificationStream:
     """A handshake session, or one `subscriptions/listen` request."""
 
     send: Send
@@ -29,21 +29,21 @@ class Stream:
     resources: dict[str, Route] = field(default_factory=dict)
     """By the URI that the client used."""
 
-    def tell(self, method: str, params: Json) -> None:
+    def notify(self, method: str, params: Json) -> None:
         self.send(notification(method, params | self.meta or None))
 
 
 class Subscriptions:
-    def __init__(self, gateway: SessionShared, caller: Caller, face: ClientView, send: Send) -> None:
-        self._gateway = gateway
+    def __init__(self, shared: SessionShared, caller: Caller, view: ClientView, send: Send) -> None:
+        self._shared = shared
         self._caller = caller
-        self._face = face
-        self._session = Stream(send)
+        self._view = view
+        self._session = NotificationStream(send)
         self._streams = [self._session]
         self._shown: dict[str, object] = {}
         self._tasks = Tasks()
         self._announcing = False
-        self._unsubscribe = gateway.registry.changed.subscribe(self._registry_changed)
+        self._unsubscribe = shared.core.registry.changed.subscribe(self._registry_changed)
         caller.on_update, caller.on_dropped = self._updated, self._dropped
 
     @property
@@ -56,21 +56,21 @@ class Subscriptions:
         self._session.resources.clear()
 
     def open_session(self) -> None:
-        """After `initialize`, changes to the lists are announced unasked."""
+        """After `initialize`, list changes are announced without a subscription."""
         self._session.kinds, self._shown = KINDS, self._states()
 
     def listed(self, kind: str) -> None:
         if self._shown:
-            self._shown[kind] = self._face.state(kind)
+            self._shown[kind] = self._view.state(kind)
 
     def _states(self) -> dict[str, object]:
-        return {kind: self._face.state(kind) for kind in KINDS}
+        return {kind: self._view.state(kind) for kind in KINDS}
 
-    async def subscribe(self, uri: object, stream: Stream | None = None) -> Json:
+    async def subscribe(self, uri: object, stream: NotificationStream | None = None) -> Json:
         stream = stream or self._session
         if len(stream.resources) >= MAX_RESOURCES and str(uri) not in stream.resources:
             raise Refusal("too_many_subscriptions", f"The limit is {MAX_RESOURCES} subscribed resources.")
-        route = await self._face.route("resources/subscribe", {"uri": uri})
+        route = await self._view.route("resources/subscribe", {"uri": uri})
         stream.resources[str(uri)] = route
         try:
             return await self._run(route)
@@ -78,16 +78,16 @@ class Subscriptions:
             stream.resources.pop(str(uri), None)
             raise
 
-    async def unsubscribe(self, uri: object, stream: Stream | None = None) -> Json:
+    async def unsubscribe(self, uri: object, stream: NotificationStream | None = None) -> Json:
         ended = (stream or self._session).resources.pop(str(uri), None)
         others = (route for each in self._streams for route in each.resources.values())
         if ended and not any((r.source, r.params) == (ended.source, ended.params) for r in others):
-            await self._run(await self._face.route("resources/unsubscribe", {"uri": uri}))
+            await self._run(await self._view.route("resources/unsubscribe", {"uri": uri}))
         return {}
 
     async def _run(self, route: Route) -> Json:
         call = Call(route.operation.spec.name, route.params, self._caller, self._caller.channel)
-        return await self._gateway.executor.call(call, route.operation)
+        return await self._shared.core.executor.call(call, route.operation)
 
     async def listen(self, request: RpcRequest) -> Json:
         """Serve one stream until it is cancelled."""
@@ -96,39 +96,37 @@ class Subscriptions:
             raise RpcError(INVALID_PARAMS, "subscriptions/listen needs a filter in `notifications`.")
         early: list[Json] = []  # The acknowledgement must come first.
         kinds = tuple(kind for kind in KINDS if wanted.get(f"{kind}ListChanged") is True)
-        stream = Stream(early.append, {"_meta": {versions.SUBSCRIPTION_KEY: request.id}}, kinds)
+        stream = NotificationStream(early.append, {"_meta": {versions.SUBSCRIPTION_KEY: request.id}}, kinds)
         self._shown = self._shown or self._states()
         self._streams.append(stream)
         try:
             for uri in wanted.get("resourceSubscriptions", ()):
                 with contextlib.suppress(Refusal, RpcError):  # The acknowledgement leaves it out.
                     await self.subscribe(uri, stream)
-            honoured: Json = {f"{kind}ListChanged": True for kind in kinds}
-            honoured |= {"resourceSubscriptions": list(stream.resources)} if stream.resources else {}
+            accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
+            accepted |= {"resourceSubscriptions": list(stream.resources)} if stream.resources else {}
             stream.send = request.send
-            stream.tell("notifications/subscriptions/acknowledged", {"notifications": honoured})
+            stream.notify("notifications/subscriptions/acknowledged", {"notifications": accepted})
             for message in early:
                 stream.send(message)
             return await asyncio.Future[Json]()
         finally:
             self._streams.remove(stream)
-            self._gateway.tasks.start(self._end(stream))
+            self._shared.tasks.start(self._end(stream))
 
-    async def _end(self, stream: Stream) -> None:
+    async def _end(self, stream: NotificationStream) -> None:
         for uri in list(stream.resources):
             with contextlib.suppress(Refusal, RpcError):
                 await self.unsubscribe(uri, stream)
 
     def _updated(self, source: str, params: Json) -> None:
         uri = params["uri"]
-        params = self._gateway.executor.redactor.results.apply(
-            {k: v for k, v in params.items() if k != "_meta"}
-        )
+        params = self._shared.core.redactor.results.apply({k: v for k, v in params.items() if k != "_meta"})
         for stream in self._streams:
             routes = (route for route in stream.resources.values() if route.source == source)
             for qualified in {route.qualified for route in routes if uris.covers(route.params["uri"], uri)}:
                 shown = {"uri": uris.qualify(source, uri)} if qualified else {}
-                stream.tell("notifications/resources/updated", params | shown)
+                stream.notify("notifications/resources/updated", params | shown)
 
     def _dropped(self, source: str) -> None:
         async def renew() -> None:
@@ -147,9 +145,9 @@ class Subscriptions:
     async def _announce(self) -> None:
         """Tell the client of the lists that differ from what it knows."""
         self._announcing = False
-        await self._face.prefetch(patience=0)
+        await self._view.prefetch(timeout=0)
         before, self._shown = self._shown, self._states()
         for stream in self._streams:
             for kind in stream.kinds:
                 if before[kind] != self._shown[kind]:
-                    stream.tell(f"notifications/{kind}/list_changed", {})
+                    stream.notify(f"notifications/{kind}/list_changed", {})

@@ -1,4 +1,4 @@
-"""Reaching the host of a home, and starting one if there is none. Standard library only.
+"""Connects to the host of a home, and starts one if there is none. Standard library only.
 
 Whoever holds `socket.lock` owns `host.sock`. A caller that finds no host takes that lock, listens, and
 hands both to the host that it spawns. So one Python boots however many callers race, and all of them wait
@@ -29,8 +29,8 @@ SOCKET, LOCK = "host.sock", "socket.lock"
 LOG = "logs/host.log"
 MAX_LOG_BYTES = 1024 * 1024
 LOCK_FD, LISTENER_FD = 3, 4
-"""Where a spawned host finds what it was handed."""
-PATIENCE_SECONDS = 60
+"""The descriptors at which a spawned host finds the lock and the listener."""
+CONNECT_SECONDS = 60
 RETRY_SECONDS = 0.01
 
 _MAX_ADDRESS_BYTES = 100
@@ -85,23 +85,23 @@ def start_host(home: "str | os.PathLike[str]", *, persistent: bool) -> None:
 
 def take_over(home: str) -> "tuple[int, socket]":
     """Claim the socket for this process, once a host that was started on demand has made way."""
-    approach = ConnectAttempt(home, role="operator", start=False, persistent=True)
+    attempt = ConnectAttempt(home, role="operator", start=False, persistent=True)
     while True:
         try:
             if claimed := _claim(home):
-                return claimed[0], _whole(claimed[1])
+                return claimed[0], _as_socket(claimed[1])
         except OSError as error:
             raise _unusable(home, error) from None
         try:
-            approach.complete().close()
+            attempt.complete().close()
         except NoHost:
             continue
-        message = f"A host is already running in {home} (pid {approach.welcome['pid']})."
+        message = f"A host is already running in {home} (pid {attempt.welcome['pid']})."
         raise HostFailed("host_running", f"{message} Stop it with `keelson-mcp stop`.")
 
 
 class ConnectAttempt:
-    """One caller's way to a welcome, in steps that do not wait, so that the shim can work between them."""
+    """One attempt to connect, in non-blocking steps, so that the shim can work between them."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class ConnectAttempt:
         self.start = start
         self.spawned = False
         self.welcome: dict[str, Any] = {}
-        self.deadline = time.monotonic() + PATIENCE_SECONDS
+        self.deadline = time.monotonic() + CONNECT_SECONDS
         self._persistent = persistent
         self._role = role
         self._only = only
@@ -125,29 +125,29 @@ class ConnectAttempt:
     def complete(self) -> "socket":
         """Take all the steps, waiting as needed."""
         while True:
-            if bare := self.knock():
-                link = _whole(bare)
+            if raw := self.try_connect():
+                connection = _as_socket(raw)
                 try:
-                    if self.welcomed(self._read_answer(link)):
-                        link.settimeout(None)
-                        return link
+                    if self.welcomed(self._read_answer(connection)):
+                        connection.settimeout(None)
+                        return connection
                 except BaseException:
-                    link.close()
+                    connection.close()
                     raise
-                link.close()
+                connection.close()
             time.sleep(RETRY_SECONDS)
 
-    def knock(self) -> _socket.socket | None:
-        """Connect and say hello. None means that a host is just coming or going: knock again shortly."""
+    def try_connect(self) -> _socket.socket | None:
+        """Connect and send the hello. None means that a host is starting or exiting: retry shortly."""
         self.check_deadline()
         try:
-            link = _dial(self.home) or self._found_nobody()
+            connection = _connect_socket(self.home) or self._start_if_absent()
         except OSError as error:
             raise _unusable(self.home, error) from None
-        if link is None:
+        if connection is None:
             return None
-        if not is_own_user(link):
-            link.close()
+        if not is_own_user(connection):
+            connection.close()
             message = f"The host in {self.home} belongs to another user. Set KEELSON_HOME to your own folder."
             raise HostFailed("foreign_host", message)
         os.umask(umask := os.umask(0o077))
@@ -160,23 +160,23 @@ class ConnectAttempt:
             "env": dict(os.environ),
             "umask": umask,
             "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-            # A host that we spawned is the best that we can start, even if a downgrade has made it older.
+            # Never ask a host that we spawned to make way, even if a downgrade has made it older.
             "start": self.start and not self.spawned,
             "persistent": self._persistent,
         }
         try:  # noqa: SIM105 (importing contextlib would slow the shim's start)
-            link.sendall(json.dumps(hello).encode() + b"\n")
+            connection.sendall(json.dumps(hello).encode() + b"\n")
         except OSError:
             pass  # The host has hung up. Reading tells whether it said why.
-        return link
+        return connection
 
     def welcomed(self, answer: bytes) -> bool:
-        """Judge the host's first line, which is empty if it hung up. False means: knock again."""
+        """Check the host's first line, which is empty if it hung up. False means: connect again."""
         if not answer:
             self._hangups += 1
             if self._hangups < _MAX_HANGUPS:
                 return False
-            raise HostFailed("host_crashed", f"The host keeps dying as it starts. {_last_words(self.home)}")
+            raise HostFailed("host_crashed", f"The host keeps dying as it starts. {_log_tail(self.home)}")
         self.welcome = json.loads(answer)
         if error := self.welcome.get("error"):
             raise HostFailed(error["code"], error["message"])
@@ -189,10 +189,10 @@ class ConnectAttempt:
             message = "The running host still has calls or runs going. Wait, or run `keelson-mcp stop`."
             raise HostFailed("host_busy", message)
         log = os.path.join(self.home, LOG)
-        raise HostFailed("host_silent", f"The host did not answer in {PATIENCE_SECONDS} s. See {log}.")
+        raise HostFailed("host_silent", f"The host did not answer in {CONNECT_SECONDS} s. See {log}.")
 
-    def _read_answer(self, link: "socket") -> bytes:
-        with link.makefile("rb", buffering=0) as stream:  # Unbuffered, to take nothing past the line.
+    def _read_answer(self, connection: "socket") -> bytes:
+        with connection.makefile("rb", buffering=0) as stream:  # Unbuffered, to take nothing past the line.
             try:
                 return stream.readline()
             except ConnectionError:
@@ -201,7 +201,7 @@ class ConnectAttempt:
                 self.check_deadline()
                 raise
 
-    def _found_nobody(self) -> _socket.socket | None:
+    def _start_if_absent(self) -> _socket.socket | None:
         if not self.start:
             if is_owned(self.home):
                 return None
@@ -210,13 +210,15 @@ class ConnectAttempt:
             return None
         lock, listener = claimed
         try:
-            link = _dial(self.home)  # Before the spawn, so that even the quickest failure is heard.
+            connection = _connect_socket(
+                self.home
+            )  # Before the spawn, so that even the quickest failure is reported.
             _spawn(self.home, lock, listener.fileno(), self._persistent)
         finally:
             listener.close()
             os.close(lock)
         self.spawned = True
-        return link
+        return connection
 
 
 def _claim(home: str) -> tuple[int, _socket.socket] | None:
@@ -241,19 +243,19 @@ def _claim(home: str) -> tuple[int, _socket.socket] | None:
     return lock, listener
 
 
-def _whole(bare: _socket.socket) -> "socket":
+def _as_socket(raw: _socket.socket) -> "socket":
     from socket import socket
 
-    timeout, whole = bare.gettimeout(), socket(fileno=bare.detach())
-    whole.settimeout(timeout)
-    return whole
+    timeout, wrapped = raw.gettimeout(), socket(fileno=raw.detach())
+    wrapped.settimeout(timeout)
+    return wrapped
 
 
-def is_own_user(link: _socket.socket) -> bool:
+def is_own_user(connection: _socket.socket) -> bool:
     """Whether the process at the other end runs as this user."""
     # Linux's `ucred` and the BSDs' `xucred` (LOCAL_PEERCRED) both have the uid as their second word.
     level, option = (_socket.SOL_SOCKET, _socket.SO_PEERCRED) if sys.platform == "linux" else (0, 1)
-    return int.from_bytes(link.getsockopt(level, option, 128)[4:8], sys.byteorder) == os.geteuid()
+    return int.from_bytes(connection.getsockopt(level, option, 128)[4:8], sys.byteorder) == os.geteuid()
 
 
 def trim_log(home: str) -> None:
@@ -284,7 +286,7 @@ def is_owned(home: str) -> bool:
 
 
 def _at_socket(home: str, use: "Callable[[str], None]") -> None:
-    """Bind or connect. An address is short, so a long home is named by a descriptor."""
+    """Bind or connect. Socket addresses are short, so a long home is reached through a descriptor."""
     path = os.path.join(home, SOCKET)
     if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES or sys.platform != "linux":
         use(path)
@@ -296,21 +298,21 @@ def _at_socket(home: str, use: "Callable[[str], None]") -> None:
         os.close(folder)
 
 
-def _dial(home: str) -> _socket.socket | None:
-    link = _socket.socket(_socket.AF_UNIX)
-    link.settimeout(PATIENCE_SECONDS)
+def _connect_socket(home: str) -> _socket.socket | None:
+    connection = _socket.socket(_socket.AF_UNIX)
+    connection.settimeout(CONNECT_SECONDS)
     try:
-        _at_socket(home, link.connect)
+        _at_socket(home, connection.connect)
     except OSError as error:
-        link.close()
+        connection.close()
         if isinstance(error, FileNotFoundError | ConnectionError | BlockingIOError):
             return None
         raise
-    return link
+    return connection
 
 
 def _spawn(home: str, lock: int, listener: int, persistent: bool) -> None:
-    """Start a host that owes nothing to this process: clients kill a shim's whole group and family."""
+    """Start a fully detached host, because clients kill a shim's process group and descendants."""
     env = dict(os.environ) if persistent else {k: os.environ[k] for k in _INHERITED if k in os.environ}
     path = os.path.join(home, LOG)
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
@@ -334,16 +336,16 @@ def _spawn(home: str, lock: int, listener: int, persistent: bool) -> None:
 
 
 def become_host(
-    home: str, handed: tuple[int, int, int, int], env: "Mapping[str, str]", *, persistent: bool
+    home: str, inherited: tuple[int, int, int, int], env: "Mapping[str, str]", *, persistent: bool
 ) -> "NoReturn":
-    """Run the installed host in this process. `handed` are its stdout, stderr, lock and listener."""
+    """Run the installed host in this process. `inherited` are its stdout, stderr, lock and listener."""
     # -E and -P keep the caller's PYTHONPATH and folder off the import path.
     command = [sys.executable, "-E", "-P", "-X", "utf8", "-m", "keelson_mcp.daemon", home]
     if persistent:
         command.append("--persistent")
     os.chdir("/")
-    fds = (os.open(os.devnull, os.O_RDONLY), *handed)
-    # Lifted clear first, or placing one could close another.
+    fds = (os.open(os.devnull, os.O_RDONLY), *inherited)
+    # Move them all out of the range first, or placing one could close another.
     for place, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, len(fds)) for fd in fds]):
         os.dup2(fd, place)
     os.closerange(len(fds), os.sysconf("SC_OPEN_MAX"))
@@ -357,7 +359,7 @@ def _unusable(home: str, error: OSError) -> HostFailed:
     return HostFailed("bad_home", message)
 
 
-def _last_words(home: str) -> str:
+def _log_tail(home: str) -> str:
     path = os.path.join(home, LOG)
     try:
         with open(path, encoding="utf-8", errors="replace") as log:

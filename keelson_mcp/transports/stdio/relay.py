@@ -1,7 +1,7 @@
-"""What the shim remembers of a conversation, so that the conversation outlives any one host.
+"""Tracks the state of a client's session, so that the session survives a restart of the host.
 
-Lines go in, and bytes gather in `to_client` and `to_host`; there is no I/O here. Lines are read only to
-be tracked, and pass on unchanged. Judging a bad one is left to the host. Standard library only.
+Lines go in, and bytes collect in `to_client` and `to_host`; there is no I/O here. Lines are parsed only to be
+tracked, and pass on unchanged. The host refuses the bad ones. Standard library only.
 """
 
 import json
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from keelson_mcp.contract.json import Json
-    from keelson_mcp.transports.stdio.startup_cache_file import Opening
+    from keelson_mcp.transports.stdio.startup_cache_file import CachedResults
 
 # Both are repeated from modules that are too heavy for the shim. A test keeps them equal.
 MAX_LINE_BYTES = 64 * 1024 * 1024
@@ -35,7 +35,7 @@ _REMEMBERED = {
     "resources/unsubscribe",
     *versions.LISTS,
 }
-# How the host begins nearly every line. Matching it spares parsing a result that may be huge.
+# Nearly every line from the host starts like this. Matching it avoids parsing a huge result.
 _RESULT = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:(\d{1,18})|"([^"\\]*)"),"result":')
 
 Id = int | str
@@ -45,7 +45,7 @@ class Relay:
     def __init__(self) -> None:
         self.to_client = bytearray()
         self.to_host = bytearray()
-        self.linked = False
+        self.connected = False
         self._held: list[tuple[bytes, Json]] = []
         """Lines that wait for a host."""
         self._held_bytes = 0
@@ -54,10 +54,10 @@ class Relay:
         self._questions: set[Id] = set()
         """The host's requests."""
         self._own: dict[Id, str | None] = {}
-        """Our own requests, whose replies stop here, with the list that each checks."""
+        """The shim's own requests, whose replies are not passed on, with the list that each checks."""
         self._own_count = 0
         self._setup: dict[str, Json] = {}
-        """What a new host must be told, in the order in which the client said it."""
+        """The messages to replay to a new host, in the client's order."""
         self._listens: dict[Id, bytes] = {}
         self._acknowledged: set[Id] = set()
         self._lists: dict[str, tuple[Json, bytes]] = {}
@@ -80,36 +80,36 @@ class Relay:
     def from_client(self, lines: "Iterable[bytes]") -> None:
         for line in filter(bytes.strip, lines):
             message = _parse(line) if len(line) <= MAX_LINE_BYTES else {}
-            (self._forward if self.linked else self._hold)(line, message)
+            (self._forward if self.connected else self._hold)(line, message)
 
     def from_host(self, line: bytes) -> None:
         if head := _RESULT.match(line):
-            passes = self._settle(int(head[1]) if head[1] else head[2].decode(), line, succeeded=True)
+            passes = self._track_reply(int(head[1]) if head[1] else head[2].decode(), line, succeeded=True)
         elif "method" in (message := _parse(line)):
-            passes = self._overhear(message)
+            passes = self._track_host(message)
         else:
-            passes = self._settle(_id(message.get("id")), line, succeeded="result" in message)
+            passes = self._track_reply(_id(message.get("id")), line, succeeded="result" in message)
         if passes:
             self.to_client += line
             self.to_client += b"\n"
 
     def host_found(self) -> None:
-        """Bring a new host to where the conversation stands, then carry on."""
-        self.linked = True
+        """Replay the session's state to a new host, then send the held lines."""
+        self.connected = True
         for message in self._setup.values():
             if "id" in message:
-                self._ask(message)
+                self._request(message)
             elif "initialize" in self._setup:
                 self.to_host += _encode(message)
         for line in self._listens.values():
             self.to_host += line + b"\n"
         for method, (request, _) in self._lists.items():
-            self._ask(request, checks=method)
-        for line, message in self._release():
+            self._request(request, checks=method)
+        for line, message in self._take_held():
             self._forward(line, message)
 
     def host_lost(self) -> None:
-        self.linked = False
+        self.connected = False
         self.to_host.clear()
         self._own.clear()
         for id in self._questions:
@@ -117,11 +117,11 @@ class Relay:
         self._questions.clear()
         self._fail_in_flight("host_gone", HOST_LOST)
 
-    def answer_from(self, opening: "Opening") -> None:
-        """Answer what can be answered without a host."""
-        for line, message in self._release():
+    def answer_from(self, cached: "CachedResults") -> None:
+        """Answer the held requests that the startup cache covers."""
+        for line, message in self._take_held():
             id = _id(message.get("id"))
-            if id is not None and (result := self._saved_result(opening, message)):
+            if id is not None and (result := self._cached_result(cached, message)):
                 reply = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (json.dumps(id).encode(), result)
                 self.to_client += reply + b"\n"
                 self._remember(message, reply)
@@ -129,8 +129,8 @@ class Relay:
                 self._hold(line, message)
 
     def refuse_waiting(self, code: str, reason: str) -> None:
-        for _, message in self._release():
-            if not _is_remark(message):
+        for _, message in self._take_held():
+            if not _needs_no_reply(message):
                 self._fail(_id(message.get("id")), code, reason)
 
     def give_up(self, reason: str) -> None:
@@ -145,27 +145,27 @@ class Relay:
                 self._listens[id] = line
             else:
                 self._in_flight[id] = message if method in _REMEMBERED else None
-        elif _is_remark(message):
-            self._heed(message)
+        elif _needs_no_reply(message):
+            self._track_client(message)
         else:
-            # We cannot tell which reply refuses this line, but it will come before this one's.
-            self._ask({"jsonrpc": "2.0", "method": "ping"})
+            # The reply that refuses this line cannot be recognised, but it precedes this ping's.
+            self._request({"jsonrpc": "2.0", "method": "ping"})
 
     def _hold(self, line: bytes, message: "Json") -> None:
         id = _id(message.get("id"))
         if id is not None and message.get("method") == "ping" and not _is_stateless(message):
             self.to_client += _encode({"jsonrpc": "2.0", "id": id, "result": {}})
-        elif _is_remark(message) and not (self._held and message.get("method") == _INITIALIZED):
-            self._heed(message)  # The host that it was meant for has gone, or is told by `host_found`.
+        elif _needs_no_reply(message) and not (self._held and message.get("method") == _INITIALIZED):
+            self._track_client(message)  # Its host has gone, or `host_found` replays it.
         else:
             self._held.append((line, message))
             self._held_bytes += len(line)
 
-    def _release(self) -> "list[tuple[bytes, Json]]":
+    def _take_held(self) -> "list[tuple[bytes, Json]]":
         held, self._held, self._held_bytes = self._held, [], 0
         return held
 
-    def _heed(self, message: "Json") -> None:
+    def _track_client(self, message: "Json") -> None:
         """Track a client's notification, or its reply to the host."""
         method = message.get("method")
         if method is None and (id := _id(message.get("id"))) is not None:
@@ -180,7 +180,7 @@ class Relay:
             self._held = [(line, held) for line, held in self._held if _id(held.get("id")) != id]
             self._held_bytes = sum(len(line) for line, _ in self._held)
 
-    def _overhear(self, message: "Json") -> bool:
+    def _track_host(self, message: "Json") -> bool:
         """Track a host's request or notification, and say whether the client should get it."""
         if (id := _id(message.get("id"))) is not None:
             self._questions.add(id)
@@ -194,7 +194,7 @@ class Relay:
                 self._acknowledged.add(id)
         return True
 
-    def _settle(self, id: Id | None, reply: bytes, *, succeeded: bool) -> bool:
+    def _track_reply(self, id: Id | None, reply: bytes, *, succeeded: bool) -> bool:
         """Track a reply, and say whether the client should get it."""
         if id in self._in_flight:
             if (request := self._in_flight.pop(id)) and succeeded:
@@ -213,7 +213,7 @@ class Relay:
             if params.get("cursor") is None:
                 self._lists[method] = (request, reply)
         elif method == "initialize":
-            # It goes first, although a client that does not wait has said `initialized` by now.
+            # It is replayed first, even if an eager client has already sent `initialized`.
             self._setup.pop(method, None)
             self._setup = {method: request, **self._setup}
         elif method == "logging/setLevel":
@@ -240,25 +240,25 @@ class Relay:
             if _object(_params(_parse(listen)).get("notifications")).get(f"{kind}ListChanged"):
                 self._notify(changed, {"_meta": {versions.SUBSCRIPTION_KEY: id}})
 
-    def _saved_result(self, opening: "Opening", request: "Json") -> bytes | None:
-        """Only for a request that the host would plainly have accepted."""
+    def _cached_result(self, cached: "CachedResults", request: "Json") -> bytes | None:
+        """The cached result, only for a request that the host would certainly have accepted."""
         method, params, meta = str(request.get("method")), _params(request), _meta(request)
         if params.get("cursor") is not None:
             return None
         if method == "initialize":
-            if not (result := _parse(opening.get(("handshake", method), b""))):
+            if not (result := _parse(cached.get(("handshake", method), b""))):
                 return None
             version = versions.negotiate(params.get("protocolVersion"))
             return _encode(result | {"protocolVersion": version}).rstrip()
         if not _is_stateless(request):
-            return opening.get(("handshake", method)) if "initialize" in self._setup else None
+            return cached.get(("handshake", method)) if "initialize" in self._setup else None
         if meta[versions.VERSION_KEY] == versions.STATELESS and isinstance(
             meta.get(versions.CAPABILITIES_KEY), dict
         ):
-            return opening.get(("stateless", method))
+            return cached.get(("stateless", method))
         return None
 
-    def _ask(self, request: "Json", checks: str | None = None) -> None:
+    def _request(self, request: "Json", checks: str | None = None) -> None:
         self._own_count += 1
         id = f"keelson-shim-{self._own_count}"
         self._own[id] = checks
@@ -281,7 +281,7 @@ _decode = json.JSONDecoder().decode
 
 
 def _parse(line: bytes) -> "Json":
-    """Empty for a line that is no JSON object."""
+    """Empty for a line that is not a JSON object."""
     try:
         return _object(_decode(line.decode()))
     except (ValueError, RecursionError):
@@ -312,7 +312,7 @@ def _is_stateless(request: "Json") -> bool:
     return versions.VERSION_KEY in _meta(request)
 
 
-def _is_remark(message: "Json") -> bool:
+def _needs_no_reply(message: "Json") -> bool:
     """Whether this is a notification or a reply, to which no answer is due."""
     if "method" in message:
         return isinstance(message["method"], str) and "id" not in message

@@ -1,7 +1,7 @@
-"""The file of a saved opening: its name and its form. Standard library only.
+"""The name and format of a startup cache file. Standard library only.
 
-The host writes it and the shim answers from it while a host boots. Each line is `ERA METHOD RESULT`, so
-the shim can pass a result on byte for byte, without parsing it.
+The host writes the file, and the shim answers from it while a host boots. Each line is `STYLE METHOD RESULT`,
+so the shim can pass a result on byte for byte, without parsing it.
 """
 
 import os
@@ -10,8 +10,8 @@ from keelson_mcp.version import VERSION
 
 FOLDER = "openings"
 
-Opening = dict[tuple[str, str], bytes]
-"""Encoded results, by era (`handshake` or `stateless`) and method."""
+CachedResults = dict[tuple[str, str], bytes]
+"""Encoded results, by protocol style (`handshake` or `stateless`) and method."""
 
 
 def checkout_of(folder: str | None) -> str | None:
@@ -26,20 +26,22 @@ def path_of(home: str, config_digest: str, checkout: str | None, only: str | Non
     return os.path.join(home, FOLDER, _digest(ascii((VERSION, config_digest, checkout, only)).encode()))
 
 
-def dump(opening: Opening) -> bytes:
-    return b"".join(f"{era} {method} ".encode() + result + b"\n" for (era, method), result in opening.items())
+def dump(results: CachedResults) -> bytes:
+    return b"".join(
+        f"{style} {method} ".encode() + result + b"\n" for (style, method), result in results.items()
+    )
 
 
-def load(home: str, folder: str | None, only: str | None) -> Opening:
-    """What was saved for the config as it now stands. Empty if nothing whole was: the host will answer.
+def load(home: str, folder: str | None, only: str | None) -> CachedResults:
+    """The results saved for the current config. Empty if the file is missing or incomplete.
 
-    With no folder, it is the opening of a client in no project, which holds what all projects have.
+    With no folder, they are the results for a client in no project, which all projects have in common.
     """
     try:
         digest = _digest(_read(os.path.join(home, "config.toml")))
         *lines, rest = _read(path_of(home, digest, checkout_of(folder), only)).split(b"\n")
         rows = [line.split(b" ", 2) for line in lines]
-        return {} if rest else {(era.decode(), method.decode()): result for era, method, result in rows}
+        return {} if rest else {(style.decode(), method.decode()): result for style, method, result in rows}
     except (OSError, ValueError):
         return {}
 

@@ -1,4 +1,4 @@
-// A block's actions as controls. None runs before its declared consequence has been shown.
+// A block's actions as controls. An action runs only after its declared consequence has been shown.
 
 import * as api from "./api.js";
 import { notice } from "./cells.js";
@@ -9,7 +9,7 @@ import { address, current } from "./routes.js";
 
 const TOAST_MS = 4000;
 
-/** Join a view's reference to its declaration. A rib's view can offer only that rib's actions. */
+/** Resolve a view's reference to an action. A rib's view can offer only that rib's actions. */
 function resolve(item, { rib, block: here }) {
   const [name, place] = item.name.split("/").reverse();
   const has = (block) => Object.hasOwn(rib.blocks[block]?.actions ?? {}, name);
@@ -17,7 +17,7 @@ function resolve(item, { rib, block: here }) {
   return block && { ...rib.blocks[block].actions[name], arguments: {}, ...item, block, name };
 }
 
-/** The names of the scope's block's actions that a view already offers. */
+/** The names of the current block's actions that a view already offers. */
 export function placedActions(view, scope) {
   const within = (part) => [
     ...(part?.kind === "actions" ? part.items : (part?.actions ?? [])),
@@ -36,7 +36,7 @@ function toast(text) {
 const isLink = (data) =>
   typeof data?.surface === "string" && Object.keys(data).every((key) => key === "surface" || key === "params");
 
-/** What it returns is drawn under the form; a link is followed; with nothing to show, `finished` runs. */
+/** A result is drawn under the form, and a link is followed. If there is neither, `finished` runs. */
 function form(action, scope, { cancel, finished }) {
   const inputs = fields(action.schema, { initial: current().params, omit: action.arguments, schemas: action.schemas });
   const outcome = h("div.outcome", { "aria-live": "polite" });
@@ -100,7 +100,7 @@ function button(item, scope) {
 export const actionButtons = (items, scope) =>
   items?.length > 0 && h("div.buttons", {}, items.map((item) => button(item, scope)));
 
-/** Those that still need arguments are open forms, and the rest buttons. */
+/** Actions that still need arguments become open forms. The rest become buttons. */
 export function actionPanel({ items }, scope) {
   const isOpen = (item) => resolve(item, scope)?.schema.required?.some((name) => !(name in (item.arguments ?? {})));
   const forms = items.filter(isOpen).map((item) => form(resolve(item, scope), scope, { finished: (it) => it.reset() }));

@@ -1,4 +1,4 @@
-// Every exchange with the host, and the operator's token that goes with each.
+// All requests to the host. Each carries the operator's token.
 
 import { parse, toText } from "./json.js";
 
@@ -39,7 +39,7 @@ export const ribs = async () => (await request("/api/ribs")).ribs;
 export const read = async (block, pairs) => (await request(`/api/b/${block}?${new URLSearchParams(pairs)}`)).data;
 export const act = async (block, action, values) => (await request(`/api/b/${block}/${action}`, values)).data;
 
-/** Hear each frame of a key until `signal` aborts. A hidden tab lets go, so that composers can rest. */
+/** Receive a key's frames until `signal` aborts. A hidden tab disconnects, so that composers can pause. */
 export function watch(key, signal, hear) {
   const announce = (detail) => host.dispatchEvent(new CustomEvent("connection", { detail }));
   let socket, timer;

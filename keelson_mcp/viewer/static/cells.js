@@ -1,4 +1,4 @@
-// The small things that every view is made of: values, links and notices.
+// The parts that all views share: values, links and notices.
 
 import { h } from "./dom.js";
 import { toText } from "./json.js";

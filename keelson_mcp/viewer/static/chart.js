@@ -6,7 +6,7 @@ const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [960, 230, 56, 36, 12, 28];
 const MAX_LABELS = 8;
 const MAX_DOTS = 60;
 
-/** Round values that take in zero and every point. */
+/** Round axis values whose range includes zero and every point. */
 function ticks(values) {
   const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
   const rough = (high - low || 1) / 4;

@@ -1,4 +1,4 @@
-// Building elements, and bringing drawn ones up to date. A string only ever becomes a text node.
+// Builds elements and updates existing ones. A string only ever becomes a text node.
 
 /** h("a.quiet", {href}, "text"). `on…`, `key` and `sealed` are properties, and `style` is an object. */
 export const h = (tag, ...rest) => build((name) => document.createElement(name), tag, ...rest);

@@ -1,11 +1,11 @@
-// The fields of a form, from a JSON Schema. What has no simple control is typed as JSON.
+// Builds a form's fields from a JSON Schema. A value with no simple control is typed as JSON.
 
 import { h } from "./dom.js";
 import { parse, toText } from "./json.js";
 
 const MAX_DEPTH = 8;
 
-/** Follow a reference, and see through "this or null". */
+/** Resolve a `$ref`, and unwrap a nullable type. */
 export function plain(schema, root, depth = 0) {
   if (schema !== Object(schema) || depth > MAX_DEPTH) return {};
   const { $ref, anyOf, ...own } = schema;

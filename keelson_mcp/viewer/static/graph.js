@@ -5,7 +5,7 @@ import { address } from "./routes.js";
 
 const [WIDTH, HEIGHT, ACROSS, DOWN, MARGIN] = [168, 52, 52, 18, 20];
 
-/** Each node stands one layer after its last predecessor, near the middle of them all. */
+/** Place each node one layer after its last predecessor, near their average height. */
 function layout(nodes, edges) {
   const incoming = Map.groupBy(edges, ([, to]) => to);
   const before = (id) => (incoming.get(id) ?? []).map(([from]) => from);
@@ -30,7 +30,7 @@ function layout(nodes, edges) {
   return { places, before, width, height: 2 * MARGIN + tallest * (HEIGHT + DOWN) - DOWN };
 }
 
-/** Through each layer that it skips, an edge takes the nearest gap between the nodes. */
+/** In each layer that it skips, an edge passes through the nearest gap between nodes. */
 function edge(from, to, columns) {
   let [x, y] = [from.x + WIDTH, from.y + HEIGHT / 2];
   const steps = [`M${x} ${y}`];

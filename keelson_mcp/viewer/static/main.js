@@ -75,7 +75,7 @@ api.host.addEventListener("signed-out", signOut);
 api.host.addEventListener("connection", ({ detail }) => {
   connection.dataset.tone = { live: "ok", lost: "warn" }[detail] ?? "";
   connection.textContent = { live: "Live", lost: "Reconnecting" }[detail] ?? "";
-  // A socket cannot tell a host that is away from one that no longer knows the token; a request can.
+  // A socket cannot tell a stopped host from one that rejects the token. A request can.
   if (detail === "lost") learnRibs().then(drawNav, () => {});
 });
 addEventListener("hashchange", open);

@@ -43,7 +43,7 @@ function filter({ id, rib, schema }, filtered) {
   return h("form.filter", attributes, form.elements, h("button", {}, "Show"));
 }
 
-/** Redraw, keeping in sight the end of whatever the reader had scrolled to its end. */
+/** Redraw. An element that was scrolled to its end stays at its end. */
 function redraw(body, ...content) {
   const atEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < END_SLACK_PX;
   const held = new Set([...body.querySelectorAll(".log")].filter((log) => !atEnd(log)));
@@ -82,7 +82,7 @@ function blockRegion(name, page, outer, signal) {
   let data, problem, stale, asked, loading, again;
 
   function show() {
-    // The built-in pages place every action of theirs, though a list may be empty for now.
+    // The built-in pages position all their own actions, even when a list is empty.
     const placed = placedActions(data, scope);
     const loose = scope.rib.id === BUILT_IN ? [] : Object.keys(block.actions).filter((own) => !placed.has(own));
     const controls = actionButtons(loose.map((own) => ({ name: own })), scope);

@@ -10,7 +10,7 @@ import { markdown } from "./markdown.js";
 
 const isNumeric = (value) => typeof value === "number" || /^-?[\d.,]+ ?(%|[a-zA-Z]{1,3})?$/.test(value);
 
-/** An item keeps its elements, and so the focus, wherever a refresh moves it. */
+/** An item keeps its elements, and so the focus, when a refresh moves it. */
 const keyOf = ({ link, actions }) => JSON.stringify([link, actions]);
 
 function table({ columns, rows: given }, scope) {
@@ -115,7 +115,7 @@ const KINDS = new Map(
   }),
 );
 
-/** Anything that is no view is shown as it is. */
+/** A value that is not a view is shown as it is. */
 export function draw(view, scope) {
   const kind = KINDS.get(view?.kind);
   if (!kind) return h("pre.panel.raw", { tabindex: 0 }, toText(view, 2));

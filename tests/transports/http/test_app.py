@@ -41,7 +41,7 @@ def test_web_pages_are_kept_out_even_with_the_token(web):
         web.websocket(origin="http://pages.example")
 
 
-def test_the_token_is_private_lasts_and_performs_no_act(keelson, web):
+def test_the_token_is_private_lasts_and_runs_no_command(keelson, web):
     for act in ("token_show", "token_rotate", "project_add", "stop"):
         assert "Unknown tool" in json.dumps(reply(web.stateless(call(f"mcp__host__{act}"))))
     keelson.stop()

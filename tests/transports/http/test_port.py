@@ -12,9 +12,9 @@ from tests.support.web import Web, call, reply, request, text
 def test_the_web_stack_is_loaded_by_the_first_connection(keelson):
     with Web(keelson) as web:
         libraries = Path(f"/proc/{keelson.pid()}/maps")
-        assert "httptools" not in libraries.read_text()
+        assert "websockets" not in libraries.read_text()
         assert web.send("GET", "/api/health").status == 200
-        assert "httptools" in libraries.read_text()
+        assert "websockets" in libraries.read_text()
 
 
 def test_a_taken_port_costs_only_http_and_is_served_once_free(keelson):
@@ -51,7 +51,7 @@ def test_a_client_keeps_an_idle_host_here_until_it_leaves(keelson):
     eventually(lambda: not is_running(pid))
 
 
-def test_only_a_host_begun_by_start_lends_its_environment(keelson):
+def test_only_a_host_begun_by_start_shares_its_environment(keelson):
     keelson.configure({"a": faulty("a", env={"SEEN": "${env:COLOUR:-none}"})})
     for command, seen in (("token", "none"), ("start", "teal")):
         keelson.data(command, COLOUR="teal")

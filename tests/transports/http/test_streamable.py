@@ -46,14 +46,14 @@ def test_a_question_travels_on_its_own_calls_stream(web):
     assert "teal" in text(next(said))
 
 
-def test_news_waits_for_the_sessions_stream(web):
+def test_notifications_wait_for_the_sessions_stream(web):
     session = web.open()
     reply(web.post(request("tools/list"), session))
     reply(web.post(call("mcp__a__unlock"), session))
     assert next(events(web.send("GET", headers=session)))["method"] == "notifications/tools/list_changed"
 
 
-def test_each_era_cancels_in_its_own_way(keelson, web):
+def test_each_protocol_version_cancels_in_its_own_way(keelson, web):
     session, slow = web.open(), call("mcp__a__slow", {"progressToken": 1}, steps=10_000)
     running = web.post(slow, session)
     assert web.post(slow, session).status == 400

@@ -1,4 +1,4 @@
-"""Resources, prompts, completion and the two faces, for each era of client and server."""
+"""Resources, prompts, completion and the two views, for each protocol version of client and server."""
 
 import pytest
 
@@ -143,7 +143,7 @@ def test_a_shared_server_s_question_is_never_guessed_at(keelson):
     assert "Several clients" in answer["message"]
 
 
-def test_the_single_face_shows_a_server_as_it_is(keelson):
+def test_the_single_server_view_shows_a_server_as_it_is(keelson):
     wire = keelson.configure({"a": library("a"), "b": library("b")}).connect("--only", "a")
     assert (wire.opening["serverInfo"]["name"], wire.opening["instructions"]) == ("a", "Ask a about books.")
     assert read(wire, wire.result("link")["content"][0]["uri"]) == "a has book://page/7"

@@ -1,4 +1,4 @@
-"""The shim's memory, without processes."""
+"""The state that the shim tracks, without processes."""
 
 import json
 
@@ -9,7 +9,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol import errors, versions
 from keelson_mcp.transports.stdio import relay as module
 from keelson_mcp.transports.stdio.relay import Relay
-from keelson_mcp.transports.stdio.shim import Splitter
+from keelson_mcp.transports.stdio.shim import LineSplitter
 from tests.support.wire import ENVELOPE, HELLO
 
 OPENING = {
@@ -52,7 +52,7 @@ def test_repeated_constants_agree_with_their_owners():
     assert (module.MAX_LINE_BYTES, module.INTERNAL_ERROR) == (MAX_MESSAGE_BYTES, errors.INTERNAL_ERROR)
 
 
-def test_a_new_host_is_told_the_opening_and_the_client_hears_none_of_it():
+def test_a_new_host_gets_the_handshake_and_the_client_sees_none_of_it():
     relay = linked()
     exchange(relay, "initialize", HELLO)
     relay.from_client([line(method="notifications/initialized")])
@@ -74,7 +74,7 @@ def test_a_new_host_is_told_the_opening_and_the_client_hears_none_of_it():
     assert relay.settled
 
 
-def test_a_listen_survives_with_one_acknowledgement_and_hears_of_a_changed_list():
+def test_a_listen_survives_with_one_acknowledgement_and_is_notified_of_a_changed_list():
     relay = linked()
     tag = {"_meta": {versions.SUBSCRIPTION_KEY: "L"}}
     acknowledgement = line(method="notifications/subscriptions/acknowledged", params=tag)
@@ -147,10 +147,10 @@ def test_every_call_is_sent_at_most_once_and_answered_once_unless_cancelled(step
         elif step == "cancel" and (live := [id for id in open_calls if id not in answered]):
             cancelled.add(live[0])
             relay.from_client([line(method="notifications/cancelled", params={"requestId": live[0]})])
-        elif step == "lose" and relay.linked:
+        elif step == "lose" and relay.connected:
             relay.host_lost()
             at_host.clear()
-        elif step == "find" and not relay.linked:
+        elif step == "find" and not relay.connected:
             relay.host_found()
         arrived = [m["id"] for m in take(relay.to_host) if "id" in m]
         at_host += arrived
@@ -164,12 +164,12 @@ def test_every_call_is_sent_at_most_once_and_answered_once_unless_cancelled(step
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("ab\n", max_size=8).map(str.encode)))
 def test_lines_do_not_depend_on_how_the_stream_is_cut(chunks):
-    splitter = Splitter()
+    splitter = LineSplitter()
     assert [text for chunk in chunks for text in splitter.feed(chunk)] == b"".join(chunks).split(b"\n")[:-1]
 
 
 def test_an_overlong_line_keeps_its_ends_and_little_more():
-    splitter = Splitter(limit=100)
+    splitter = LineSplitter(limit=100)
     for chunk in (b"head", *[b"x" * 10_000] * 100, b"tail"):
         assert splitter.feed(chunk) == []
     (cut,) = splitter.feed(b"\n")

@@ -18,7 +18,7 @@ from tests.support.wire import HELLO, STATELESS, text_of
 STATUS = "mcp__host__status"
 
 
-def saved_opening(keelson, only=None):
+def cached_results(keelson, only=None):
     return startup_cache_file.load(str(keelson.home), str(keelson.project), only)
 
 
@@ -30,10 +30,10 @@ def kill_host(keelson):
 
 @pytest.fixture
 def booting(keelson):
-    """After one ordinary visit, a host that never finishes booting. Calling the result ends it."""
+    """After one ordinary session, a host that never finishes booting. Calling the result ends it."""
     keelson.configure({"a": faulty("a")})
     keelson.connect().find("[a/echo]")
-    eventually(lambda: b"[a/echo]" in saved_opening(keelson).get(("handshake", "tools/list"), b""))
+    eventually(lambda: b"[a/echo]" in cached_results(keelson).get(("handshake", "tools/list"), b""))
     keelson.stop()
     lock, listener = host_launcher.take_over(str(keelson.home))
     with open(lock, "rb") as held, listener:
@@ -83,7 +83,7 @@ def test_an_idle_shim_joins_a_host_that_somebody_else_starts(keelson):
     assert wire.hear("tools/list_changed")
 
 
-def test_both_eras_are_answered_while_a_host_boots_just_as_it_then_answers(keelson, booting):
+def test_cached_answers_match_the_hosts_for_both_protocol_styles(keelson, booting):
     wire = keelson.spawn().discover()
     assert STATELESS in wire.opening["supportedVersions"]
     early = [wire.opening, wire.tools(), wire.initialize("2025-06-18").opening, wire.tools()]
@@ -122,17 +122,17 @@ def test_a_new_checkout_is_answered_what_all_projects_have_while_a_host_boots(ke
     assert len(starts(keelson, "a")) == 1
 
 
-def test_an_opening_is_for_one_config_and_checkout_and_holds_no_environment(keelson):
+def test_a_cache_entry_is_for_one_config_and_checkout_and_holds_no_environment(keelson):
     (keelson.project / ".git").mkdir()
     (inner := keelson.project / "inner").mkdir()
     keelson.connect(cwd=inner, DECOY="decoy-value")
-    assert b"decoy-value" not in startup_cache_file.dump(eventually(lambda: saved_opening(keelson)))
+    assert b"decoy-value" not in startup_cache_file.dump(eventually(lambda: cached_results(keelson)))
     assert not startup_cache_file.load(str(keelson.home), str(keelson.root), None)
-    assert not saved_opening(keelson, only="a")
+    assert not cached_results(keelson, only="a")
     keelson.write_config("[broken")
     keelson.connect().tools()
     keelson.stop()
-    assert not saved_opening(keelson)
+    assert not cached_results(keelson)
 
 
 def test_listing_from_the_cli_prepares_a_cold_start_but_status_does_not(keelson):
@@ -142,10 +142,10 @@ def test_listing_from_the_cli_prepares_a_cold_start_but_status_does_not(keelson)
     keelson.stop()
     assert not list(keelson.home.glob("servers/a/**/journal.jsonl"))
     keelson.data("tools")
-    assert b"[a/echo]" in eventually(lambda: saved_opening(keelson))["handshake", "tools/list"]
+    assert b"[a/echo]" in eventually(lambda: cached_results(keelson))["handshake", "tools/list"]
 
 
-def test_a_host_that_cannot_boot_is_named_to_all_and_tried_again(keelson):
+def test_a_host_that_cannot_boot_is_reported_to_all_and_tried_again(keelson):
     keelson.write_config("[host]\nidle_minuts = 3\n")
     wires = [keelson.spawn() for _ in range(3)]
     for wire, id in [(wire, wire.send("initialize", HELLO)) for wire in wires]:
@@ -193,7 +193,7 @@ def test_a_client_may_write_megabytes_before_it_reads(keelson):
         assert text_of(wire.reply(id)["result"]) == text
 
 
-def test_a_client_that_vanishes_takes_its_shim_along(keelson):
+def test_a_client_that_vanishes_ends_its_shim(keelson):
     wire = keelson.configure({"a": faulty("a")}).connect()
     wire.start(wire.find("[a/slow]"), steps=10_000)
     wire.hear("progress")
@@ -203,10 +203,10 @@ def test_a_client_that_vanishes_takes_its_shim_along(keelson):
 
 
 @pytest.mark.parametrize("words", [("--only", "a"), ("--only=a",)])
-def test_only_reaches_the_host_and_has_an_opening_of_its_own(keelson, words):
+def test_only_reaches_the_host_and_has_its_own_cache_entry(keelson, words):
     keelson.configure({"a": faulty("a")}).connect(*words)
-    assert eventually(lambda: saved_opening(keelson, only="a"))
-    assert not saved_opening(keelson)
+    assert eventually(lambda: cached_results(keelson, only="a"))
+    assert not cached_results(keelson)
 
 
 def test_an_environment_that_is_not_utf8_is_no_obstacle(keelson):
