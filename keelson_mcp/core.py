@@ -1,4 +1,4 @@
-"""What every feature is built on: the home, its stores, the sandbox and the path of a call."""
+"""The parts that every feature uses: the home, its stores, the sandbox and the executor."""
 
 import asyncio
 import logging
@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class HttpAddress:
-    """Where the host listens. Whoever serves the port fills this in."""
+    """Where the host listens. The HTTP server fills this in."""
 
     url: str | None = None
     error: str | None = None
@@ -99,7 +99,7 @@ class Core:
 async def open_core(
     home: Home, env: Mapping[str, str], providers: Sequence[Provider], stack: AsyncExitStack
 ) -> Core:
-    """Lock the home and open its parts. Closing `stack` closes them, last first."""
+    """Lock the home and open the core's parts. Closing `stack` closes them in reverse order."""
     stack.enter_context(home.locked())
     home.repair_modes()
     settings = Settings(home, env)
@@ -137,10 +137,8 @@ async def open_core(
     provide_basics(services, executor, vault)
     snapshots.provide(services)
 
-    retention, large_results = (
-        Retention(ledger, lambda: settings.config.ledger.max_mb),
-        LargeResults(registry),
-    )
+    retention = Retention(ledger, lambda: settings.config.ledger.max_mb)
+    large_results = LargeResults(registry)
     upkeep = Tasks()
     stack.push_async_callback(upkeep.close)
     for work in (settings.watch(), large_results.expire(), retention.keep(), disks.keep()):

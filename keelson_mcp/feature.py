@@ -1,4 +1,4 @@
-"""What a feature is to the host, and how features find each other.
+"""The interface between the host and a feature, and how features find each other.
 
 A feature is a package in `features/` whose `feature.py` has
 
@@ -19,7 +19,7 @@ from keelson_mcp.contract.rib import Options
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 
 OPERATOR: Options = {"operator_only": True, "max_output": MAX_MESSAGE_BYTES, "timeout": 3600}
-"""For a page or an operator command. The time limit is long, as what it calls has its own."""
+"""Options for a page or an operator command. The timeout is long, because its work has its own limits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Finding:
 
 
 Check = Callable[[Caller], AsyncIterator[Finding]]
-"""Yields what it finds. A `Refusal` that it raises is a problem, and the remedy is its fix."""
+"""Yields its findings. A `Refusal` that it raises is reported as a problem, with the remedy as the fix."""
 
 
 class Feature:
@@ -53,7 +53,7 @@ class Feature:
 
     @property
     def busy(self) -> bool:
-        """Whether it has work that no caller waits for. A busy host does not leave."""
+        """Whether it has background work. A busy host does not exit when idle."""
         return False
 
     def status(self, caller: Caller) -> Json:
@@ -69,10 +69,10 @@ class Feature:
         return ""
 
     def env_changed(self) -> None:
-        """`keelson-mcp start` has given the running host an environment, now in `Core.env`."""
+        """Called when `keelson-mcp start` has updated `Core.env` in the running host."""
 
     async def stop(self) -> None:
-        """End whatever calls tools by itself. Every feature stops before any is cleaned up."""
+        """Stop any background work that calls tools. All features stop before any is cleaned up."""
 
 
 F = TypeVar("F", bound=Feature)

@@ -63,7 +63,7 @@ class Host:
         self.home = Home.at(home)
         self.persistent = env is not None
         self.env = dict(env or {})
-        """The core shares this object, so it is changed in place."""
+        """Shared with the core, so update it in place."""
         self._ribs = list(ribs)
         self._providers = list(providers)
         self._callers: dict[Path, Caller] = {}
@@ -93,11 +93,11 @@ class Host:
 
     @property
     def busy(self) -> bool:
-        """Whether work is going on that no caller waits for."""
+        """Whether any feature has background work."""
         return any(feature.busy for feature in self.core.features)
 
     def persist(self, env: Mapping[str, str]) -> None:
-        """Go on as if `start` had begun this host in `env`, keeping its sessions. Raises `Refusal`."""
+        """Continue as if `start` had launched this host in `env`, keeping its sessions. Raises `Refusal`."""
         parse_config(read_text(self.home.config), self.home.config, env)
         self.persistent = True
         self.env.update(env)

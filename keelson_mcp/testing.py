@@ -1,4 +1,4 @@
-"""Trying a rib in the test's own process: a real host in a scratch home, with no install and no sandbox."""
+"""Runs a rib in the test's own process: a real host in a scratch home, with no install and no sandbox."""
 
 import contextlib
 import tempfile
@@ -33,20 +33,18 @@ class Trial:
 
     async def snapshot(self, key: str) -> Any:
         """The data of a key's latest frame, composed afresh if it has a composer."""
-        guest, call = (
-            RibHostLink(self.rib.id, self.host.core.services),
-            Call(key, {}, self.host.caller(self.project)),
-        )
+        link = RibHostLink(self.rib.id, self.host.core.services)
+        call = Call(key, {}, self.host.caller(self.project))
         if f"compose {key}" in self.rib.hooks:
-            await guest.request("recompose", call, {"key": key})
-        return await guest.request("snapshot", call, {"key": key})
+            await link.request("recompose", call, {"key": key})
+        return await link.request("snapshot", call, {"key": key})
 
 
 @contextlib.asynccontextmanager
 async def trial(
     rib: Rib, *, secrets: Mapping[str, str] | None = None, project: Path | None = None, config: str = ""
 ) -> AsyncIterator[Trial]:
-    """`secrets` are by the names that `ctx.secret` takes. `config` is more of `config.toml`."""
+    """`secrets` uses the names that `ctx.secret` takes. `config` is appended to `config.toml`."""
     with tempfile.TemporaryDirectory() as scratch:
         home, empty = Path(scratch, "home"), Path(scratch, "project")
         home.mkdir()

@@ -1,4 +1,4 @@
-"""The small parts that the built-in pages share, so that a time, a name or a trace looks the same on each."""
+"""View parts that the built-in pages share, so that times, names and traces look the same on each."""
 
 from datetime import UTC, datetime
 
@@ -20,5 +20,5 @@ def clipped(text: str, characters: int) -> str:
 
 
 def trace_link(trace: str, call: int | None = None) -> Link:
-    """To the Ledger page, with one of the trace's calls chosen if `call` is its intent."""
+    """A link to a trace on the Ledger page. `call` is the id of an intent to select."""
     return Link(surface="ledger-trace", params={"trace": trace, "call": call} if call else {"trace": trace})

@@ -84,7 +84,7 @@ async def test_a_denial_holds_from_the_moment_it_is_saved(host):
     assert rows(host)[-1][2] == "denied"
 
 
-async def test_the_operator_s_acts_do_not_exist_for_others(host):
+async def test_the_operator_s_commands_do_not_exist_for_others(host):
     assert "mcp__host__stop" not in {tool["name"] for tool in await host.tools()}
     with pytest.raises(Refusal) as refused:
         await host.call("mcp__host__stop")
@@ -117,7 +117,7 @@ async def lingering(ctx: RibContext) -> None:
     await asyncio.Event().wait()
 
 
-async def test_a_bound_holds_whose_timer_is_set_late_and_a_cancellation_is_no_timeout(host):
+async def test_a_timeout_is_enforced_and_a_cancellation_is_not_reported_as_one(host):
     calls = [asyncio.create_task(host.call("mcp__tides__lingering")) for _ in range(2)]
     while len(rows(host)) < 2:
         await asyncio.sleep(0)

@@ -1,1 +1,1 @@
-"""The vocabulary that every layer shares. It imports nothing else of ours."""
+"""The public types and protocols that every layer shares. It imports no other package of keelson-mcp."""

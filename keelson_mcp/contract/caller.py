@@ -19,26 +19,26 @@ class Project:
     id: str
     """The git common directory, else the folder. A repository's worktrees have the same id."""
     checkout: Path = field(hash=False)
-    """The top of the caller's own working tree: what `${project}` stands for."""
+    """The root of the caller's working tree. This is the value of `${project}`."""
     git_dirs: tuple[Path, ...] = field(default=(), hash=False)
     """Git's directories outside the checkout (a linked worktree, a submodule), granted along with it."""
 
     @property
     def key(self) -> bytes:
-        """The id as a table holds it: a path need not be UTF-8, and SQLite's text must be."""
+        """The id as the database stores it. It is bytes, because a path need not be UTF-8."""
         return os.fsencode(self.id)
 
 
 @dataclass(frozen=True)
 class CommandResult:
     status: int | None
-    """The exit code, or minus the signal. None if its time ran out."""
+    """The exit code, or the negated signal number. None if the command timed out."""
     output: str
 
 
 @dataclass(frozen=True)
 class Workplace:
-    """Where a turn's files and commands may reach. It is a run's sandbox, or the caller's checkout."""
+    """What a turn's file and shell tools may access: a run's sandbox, or the caller's checkout."""
 
     cwd: Path
     read: tuple[Path, ...] = ()
@@ -47,11 +47,11 @@ class Workplace:
     run: Callable[[Sequence[str], float, tuple[Path, ...]], Awaitable[CommandResult]] | None = field(
         default=None, compare=False
     )
-    """A run's own shell, with that run's grants. It takes a command's words, seconds and hidden files."""
+    """Runs a command with the run's grants, given its argv, its timeout and the files to hide from it."""
 
 
 class Channel(Protocol):
-    """The way back to whoever made a call."""
+    """Sends notifications and requests back to the caller."""
 
     @property
     def stateless(self) -> bool:
@@ -63,17 +63,17 @@ class Channel(Protocol):
 
     @property
     def log_level(self) -> str | None:
-        """The least level of log message that the caller wants, if it wants any."""
+        """The lowest log level that the caller wants, or None for no logs."""
 
     def notify(self, method: str, params: Json) -> None:
         """Send progress or a log message. The channel adds the caller's own progress token."""
 
     async def ask(self, method: str, params: Json) -> Json:
-        """Put an elicitation, sampling or roots request to the caller."""
+        """Send an elicitation, sampling or roots request to the caller."""
 
 
 class NoChannel:
-    """The channel of a caller that hears nothing and cannot be asked."""
+    """The channel of a caller that receives no notifications and answers no requests."""
 
     stateless = False
     log_level = None
@@ -94,7 +94,7 @@ NO_CHANNEL: Channel = NoChannel()
 
 @dataclass(eq=False, slots=True)
 class Caller:
-    """One connection to the host. It compares by identity, so no two callers are taken for one."""
+    """One connection to the host. Callers compare by identity."""
 
     kind: Kind
     name: str
@@ -102,17 +102,17 @@ class Caller:
     env: Mapping[str, str] = field(repr=False)
     """The caller's environment. It holds keys, so it is never stored."""
     channel: Channel = NO_CHANNEL
-    """The way back between calls."""
+    """The channel to use outside any call."""
     session_key: object = field(default_factory=object)
-    """Who owns the server processes that this caller starts. Callers with no connection share a seat."""
+    """Owns the server processes that this caller starts. Callers with no connection share one key."""
     place: Workplace | None = None
     """Where a model or a workflow's node works, which may be a worktree of the project."""
     on_update: Callable[[str, Json], None] = lambda source, params: None
-    """Hears that a resource which the caller subscribes to has changed."""
+    """Called when a resource that the caller subscribes to has changed."""
     on_dropped: Callable[[str], None] = lambda source: None
-    """Hears that a source was replaced, and has forgotten the caller's subscriptions."""
+    """Called when a source was replaced, which drops the caller's subscriptions."""
     origins: tuple[str, ...] = ()
-    """The actors who set this caller going, outermost first. What restricts them restricts it."""
+    """The actors on whose behalf it works, outermost first. Their restrictions also apply to it."""
     folder: Path | None = None
     """Where in the checkout it was started, if that is known."""
 
@@ -122,7 +122,7 @@ class Caller:
         return replace(self, kind=kind, name=name, origins=origins)
 
     def detached(self) -> "Caller":
-        """This caller on a seat of its own and with no channel, to start a server that is not to stay."""
+        """A copy with its own session key and no channel, for starting a server briefly."""
         return replace(self, channel=NO_CHANNEL, session_key=object())
 
     @property

@@ -1,4 +1,4 @@
-"""What a rib's function is given besides its arguments.
+"""The context that a rib's function receives as its first argument.
 
 Every request to the host goes through one `HostLink`, so a rib behaves the same confined in its own
 process, embedded in the host, or under test.
@@ -18,7 +18,7 @@ from keelson_mcp.contract.tool import Call
 
 
 class HostLink(Protocol):
-    """The host, as one rib may use it."""
+    """One rib's access to the host."""
 
     @property
     def data(self) -> Path: ...
@@ -44,11 +44,11 @@ class RibContext:
 
     @property
     def data(self) -> Path:
-        """The rib's own folder. It outlasts updates and removal."""
+        """The rib's data folder. It is kept when the rib is updated or removed."""
         return self._host.data
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        """Tell the caller how far the work is."""
+        """Report progress to the caller."""
         params = {"progress": done, "total": total, "message": message}
         self.call.channel.notify("notifications/progress", {k: v for k, v in params.items() if v is not None})
 
@@ -72,7 +72,7 @@ class RibContext:
         return list(await self._use("recall", query=query, limit=limit))
 
     async def run_workflow(self, name: str, inputs: Json | None = None) -> Any:
-        """Run one of the rib's own workflows, or an exposed one that it was granted, and give its result."""
+        """Run one of the rib's own workflows, or an exposed one that it was granted. Returns the result."""
         return await self._use("run_workflow", name=name, inputs=inputs or {})
 
     async def turn(
@@ -98,7 +98,7 @@ class RibContext:
         await self._use("publish", key=key, value=to_jsonable_python(value, by_alias=True))
 
     async def recompose(self, key: str) -> None:
-        """Have one of the rib's composers run now or, in its `start` hook, as soon as that has returned."""
+        """Run one of the rib's composers now. In the `start` hook, it runs once the hook has returned."""
         await self._use("recompose", key=key, wait=not self._starting)
 
     async def snapshot(self, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""One async function as a tool: its schemas come from its annotations, and its value becomes a result."""
+"""Turns an async function into a tool, with schemas from its annotations."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -17,7 +17,7 @@ from keelson_mcp.contract.tool import Bounds, Capability, Trait, only_reads
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title that repeats a field's name costs a model context and tells it nothing."""
+    """Omits field titles, which only repeat the names and use up a model's context."""
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
@@ -25,7 +25,7 @@ class _Untitled(GenerateJsonSchema):
 
 @dataclass(frozen=True)
 class Declaration:
-    """One function as a tool. Its schemas come from its annotations, on first use."""
+    """One function declared as a tool. Its schemas are built on first use."""
 
     function: Callable[..., Awaitable[Any]]
     name: str
@@ -86,14 +86,14 @@ class Declaration:
         return definition
 
     def describe(self) -> Function:
-        # No client is shown an act or a hook, and `invoke` checks arguments, so those schemas stay unbuilt.
+        # Clients never see commands or hooks, and `invoke` validates arguments, so skip those schemas.
         shown = self.definition if self.title or not self.operator_only else {"name": self.name}
         return Function(
             shown, self.capabilities, self.bounds, self.operator_only, self.unrecorded, self.traits
         )
 
     async def invoke(self, context: RibContext, arguments: Json) -> Json:
-        """Run the function, and shape what it returns as an MCP result."""
+        """Run the function, and convert its return value to an MCP result."""
         try:
             parsed = self._input.model_validate(arguments)
         except ValidationError as error:

@@ -18,7 +18,7 @@ class InProcess:
         self._rib = rib
         self._host = host
         self._first: Call | None = None
-        """The call that the `start` hook runs for, or ran for."""
+        """The call that triggered the `start` hook."""
         self._started = False
         self._starting = asyncio.Lock()
 
@@ -33,7 +33,7 @@ class InProcess:
         return await declaration.invoke(self._context(call), call.arguments)
 
     def _is_for_start(self, call: Call) -> bool:
-        """The `start` hook waits for the calls that it causes, so they cannot wait for it."""
+        """Whether the `start` hook made this call. Such a call would deadlock if it waited for the hook."""
         return self._first is not None and call.trace == self._first.trace and call.depth > self._first.depth
 
     async def _start(self, call: Call) -> None:

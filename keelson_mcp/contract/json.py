@@ -1,4 +1,4 @@
-"""JSON that is relayed for others, so no value may change on the way.
+"""Lossless JSON, for values that the host relays.
 
 Integers of any size, numbers that a float would round and lone surrogates all survive a round trip.
 """
@@ -24,8 +24,8 @@ def _number(text: str) -> float | Decimal:
     return value if Decimal(repr(value)) == exact else exact
 
 
-# msgspec is several times quicker, but has no place for a lone surrogate, or for the NaN that Python
-# peers write. That is not JSON, and other peers cannot read it, so it leaves as null.
+# msgspec is several times faster, but rejects lone surrogates and the NaN that Python
+# peers write. NaN is not JSON, and other peers cannot read it, so it is encoded as null.
 _decode = msgspec.json.Decoder(float_hook=_number).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _decode_any = simplejson.JSONDecoder(parse_float=_number, allow_nan=True).decode
@@ -56,7 +56,7 @@ def encode(value: object) -> bytes:
 
 
 def size_of(value: object) -> int:
-    """The bytes of its compact JSON in UTF-8, with nothing escaped. It is never more than `encode` gives."""
+    """The size of the value as compact, unescaped UTF-8 JSON. It never exceeds the size from `encode`."""
     size, waiting = 0, [value]
     while waiting:
         if isinstance(item := waiting.pop(), str):
@@ -77,7 +77,7 @@ def to_text(value: object, indent: int | None = None, *, compact: bool = False) 
 
 
 def well_formed(text: str) -> str:
-    """JSON and file names can hold half a surrogate pair, which SQLite, a tokenizer or a service refuses."""
+    """Replace lone surrogates. JSON and file names can hold them, but SQLite and tokenizers refuse them."""
     return text.encode(errors="replace").decode()
 
 
@@ -87,12 +87,12 @@ def text_result(text: str) -> Json:
 
 
 def structured_result(value: object) -> Json:
-    """A tool's result that is a value, with its text for the clients that read only that."""
+    """A tool result with structured content, and the same as text for clients that read only text."""
     return text_result(to_text(value)) | {"structuredContent": value}
 
 
 def refusal_result(refusal: Refusal) -> Json:
-    """A refusal as a model reads it, with its parts beside it for programs."""
+    """A refusal as a tool result: text for a model, and its fields in `_meta` for programs."""
     parts = {"code": refusal.code, "message": refusal.message, "remedy": refusal.remedy}
     return text_result(str(refusal)) | {"isError": True, "_meta": {"keelson/refusal": parts}}
 

@@ -1,4 +1,4 @@
-"""All that a rib contributes, as data. The host works from this, and never needs the rib's code."""
+"""Everything that a rib contributes, as data. The host reads this, and never needs the rib's code."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Capability, Tra
 
 MAX_SECONDS = 7 * 24 * 3600
 MIN_CADENCE_SECONDS = 0.1
-# No underscore, or the credentials of `a`, `rib_a_*`, would take in those of `a_b`.
+# No underscores: the secrets of the rib `a`, `rib_a_*`, would include those of `a_b`.
 _ID = re.compile(r"(?=.{1,40}$)[a-z0-9]+(?:-[a-z0-9]+)*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _KEY = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -20,7 +20,7 @@ _SUFFIX = re.compile(r"\.[A-Za-z0-9_+-]{1,20}")
 
 @dataclass(frozen=True)
 class Needs:
-    """What a rib must reach besides its data folder. The operator sees this before it is installed."""
+    """The access that a rib needs beyond its data folder. The operator sees it before installing."""
 
     read: tuple[str, ...] = ()
     """Absolute paths, `~/…` or `${project}`, as in a server's entry."""
@@ -98,12 +98,12 @@ class Manifest:
     needs: Needs
     tools: dict[str, Function]
     hooks: dict[str, Function]
-    """Composers, policies and checks, and under these names the rest: `start`, `stop`, `auth`, `run`."""
+    """Composers, policies and checks, and the hooks named `start`, `stop`, `auth` and `run`."""
     blocks: dict[str, BlockEntry]
     snapshots: dict[str, SnapshotEntry]
     surfaces: dict[str, Surface]
     policies: dict[str, tuple[str, ...]]
-    """By hook, the patterns of the tools whose calls it judges."""
+    """For each policy hook, the patterns of the tools that it checks."""
     workflows: dict[str, str]
     """The text of each file in its `workflows/` folder."""
     docs: dict[str, str]
@@ -115,7 +115,7 @@ class Manifest:
         return bool(_KEY.fullmatch(key)) and (key == f"rib:{self.id}" or key.startswith(f"rib:{self.id}:"))
 
     def check(self) -> None:
-        """Raise `Refusal` for the first rule that a rib from outside breaks."""
+        """Validate a rib that is not built in. Raises `Refusal` for the first rule that it breaks."""
         if problem := next(iter(self._problems()), None):
             raise Refusal("bad_rib", f"The rib {self.id[:60]!r} cannot be used: {problem}.")
 

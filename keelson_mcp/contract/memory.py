@@ -26,7 +26,7 @@ MAX_RECALLED = 50
 
 class Memories(Protocol):
     async def use(self, call: "Call", verb: Verb, /, **arguments: object) -> Json:
-        """Call the tool without the arguments that are None, and give its value. Raises `Refusal`."""
+        """Call a memory tool, omitting arguments that are None, and return its value. Raises `Refusal`."""
 
     async def briefing(self, call: "Call") -> str:
         """The notebook and the promoted entries, for a system prompt, or "". Raises `Refusal`."""

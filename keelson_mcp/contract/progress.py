@@ -1,4 +1,4 @@
-"""Who to tell of what holds a call up before its tool runs, such as a fetch or an approval."""
+"""Reports what delays a call before its tool runs, such as a download or an approval."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,21 +9,21 @@ from keelson_mcp.contract.caller import NO_CHANNEL, Channel
 WAITING: ContextVar[Channel] = ContextVar("waiting", default=NO_CHANNEL)
 
 _Listener = list[Callable[[str], None]]
-_OVERHEARING: ContextVar[tuple[_Listener, ...]] = ContextVar("capture_progress", default=())
+_LISTENERS: ContextVar[tuple[_Listener, ...]] = ContextVar("capture_progress", default=())
 
 
 @contextmanager
-def capture_progress(hear: Callable[[str], None]) -> Iterator[None]:
-    """Hear of each call made within that waits for a person. It is for work that outlives its caller."""
-    token = _OVERHEARING.set((*_OVERHEARING.get(), listener := [hear]))
+def capture_progress(callback: Callable[[str], None]) -> Iterator[None]:
+    """Call `callback` when a call in this block waits for a person. For work that outlives its caller."""
+    token = _LISTENERS.set((*_LISTENERS.get(), listener := [callback]))
     try:
         yield
     finally:
         listener.clear()  # A run that was started within keeps the context.
-        _OVERHEARING.reset(token)
+        _LISTENERS.reset(token)
 
 
 def announce(message: str) -> None:
-    for listener in _OVERHEARING.get():
-        for hear in listener:
-            hear(message)
+    for listener in _LISTENERS.get():
+        for callback in listener:
+            callback(message)

@@ -1,4 +1,4 @@
-"""Models: what a turn is, what a provider streams, and how a feature asks for one."""
+"""The types for model turns: the request, the events that a provider streams, and the reply."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,15 +28,15 @@ class Request:
     system: str | None = None
     effort: Effort | None = None
     options: Json = field(default_factory=dict)
-    """What only some providers have, such as `thinking` and `hooks`. The others refuse it."""
+    """Options that only some providers support, such as `thinking` and `hooks`. The others refuse them."""
     session: str | None = None
-    """An earlier reply's session, to go on from."""
+    """The session of an earlier reply, to continue."""
     allowed_tools: Sequence[str] | None = None
     """Patterns of host tools, and aliases such as `Read` and `Bash`. None allows only those aliases."""
     denied_tools: Sequence[str] = ()
     idle_seconds: float = 600
     labels: Mapping[str, str] = field(default_factory=dict)
-    """What the usage is filed under: `source`, and `workflow`, `run`, `node`, `conversation` or `rib`."""
+    """Labels for usage records: `source`, and `workflow`, `run`, `node`, `conversation` or `rib`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ToolUse:
 
 @dataclass(frozen=True)
 class Usage:
-    """What one request to a model spent. Cached tokens are not counted in `input`."""
+    """The tokens that one model request used. `input` does not include cached tokens."""
 
     model: str
     input: int = 0
@@ -105,7 +105,7 @@ class Toolbox(Protocol):
 
 @dataclass(frozen=True)
 class Turn:
-    """A request as a provider gets it, with the model chosen and the tools at hand."""
+    """A request as a provider receives it, with its model and tools resolved."""
 
     request: Request
     model: str | None
@@ -127,7 +127,7 @@ class Reply:
     text: str
     provider: str
     session: str | None
-    """It names its provider, and outlasts the host."""
+    """It identifies its provider, and stays valid after the host restarts."""
     tool_uses: Sequence[ToolUse] = ()
     notices: Sequence[Notice] = ()
 

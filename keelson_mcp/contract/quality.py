@@ -1,4 +1,4 @@
-"""What a quality check is given and what it reports, whether it is built in or a rib's."""
+"""The input and output types of quality checks, for built-in checks and those of ribs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ if TYPE_CHECKING:
     from tree_sitter import Node, Tree
 
 LANGUAGES = ("python", "javascript", "typescript", "go", "rust")
-"""Those that a check may name without declaring them."""
+"""The built-in languages, which a check may name without declaring them."""
 MAX_EVIDENCE = 200
 
 
 @dataclass(frozen=True)
 class SourceFile:
     path: str
-    """From the top of the project. With `since`, the text may be an earlier one than the file now has."""
+    """Relative to the project root. With `since`, `text` may be an earlier version of the file."""
     language: str
     text: str
 

@@ -1,4 +1,4 @@
-"""The one way to say no."""
+"""The exception for every expected failure."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ class Refusal(Exception):
 
 
 def nearest(wanted: str, names: Iterable[str], count: int = 3) -> str:
-    """A sentence that offers the names closest to a mistaken one, or "" if none is close."""
+    """A sentence that suggests the names closest to a wrong one, or "" if none is close."""
     import difflib
 
     wanted, names = wanted[:200], list(names)

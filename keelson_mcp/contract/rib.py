@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
     max_output: int
     """In bytes."""
     operator_only: bool
-    """It exists for the CLI and the viewer alone."""
+    """Only the CLI and the viewer can call it."""
     unrecorded: Iterable[str]
     """Arguments whose values stay out of the ledger."""
     traits: Iterable[Trait]
@@ -46,7 +46,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ProposedCall:
-    """A call that a policy is to judge."""
+    """A call that a policy is asked to check."""
 
     tool: str
     arguments: Json
@@ -79,7 +79,7 @@ class AuthStatus:
 
 
 class Rib:
-    """One extension. Its `workflows/` and `docs/` folders lie beside the module that makes it."""
+    """One extension. Its `workflows/` and `docs/` folders are next to the module that creates it."""
 
     def __init__(self, id: str, *, title: str | None = None, sandbox: Needs | None = None) -> None:
         self.id = id
@@ -93,9 +93,9 @@ class Rib:
         self._policies: dict[str, tuple[str, ...]] = {}
         self._checks: dict[str, CheckEntry] = {}
         self._languages: dict[str, LanguageEntry] = {}
-        maker = sys._getframe(1).f_globals
-        # A lone module's neighbours are other people's packages.
-        self.folder = Path(maker["__file__"]).parent if maker.get("__package__") else None
+        caller_globals = sys._getframe(1).f_globals
+        # A top-level module has no folder of its own: other packages are next to it.
+        self.folder = Path(caller_globals["__file__"]).parent if caller_globals.get("__package__") else None
 
     def _add(self, table: dict[str, Any], kind: str, name: str, value: object) -> None:
         if name in table:
@@ -116,14 +116,14 @@ class Rib:
         if not bool(inspect.iscoroutinefunction(function)):
             raise TypeError(f"{name!r} must be an `async def`")
         base: set[Capability] = {"read"} if read_only else {"read", "write"}
-        held = frozenset(base.union(options.get("capabilities", ())))
-        if read_only and not only_reads(held):
+        capabilities = frozenset(base.union(options.get("capabilities", ())))
+        if read_only and not only_reads(capabilities):
             raise ValueError(f"{name!r} is read-only, so it cannot have the capability write or execute")
         default = Bounds()
         return Declaration(
             function,
             name,
-            held,
+            capabilities,
             Bounds(options.get("timeout", default.seconds), options.get("max_output", default.output_bytes)),
             options.get("operator_only", False),
             tuple(options.get("unrecorded", ())),
@@ -155,7 +155,7 @@ class Rib:
         return Block(self, name, entry)
 
     def snapshot(self, key: str, *, every: float | None = None) -> Callable[[Handler], Handler]:
-        """Declare the composer of a key. While someone watches, it runs `every` so many seconds."""
+        """Declare the composer of a key. While the key is watched, it runs every `every` seconds."""
         self._add(self._snapshots, "snapshot", key, SnapshotEntry(f"compose {key}", every))
         return lambda function: self._hook(f"compose {key}", function)
 
@@ -169,7 +169,7 @@ class Rib:
         self._add(self._surfaces, "surface", name, Surface(title, tuple(shown)))
 
     def policy(self, *, tools: Iterable[str] = ()) -> Callable[[Handler], Handler]:
-        """Declare `async def judge(ctx, call: ProposedCall) -> Verdict`, by default for its own tools."""
+        """Declare `async def name(ctx, call: ProposedCall) -> Verdict`, by default for its own tools."""
 
         def declare(function: Handler) -> Handler:
             name = f"policy {function.__name__}"
@@ -204,15 +204,15 @@ class Rib:
         return self._hook("auth", function, POLICY_SECONDS)
 
     def on_start(self, function: Handler) -> Handler:
-        """It runs before the rib's first call."""
+        """Declare a hook that runs before the rib's first call."""
         return self._hook("start", function)
 
     def on_stop(self, function: Handler) -> Handler:
-        """It runs when a rib that has started is stopped in good order."""
+        """Declare a hook that runs when a started rib is shut down normally."""
         return self._hook("stop", function, 5)
 
     def on_run(self, function: Handler) -> Handler:
-        """Declare `async def hear(ctx, event: RunEvent)`, for its workflows' runs and those it starts."""
+        """Declare `async def name(ctx, event: RunEvent)`, for its workflows' runs and those it starts."""
         return self._hook("run", function)
 
     def manifest(self) -> Manifest:

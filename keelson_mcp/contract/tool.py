@@ -40,7 +40,7 @@ def only_reads(capabilities: frozenset[Capability]) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """The limits that the executor holds a call to."""
+    """The time and output limits of a call."""
 
     seconds: float = 60
     output_bytes: int = 1024 * 1024
@@ -48,16 +48,16 @@ class Bounds:
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """All that is known of a tool without running it."""
+    """Everything that is known about a tool without running it."""
 
     name: str
-    """The minted name, `mcp__<id>__<tool>`."""
+    """The namespaced name, `mcp__<id>__<tool>`."""
     definition: Json
     """The MCP definition as its owner wrote it, under the owner's own name for the tool."""
     capabilities: frozenset[Capability]
     bounds: Bounds
     operator_only: bool = False
-    """An act of the operator's. To any other caller the tool does not exist."""
+    """An operator command. Other callers can neither see it nor call it."""
     unrecorded: tuple[str, ...] = ()
     """Arguments whose values stay out of the ledger, such as a secret being set."""
     checks_arguments: bool = False
@@ -86,11 +86,11 @@ class Call:
     intent: int | None = None
     """This call's own intent, once it is recorded."""
     findings: tuple[str, ...] = ()
-    """What the gates noticed of a model's call, for policies to match."""
+    """What the call guards noticed about a model's call, for policies to match."""
     depth: int = 0
-    """How many calls stand above this one."""
+    """How many calls enclose this one."""
     approved: bool = False
-    """A person has approved this very call."""
+    """A person has approved this exact call."""
 
     def nested(self, name: str, arguments: Json, caller: Caller | None = None) -> "Call":
         """A call that this one makes, in the same trace."""
@@ -110,10 +110,10 @@ class Tool(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """What a source has for a caller."""
+    """The tools, prompts and resources that a source has for one caller."""
 
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    """By minted name, as are the prompts."""
+    """Tools and prompts are keyed by namespaced name."""
     prompts: Mapping[str, Json] = field(default_factory=dict)
     resources: Sequence[Json] = ()
     templates: Sequence[Json] = ()
@@ -133,16 +133,16 @@ class Source(Protocol):
         """What is known now, without waiting and without starting anything."""
 
     def prefetch(self, caller: Caller) -> asyncio.Future[None] | None:
-        """Begin to learn the offer if it is unknown. Returns what a listing should wait for, if anything."""
+        """Start loading the listing if it is unknown. Returns a future to wait for, if there is one."""
 
     async def load(self, caller: Caller) -> Listing:
-        """The offer, however long it takes to learn, or a `Refusal` that says why there is none."""
+        """Wait for the listing, or raise a `Refusal` that says why there is none."""
 
     def roots_changed(self, caller: Caller) -> None:
-        """The caller's roots are no longer what it last said."""
+        """Called when the caller's roots have changed."""
 
     def release(self, caller: Caller) -> None:
-        """The caller's seat is gone: end whatever was kept for it."""
+        """Called when the caller's session has ended. Free whatever was kept for it."""
 
 
 class ResourceProvider(Protocol):
@@ -164,7 +164,7 @@ class Ask:
     """A policy's demand that a person approve a call."""
 
     source: str
-    """Who demands it, such as `rule 2 in config.toml`."""
+    """Where the demand comes from, such as `rule 2 in config.toml`."""
     reason: str = ""
     elicit: bool = False
     """The caller's own user may answer, in the client's form."""
@@ -172,4 +172,4 @@ class Ask:
 
 class Policy(Protocol):
     async def check(self, spec: Spec, call: Call) -> Sequence[Ask] | None:
-        """Raise `Refusal` to deny the call, as any other exception does. What it returns is asked last."""
+        """Return the approvals that the call needs, or raise `Refusal`. Any other exception denies too."""

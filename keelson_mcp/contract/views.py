@@ -1,4 +1,4 @@
-"""Views: what a block's read or a snapshot returns to be drawn. They are data, and know no markup."""
+"""Views: the data that a block or a snapshot returns for the viewer to draw. They contain no markup."""
 
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
@@ -25,16 +25,16 @@ MAX_ITEMS = 500
 MAX_PARTS = 50
 
 
-def _whole(value: object) -> object:
-    """A file's name or a server's reply may hold half a surrogate pair, which must not cost the page."""
+def _well_formed(value: object) -> object:
+    """A file name or a server's reply may hold a lone surrogate, which must not break the page."""
     return well_formed(value) if isinstance(value, str) else value
 
 
 Tone = Literal["ok", "warn", "error", "busy", "muted"]
-Prose = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_whole)]
+Prose = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_well_formed)]
 Scalar = Prose | bool | int | float | None
 Multiline = Annotated[str, Field(json_schema_extra={"format": "multiline"})]
-"""The type of an action's parameter that is written in a tall field."""
+"""The type of an action parameter that is edited in a text area."""
 
 
 class _Part(BaseModel):
@@ -42,8 +42,8 @@ class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_serializer(mode="wrap")
-    def _brief(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A model may read this too, and what is unset would only cost it context."""
+    def _omit_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Omit unset fields, because a model may read this too."""
         fields = type(self).model_fields
         return {
             name: value
@@ -69,7 +69,7 @@ class Action(_Part):
 
 
 class Text(_Part):
-    """A value with a look: a tone makes it a badge, and `time` shows an ISO date in the reader's zone."""
+    """Styled text. A tone makes it a badge, and `time` shows an ISO date in the reader's time zone."""
 
     text: Prose
     tone: Tone | None = None
@@ -101,7 +101,7 @@ class Markdown(_View):
 
 
 class Log(_View):
-    """Plain text that keeps its end in sight as it grows."""
+    """Plain text that scrolls to its end as it grows."""
 
     kind: Literal["log"] = "log"
     text: Prose
@@ -261,7 +261,7 @@ def _views() -> TypeAdapter[View]:
 
 
 def parse_view(data: object) -> View:
-    """Raises `Refusal` for JSON that is no view."""
+    """Raises `Refusal` if the JSON is not a valid view."""
     try:
         return _views().validate_python(data)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Opening `host.db`: whose file it is, which schema it has, and reading it off the event loop."""
+"""Opens and migrates `host.db`, and runs reads off the event loop."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ BUSY_MILLISECONDS = 1000
 NO_ROOM = (apsw.FullError, apsw.IOError)
 """A full disk is an I/O error where it stops the log's index from growing, and so is a quota."""
 
-# Only a new file takes these. A row with a whole preview would leave half of a larger page empty, and
+# These apply only to a new file. A row with a full preview would leave half of a larger page empty, and
 # pruning must give its space back to the disk.
 _LAYOUT = "PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL;"
 
@@ -137,7 +137,7 @@ async def read(path: Path, query: Callable[[apsw.Connection], T]) -> T:
 
 
 def refusal_for(path: Path, error: Exception) -> Refusal:
-    """What an error from the database means to its owner."""
+    """Explain a database error to the user."""
     if isinstance(error, apsw.CorruptError | apsw.NotADBError | apsw.SQLError | UnicodeDecodeError):
         return Refusal(
             "database_damaged",

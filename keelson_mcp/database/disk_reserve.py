@@ -1,4 +1,4 @@
-"""Disk space that is held back.
+"""Two files that set disk space aside: the reserve and the spare.
 
 With the reserve, a host on a full disk can still boot, prune and stop on record. The spare is given up when a
 disk has just filled, so that calls go on while the user makes room.
@@ -19,12 +19,12 @@ _FULL_BYTES = 4 * _STEP
 
 
 def fill(home: Home) -> None:
-    """Take as much of the reserve as the disk has. A small disk gives up an eighth of itself at most."""
+    """Allocate as much of the reserve as fits, up to an eighth of the disk."""
     _fill(home, NAME, 1)
 
 
 def fill_spare(home: Home) -> None:
-    """It is half as large as the reserve."""
+    """Allocate the spare, which is half the size of the reserve."""
     _fill(home, SPARE, 2)
 
 
@@ -35,7 +35,7 @@ def give_up_spare(home: Home) -> None:
 
 @contextmanager
 def spare_released_if_full(home: Home) -> Iterator[None]:
-    """For a commit that comes after a disk has filled, and before the host has stopped whoever filled it."""
+    """Free the spare for one commit, if the disk is full and the host has not yet stopped the writer."""
     is_released = False
     with suppress(OSError):
         if shutil.disk_usage(home.root).free < _FULL_BYTES:

@@ -1,4 +1,4 @@
-"""Which entries leave a store that all projects share, so that a busy project does not empty a quiet one."""
+"""Chooses the entries to evict from a shared store, so that a busy project cannot evict a quiet one."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable

@@ -1,4 +1,4 @@
-"""A row of the ledger, and the keyed hash that ties it to the one before. Nothing here does I/O."""
+"""A ledger row, and the keyed hash that links it to the previous row. This module does no I/O."""
 
 from hashlib import blake2b, sha256
 from typing import Literal, NamedTuple
@@ -51,7 +51,7 @@ class LedgerRow(NamedTuple):
         return seal(key, self[:-2]) == self.seal
 
     def preview_is_true(self) -> bool:
-        """An erased preview says nothing false."""
+        """Whether the preview matches its hash. An erased preview counts as matching."""
         if self.preview is None:
             return True
         return sha256(str(self.preview).encode()).digest() == (self.preview_hash or self.payload_hash)

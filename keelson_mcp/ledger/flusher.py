@@ -1,4 +1,4 @@
-"""The thread that waits for the disk, so that no call has to."""
+"""A thread that syncs the ledger to disk, so that calls do not wait for it."""
 
 import threading
 from contextlib import closing, suppress
@@ -48,10 +48,10 @@ class Flusher:
         latest = self._anchor.latest
         if latest == self._anchor.durable:
             return
-        # On a failing disk the durable head stays where it is, which is the truth. Commits report the fault.
+        # If the disk fails, the durable head correctly stays behind. Commits report the fault.
         with suppress(OSError, apsw.Error):
             sync(log_of(self._database))
-            self._anchor.harden(latest)
+            self._anchor.mark_durable(latest)
             if latest.id - self._checkpointed >= CHECKPOINT_ROWS:
                 with closing(connect(self._database)) as db:
                     db.pragma("wal_checkpoint", "PASSIVE")

@@ -1,7 +1,7 @@
-"""The rows that a pruning of the ledger left in place, as their project's newest.
+"""The rows that pruning kept because they are their project's newest.
 
-Their ids are stored under a digest, which the pruning's checkpoint seals as its trace. So a spared row can no
-more be removed unseen than any other.
+Their ids are stored under a digest, which the pruning's checkpoint seals as its trace. So removing a kept
+row is detected, as for any other row.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from keelson_mcp.contract.json import encode
 
 
 def save(db: apsw.Connection, ids: Sequence[int]) -> str:
-    """Store ascending ids, and return their digest. That of none is empty."""
+    """Store ascending ids, and return their digest. An empty list has an empty digest."""
     if not ids:
         return ""
     digest = hashlib.sha256(body := encode(list(ids))).hexdigest()

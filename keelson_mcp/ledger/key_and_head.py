@@ -1,9 +1,9 @@
-"""The ledger's key and head. They lie outside the database, so that whoever can edit only the database
-can neither forge a row nor cut the tail unseen.
+"""The ledger's key and head. They are stored outside the database, so that someone who can edit only the
+database can neither forge a row nor remove the last rows undetected.
 
-The head names two rows. The *latest* is noted after each commit, and binds for as long as the machine
-stays up. The *durable* one is noted once the disk has it, and binds after a power loss too. Either may
-lag behind the database, and neither is ever ahead of what it promises.
+The head names two rows. The *latest* is saved after each commit, and must exist until the machine reboots.
+The *durable* one is saved after a sync, and must exist even after a power loss. Either may lag behind the
+database, but neither is ever ahead of it.
 """
 
 import os
@@ -31,7 +31,7 @@ class Head(NamedTuple):
 
 
 def boot_id() -> bytes:
-    """What tells this boot of the machine from every other. Empty where the system does not say."""
+    """The unique id of this boot of the machine, or empty if the system has none."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
     except OSError:
@@ -39,7 +39,7 @@ def boot_id() -> bytes:
 
 
 class KeyAndHead:
-    """Reads the two files when made; writes them from `start` on."""
+    """Reads the two files when it is created, and writes them only after `start`."""
 
     def __init__(self, home: Home) -> None:
         self._key_path = home.root / "ledger.key"
@@ -63,8 +63,8 @@ class KeyAndHead:
         boot, *links = _RECORD.unpack(body)
         return Head(boot, ChainLink(*links[:2]), ChainLink(*links[2:]))
 
-    def promised(self, head: Head) -> ChainLink:
-        """The row that the database must hold, whatever crashed since `head` was written."""
+    def required_row(self, head: Head) -> ChainLink:
+        """The row that the database must hold, even after a crash since `head` was written."""
         return head.latest if head.boot == self._boot else head.durable
 
     def loss(self) -> str:
@@ -73,7 +73,7 @@ class KeyAndHead:
         return f"{path.name} was missing or altered"
 
     def is_unused(self) -> bool:
-        """Whether no ledger was begun here. The key is saved last, so a head at row 0 may precede it."""
+        """Whether this home never had a ledger. The key is saved last, so a head at row 0 may exist."""
         body = _contents(self._head_path)[: _RECORD.size]
         return self._key_is_new and (len(body) < _RECORD.size or _RECORD.unpack(body)[1] == 0)
 
@@ -91,7 +91,7 @@ class KeyAndHead:
         self.latest = latest
         self._save()
 
-    def harden(self, durable: ChainLink) -> None:
+    def mark_durable(self, durable: ChainLink) -> None:
         self.durable = durable
         self._save()
 

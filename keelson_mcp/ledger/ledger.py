@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 _INSERT = f"INSERT INTO ledger ({COLUMNS}) VALUES ({', '.join('?' * len(LedgerRow._fields))})"
 _UNREACHED_ID = 1 << 62
-_CUT_OFF = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
+_INTERRUPTED = b'{"error":"The host stopped before this call ended. It may or may not have taken effect."}'
 
 
 class Ledger:
@@ -110,11 +110,11 @@ class Ledger:
         parent: int | None = None,
         payload: bytes,
     ) -> int:
-        """Commit something that happened and is no call, or raise `Refusal`."""
+        """Commit an event that is not a call, or raise `Refusal`."""
         return self._record("event", _subject(name, actor, project, trace, parent), None, payload, False)
 
     def checkpoint(self, through: int, payload: bytes, spared: str = "") -> int:
-        """Commit that the rows up to `through` may be absent from now on, but for the list `spared`."""
+        """Record that the rows up to `through` may be absent, except those in the list `spared`."""
         return self._record("checkpoint", _own("ledger.pruned", spared), through, payload, True)
 
     def commit_spooled(self) -> None:
@@ -131,12 +131,12 @@ class Ledger:
                 return write()
 
     def fold_log(self) -> None:
-        """Give the write-ahead log's room back to the disk, if that can be done now."""
+        """Truncate the write-ahead log to free disk space, if that is possible now."""
         with suppress(apsw.Error):
             self.db.pragma("wal_checkpoint", "TRUNCATE")
 
     def explain(self, error: Exception) -> Refusal | None:
-        """What an error that a tool let through means, if it is the database's disk or damage."""
+        """A refusal for a tool's exception, if its cause is a full disk or a damaged database."""
         return refusal_for(self.path, error) if isinstance(error, (*NO_ROOM, apsw.CorruptError)) else None
 
     def close(self) -> None:
@@ -192,11 +192,11 @@ class Ledger:
 
     def _interrupt(self) -> None:
         for intent in self.running:
-            self._queue("outcome", self._running.pop(intent), intent, "interrupted", summarize(_CUT_OFF))
+            self._queue("outcome", self._running.pop(intent), intent, "interrupted", summarize(_INTERRUPTED))
         self.commit_spooled()
 
     def _resume(self) -> None:
-        """Choose the link to go on from. After damage it leaves a gap, which later rows cannot heal."""
+        """Choose the link to continue from. After damage, leave a gap so that later rows cannot hide it."""
         last = self.db.execute("SELECT id, seal FROM ledger ORDER BY id DESC LIMIT 1").fetchone()
         tail = ChainLink(*last) if last else ORIGIN
         if tail.id >= _UNREACHED_ID or not isinstance(tail.seal, bytes):
@@ -205,25 +205,27 @@ class Ledger:
         if head is None:
             if tail == ORIGIN and self.anchor.is_unused():
                 return self.anchor.start(ORIGIN, ORIGIN)
-            return self._break(ChainLink(tail.id + 1, ORIGIN.seal), self.anchor.loss())
-        promised = self.anchor.promised(head)
-        if tail.id < promised.id:
+            return self._record_damage(ChainLink(tail.id + 1, ORIGIN.seal), self.anchor.loss())
+        required = self.anchor.required_row(head)
+        if tail.id < required.id:
             if not self.db.total_changes():  # Otherwise the log is our own, from making a new database.
                 save_log(self.path)
-            return self._break(promised, "the database's tail had been cut, or a file replaced or damaged")
+            return self._record_damage(
+                required, "the database's tail had been cut, or a file replaced or damaged"
+            )
         # If that row is absent it was pruned, or it leaves a gap of its own.
-        found = self.db.execute("SELECT seal FROM ledger WHERE id = ?", (promised.id,)).get
-        if found not in (None, promised.seal):
-            return self._break(
-                ChainLink(tail.id + 1, ORIGIN.seal), f"row {promised.id} was not the one written"
+        found = self.db.execute("SELECT seal FROM ledger WHERE id = ?", (required.id,)).get
+        if found not in (None, required.seal):
+            return self._record_damage(
+                ChainLink(tail.id + 1, ORIGIN.seal), f"row {required.id} was not the one written"
             )
         self.anchor.start(tail, head.durable)
         if tail.id < head.latest.id:
             return self._note("event", "ledger.power_loss", {"rows_lost": head.latest.id - tail.id})
-        return self._take_up(tail)
+        return self._replay_spool(tail)
 
-    def _take_up(self, tail: ChainLink) -> None:
-        """Queue the rows that the last host put on record, and did not live to commit."""
+    def _replay_spool(self, tail: ChainLink) -> None:
+        """Queue the rows that the last host left in the spool. The first release spooled intents too."""
         for row in self._spool.rows(self.anchor.key):
             if row.previous == tail.seal:
                 self._backlog.append(row)
@@ -233,7 +235,7 @@ class Ledger:
                 else:
                     self._running[row.id] = row.name, row.actor, row.project, row.trace, row.parent
 
-    def _break(self, link: ChainLink, reason: str) -> None:
+    def _record_damage(self, link: ChainLink, reason: str) -> None:
         self.anchor.start(link, link)
         self._note("damage", "ledger.damaged", reason)
 

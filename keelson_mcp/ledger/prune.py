@@ -32,8 +32,8 @@ async def prune(
 ) -> Json:
     """Remove the rows up to `through`, or only their previews. Calls that still run are kept.
 
-    So are the rows in `spare`, which ascends.
-    `reason` is for pruning that nobody asked for. That leaves the log alone, as emptying it holds up calls.
+    The rows in `spare`, which is sorted, are kept too. `reason` is given for automatic pruning, which does
+    not empty the write-ahead log, because that delays calls.
     """
     through = max(0, min(through, ledger.anchor.latest.id, *(id - 1 for id in ledger.running)))
     found = await inspect(ledger, through)
@@ -55,7 +55,7 @@ async def prune(
 
 
 def _checkpoint(ledger: Ledger, through: int, spare: Sequence[int], reason: str, faults: list[str]) -> None:
-    """Put on record which rows may be absent. It goes by the latest checkpoint, as prunings can overlap."""
+    """Record which rows may be absent. This builds on the latest checkpoint, as prunings can overlap."""
     db = ledger.db
     before, digest = last_pruning(db, ledger.anchor.key)
     listed = kept_rows.load(db, digest)

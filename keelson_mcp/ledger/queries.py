@@ -1,4 +1,4 @@
-"""Reading the ledger: calls with their outcomes, and pages of whole rows."""
+"""Reads the ledger: calls with their outcomes, and pages of whole rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,7 +71,7 @@ def page(db: apsw.Connection, after: int, limit: int) -> list[Json]:
 
 
 def last_before(db: apsw.Connection, moment: datetime) -> int:
-    """The end of the run of rows that are all older than `moment`, which has local time if it has no zone."""
+    """The last id before the first row at or after `moment`. A naive `moment` is in local time."""
     at = (moment.astimezone(UTC) - _EPOCH) // timedelta(microseconds=1)
     newer = db.execute("SELECT id FROM ledger WHERE at >= ? ORDER BY id LIMIT 1", (at,)).get
     return int(newer - 1 if newer else db.execute("SELECT coalesce(max(id), 0) FROM ledger").get)
@@ -110,4 +110,4 @@ def _time(at: int) -> str | None:
     try:
         return (_EPOCH + timedelta(microseconds=at)).isoformat(timespec="milliseconds")
     except OverflowError:
-        return None  # An edited row must still be there to look at.
+        return None  # An edited row must still be shown.

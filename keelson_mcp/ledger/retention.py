@@ -1,4 +1,4 @@
-"""Holding the ledger to its size bound, by pruning its oldest rows but for each project's newest."""
+"""Keeps the ledger within its size limit by pruning its oldest rows, except each project's newest."""
 
 import asyncio
 import json
@@ -18,11 +18,11 @@ from keelson_mcp.ledger.prune import prune
 MB = 1024 * 1024
 WATCH_SECONDS = 1.0
 KEPT_SHARE = 0.9
-"""Of the bound. Pruning goes below it, so that it is rare."""
+"""The share of the limit that pruning leaves. It is below 1, so that pruning is rare."""
 FLOOR_ROWS = 2000
-"""Each project's newest, which no other project's calls displace."""
+"""The floor: how many of each project's newest rows are kept, whatever other projects do."""
 FLOORS_SHARE = 0.25
-"""Of the bound, for all floors together. Scattered rows fill as little as a third of their pages."""
+"""The share of the limit for all floors together. Scattered rows may fill only a third of their pages."""
 STRIDE = 5000
 
 _SIZE = "SELECT pgsize FROM dbstat WHERE name = 'ledger' AND aggregate = true"
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class Retention:
-    """`max_mb` gives the bound as it is now configured, or 0 for none."""
+    """`max_mb` returns the configured limit, or 0 for no limit."""
 
     def __init__(self, ledger: Ledger, max_mb: Callable[[], int]) -> None:
         self.error: Refusal | None = None
@@ -60,7 +60,7 @@ class Retention:
             await self.enforce()
 
     async def enforce(self) -> None:
-        """Prune if the ledger is over its bound. That costs three pragmas unless it may be."""
+        """Prune if the ledger is over its limit. The usual check costs only three pragmas."""
         try:
             bound = self._max_mb() * MB
             if not bound or _used(self.ledger.db) - self._others <= bound:
@@ -103,7 +103,7 @@ def _used(db: apsw.Connection) -> int:
 
 
 def _survey(db: apsw.Connection, bound: int) -> tuple[int, int | None, list[int]]:
-    """The bytes that are not the ledger's; the last row that must go, if any must; and the rows to spare."""
+    """Return the size of the other tables, the last row to prune if any, and the rows to keep."""
     size = db.execute(_SIZE).get
     others = _used(db) - size
     if size <= bound:

@@ -18,7 +18,7 @@ class Spool:
         self._end = self._path.stat().st_size if self._path.exists() else 0
 
     def rows(self, key: bytes) -> Iterator[LedgerRow]:
-        """Those that are whole, and sealed by this key. Some may have been committed since."""
+        """The rows that are complete and sealed by this key. Some may already be committed."""
         for line in self._path.read_bytes().splitlines() if self._end else ():
             try:
                 row = msgspec.json.decode(line, type=LedgerRow)

@@ -23,7 +23,7 @@ _LAST_ID = 2**63 - 1
 
 @dataclass
 class Findings:
-    """What one walk along the chain saw."""
+    """The result of one walk along the chain."""
 
     rows: int = 0
     erased_previews: int = 0
@@ -123,7 +123,7 @@ def _walk(db: apsw.Connection, key: bytes, head: ChainLink, after: int, through:
 
 
 def last_pruning(db: apsw.Connection, key: bytes) -> tuple[int, str]:
-    """The last row that it covers, and the digest of those that it spared."""
+    """The last row that the latest checkpoint covers, and the digest of the rows that it kept."""
     newest_first = "SELECT id FROM ledger WHERE kind = 'checkpoint' ORDER BY closes DESC, id DESC"
     for (id,) in db.execute(newest_first).fetchall():
         with suppress(UnicodeDecodeError):  # The walk reports it.
@@ -134,7 +134,7 @@ def last_pruning(db: apsw.Connection, key: bytes) -> tuple[int, str]:
 
 
 def _check(row: LedgerRow, found: Findings, key: bytes, head: ChainLink, trust_last: bool) -> bool:
-    """Note what is wrong with a row. Returns whether its seal is true."""
+    """Record a row's faults in `found`. Returns whether its seal is valid."""
     sealed, follows = row.is_sealed_by(key), row.id == found.last.id + 1
     if not follows:
         known = found.fault_count

@@ -1,4 +1,4 @@
-"""A frame, and what makes the next one."""
+"""A frame: the value of a snapshot at one version."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Every key of every rib: which there are, who may see them, and how they are read, watched and fed.
+"""The snapshot keys of all ribs: who may see them, and how they are read, watched and published.
 
 A key costs nothing until it is first used.
 """
@@ -31,7 +31,7 @@ def rib_of(key: str) -> str:
 
 
 def reading(id: str) -> Spec:
-    """Reading a rib's keys, under the name that patterns in the config give a server's resources."""
+    """The spec for reading a rib's snapshots. Config patterns match it as they do a server's resources."""
     return Spec(f"mcp__{id}__resources/read", {"name": "resources/read"}, frozenset(["read"]), Bounds())
 
 
@@ -48,16 +48,16 @@ class Snapshots:
         slots, self._slots = self._slots, {}
         for slot in slots.values():
             slot.watchers.clear()
-            slot.hand_to(None)
+            slot.set_source(None)
         await self._tasks.close()
 
     def keys(self, caller: Caller) -> list[str]:
-        """Those that exist for a caller: the declared ones, and whatever else has been published."""
+        """The declared and published keys that the caller may see."""
         declared = (key for rib in self._registry.ribs().values() for key in _declared(rib))
         return [key for key in sorted({*declared, *self._slots}) if self.shows(key, caller)]
 
     def shows(self, key: str, caller: Caller) -> bool:
-        """A key that only the operator's blocks follow is the operator's too."""
+        """Whether the caller may see a key. One that only operator blocks follow is for the operator only."""
         rib = self._registry.ribs().get(rib_of(key))
         if rib is None or not (key in _declared(rib) or self.latest(key).composed_at):
             return False
@@ -74,29 +74,29 @@ class Snapshots:
             raise Refusal("unknown_snapshot", f"There is no snapshot {key[:200]!r}.", remedy)
 
     def latest(self, key: str) -> Frame:
-        """The frame as it stands. No composer runs."""
+        """The current frame, without running the composer."""
         return self._slots[key].frame if key in self._slots else Frame(key)
 
     async def read(self, key: str, caller: Caller) -> Frame:
         """The frame, composed first if it is missing or due."""
         self.require(key, caller)
         slot = self._slot(key)
-        await slot.freshen(caller.env)
+        await slot.refresh(caller.env)
         return slot.frame
 
     def watch(self, key: str, caller: Caller, changed: Callable[[], object]) -> Callable[[], None]:
-        """Hear of each new frame until the returned function is called. `changed` must not raise.
+        """Call `changed` for each new frame, until the returned function is called. It must not raise.
 
-        It is told nothing but that, so nothing queues up for a watcher that is slow to look.
+        It receives no data, so nothing queues up for a slow watcher.
         """
         self.require(key, caller)
         slot = self._slot(key)
         slot.watchers[changed] = caller.env
-        slot.tend()
+        slot.update_schedule()
 
         def stop() -> None:
             slot.watchers.pop(changed, None)
-            slot.tend()
+            slot.update_schedule()
 
         return stop
 
@@ -104,7 +104,7 @@ class Snapshots:
         return key in self._slots and bool(self._slots[key].watchers)
 
     def publish(self, key: str, data: object) -> None:
-        """Publish JSON. Raises `Refusal` if it is unfit, and the last frame stands."""
+        """Publish JSON. If it is invalid, raise `Refusal` and keep the last frame."""
         slot = self._slot(key)
         known = self.latest(key).composed_at
         try:
@@ -121,19 +121,19 @@ class Snapshots:
         self._slot(key).fail(error)
 
     def recompose(self, key: str, call: Call | None = None) -> asyncio.Event:
-        """Have a key's composer run afresh. The event is set when it has, or at once for a composer."""
+        """Run a key's composer again. The event is set when it ends, or at once if a composer is asking."""
         slot = self._slot(key)
         if slot.entry.hook is None:
             raise Refusal("no_composer", f"The snapshot {key} has no composer.", "Publish its frames.")
         env: Mapping[str, str] = call.caller.env if call else next(iter(slot.watchers.values()), {})
         for asker, other in self._slots.items():
             if call and other.running and other.running.trace == call.trace:
-                # Composers that wait for each other would never end, nor would those that always ask.
+                # Avoid a deadlock between composers, and an endless loop of requests.
                 if (causes := (*other.running.causes, asker)).count(key) < 2:
-                    slot.ask(env, causes)
+                    slot.request_run(env, causes)
                 (at_once := asyncio.Event()).set()
                 return at_once
-        return slot.ask(env).ended
+        return slot.request_run(env).ended
 
     def _slot(self, key: str) -> Slot:
         rib = self._registry.ribs().get(rib_of(key))
@@ -151,7 +151,7 @@ class Snapshots:
         ribs = self._registry.ribs()
         for key, slot in list(self._slots.items()):
             if (rib := ribs.get(rib_of(key))) is not slot.source:
-                slot.hand_to(rib)
+                slot.set_source(rib)
                 if not slot.watchers:
                     del self._slots[key]
 

@@ -20,12 +20,12 @@ def uri_of(key: str) -> str:
 
 
 class SnapshotResources:
-    """`deny` is asked about the key's own rib, since the executor sees only a call to the host's."""
+    """`policy` checks the rib that owns the key, because the executor sees only a call to the host."""
 
-    def __init__(self, snapshots: Snapshots, redactor: Redactor, deny: Policy) -> None:
+    def __init__(self, snapshots: Snapshots, redactor: Redactor, policy: Policy) -> None:
         self._snapshots = snapshots
         self._redactor = redactor
-        self._deny = deny
+        self._policy = policy
         self._watches: dict[tuple[Caller, str], Callable[[], None]] = {}
 
     def resources(self, caller: Caller) -> list[Json]:
@@ -38,7 +38,7 @@ class SnapshotResources:
             remedy = "`resources/list` has the URIs."
             raise Refusal("unknown_resource", f"Unknown resource {uri[:500]!r}.", remedy)
         if not call.caller.is_operator:
-            await self._deny.check(reading(rib_of(key)), call)
+            await self._policy.check(reading(rib_of(key)), call)
         return key
 
     async def read(self, call: Call) -> Json:

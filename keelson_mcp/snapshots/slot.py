@@ -23,13 +23,13 @@ _FEED = SnapshotEntry(None)
 
 
 @dataclass(frozen=True)
-class Run:
-    """One run of a composer, for all who asked before it began."""
+class ComposerRun:
+    """One run of a composer, shared by everyone who requested it before it began."""
 
     env: Mapping[str, str] = field(repr=False)
-    """That of the first to ask, through which the vault finds the keyring."""
+    """The first requester's environment, which the vault uses to find the keyring."""
     causes: tuple[str, ...]
-    """The keys whose composers asked for one another, down to this run."""
+    """The chain of keys whose composers requested this run."""
     trace: str = field(default_factory=new_trace)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -38,11 +38,11 @@ class Slot:
     def __init__(self, key: str, source: RibSource, executor: Executor, tasks: Tasks) -> None:
         self.frame = Frame(key)
         self.source: RibSource | None = source
-        self.running: Run | None = None
+        self.running: ComposerRun | None = None
         self.watchers: dict[Callable[[], object], Mapping[str, str]] = {}
         self._executor = executor
         self._tasks = tasks
-        self._next: Run | None = None
+        self._next: ComposerRun | None = None
         self._composer: asyncio.Task[None] | None = None
         self._cadence: asyncio.Task[None] | None = None
         self._last_run = -math.inf
@@ -63,17 +63,17 @@ class Slot:
             for watcher in list(self.watchers):
                 watcher()
 
-    def ask(self, env: Mapping[str, str], causes: tuple[str, ...] = ()) -> Run:
-        """The next run. One that is under way may have read its inputs already, so it does not count."""
-        self._next = run = self._next or Run(env, causes)
+    def request_run(self, env: Mapping[str, str], causes: tuple[str, ...] = ()) -> ComposerRun:
+        """Request a run. One already under way may have read stale inputs, so it does not count."""
+        self._next = run = self._next or ComposerRun(env, causes)
         self._composer = self._composer or self._tasks.start(self._compose())
         return run
 
-    async def freshen(self, env: Mapping[str, str]) -> None:
+    async def refresh(self, env: Mapping[str, str]) -> None:
         """Compose if the frame is missing, is older than its cadence, or failed a while ago."""
         lifetime = min(self.entry.every or math.inf, RETRY_SECONDS if self.frame.error else math.inf)
         if self.entry.hook and time.monotonic() - self._last_run >= lifetime:
-            await (self.running or self.ask(env)).ended.wait()
+            await (self.running or self.request_run(env)).ended.wait()
 
     async def _compose(self) -> None:
         while run := self._next:
@@ -89,8 +89,8 @@ class Slot:
             run.ended.set()
         self._composer = None
 
-    def tend(self) -> None:
-        """Keep the cadence running for just as long as someone watches."""
+    def update_schedule(self) -> None:
+        """Start or stop the periodic runs, so that they run only while the key is watched."""
         if self.watchers and self.entry.hook:
             self._cadence = self._cadence or self._tasks.start(self._keep_cadence())
         elif self._cadence:
@@ -99,13 +99,13 @@ class Slot:
 
     async def _keep_cadence(self) -> None:
         while True:
-            await self.freshen(next(iter(self.watchers.values())))
+            await self.refresh(next(iter(self.watchers.values())))
             if self.entry.every is None:
                 return
             await asyncio.sleep(self._last_run + self.entry.every - time.monotonic())
 
-    def hand_to(self, source: RibSource | None) -> None:
-        """The rib was removed or replaced. Its data goes with it; its watchers stay for its successor."""
+    def set_source(self, source: RibSource | None) -> None:
+        """Reset the frame after the rib was removed or replaced. The watchers stay."""
         for task in filter(None, (self._composer, self._cadence)):
             task.cancel()
         for run in filter(None, (self.running, self._next)):
@@ -113,4 +113,4 @@ class Slot:
         self._composer = self._cadence = self.running = self._next = None
         self.source, self._last_run = source, -math.inf
         self._show(Frame(self.frame.key, self.frame.version + 1))
-        self.tend()
+        self.update_schedule()

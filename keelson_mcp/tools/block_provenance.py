@@ -1,4 +1,4 @@
-"""What a block's answer says of itself, over MCP and over HTTP alike: who asked, in which trace, and when."""
+"""The provenance on a block's result, over MCP and HTTP: who asked, in which trace, and when."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 
 KEY = "keelson/causality"
-# An etag is taken before redaction. Unkeyed, it would let a reader test guesses at what was masked.
+# The etag is computed before redaction. Without a key, a reader could test guesses at masked values.
 _ETAG_KEY = os.urandom(16)
 
 
@@ -31,7 +31,7 @@ def value_of(result: Json) -> Any:
 
 
 def stamped(call: Call, result: Json) -> Json:
-    """The result with its causality, which comes from the host's own call and never from the rib."""
+    """Add the provenance. It comes from the host's own record of the call, never from the rib."""
     content = encode(result.get("structuredContent", result.get("content")))
     etag = hashlib.blake2b(content, key=_ETAG_KEY, digest_size=12).hexdigest()
     causality = {"actor": call.caller.actor, "trace": call.trace, "time": now(), "etag": f'"{etag}"'}

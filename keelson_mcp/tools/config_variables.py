@@ -1,4 +1,4 @@
-"""What the `${…}` variables in the entry of a server, a rib, a workflow or a provider stand for."""
+"""Resolves the `${…}` variables in the config entry of a server, a rib, a workflow or a provider."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -20,19 +20,19 @@ class ConfigVariables:
 
     id: str
     kind: str
-    """What a refusal calls the entry."""
+    """The word for this entry in error messages, such as "server" or "rib"."""
     private_home: Path
     env: Mapping[str, str] = field(repr=False)
     project: Project | None = None
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """One that was not read stands for no text."""
+    """A secret that was not loaded resolves to the empty string."""
 
     async def with_secrets(self, vault: Vault, templates: Iterable[str]) -> Self:
         named = {v.name for template in templates for v in variables(template) if v.kind == "secret"}
         return replace(self, secrets={name: await vault.get(name, self.env) for name in sorted(named)})
 
     async def read(self, vault: Vault, template: str) -> str:
-        """As `text`, with the secrets that it names read now."""
+        """Like `text`, but first loads the secrets that the template names."""
         return (await self.with_secrets(vault, [template])).text(template)
 
     def text(self, template: str) -> str:

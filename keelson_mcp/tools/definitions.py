@@ -1,7 +1,7 @@
-"""A tool's definition as clients are shown it.
+"""Normalizes a tool's definition before clients see it.
 
-Clients are unforgiving: one drops a tool whose schema starts with `anyOf`, another loses the whole
-server over a missing schema. Only what they would choke on is changed.
+Clients are strict: one drops a tool whose schema starts with `anyOf`, another loses the whole
+server over a missing schema. Only what they would reject is changed.
 """
 
 from collections.abc import Mapping
@@ -27,15 +27,15 @@ _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "nul
 
 
 def normalize_definition(definition: Json, *, flatten: bool = True) -> Json:
-    """Without `flatten`, branches at the top of the schema stay as they are."""
+    """With `flatten`, branches such as `anyOf` at the top of the input schema become one object."""
     shown = _well_typed(definition, _FIELD_TYPES)
-    shown.pop("execution", None)  # The host runs no tasks, so it passes on no offer to run as one.
+    shown.pop("execution", None)  # The host does not support MCP tasks.
     if "annotations" in shown:
         shown["annotations"] = _well_typed(shown["annotations"], _HINT_TYPES)
     if "icons" in shown:
         icons = (_well_typed(icon, _ICON_TYPES) for icon in shown["icons"] if isinstance(icon, dict))
         shown["icons"] = [icon for icon in icons if "src" in icon]
-    if "outputSchema" in shown and not _is_sound(shown["outputSchema"], shown["outputSchema"]):
+    if "outputSchema" in shown and not _is_compilable(shown["outputSchema"], shown["outputSchema"]):
         del shown["outputSchema"]
     return shown | {"inputSchema": _object_schema(definition.get("inputSchema"), flatten)}
 
@@ -44,7 +44,7 @@ def _well_typed(value: Json, types: Mapping[str, type]) -> Json:
     return {key: inner for key, inner in value.items() if isinstance(inner, types.get(key, object))}
 
 
-def _is_sound(schema: object, root: Json) -> bool:
+def _is_compilable(schema: object, root: Json) -> bool:
     """Whether a client could compile a schema: its types exist, and its references lead somewhere."""
     if not isinstance(schema, dict):
         return isinstance(schema, bool)
@@ -57,15 +57,16 @@ def _is_sound(schema: object, root: Json) -> bool:
         and (reference == "#" or follow(reference, root) is not None)
         and isinstance(schema.get("required", []), list)
         and all(
-            isinstance(group, dict) and all(_is_sound(s, root) for s in group.values()) for group in named
+            isinstance(group, dict) and all(_is_compilable(s, root) for s in group.values())
+            for group in named
         )
-        and all(isinstance(group, list) and all(_is_sound(s, root) for s in group) for group in listed)
-        and all(isinstance(inner, list) or _is_sound(inner, root) for inner in single)
+        and all(isinstance(group, list) and all(_is_compilable(s, root) for s in group) for group in listed)
+        and all(isinstance(inner, list) or _is_compilable(inner, root) for inner in single)
     )
 
 
 def _repointed(value: Any) -> Any:
-    """With references into the top-level branches leading to where those are kept."""
+    """Rewrite references into the top-level branches, to point at their copies in `$defs`."""
     if isinstance(value, list):
         return [_repointed(inner) for inner in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Keeps one child that fills a disk from stopping everybody's calls: it is stopped and named first."""
+"""Stops and names a child that is filling a disk, before the full disk blocks everyone's calls."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ class DiskWatch:
         self._home, self._writers, self._ledger = home, writers, ledger
         self._own = writers.disks[0]
         self._searched_at: dict[Disk, Room] = {}
-        """The most room since the last search. Another is due when a quarter of that has gone."""
+        """The most free space since the last search for a culprit. Losing a quarter triggers another."""
         self._has_spare = False
         self._checking = asyncio.Lock()
         self._keep_spare()
@@ -63,7 +63,7 @@ class DiskWatch:
         if stopped:
             logger.warning("%s", stopped)
             payload = encode({"message": stopped.message})
-            with contextlib.suppress(Refusal):  # The log has it.
+            with contextlib.suppress(Refusal):  # It is already logged.
                 self._ledger.event("disk.filled", actor="host:disk", project=None, trace="", payload=payload)
 
     def _keep_spare(self) -> None:

@@ -1,4 +1,4 @@
-"""The one path of every call, whoever makes it and whatever is called.
+"""Runs every call, from any caller to any tool.
 
 resolve name → check arguments → policies → ledger: intent → run within bounds → redact → ledger: outcome
 """
@@ -65,11 +65,11 @@ class Executor:
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
 
-        `tool` is given for what has no name in the registry, such as reading a resource.
+        Pass `tool` for an operation that has no name in the registry, such as reading a resource.
         """
         call.trace = call.trace or new_trace()
         WAITING.set(call.channel)
-        await self._vault.hold_stored(call.caller.env)  # What is not held cannot be masked.
+        await self._vault.hold_stored(call.caller.env)  # Secrets must be loaded to be masked.
         if self._disks.is_due():
             await self._disks.check()
         return await self._telemetry.trace(call, lambda: self._call(call, tool))
@@ -79,14 +79,14 @@ class Executor:
             tool = tool or await self._registry.resolve(call.name, call.caller)
             await self._admit(tool, call)
         except Refusal as refusal:
-            self._open(call, tool.spec if tool else None)
-            raise self._close_refused(call, refusal, "refused") from None
+            self._record_intent(call, tool.spec if tool else None)
+            raise self._record_refusal(call, refusal, "refused") from None
         spec = tool.spec
         # Read-only operator commands are not recorded, or reading the ledger would make it grow.
         if spec.operator_only and spec.read_only:
             self._ledger.commit_spooled()
         else:
-            self._open(call, spec)
+            self._record_intent(call, spec)
         try:
             async with time_limit(spec, call.channel):
                 result = await tool.run(call)
@@ -94,23 +94,23 @@ class Executor:
             if large_json.is_long(result):
                 async with large_json.ordering_lock(call.caller):
                     shown, summary = await large_json.in_thread(
-                        _examine, result, spec, masks, large_json.encode
+                        _mask_and_summarize, result, spec, masks, large_json.encode
                     )
             else:
-                shown, summary = _examine(result, spec, masks, encode)
+                shown, summary = _mask_and_summarize(result, spec, masks, encode)
         except Refusal as refusal:
-            raise self._close_refused(call, refusal, "error") from None
+            raise self._record_refusal(call, refusal, "error") from None
         except RpcError as error:
-            self._close(call, "error", error.to_wire())
+            self._record_outcome(call, "error", error.to_wire())
             raise RpcError.from_wire(self.redactor.results.apply(error.to_wire())) from None
         except asyncio.CancelledError:
-            self._close(call, "cancelled", {})
+            self._record_outcome(call, "cancelled", {})
             raise
         except Exception as error:
             logger.error("%s failed", spec.name, exc_info=error)
             failed = Refusal("tool_failed", f"{spec.name} failed: {type(error).__name__}: {error}")
             failed = self._ledger.explain(error) or failed
-            raise self._close_refused(call, failed, "error") from None
+            raise self._record_refusal(call, failed, "error") from None
         if call.intent is not None:
             status: Status = "error" if result.get("isError") else "ok"
             self._ledger.outcome(call.intent, status, summary)
@@ -151,7 +151,7 @@ class Executor:
             return _NO_MASK
         return self.redactor.results
 
-    def _open(self, call: Call, spec: Spec | None) -> None:
+    def _record_intent(self, call: Call, spec: Spec | None) -> None:
         if (arguments := recordable(spec, call.arguments)) is not call.arguments:
             self.redactor.learn(call.arguments)
         call.intent = self._ledger.intent(
@@ -164,22 +164,22 @@ class Executor:
             use_reserve=spec is not None and "uses_reserve" in spec.traits and call.caller.is_operator,
         )
 
-    def _close(self, call: Call, status: Status, payload: Json) -> None:
+    def _record_outcome(self, call: Call, status: Status, payload: Json) -> None:
         if call.intent is not None:
             self._ledger.outcome(call.intent, status, summarize(self.redactor.record(payload)))
 
-    def _close_refused(self, call: Call, refusal: Refusal, status: Status) -> Refusal:
-        self._close(
+    def _record_refusal(self, call: Call, refusal: Refusal, status: Status) -> Refusal:
+        self._record_outcome(
             call, _STATUS_OF.get(refusal.code, status), {"code": refusal.code, "message": str(refusal)}
         )
         mask = self.redactor.results
         return Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy))
 
 
-def _examine(
+def _mask_and_summarize(
     result: Json, spec: Spec, masks: tuple[Mask, Mask], to_json: Callable[[object], bytes]
 ) -> tuple[Json, Summary]:
-    """What the caller gets of a result, and what the ledger keeps of it. Any thread may run this."""
+    """Return the masked result and its summary for the ledger. Any thread may run this."""
     encoded, (results, records) = to_json(result), masks
     if len(encoded) > spec.bounds.output_bytes and (size := size_of(result)) > spec.bounds.output_bytes:
         message = f"{spec.name} ran, but its output of {size} bytes is over its limit of"

@@ -1,7 +1,7 @@
-"""Results too large for a model's context: kept as files, and given as a head and a handle.
+"""Stores results that are too large for a model's context, and returns their start with a handle.
 
-A file's name is a digest of its project, then one of its project and handle. So a handle means nothing in
-any other project.
+A file's name is a digest of its project, then a digest of its project and handle. So a handle works only
+in its own project.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ class LargeResults:
             return result
         handle = (_RECALL_PREFIX if "returns_memories" in traits else "r-") + secrets.token_hex(8)
         try:
-            text = await asyncio.to_thread(self._keep, self._path(handle, caller), result, mask)
+            text = await asyncio.to_thread(self._store, self._path(handle, caller), result, mask)
         except OSError as error:
             logger.error("The result of %s goes whole, since it cannot be stored: %s", name, error)
             return result
@@ -78,7 +78,7 @@ class LargeResults:
         }
 
     async def read(self, handle: str, caller: Caller, offset: int, limit: int, search: str) -> Json:
-        """A page, or the places of `search`. Either may show a memory's text without its standing."""
+        """Return a page, or the matches of `search`. A recall gets a notice, as either may omit `standing`."""
         notice: Json = {"notice": _RECALL_NOTICE} if handle.startswith(_RECALL_PREFIX) else {}
 
         def look() -> Json:
@@ -123,7 +123,7 @@ class LargeResults:
         return await asyncio.to_thread(remove)
 
     async def expire(self) -> None:
-        """Remove old results for as long as the host runs, also if no new one comes."""
+        """Remove old results periodically, even if no new ones are stored."""
         while True:
             await asyncio.sleep(600)
             await asyncio.to_thread(self._sweep)
@@ -133,7 +133,7 @@ class LargeResults:
         owner, own = (hashlib.sha256(raw(text)).hexdigest() for text in (project, f"{project}\0{handle}"))
         return self._folder / f"{owner[:16]}-{own}"
 
-    def _keep(self, path: Path, result: Json, mask: Mask) -> bytes:
+    def _store(self, path: Path, result: Json, mask: Mask) -> bytes:
         parts = [part for part in result.get("content", ()) if _is_text(part)]
         text = raw(_whole_text(mask.apply(result | {"content": parts})))
         self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -143,7 +143,7 @@ class LargeResults:
         return text
 
     def _sweep(self, *coming: tuple[Path, int]) -> None:
-        """Keep what fits beside the files that are `coming`, given with their sizes."""
+        """Remove expired and surplus files, leaving room for the `coming` paths and sizes."""
         files = {}
         for path in self._folder.glob("*"):
             with contextlib.suppress(FileNotFoundError):  # Another sweep was faster.
@@ -158,7 +158,7 @@ class LargeResults:
 
 
 def without_output_schema(definition: Json) -> Json:
-    """A result that is cut has no structure, and strict clients refuse that from a tool with a schema."""
+    """A cut result has no structured content, which strict clients reject if the tool has a schema."""
     return {key: value for key, value in definition.items() if key != "outputSchema"}
 
 
@@ -174,12 +174,12 @@ def _whole_text(result: Json) -> str:
     """The text parts, and then the structured value unless they hold it already."""
     texts = [part["text"] for part in result.get("content", ()) if _is_text(part)]
     text, value = "\n".join(texts), result.get("structuredContent")
-    if value is None or _spells(text, value):
+    if value is None or _is_text_of(text, value):
         return text
     return "\n".join([*texts, to_text(value)])
 
 
-def _spells(text: str, value: object) -> bool:
+def _is_text_of(text: str, value: object) -> bool:
     # Servers wrap a value that is no object, as in {"result": …}.
     forms = [value, *value.values()] if isinstance(value, dict) and len(value) == 1 else [value]
     try:
@@ -212,7 +212,7 @@ def _page(text: _Text, start: int, end: int) -> Json:
 def _search(text: _Text, start: int, room: int, wanted: str) -> Json:
     matches: list[Json] = []
     shown = 0
-    for at, end in _places(text, start, wanted):
+    for at, end in _find_all(text, start, wanted):
         if end <= shown:
             continue
         first = _boundary(text, max(0, at - _CONTEXT_BYTES))
@@ -226,8 +226,8 @@ def _search(text: _Text, start: int, room: int, wanted: str) -> Json:
     return {"matches": matches, "next_offset": None}
 
 
-def _places(text: _Text, at: int, wanted: str) -> Iterator[tuple[int, int]]:
-    """Where `wanted` stands, as plain text in either case."""
+def _find_all(text: _Text, at: int, wanted: str) -> Iterator[tuple[int, int]]:
+    """The spans where `wanted` occurs as plain text, ignoring case."""
     cases = ({re.escape(raw(form)) for form in (c, c.lower(), c.upper())} for c in wanted)
     pattern = re.compile(b"".join(b"(?:%b)" % b"|".join(sorted(forms)) for forms in cases))
     while at < len(text):

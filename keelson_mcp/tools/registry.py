@@ -1,4 +1,4 @@
-"""The one registry: which sources there are, and which tool a name means."""
+"""The registry of sources. It resolves tool names, and decides which tools a caller sees."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from keelson_mcp.tools.rib_source import RibSource
 TURN_RESULT_BYTES = 20_000
 """Above this, Copilot would move a result to a file of its own."""
 _BUILT_IN = RESERVED_IDS - {"flow"}
-"""Those of `flow` are the user's workflows, of which there may be any number."""
+"""`flow` is left out, because it holds the user's workflows, and there may be many."""
 
 
 class Scope(Protocol):
@@ -26,7 +26,7 @@ class Scope(Protocol):
     def of(self, caller: Caller) -> Mapping[str, Source]: ...
 
     def problem(self, caller: Caller) -> Refusal | None:
-        """Why the caller lacks those of its own project, if it had them before an edit."""
+        """Why the sources of the caller's project are unavailable, if an edit turned them off."""
 
     def __iter__(self) -> Iterator[Source]: ...
 
@@ -35,7 +35,7 @@ class Registry:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.changed = Signal()
-        """Some caller's lists may have changed."""
+        """Fires when any caller's listings may have changed."""
         self._sources: dict[str, Source] = {}
         self._scopes: list[Scope] = []
         settings.changed.subscribe(self.changed.fire)
@@ -61,11 +61,11 @@ class Registry:
         del self._sources[id]
         self.changed.fire()
 
-    async def prefetch(self, caller: Caller, patience: float | None = None) -> None:
-        """Have the sources that were never seen listed, all at once. Each bounds the wait for itself."""
+    async def prefetch(self, caller: Caller, timeout: float | None = None) -> None:
+        """Load all unknown listings concurrently. Each source also has its own time limit."""
         await self.settings.refresh()
         if pending := [work for source in self._of(caller).values() if (work := source.prefetch(caller))]:
-            await asyncio.wait(pending, timeout=patience)
+            await asyncio.wait(pending, timeout=timeout)
 
     def _of(self, caller: Caller) -> dict[str, Source]:
         return self.scoped(caller) | self._sources
@@ -87,9 +87,9 @@ class Registry:
         return {id: source.listing(caller) for id, source in self._of(caller).items() if only in (None, id)}
 
     def tools(self, caller: Caller, only: str | None = None) -> list[Tool]:
-        """The tools to list. The operator's acts are never among them."""
-        offered = (tool for offer in self.listings(caller, only).values() for tool in offer.tools.values())
-        return [tool for tool in offered if self.lists(tool.spec, caller)]
+        """The tools to list for a caller. Operator commands are never listed."""
+        tools = (tool for listing in self.listings(caller, only).values() for tool in listing.tools.values())
+        return [tool for tool in tools if self.lists(tool.spec, caller)]
 
     def lists(self, spec: Spec, caller: Caller) -> bool:
         """Whether a tool exists for this caller. `[expose]` narrows what MCP clients have."""
@@ -111,16 +111,16 @@ class Registry:
         return any(matches(pattern, spec) for pattern in self.settings.config.expose.hide)
 
     def searches(self, caller: Caller) -> bool:
-        """Whether the caller is listed only the `shortlist`, and searches for the rest."""
+        """Whether the caller sees only the `shortlist`, and searches for the other tools."""
         return caller.kind == "client" and self.settings.config.expose.catalog == "search"
 
     def shortlist(self, caller: Caller) -> list[Tool]:
         favourites = self.settings.config.expose.favourites
         return [
             tool
-            for id, offer in self.listings(caller).items()
+            for id, listing in self.listings(caller).items()
             if favourites or id in _BUILT_IN
-            for tool in offer.tools.values()
+            for tool in listing.tools.values()
             if (id in _BUILT_IN or any(matches(pattern, tool.spec) for pattern in favourites))
             and self.lists(tool.spec, caller)
         ]
@@ -141,7 +141,7 @@ class Registry:
         return spec is not None and self.lists(spec, caller)
 
     def result_limit(self, caller: Caller) -> int | None:
-        """The most text that a result may give this caller at once. A program always gets all of it."""
+        """The most bytes of text that a result may give this caller. Programs have no limit."""
         limit = self.settings.config.results.max_bytes
         if caller.kind == "model" and limit is None:
             return TURN_RESULT_BYTES

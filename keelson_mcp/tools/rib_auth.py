@@ -15,12 +15,11 @@ MAX_DETAIL_LENGTH = 500
 
 
 async def probe_auth(rib: RibSource, executor: Executor, env: Mapping[str, str]) -> AuthStatus:
-    """Run its `auth` hook. Through `env` the vault finds the keyring."""
+    """Run the rib's `auth` hook. The vault uses `env` to find the keyring."""
     tool = rib.hook("auth")
+    call = Call(tool.spec.name, {}, Caller("host", "auth", None, env))
     try:
-        match value_of(
-            await executor.call(Call(tool.spec.name, {}, Caller("host", "auth", None, env)), tool)
-        ):
+        match value_of(await executor.call(call, tool)):
             case {"ok": bool(ok), "detail": str(detail)}:
                 pass
             case _:

@@ -1,4 +1,4 @@
-"""What the host does for ribs. Each feature provides its own services here, and a rib's context uses them."""
+"""The host's services for ribs. Features register them here, and `RibContext` calls them."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -26,9 +26,9 @@ class RibServices:
         self._provided: dict[str, Callable[..., Awaitable[Any]]] = {}
 
     def provide(self, service: Service) -> Service:
-        """Offer `async def name(call: Serving, /, **params)`. The rib's id is `call.caller.name`.
+        """Register `async def name(call: Serving, /, **params)`. The rib's id is `call.caller.name`.
 
-        The parameters are a stranger's, and are checked against their annotations.
+        The parameters are untrusted, and are validated against their annotations.
         """
         self._provided[service.__name__] = service
         return service
@@ -48,7 +48,7 @@ def _checked(service: Service) -> Service:
 
 
 class RibHostLink:
-    """The `HostLink` of one rib. Whatever the rib asks for, it asks in its own name."""
+    """The `HostLink` of one rib. Every request is made with that rib as the caller."""
 
     def __init__(self, id: str, services: RibServices) -> None:
         self._id = id

@@ -47,7 +47,7 @@ class RibSource:
         return namespace(self.id, self.manifest.tools)
 
     def hook(self, name: str) -> Tool:
-        """For `Executor.call`. Like the operator's reads, a hook passes no policy and is not recorded."""
+        """A hook as a tool for `Executor.call`. It skips the policies and is not recorded."""
         function = replace(self.manifest.hooks[name], operator_only=True, capabilities=frozenset(["read"]))
         return self._tool(f"mcp__{self.id}__{name}", name, function, hook=True)
 

@@ -1,7 +1,7 @@
-"""Checking arguments against a tool's schema, by that schema's own draft.
+"""Validates arguments against a tool's schema, using the draft that the schema declares.
 
 A server's tools are not checked here. A rib's schema that cannot be evaluated (it is invalid, names a
-remote `$ref`, or takes too long) never blocks a call or the host: the tool is left to judge for itself.
+remote `$ref`, or takes too long) never blocks a call or the host: the tool validates its own arguments.
 """
 
 import time
@@ -21,7 +21,7 @@ from keelson_mcp.contract.refusal import Refusal
 
 BUDGET_SECONDS = 0.2
 FINAL_BUDGET_SECONDS = 5
-"""For a check on which a pass depends."""
+"""The budget when a timeout counts as a failure."""
 Keyword = Callable[[Any, Any, Any, Any], Iterable[ValidationError] | None]
 
 _DRAFTS = {
@@ -33,14 +33,14 @@ _DRAFTS = {
 }
 
 
-class _Run:
+class _CurrentCheck:
     """The check in progress. Checks never overlap, since they never wait."""
 
     deadline = 0.0
 
 
-def _mind_deadline() -> None:
-    if time.monotonic() > _Run.deadline:
+def _check_deadline() -> None:
+    if time.monotonic() > _CurrentCheck.deadline:
         raise TimeoutError
 
 
@@ -65,10 +65,10 @@ def _pattern_properties(
 
 
 def _unique_items(validator: Any, wanted: object, value: object, schema: Json) -> Iterator[ValidationError]:
-    """The library compares every pair."""
+    """Replaces the library's check, which compares every pair."""
     seen = set()
     for count, item in enumerate(value if wanted and isinstance(value, list) else ()):
-        _mind_deadline()
+        _check_deadline()
         seen.add(_hashable(item))
         if len(seen) == count:
             yield ValidationError(f"{value!r} has non-unique elements")
@@ -76,7 +76,7 @@ def _unique_items(validator: Any, wanted: object, value: object, schema: Json) -
 
 
 def _hashable(value: object) -> object:
-    """Equal where JSON Schema has two values equal: 1 is 1.0, but is not true."""
+    """A key that follows JSON Schema's equality: 1 equals 1.0, but not true."""
     if isinstance(value, dict):
         return frozenset((key, _hashable(inner)) for key, inner in value.items())
     if isinstance(value, list):
@@ -86,7 +86,7 @@ def _hashable(value: object) -> object:
 
 def _bounded(name: str, keyword: Keyword) -> Keyword:
     def check(validator: Any, rule: Any, value: Any, schema: Json) -> Iterable[ValidationError] | None:
-        _mind_deadline()
+        _check_deadline()
         if name == "additionalProperties" and isinstance(value, dict) and "patternProperties" in schema:
             patterns = schema["patternProperties"]
             value = {
@@ -107,14 +107,14 @@ def _guarded(draft: Any) -> Any:
     return validators.extend(draft, {name: _bounded(name, keyword) for name, keyword in keywords.items()})  # type: ignore[no-untyped-call]
 
 
-def _undeclared(schema: Any) -> Any:
-    """Without any `$schema`, at which the library would go back to its own, unguarded keywords."""
+def _without_dialect(schema: Any) -> Any:
+    """Remove every `$schema`, which would switch the library back to its own keywords with no time limit."""
     if isinstance(schema, list):
-        return [_undeclared(inner) for inner in schema]
+        return [_without_dialect(inner) for inner in schema]
     if not isinstance(schema, dict):
         return schema
     kept = ((key, inner) for key, inner in schema.items() if key != "$schema" or not isinstance(inner, str))
-    return {key: inner if key in ("const", "enum") else _undeclared(inner) for key, inner in kept}
+    return {key: inner if key in ("const", "enum") else _without_dialect(inner) for key, inner in kept}
 
 
 def _compile(schema: Any) -> Validator | None:
@@ -124,7 +124,7 @@ def _compile(schema: Any) -> Validator | None:
             draft = _DRAFTS[schema["$schema"].partition("://")[2].rstrip("#")]
         draft.check_schema(schema, format_checker=None)
         # An empty registry fetches nothing.
-        validator: Validator = _guarded(draft)(_undeclared(schema), registry=Registry())
+        validator: Validator = _guarded(draft)(_without_dialect(schema), registry=Registry())
     except Exception:
         return None
     return validator
@@ -140,7 +140,7 @@ class ArgumentValidator:
         """None if the schema cannot be evaluated."""
         if self._validator is None:
             return None
-        _Run.deadline = time.monotonic() + seconds
+        _CurrentCheck.deadline = time.monotonic() + seconds
         try:
             return list(islice(self._validator.iter_errors(value), 5))  # type: ignore[arg-type]
         except Exception:
@@ -152,7 +152,7 @@ class ArgumentValidator:
             raise Refusal("bad_arguments", message, "Correct them and call again.")
 
     def faults(self, value: object) -> str:
-        """What is wrong with a value that nobody else will check, or "". Here no verdict is no pass."""
+        """Describe what is wrong with a value, or return "". A schema that cannot be evaluated fails it."""
         errors = self._errors(value, FINAL_BUDGET_SECONDS)
         return "the schema cannot be evaluated" if errors is None else _describe_all(errors)
 

@@ -50,7 +50,7 @@ def calls(ledger, count):
         ledger.outcome(begin(ledger), "ok", summarize(b'"done"'))
 
 
-async def act(ledger, name, **arguments):
+async def command(ledger, name, **arguments):
     declare(rib := Rib("host"), ledger)
     context = RibContext(Call(name, arguments, Caller("operator", "cli", None, {})), None)
     return (await rib.tools[f"ledger_{name}"].invoke(context, arguments))["structuredContent"]
@@ -58,7 +58,7 @@ async def act(ledger, name, **arguments):
 
 async def broken(ledger):
     with pytest.raises(Refusal) as refused:
-        await act(ledger, "verify")
+        await command(ledger, "verify")
     assert refused.value.code == "ledger_broken"
     return str(refused.value)
 
@@ -75,7 +75,7 @@ async def test_list_joins_and_filters(ledger):
     event = ledger.event("config.reloaded", actor="host:config", project=None, trace="v", payload=b"{}")
 
     async def listed(**filters):
-        return [(c["id"], c["status"]) for c in (await act(ledger, "list", **filters))["calls"]]
+        return [(c["id"], c["status"]) for c in (await command(ledger, "list", **filters))["calls"]]
 
     assert await listed() == [(event, "event"), (second, "running"), (first, "error")]
     assert await listed(tool="mcp__git__*") == await listed(status="error") == [(first, "error")]
@@ -87,13 +87,13 @@ async def test_list_joins_and_filters(ledger):
 async def test_a_large_payload_is_hashed_whole_and_previewed_in_part(ledger):
     payload = b'"' + b"x" * 1_000_000 + b'"'
     ledger.outcome(begin(ledger, payload=payload), "ok", summarize(b"{}"))
-    call = await act(ledger, "show", id=1)
-    assert call == await act(ledger, "show", id=2)
+    call = await command(ledger, "show", id=1)
+    assert call == await command(ledger, "show", id=2)
     assert call["rows"][0]["payload_hash"] == hashlib.sha256(payload).hexdigest()
     assert [row["preview"] for row in call["rows"]] == [payload[:PREVIEW_BYTES].decode(), "{}"]
-    assert (await act(ledger, "export", after=1))["rows"] == call["rows"][1:]
+    assert (await command(ledger, "export", after=1))["rows"] == call["rows"][1:]
     with pytest.raises(Refusal, match="no row 3"):
-        await act(ledger, "show", id=3)
+        await command(ledger, "show", id=3)
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -107,8 +107,8 @@ def test_any_text_becomes_a_short_printable_label(text, times):
 async def test_any_name_is_recorded_and_found(ledger):
     for name in ("\ud800", "a\0b", "é\x1b", "x" * 10**6, ""):
         id = begin(ledger, name, actor=name, trace=name)
-        assert [call["id"] for call in (await act(ledger, "list", trace=name))["calls"]] == [id]
-    assert (await act(ledger, "verify"))["rows"] == 5
+        assert [call["id"] for call in (await command(ledger, "list", trace=name))["calls"]] == [id]
+    assert (await command(ledger, "verify"))["rows"] == 5
 
 
 @pytest.mark.parametrize("column", LedgerRow._fields[1:])
@@ -164,9 +164,9 @@ async def test_a_lost_file_is_found_until_the_operator_accepts_it(home, tmp_path
     with opened(home) as ledger:
         before = int((await broken(ledger)).split("--before ")[1].split()[0])
         with pytest.raises(Refusal, match="--accept-damage"):
-            await act(ledger, "prune", before=before)
-        await act(ledger, "prune", before=before, accept_damage=True)
-        assert (await act(ledger, "verify"))["rows"] == 12
+            await command(ledger, "prune", before=before)
+        await command(ledger, "prune", before=before, accept_damage=True)
+        assert (await command(ledger, "verify"))["rows"] == 12
 
 
 WRITER = """
@@ -191,13 +191,13 @@ async def test_sigkill_loses_no_intent_and_raises_no_alarm(home):
             acknowledged = [int(writer.stdout.readline()) for _ in range(lines)][-1]
             writer.kill()
         with opened(home) as ledger:
-            assert (await act(ledger, "verify"))["ok"]
-            assert (await act(ledger, "show", id=acknowledged))["status"] in ("ok", "interrupted")
+            assert (await command(ledger, "verify"))["ok"]
+            assert (await command(ledger, "show", id=acknowledged))["status"] in ("ok", "interrupted")
             assert (
                 ledger.db.execute("SELECT sum(kind = 'intent') - sum(kind = 'outcome') FROM ledger").get == 0
             )
     with opened(home) as ledger:
-        assert len((await act(ledger, "list", status="interrupted"))["calls"]) >= 8
+        assert len((await command(ledger, "list", status="interrupted"))["calls"]) >= 8
 
 
 @pytest.mark.parametrize("lost", ["unsynced", "synced", "no reboot"])
@@ -216,8 +216,8 @@ async def test_a_power_loss_excuses_only_rows_that_were_not_yet_on_disk(home, tm
         monkeypatch.setattr(key_and_head, "boot_id", lambda: b"b" * 36)
     with opened(after) as ledger:
         if lost == "unsynced":
-            assert (await act(ledger, "verify"))["rows"] == 5
-            assert (await act(ledger, "show", id=5))["rows"][0]["preview"] == '{"rows_lost":6}'
+            assert (await command(ledger, "verify"))["rows"] == 5
+            assert (await command(ledger, "show", id=5))["rows"][0]["preview"] == '{"rows_lost":6}'
         else:
             assert "tail had been cut" in await broken(ledger)
 
@@ -227,11 +227,11 @@ async def test_a_power_loss_just_after_pruning_raises_no_alarm(home, tmp_path, m
         calls(ledger, 2)
     head = (home.root / "ledger.head").read_bytes()
     with opened(home) as ledger:
-        await act(ledger, "prune", keep=0)
+        await command(ledger, "prune", keep=0)
     (home.root / "ledger.head").write_bytes(head)
     monkeypatch.setattr(key_and_head, "boot_id", lambda: b"b" * 36)
     with opened(home) as ledger:
-        assert (await act(ledger, "verify"))["rows"] == 1
+        assert (await command(ledger, "verify"))["rows"] == 1
 
 
 async def test_the_durable_head_catches_up_by_itself(ledger):
@@ -243,12 +243,12 @@ async def test_the_durable_head_catches_up_by_itself(ledger):
 
 async def test_verifying_and_pruning_while_calls_go_on(ledger):
     calls(ledger, 500)
-    work = asyncio.gather(*(act(ledger, "verify") for _ in range(3)), act(ledger, "prune", before=901))
+    work = asyncio.gather(*(command(ledger, "verify") for _ in range(3)), command(ledger, "prune", before=901))
     while not work.done():
         calls(ledger, 1)
         await asyncio.sleep(0.001)
     assert work.result()[-1] == {"through": 900, "pruned": 900}
-    assert (await act(ledger, "verify"))["pruned_through"] == 900
+    assert (await command(ledger, "verify"))["pruned_through"] == 900
 
 
 def test_a_last_row_that_none_could_follow_is_refused_as_damage(home):
@@ -272,22 +272,22 @@ async def test_a_full_disk_refuses_calls_and_loses_no_outcome(ledger):
             begin(ledger, payload=large)
     assert refused.value.code == "ledger_unavailable"
     ledger.outcome(running, "ok", summarize(large))
-    assert (await act(ledger, "show", id=running))["status"] == "running"
+    assert (await command(ledger, "show", id=running))["status"] == "running"
     ledger.db.pragma("max_page_count", 10**6)
     calls(ledger, 1)
-    assert (await act(ledger, "show", id=running))["status"] == "ok"
-    assert (await act(ledger, "verify"))["ok"]
+    assert (await command(ledger, "show", id=running))["status"] == "ok"
+    assert (await command(ledger, "verify"))["ok"]
 
 
 async def test_pruning_keeps_running_calls_and_excuses_no_later_row(ledger, home):
     calls(ledger, 2)
     running = begin(ledger)
     calls(ledger, 2)
-    assert (await act(ledger, "prune", before="2001-01-01"))["pruned"] == 0
+    assert (await command(ledger, "prune", before="2001-01-01"))["pruned"] == 0
     with pytest.raises(Refusal, match="There is no row 20010101"):
-        await act(ledger, "prune", before=20010101)
-    assert (await act(ledger, "prune", before="2999-01-01"))["through"] == running - 1
-    assert (await act(ledger, "verify"))["rows"] == 6
+        await command(ledger, "prune", before=20010101)
+    assert (await command(ledger, "prune", before="2999-01-01"))["through"] == running - 1
+    assert (await command(ledger, "verify"))["rows"] == 6
     edit(home, f"DELETE FROM ledger WHERE id = {running}")
     assert f"row {running} is missing" in await broken(ledger)
 
@@ -296,14 +296,14 @@ async def test_pruning_keeps_running_calls_and_excuses_no_later_row(ledger, home
 async def test_what_is_erased_is_gone_from_the_files(ledger, home, previews_only):
     for _ in range(100):
         ledger.outcome(begin(ledger, payload=b'"a private matter"'), "ok", summarize(b"{}"))
-    await act(ledger, "prune", keep=0, previews_only=previews_only)
+    await command(ledger, "prune", keep=0, previews_only=previews_only)
     # Another process reads, because closing the files here would drop SQLite's locks.
     assert subprocess.run(["grep", "-rq", "a private matter", home.root]).returncode == 1
-    assert (await act(ledger, "verify"))["erased_previews"] == (200 if previews_only else 0)
+    assert (await command(ledger, "verify"))["erased_previews"] == (200 if previews_only else 0)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"keep": 1, "before": 2}, {"before": "soon"}, {"keep": -1}])
 async def test_an_unclear_prune_is_refused(ledger, arguments):
     with pytest.raises(Refusal) as refused:
-        await act(ledger, "prune", **arguments)
+        await command(ledger, "prune", **arguments)
     assert refused.value.code == "bad_arguments"

@@ -87,7 +87,7 @@ async def test_a_composer_that_always_asks_for_its_own_key_runs_once_more(tmp_pa
 
 
 async def test_a_cadence_runs_only_while_someone_watches(tmp_path, rib):
-    runs, heard = [], []
+    runs, seen = [], []
 
     @rib.snapshot(KEY, every=0.1)
     async def compose(ctx: RibContext) -> int:
@@ -97,8 +97,8 @@ async def test_a_cadence_runs_only_while_someone_watches(tmp_path, rib):
     async with Host(tmp_path, ribs=[rib]) as host:
         await asyncio.sleep(0.15)
         assert not runs
-        stop = host.core.snapshots.watch(KEY, host.caller(), lambda: heard.append(None))
-        await until(lambda: len(heard) >= 3)
+        stop = host.core.snapshots.watch(KEY, host.caller(), lambda: seen.append(None))
+        await until(lambda: len(seen) >= 3)
         stop()
         await asyncio.sleep(0.05)
         seen = len(runs)

@@ -14,10 +14,12 @@ names = st.lists(
 @settings(derandomize=True, deadline=None, database=None)
 @given(ids, names)
 def test_names_fit_every_client_whatever_the_order(id, originals):
-    minted = namespace(id, originals)
-    assert minted == namespace(id, reversed(originals))
-    assert len({fold(name) for name in minted.values()}) == len(originals)
-    assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == id for name in minted.values())
+    namespaced = namespace(id, originals)
+    assert namespaced == namespace(id, reversed(originals))
+    assert len({fold(name) for name in namespaced.values()}) == len(originals)
+    assert all(
+        re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == id for name in namespaced.values()
+    )
 
 
 def test_a_name_that_fits_is_kept():

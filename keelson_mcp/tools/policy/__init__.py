@@ -1,1 +1,1 @@
-"""Whether a call may run: the config's rules, a caller's reach, ribs' verdicts, and the operator's answer."""
+"""Decides whether a call may run: the config's rules, caller limits, rib policies and approvals."""

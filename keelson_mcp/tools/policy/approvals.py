@@ -1,7 +1,6 @@
-"""The calls that wait for a person's answer.
+"""Holds calls until a person approves or rejects them.
 
-A question is the waiting call itself, so an answer covers those arguments, once, and nothing is left over
-for another call to use.
+An approval belongs to the waiting call, so it covers those arguments once, and no other call can use it.
 """
 
 import asyncio
@@ -27,12 +26,12 @@ from keelson_mcp.tools.policy.rules import Rules, with_reason
 from keelson_mcp.tools.redaction.redactor import Redactor, recordable
 
 MAX_PENDING = 64
-MAX_PER_SEAT = 32
+MAX_PER_SESSION = 32
 MAX_SHOWN_BYTES = 128 * 1024
-"""Nobody can approve what was cut from their sight, so a larger call is denied."""
+"""A person must see all the arguments to approve them, so a larger call is denied."""
 REMINDER_SECONDS = 15
 Decision = Literal["approve", "reject"]
-# With no default, so that a client which accepts forms unseen has approved nothing.
+# There is no default, so a client that accepts forms automatically approves nothing.
 _FORM: Json = {
     "type": "object",
     "properties": {"decision": {"type": "string", "title": "Decision", "enum": ["approve", "reject"]}},
@@ -44,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PendingApproval:
-    """All of it is masked."""
+    """A waiting call as it is shown to a person, with secrets masked."""
 
     id: str
     tool: str
@@ -57,7 +56,7 @@ class PendingApproval:
 
     @property
     def text(self) -> str:
-        """The arguments, one to a line, with nothing in them that is invisible or reorders the rest."""
+        """The arguments, one on each line, with invisible and reordering characters escaped."""
         lines = (f"{to_text(name)}: {to_text(value)}" for name, value in self.arguments.items())
         return "\n".join(map(printable, lines))
 
@@ -81,13 +80,13 @@ class Approvals:
         return [pending.question for pending in self._pending.values()]
 
     async def check(self, spec: Spec, call: Call) -> None:
-        """The rules with their questions, for what an admitted call does under another name."""
+        """Apply the rules and ask for approvals, for work that an admitted call does under another name."""
         if (asks := await self._rules.check(spec, call)) and not call.approved:
             await self.obtain(spec, call, asks)
 
     async def obtain(self, spec: Spec, call: Call, asks: Sequence[Ask]) -> None:
         """Return once a person has approved the call, or raise `Refusal`."""
-        seconds = self._rules.patience(call.caller.project)
+        seconds = self._rules.ask_timeout(call.caller.project)
         pending = self._open(spec, call, asks, seconds)
         id, eliciting = pending.question.id, None
         if all(ask.elicit for ask in asks) and "elicitation" in call.channel.capabilities:
@@ -108,7 +107,7 @@ class Approvals:
         await self._rules.check(spec, call)
 
     def resolve(self, id: str, decision: Decision, by: str, reason: str = "") -> PendingApproval:
-        """Settle a question in the name of the actor `by`. Unless that is on record, it goes on waiting."""
+        """Answer an approval as the actor `by`. If the ledger cannot record that, the call keeps waiting."""
         if (pending := self._pending.get(id.strip().lower())) is None:
             message = f"No call waits for the approval {id[:100]!r}: it may be settled, expired or withdrawn."
             raise Refusal("unknown_approval", message, "`keelson-mcp approval list` shows those that wait.")
@@ -128,7 +127,7 @@ class Approvals:
         own = sum(
             other.call.caller.session_key is call.caller.session_key for other in self._pending.values()
         )
-        if own >= MAX_PER_SEAT or len(self._pending) >= MAX_PENDING:
+        if own >= MAX_PER_SESSION or len(self._pending) >= MAX_PENDING:
             message = f"{spec.name} needs an approval, and {len(self._pending)} calls already wait for one."
             raise Refusal("denied", message, "The user can settle them: `keelson-mcp approval list`.")
         call.arguments = copy.deepcopy(call.arguments)  # An embedder's own dict might change meanwhile.
@@ -156,12 +155,12 @@ class Approvals:
         return pending
 
     async def _wait(self, pending: _Pending, seconds: float) -> None:
-        """The reminders also keep a client that resets its timeout on progress from giving up."""
+        """Wait for the answer. The reminders also reset the timeout of clients that watch progress."""
         question, now = pending.question, asyncio.get_running_loop().time
         command = f"keelson-mcp approval resolve {question.id}"
         message = f"{question.tool} waits for the user's approval: `{command} --approve`, or `--reject`."
         deadline = now() + seconds
-        pause = 1  # The first comes soon, for whoever started a run and is only about to follow it.
+        pause = 1  # Remind soon, because whoever started a run may only now be following it.
         with timeout.paused() as enclosing:
             while not pending.answer.done() and (left := deadline - now()) > 0:
                 for channel in {pending.call.channel, *(each.channel for each in enclosing if each.running)}:
@@ -171,7 +170,7 @@ class Approvals:
                 pause = REMINDER_SECONDS
 
     async def _elicit(self, pending: _Pending) -> None:
-        """A form that is dismissed, or cannot be shown, leaves the question to the operator."""
+        """Ask in the client's form. If it is dismissed or cannot be shown, the operator can still answer."""
         question, call = pending.question, pending.call
         message = "\n\n".join([f"Allow {question.tool}?", question.text, *question.reasons])
         with suppress(Refusal, RpcError):

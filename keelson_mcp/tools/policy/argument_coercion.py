@@ -1,6 +1,6 @@
-"""The values that a server may take an argument for. Nothing checks its type before the server does.
+"""The values that a server might coerce an argument to. The host does not check its type first.
 
-The tool's schema says which conversions are likely. It never makes a value as written count for less.
+The tool's schema says which conversions are likely. The value as written is always checked too.
 """
 
 import contextlib
@@ -31,8 +31,8 @@ _LEADING_NUMBERS = (
 
 
 @dataclass(frozen=True)
-class Declared:
-    """What a schema says of one place in the arguments. The schema may be malformed in any way."""
+class Subschemas:
+    """The subschemas for one position in the arguments. They may be malformed in any way."""
 
     root: Json
     schemas: Sequence[object]
@@ -49,50 +49,50 @@ class Declared:
 
     @cached_property
     def types(self) -> set[str]:
-        """Without null. A branch that names no type counts as `any`."""
+        """The declared types, except null. A branch with no type counts as `any`."""
         leaves = (b for b in self.branches if "type" in b or b.keys().isdisjoint((*COMBINERS, "$ref")))
         return {str(name) for leaf in leaves for name in _listed(leaf.get("type", "any"))} - {"null"}
 
     @cached_property
-    def item(self) -> "Declared":
-        """A list may also be given where one value belongs."""
-        return Declared(
+    def item(self) -> "Subschemas":
+        """The schema of a list's items. A caller may also pass a list where one value is expected."""
+        return Subschemas(
             self.root, [b.get("items", {}) if b.get("type") == "array" else b for b in self.branches]
         )
 
-    def member(self, name: str) -> "Declared":
+    def member(self, name: str) -> "Subschemas":
         groups = (branch.get("properties") for branch in self.branches)
-        return Declared(self.root, [group.get(name) for group in groups if isinstance(group, dict)])
+        return Subschemas(self.root, [group.get(name) for group in groups if isinstance(group, dict)])
 
 
-def select(value: object, steps: Sequence[str], declared: Declared, *, surely: bool) -> Iterator[object]:
-    """Every plain value at or below a place, in each reading. At least one: a missing one is `ABSENT`.
+def select(value: object, steps: Sequence[str], subschemas: Subschemas, *, surely: bool) -> Iterator[object]:
+    """Yield every scalar at or below a position, in each possible coercion. A missing one is `ABSENT`.
 
-    With `surely`, the readings that the schema gives no reason to expect are left out.
+    With `surely`, only the coercions that the schema makes likely are included.
     """
     step, rest = (steps[0], steps[1:]) if steps else ("*", ())
     arrived = all(step in _EVERY for step in steps)
-    if arrived and "boolean" in declared.types and not _is_declared(value, declared.types):
+    if arrived and "boolean" in subschemas.types and not _is_declared(value, subschemas.types):
         # Some servers take any text for true, even "false". Others take only `true` itself.
         yield from (False,) if value in (None, 0, "") else (False, True)
     if isinstance(value, list | tuple):
         for item in value or [ABSENT]:
-            yield from select(item, rest if step in _EVERY else steps, declared.item, surely=surely)
+            yield from select(item, rest if step in _EVERY else steps, subschemas.item, surely=surely)
     elif isinstance(value, dict):
         names = [name for name in value if step in _EVERY or _folded(name) == _folded(step)]
         if not names or (step not in _EVERY and step not in value):
             yield ABSENT
         for name in names:
-            yield from select(value[name], rest, declared.member(name), surely=surely)
+            yield from select(value[name], rest, subschemas.member(name), surely=surely)
         if step == "[*]" and not arrived and not surely:  # One object, for a list of one.
-            yield from select(value, rest, declared.item, surely=surely)
+            yield from select(value, rest, subschemas.item, surely=surely)
     else:
         yield value if arrived else ABSENT
         if arrived and value is not ABSENT:
-            yield from _converted(value, declared.item, surely)
-        for inner in _unpacked(value, declared.types) if isinstance(value, str) else ():
+            yield from _converted(value, subschemas.item, surely)
+        for inner in _unpacked(value, subschemas.types) if isinstance(value, str) else ():
             yield from (
-                found for found in select(inner, steps, declared, surely=surely) if found is not ABSENT
+                found for found in select(inner, steps, subschemas, surely=surely) if found is not ABSENT
             )
 
 
@@ -112,7 +112,7 @@ def _is_declared(value: object, types: set[str]) -> bool:
 
 
 def _unpacked(text: str, types: set[str]) -> Iterator[object]:
-    """A list or an object that is given as text."""
+    """Parse a list or an object that was passed as a string."""
     if types == {"string"}:
         return
     if _STARTS_AS_JSON.match(text):
@@ -123,9 +123,9 @@ def _unpacked(text: str, types: set[str]) -> Iterator[object]:
         yield [part.strip() for part in text.split(",")]
 
 
-def _converted(value: object, declared: Declared, surely: bool) -> Iterator[object]:
-    types, word = declared.types, value.strip().casefold() if isinstance(value, str) else None
-    choices = [choice for branch in declared.branches for choice in _listed(branch.get("enum", []))]
+def _converted(value: object, subschemas: Subschemas, surely: bool) -> Iterator[object]:
+    types, word = subschemas.types, value.strip().casefold() if isinstance(value, str) else None
+    choices = [choice for branch in subschemas.branches for choice in _listed(branch.get("enum", []))]
     if value not in choices:
         yield from (choice for choice in choices if isinstance(choice, str) and choice.casefold() == word)
     if types & {"integer", "number"} and not _is_declared(value, types):

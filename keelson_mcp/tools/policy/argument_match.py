@@ -1,7 +1,7 @@
-"""Whether a call's arguments are those that a rule names.
+"""Matches a call's arguments against a rule.
 
-Doubt counts against the call. A restriction needs one value to fit in one spelling. A permission needs
-every value to fit in every likely reading, and goes by where a path really leads.
+Ambiguity counts against the call. A deny or an ask matches if any value matches in any spelling. An allow
+matches only if every value does in every likely coercion, with paths resolved through symbolic links.
 """
 
 import os
@@ -13,7 +13,7 @@ from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.tool import Call, Spec
 from keelson_mcp.settings.policy import ArgumentTest
 from keelson_mcp.system.safe_regex import compiled, raw
-from keelson_mcp.tools.policy.argument_coercion import ABSENT, Declared, select
+from keelson_mcp.tools.policy.argument_coercion import ABSENT, Subschemas, select
 
 BUDGET_SECONDS = 0.5
 _PATH_MAX = 4096
@@ -26,7 +26,7 @@ class ArgumentMatcher:
         place, project = call.caller.place, call.caller.project
         self._arguments: Json = call.arguments
         schema = spec.definition.get("inputSchema")
-        self._declared = Declared(schema if isinstance(schema, dict) else {}, [schema])
+        self._subschemas = Subschemas(schema if isinstance(schema, dict) else {}, [schema])
         self._top = str(project.checkout) if project else None
         self._cwd = str(place.cwd) if place else self._top or "/"
         self._home = os.path.expanduser("~")
@@ -34,7 +34,7 @@ class ArgumentMatcher:
 
     def fit(self, selector: str, test: ArgumentTest, *, surely: bool) -> bool:
         steps = selector.replace("[*]", ".[*]").split(".")
-        found = select(self._arguments, steps, self._declared, surely=surely)
+        found = select(self._arguments, steps, self._subschemas, surely=surely)
         fits = (self._fits(value, test, surely) for value in found)
         return all(fits) if surely else any(fits)
 
@@ -59,7 +59,7 @@ class ArgumentMatcher:
         return {text} | self.names(named) | self.names(real)
 
     def names(self, path: str) -> set[str]:
-        """An absolute path, and the same as seen from each folder that it is in."""
+        """The absolute path, and its forms relative to the working directory, the project and `~`."""
         bases = [(self._cwd, ""), (self._top or self._cwd, ""), (self._home, "~/")]
         inside = ((base.rstrip("/") + "/", mark) for base, mark in bases if base != "/" or not mark)
         return {path, *(mark + path[len(base) :] for base, mark in inside if path.startswith(base))}
@@ -72,7 +72,7 @@ def passes(test: ArgumentTest, texts: set[str]) -> bool:
 
 
 def _real(path: str) -> str | None:
-    """Where it leads through symbolic links, if it is something that the kernel would take for a path."""
+    """The path with symbolic links resolved, or None if the kernel would not accept it as a path."""
     try:
         return os.path.realpath(path) if len(path) <= _PATH_MAX else None
     except ValueError:

@@ -1,4 +1,4 @@
-"""What a rib or an MCP client may call at all, also through the workflows and models that it sets going."""
+"""Limits what a rib or an MCP client may call, directly or through the workflows and models it starts."""
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Spec
@@ -7,14 +7,14 @@ from keelson_mcp.tools.registry import Registry
 
 
 class CallerLimits:
-    """The nearest rib or client in the chain decides: what a rib uses inside is its own grant."""
+    """The nearest rib or client in the chain decides, so a rib's inner calls use the rib's own grants."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
     async def check(self, spec: Spec, call: Call) -> None:
         caller = call.caller
-        # The registry shows a client nothing else, and a workflow's node is no tool.
+        # The registry already filters a client's tools, and a workflow's node is not a tool.
         if caller.kind == "client" or (caller.kind == "workflow" and "/" in spec.name):
             return
         if caller.kind == "model" and "reads_results" in spec.traits:

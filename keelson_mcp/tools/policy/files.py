@@ -11,17 +11,17 @@ from keelson_mcp.settings.policy import Rule
 from keelson_mcp.tools.policy.argument_match import ArgumentMatcher, passes
 from keelson_mcp.tools.policy.rules import RuleFile, applying, concerns
 
-_OF_A_FILE = ("*", "path", "paths", "paths[*]", "path[*]")
-"""The selectors that a file would meet if the call named it."""
+_FILE_SELECTORS = ("*", "path", "paths", "paths[*]", "path[*]")
+"""The selectors that would match a file if the call named it."""
 
 
 @dataclass(frozen=True)
 class _Candidates:
     file: RuleFile
     rules: list[tuple[int, Rule]]
-    """Those whose other conditions are met."""
+    """The rules whose other conditions are met."""
     approved: set[int]
-    """The asks that the call itself met, which a person has answered."""
+    """The numbers of the ask rules that a person already approved for this call."""
 
 
 class FileRules:
@@ -43,14 +43,14 @@ class FileRules:
             return (guards_reading or concerns(rule, spec, call)) and all(
                 values.fit(selector, test, surely=rule.decision == "allow")
                 for selector, test in rule.arguments.items()
-                if selector not in _OF_A_FILE
+                if selector not in _FILE_SELECTORS
             )
 
         approved = {number for number, _, _ in file.met_by(spec, call)} if call.approved else set()
         return _Candidates(file, [(number, rule) for number, rule in file.rules if may_apply(rule)], approved)
 
     def refusal(self, real: Path) -> Refusal | None:
-        """For a path with no link in it. It touches no disk, and any thread may call it."""
+        """Why a file is withheld, or None. `real` has no symbolic links. This does no I/O, in any thread."""
         fits = partial(self._fits, real, self._values.names(str(real)))
         for found in self._files:
             for number, rule, _ in applying(found.rules, self._call.caller.chain, fits):
@@ -64,8 +64,10 @@ class FileRules:
     def _fits(self, real: Path, names: set[str], rule: Rule) -> bool:
         if rule.decision == "allow" and _names_files(rule):  # To allow a folder is to allow what is in it.
             names = names.union(["."], *(self._values.names(str(folder)) for folder in real.parents))
-        return all(passes(test, names) for selector, test in rule.arguments.items() if selector in _OF_A_FILE)
+        return all(
+            passes(test, names) for selector, test in rule.arguments.items() if selector in _FILE_SELECTORS
+        )
 
 
 def _names_files(rule: Rule) -> bool:
-    return any(selector in _OF_A_FILE for selector in rule.arguments)
+    return any(selector in _FILE_SELECTORS for selector in rule.arguments)

@@ -11,46 +11,46 @@ from keelson_mcp.tools.policy.rules import with_reason
 from keelson_mcp.tools.redaction.redactor import Redactor, recordable
 from keelson_mcp.tools.registry import Registry
 
-_JUDGING: ContextVar[frozenset[str]] = ContextVar("judging", default=frozenset())
+_DECIDING: ContextVar[frozenset[str]] = ContextVar("deciding", default=frozenset())
 """The policies that are deciding some call above this one."""
 
 
 class RibPolicies:
-    """Puts a call to each policy whose patterns name its tool. An `allow` only means no objection."""
+    """Asks each policy whose patterns match the tool. An `allow` only means no objection."""
 
     def __init__(
         self, registry: Registry, redactor: Redactor, execute: Callable[[Call, Tool], Awaitable[Json]]
     ) -> None:
         self._registry, self._redactor, self._execute = registry, redactor, execute
-        self._judges: list[tuple[Tool, tuple[str, ...]]] | None = None
+        self._policies: list[tuple[Tool, tuple[str, ...]]] | None = None
         self._broken: dict[str, tuple[Sequence[str], str]] = {}
-        registry.changed.subscribe(self._forget)
+        registry.changed.subscribe(self._clear_cache)
 
     def deny_for(self, rib: str, patterns: Sequence[str], remedy: str) -> None:
-        """Deny the calls that a broken rib's policies would have judged."""
+        """Deny the calls that a broken rib's policies would have checked."""
         self._broken[rib] = patterns, remedy
 
     def stop_denying_for(self, rib: str) -> None:
         self._broken.pop(rib, None)
 
-    def _forget(self) -> None:
-        self._judges = None
+    def _clear_cache(self) -> None:
+        self._policies = None
 
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
-        for id, (judged, remedy) in self._broken.items():
-            if any(matches(pattern, spec) for pattern in judged):
+        for id, (patterns, remedy) in self._broken.items():
+            if any(matches(pattern, spec) for pattern in patterns):
                 message = f"{spec.name} is denied, because the rib {id}, which judges it, is broken."
                 raise Refusal("denied", message, remedy)
-        if self._judges is None:
-            self._judges = [
+        if self._policies is None:
+            self._policies = [
                 (rib.hook(name), patterns)
                 for rib in self._registry.ribs().values()
                 for name, patterns in rib.manifest.policies.items()
             ]
         asks: list[Ask] = []
-        for hook, patterns in self._judges:
-            # A policy does not judge the calls that it makes in order to decide.
-            if hook.spec.name not in _JUDGING.get() and any(matches(p, spec) for p in patterns):
+        for hook, patterns in self._policies:
+            # A policy does not check the calls that it makes in order to decide.
+            if hook.spec.name not in _DECIDING.get() and any(matches(p, spec) for p in patterns):
                 asks += await self._consult(hook, spec, call)
         return asks
 
@@ -59,13 +59,13 @@ class RibPolicies:
         proposed = {"tool": spec.name, "arguments": masked, "capabilities": sorted(spec.capabilities)}
         source = f"the {hook.spec.definition['name']} of the rib {owner(hook.spec.name)}"
         denied = f"{spec.name} is denied by {source}"
-        judging = _JUDGING.set(_JUDGING.get() | {hook.spec.name})
+        deciding = _DECIDING.set(_DECIDING.get() | {hook.spec.name})
         try:
             result = await self._execute(call.nested(hook.spec.name, {"call": proposed}), hook)
         except Refusal as failure:
             raise Refusal("denied", f"{denied}, which failed: {failure.message}", failure.remedy) from None
         finally:
-            _JUDGING.reset(judging)
+            _DECIDING.reset(deciding)
         remedy = "Do without it, or ask the user."
         match result.get("structuredContent"):
             case {"decision": "allow"}:

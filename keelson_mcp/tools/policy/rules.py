@@ -1,7 +1,7 @@
-"""`[policy]`, in the home's config and in a trusted project's.
+"""Applies the `[policy]` rules of the home's config and of a trusted project's config.
 
-Each file is applied by itself, once for each caller in the chain, and the strictest outcome holds. That is
-why a project can only tighten, and why nobody gains by having another make the call.
+Each file is applied separately, once for each caller in the chain, and the strictest outcome wins. So a
+project can only tighten the rules, and a caller gains nothing by delegating a call.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,22 +59,22 @@ class Rules:
     def __init__(self, settings: Settings, trust: Trust) -> None:
         self._settings, self._trust = settings, trust
 
-    def patience(self, project: Project | None) -> float:
-        """How many seconds a question waits."""
+    def ask_timeout(self, project: Project | None) -> float:
+        """How many seconds a call waits for an approval."""
         seconds, its = self._settings.config.policy.ask_timeout, self._trust.state(project).config.policy
         return min(seconds, its.ask_timeout) if "ask_timeout" in its.model_fields_set else seconds
 
     def files(self, project: Project | None) -> list[RuleFile]:
-        """Those that have a rule. An edit that is not in force as a whole still restricts."""
-        settings, standing = self._settings, self._trust.state(project)
+        """The config files that have rules. An invalid or untrusted edit still restricts."""
+        settings, state = self._settings, self._trust.state(project)
         its = "the project's .keelson/config.toml"
         files = [RuleFile(settings.config.policy, "config.toml")]
         files += [RuleFile(policy, "config.toml", settings.error) for policy in settings.salvaged]
-        if standing.edited:
-            is_broken = standing.problem and standing.problem.code == "bad_config"
-            files.append(RuleFile(standing.edited, its, standing.problem if is_broken else None))
+        if state.edited:
+            is_broken = state.problem and state.problem.code == "bad_config"
+            files.append(RuleFile(state.edited, its, state.problem if is_broken else None))
             its += ", as it was last trusted"
-        files.append(RuleFile(standing.config.policy, its))
+        files.append(RuleFile(state.config.policy, its))
         return [file for file in files if file.policy.deny or file.policy.rules]
 
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
@@ -87,35 +87,35 @@ def _apply(file: RuleFile, spec: Spec, call: Call) -> Iterator[Ask]:
             raise file.denial(
                 f"{spec.name} is denied by the pattern {pattern!r} in [policy] deny in {file.name}"
             )
-    for number, rule, whom in file.met_by(spec, call):
+    for number, rule, actors in file.met_by(spec, call):
         if rule.decision == "ask":
             yield Ask(file.source(number), rule.reason, rule.elicit)
         else:
-            behind = "" if call.caller.actor in whom else f", as the call is made for {whom[-1]}"
+            behind = "" if call.caller.actor in actors else f", as the call is made for {actors[-1]}"
             raise file.denial(f"{spec.name} is denied by {file.source(number)}{behind}", rule.reason)
 
 
 def applying(
     rules: Iterable[tuple[int, Rule]], chain: Sequence[str], fits: Callable[[Rule], bool]
 ) -> Iterator[tuple[int, Rule, list[str]]]:
-    """Each deny or ask that fits and is not lifted, with its number and the callers whom it binds."""
+    """Yield each deny or ask that matches and is not lifted, with its number and the callers it affects."""
     allowed = set[str]()
     for number, rule in rules:
-        whom = [
+        actors = [
             actor
             for actor in chain
             if _names(rule.caller, actor) and not (rule.unless_allowed and actor in allowed)
         ]
-        if not (whom and fits(rule)):
+        if not (actors and fits(rule)):
             continue
         if rule.decision == "allow":
-            allowed.update(whom)
+            allowed.update(actors)
         else:
-            yield number, rule, whom
+            yield number, rule, actors
 
 
 def with_reason(verdict: str, reason: str) -> str:
-    """One closed sentence, whether the reason is a sentence, a few words or nothing."""
+    """Join a verdict and an optional reason into one sentence, with final punctuation."""
     text = f"{verdict}: {reason.strip()}" if reason.strip() else verdict
     return text if text.endswith((".", "!", "?")) else f"{text}."
 
@@ -139,7 +139,7 @@ def concerns(rule: Rule, spec: Spec, call: Call) -> bool:
 
 
 def _holds(folder: str, project: Project | None) -> bool:
-    """Whether a folder is in the project, or the project in the folder. Worktrees go along."""
+    """Whether the folder is in the project or the project in the folder. Worktrees count too."""
     if project is None:
         return False
     path = Path(folder).expanduser().resolve()

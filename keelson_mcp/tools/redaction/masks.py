@@ -1,4 +1,4 @@
-"""Masking secrets in UTF-8 bytes: it finds spans, joins those that overlap, and replaces them."""
+"""Masks secrets in UTF-8 bytes: finds their spans, merges those that overlap, and replaces them."""
 
 import re
 from bisect import bisect_left
@@ -26,11 +26,11 @@ _NAME = re.compile(r"[\w.$@-]+")
 _SCHEMAS = ("inputSchema", "outputSchema", "requestedSchema")
 _ANNOTATIONS = ("description", "title", "examples")
 _PLAIN_URI = re.compile(r"(?!https?:|wss?:)[a-z][\w+.-]*:(?:\{\?|[^@?])*", re.IGNORECASE)
-"""One that only names a resource. A web address, a login and a query are where credentials travel."""
+"""A URI that cannot hold credentials: it is not a web address, and has no login or query."""
 
 
 class _Literals:
-    """Many are found in one pass, by their ends, since tokens of one kind begin alike."""
+    """A set of strings to find. Large sets are searched in one pass by suffix, as tokens share prefixes."""
 
     def __init__(self, literals: Iterable[bytes]) -> None:
         self.ordered = sorted(set(literals))
@@ -42,7 +42,7 @@ class _Literals:
         return [literal for literal in likely if literal in data]
 
     def unfinished(self, data: bytes) -> int:
-        """Where the longest end of `data` starts that one of them begins with."""
+        """The offset of the longest suffix of `data` that is a prefix of one of the strings."""
         for at in range(max(0, len(data) - self.longest), len(data)):
             if self._begins(data[at : at + _END]) and self._begins(data[at:]):
                 return at
@@ -58,7 +58,7 @@ class Mask:
 
     `latest` gives the mask that has since replaced this one, for a stream that outlasts it.
     `keys` masks the keys of objects. Without it, a key that is a name is left as it is.
-    `for_callers` leaves the schemas and resources' URIs in any value, since a caller has to go by them.
+    `for_callers` leaves the schemas and resources' URIs in any value, because a caller must send them back.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Mask:
         return _Literals(form for forms in self._spellings for form in forms.values())
 
     def finds(self, encoded: bytes) -> bool:
-        """Whether encoded JSON may hold something to hide. Most holds nothing, and is spared the walk."""
+        """Whether encoded JSON may hold a secret. Most does not, and need not be walked."""
         if self._spellings and self._encoded.within(encoded):
             return True
         return self._formats is not None and self._formats.hinted(encoded)
@@ -93,7 +93,7 @@ class Mask:
         return cast(T, self._walk(value)) if self._spellings or self._formats else value
 
     def definition(self, value: T) -> T:
-        """As `apply`, but the names and schemas that calls go by stay, except for a schema's annotations."""
+        """As `apply`, but the names and schemas that calls rely on stay, except a schema's annotations."""
         return cast(T, self._describe(value, in_schema=False)) if self._spellings or self._formats else value
 
     def json(self, value: object, encoded: bytes) -> bytes:
@@ -104,8 +104,8 @@ class Mask:
         return MaskedStream(self._latest or (lambda: self))
 
     def spans(self, data: bytes) -> list[Span]:
-        """In order, and apart. A held value has no category. What is already masked is left so."""
-        found = [span for form in self._plain.within(data) for span in _places(form, data)]
+        """Sorted, disjoint spans to mask. A known value has no category. Existing masks are skipped."""
+        found = [span for form in self._plain.within(data) for span in _occurrences(form, data)]
         if self._formats:
             found += self._formats.spans(data)
         if not found:
@@ -121,7 +121,7 @@ class Mask:
         return [span for span in joined if span not in already]
 
     def settled(self, data: bytes) -> int:
-        """How much of a text's beginning can hold no part of a secret that is still to come."""
+        """The length of the prefix that cannot be part of a secret that later text completes."""
         cut = len(data)
         if self._formats:
             cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -166,7 +166,7 @@ class Mask:
             return self._describe(inner, in_schema=in_schema or key in ("name", *_SCHEMAS))
 
         def is_secret_default(key: str, inner: Any) -> bool:
-            """A client would send a masked one back. With none, the server fills in its own."""
+            """A client would send a masked default back. Without one, the server uses its own."""
             is_default = in_schema and key == "default" and not isinstance(inner, dict)
             return is_default and self._walk(inner) != inner
 
@@ -193,7 +193,7 @@ class MaskedStream:
         spans = mask.spans(data) if cut else []
         cut = next((start for start, end, _ in spans if start < cut < end), cut)
         if len(data) - cut > max(4 * MAX_HELD_BACK, 16 * len(piece)) and spans:
-            cut = max(cut, spans[-1][1])  # Nothing real is so long, and it must not be searched for ever.
+            cut = max(cut, spans[-1][1])  # No real secret is this long, so stop searching it again.
         self._held = data[cut:]
         return _masked(data[:cut], [span for span in spans if span[1] <= cut])
 
@@ -202,7 +202,7 @@ class MaskedStream:
         return _masked(data, self._mask().spans(data)) if data else ""
 
 
-def _places(form: bytes, data: bytes) -> Iterator[Span]:
+def _occurrences(form: bytes, data: bytes) -> Iterator[Span]:
     end = 0
     while (start := data.find(form, end)) >= 0:
         yield start, (end := start + len(form)), ""

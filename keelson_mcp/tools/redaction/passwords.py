@@ -1,4 +1,4 @@
-"""Which arguments of a call are credentials, by their names, and which secrets are weak. Pure."""
+"""Finds the credentials in a call's arguments by their names, and tells weak secrets from strong ones."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def is_weak(secret: str) -> bool:
 
 
 def names_a_password(name: object) -> bool:
-    """Narrower than the test for a variable: among arguments, `key` and `page_token` are no secrets."""
+    """Stricter than the test for variable names: the arguments `key` and `page_token` are not secrets."""
     return isinstance(name, str) and len(name) <= 100 and _names_one(name)
 
 

@@ -1,4 +1,4 @@
-"""The one redactor: which secrets are masked where."""
+"""Decides which secrets are masked where."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ def recordable(spec: Spec | None, arguments: Json) -> Json:
 
 
 class Masks(NamedTuple):
-    """Each hides what the one before it does, and more."""
+    """Each mask hides everything that the one before it does, and more."""
 
     results: Mask
     runs: Mask
@@ -45,7 +45,7 @@ class Redactor:
         held: Callable[[], frozenset[str]],
         patterns: Callable[[], Mapping[str, str]] = lambda: _NO_PATTERNS,
     ) -> None:
-        """Each function gives a new object only when its answer has changed."""
+        """Each function must return the same object until its value changes."""
         self._held, self._patterns = held, patterns
         self._known: frozenset[str] | None = None
         self._own = _NO_PATTERNS
@@ -63,7 +63,7 @@ class Redactor:
             self._known = None
 
     def learn(self, arguments: Json) -> None:
-        """Keep a call's credentials out of the records also where a result or a log repeats them."""
+        """Remember a call's credentials, to mask them in records where a result or a log repeats them."""
         for value in passwords(arguments):
             if MIN_LENGTH <= len(value) <= MAX_PASSWORD_LENGTH:
                 if self._passwords.pop(value, True):

@@ -43,11 +43,11 @@ _FORMATS = (
     ("bearer", rf"(?i:authorization){_IS}(?i:bearer|token) +([\w.~+/-]{{8,}}=*)"),
     ("bearer", r"Bearer +([\w.~+/-]{16,}=*)"),
     ("basic-auth", rf"(?i:authorization){_IS}(?i:basic) +({_BASE64}{{8,}})"),
-    # `$PASSWORD`, `***` and `%s` only stand for one.
+    # `$PASSWORD`, `***` and `%s` are placeholders.
     ("url-password", rf"://[^{_NOT_IN_URL}:?#]*:([^{_NOT_IN_URL}$*][^{_NOT_IN_URL}]{{2,}})@"),
     ("private-key", f"({_KEY_BEGINS}{_KEY_BODY})"),
 )
-"""Each has one group: the secret, without what names it."""
+"""Each pattern has one group, which captures only the secret."""
 
 _OPEN_KEY = re.compile(_KEY_BEGINS.encode())
 _KEY_GOES_ON = re.compile(f"{_BASE64}{{16}}|{_KEY_BEGINS}".encode())
@@ -89,7 +89,7 @@ class Formats:
 def _own_spans(category: str, pattern: Pattern, data: bytes) -> Iterator[Span]:
     """One search is linear, but with a pattern like `a.*b|a` each of many may read to the end of the text.
 
-    So the searches have a linear allowance, and what they did not get to is masked whole.
+    So the searches have a time budget that is linear in the text, and any unsearched rest is masked.
     """
     deadline = None
     for match in pattern.finditer(data):
@@ -103,7 +103,7 @@ def _own_spans(category: str, pattern: Pattern, data: bytes) -> Iterator[Span]:
 
 
 def unfinished_key(lines: bytes) -> int | None:
-    """Where a private key begins of which more lines may follow."""
+    """The offset of a private key that may continue on later lines."""
     begins = lines.rfind(b"-----BEGIN ")
     if begins < 0 or not _OPEN_KEY.match(lines, begins) or lines.find(b"-----END ", begins) >= 0:
         return None

@@ -24,7 +24,7 @@ _TIMEOUT_VARIABLES = {"OTEL_EXPORTER_OTLP_TIMEOUT", "OTEL_EXPORTER_OTLP_TRACES_T
 
 
 class _GivenIds(IdGenerator):
-    """The ledger and the server behind have a span's ids before the SDK sees it."""
+    """Gives the SDK the ids that the ledger and the downstream server have already seen."""
 
     span: Span
 

@@ -41,16 +41,16 @@ class Telemetry:
         self._settings, self._vault, self._redactor, self._env = settings, vault, redactor, env
         self._exporter: Exporter | None = None
         self._error: Refusal | None = None
-        self._early: deque[Span] = deque(maxlen=_BACKLOG)
+        self._unsent: deque[Span] = deque(maxlen=_BACKLOG)
         self._open: dict[int, Call] = {}
         self._stale = asyncio.Event()
-        settings.changed.subscribe(self._reconsider)
-        vault.changed.subscribe(self._reconsider)
+        settings.changed.subscribe(self._on_change)
+        vault.changed.subscribe(self._on_change)
         self._enabled = self._closing = False
 
     async def __aenter__(self) -> Self:
-        self._reconsider()
-        self._following = asyncio.create_task(self._follow())
+        self._on_change()
+        self._reconnecting = asyncio.create_task(self._reconnect_on_change())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -58,7 +58,7 @@ class Telemetry:
         self._closing = True
         self._stale.set()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._following, _CLOSING_SECONDS)
+            await asyncio.wait_for(self._reconnecting, _CLOSING_SECONDS)
         await self._use(None)
 
     def describe(self) -> Json | None:
@@ -77,11 +77,11 @@ class Telemetry:
         base = env.get("OTEL_EXPORTER_OTLP_ENDPOINT")
         return env.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or (_traces_url(base) if base else None)
 
-    def _reconsider(self) -> None:
+    def _on_change(self) -> None:
         self._enabled = self._endpoint() is not None
         self._stale.set()
 
-    async def _follow(self) -> None:
+    async def _reconnect_on_change(self) -> None:
         while True:
             self._stale.clear()
             try:
@@ -145,8 +145,8 @@ class Telemetry:
 
     async def _use(self, exporter: "Exporter | None") -> None:
         former, self._exporter = self._exporter, exporter
-        while self._early:
-            span = self._early.popleft()
+        while self._unsent:
+            span = self._unsent.popleft()
             if exporter:
                 exporter.send(span)
         if former:
@@ -178,7 +178,7 @@ class Telemetry:
             raise
         finally:
             del self._open[span.id]
-            if call.intent is not None:  # What the ledger leaves out, the operator's looking, has no span.
+            if call.intent is not None:  # Unrecorded calls have no span either.
                 self._end(span, call, call.intent)
 
     def _end(self, span: Span, call: Call, intent: int) -> None:
@@ -198,7 +198,7 @@ class Telemetry:
             "keelson.actor": mask.apply(call.caller.actor),
             "keelson.ledger.id": intent,
         }
-        (self._exporter.send if self._exporter else self._early.append)(span)
+        (self._exporter.send if self._exporter else self._unsent.append)(span)
 
 
 def _traces_url(base: str) -> str:

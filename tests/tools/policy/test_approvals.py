@@ -41,7 +41,7 @@ async def test_an_approval_covers_those_arguments_once(bench):
 
 
 @pytest.mark.parametrize("tool", [TOUCH, "mcp__relay__on", "mcp__flow__step"])
-async def test_the_wait_is_told_to_the_first_caller_and_eats_no_time_bound(bench, tool):
+async def test_the_first_caller_is_told_of_the_wait_and_its_timeout_is_paused(bench, tool):
     bench.configure(ASK)
     call = asyncio.create_task(bench.call(tool, path="x"))
     question = await bench.asked()
@@ -73,22 +73,22 @@ async def test_only_the_operator_settles_and_questions_are_bounded(bench, monkey
     bench.configure(ASK, ribs={"relay": {"may_call": ["*"]}})
     with pytest.raises(Refusal, match="too large to show"):
         await bench.call(path="x" * approvals.MAX_SHOWN_BYTES)
-    monkeypatch.setattr(approvals, "MAX_PER_SEAT", 1)
+    monkeypatch.setattr(approvals, "MAX_PER_SESSION", 1)
     call = asyncio.create_task(bench.call())
     id = (await bench.asked())["id"]
     with pytest.raises(Refusal, match="already wait"):
         await bench.call()
     operator = bench.caller("operator:cli")
     for caller in (bench.caller(), operator.delegate("model", "m"), operator.delegate("rib", "relay")):
-        for act in ("approval_resolve", "answers_approve", "approval_list", "approvals"):
+        for command in ("approval_resolve", "answers_approve", "approval_list", "approvals"):
             with pytest.raises(Refusal, match="Unknown tool"):
-                await bench.host.core.executor.call(Call(f"mcp__host__{act}", {"id": id}, caller))
+                await bench.host.core.executor.call(Call(f"mcp__host__{command}", {"id": id}, caller))
     bench.host.core.approvals.close()
     with pytest.raises(Refusal, match="host stopped"):
         await call
 
 
-async def test_a_rib_asks_and_its_deny_spares_the_question(tmp_path):
+async def test_a_rib_policy_can_ask_and_its_deny_skips_the_approval(tmp_path):
     guard = Rib("guard")
 
     @guard.policy(tools=[TOUCH])

@@ -42,7 +42,7 @@ async def config(request, bench):
     return bench.project / ".keelson/config.toml"
 
 
-async def test_a_deny_holds_beside_an_error_and_its_caller_hears_of_that(bench, config):
+async def test_a_deny_holds_beside_an_error_and_its_caller_is_told_of_the_error(bench, config):
     for fault, text in BROKEN.items():
         config.write_text(text)
         bench.host.core.settings.reload()
@@ -53,7 +53,7 @@ async def test_a_deny_holds_beside_an_error_and_its_caller_hears_of_that(bench, 
     assert await bench.call(path="a")
 
 
-async def test_a_deny_that_cannot_be_read_denies_every_tool_but_no_act(bench, config):
+async def test_a_deny_that_cannot_be_read_denies_every_tool_but_no_operator_command(bench, config):
     config.write_text(f'[policy]\ndeny = [\n  "mcp__x__*"\n  "{TOUCH}"\n]')
     with pytest.raises(Refusal, match="not valid TOML"):
         await bench.call(LOOK)

@@ -41,7 +41,7 @@ def declare(rib: Rib, registry: Registry, executor: Executor) -> None:
     async def tools(ctx: RibContext, search: str = "") -> Any:
         from keelson_mcp.features.admin.pages import tools_views
 
-        await registry.prefetch(ctx.caller, patience=0)  # The page fills as each server is listed.
+        await registry.prefetch(ctx.caller, timeout=0)  # The page fills as each server is listed.
         return tools_views.listing([tool.spec for tool in registry.tools(ctx.caller)], search)
 
     @one.read(**OPERATOR)
