@@ -78,7 +78,7 @@ class LargeResults:
         }
 
     async def read(self, handle: str, caller: Caller, offset: int, limit: int, search: str) -> Json:
-        """Return a page, or the matches of `search`. A recall gets a notice, as either may omit `standing`."""
+        """Return a page, or the matches of `search`. Part of a recall may lack `standing`, so it warns."""
         notice: Json = {"notice": _RECALL_NOTICE} if handle.startswith(_RECALL_PREFIX) else {}
 
         def look() -> Json:

@@ -95,7 +95,7 @@ async def test_a_search_gives_the_names_and_schemas_that_calls_go_by(tmp_path):
 
     (tmp_path / "config.toml").write_text("[search]\nmodel = false\n")
     async with Host(tmp_path, ribs=[rib]) as host:
-        host.vault.hold(word)
+        host.core.vault.hold(word)
         result = await host.call("mcp__host__search_tools", {"query": "query acme", "limit": 1})
         [tool] = json.loads(text_of(result))["tools"]
         assert [tool] == result["structuredContent"]["tools"] and tool["description"] == f"Query {MASK}."

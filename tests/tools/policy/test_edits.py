@@ -111,13 +111,13 @@ async def test_every_other_way_to_deny_holds_beside_an_error(bench):
     for error in (TYPO, "\n[broken"):
         for text in denying:
             config.write_text(text + error)
-            bench.host.settings.reload()
+            bench.host.core.settings.reload()
             with pytest.raises(Refusal, match=r"denied.*see (servers\.s|expose)\..*has an error"):
                 await use_server(bench)
             assert await bench.call(LOOK), text
         for text in harmless:
             config.write_text(text + error)
-            bench.host.settings.reload()
+            bench.host.core.settings.reload()
             assert await use_server(bench), text
 
 
@@ -125,7 +125,7 @@ async def test_every_other_way_to_deny_holds_beside_an_error(bench):
 async def test_a_tool_that_an_edit_of_a_trusted_project_disables_is_gone(bench, error):
     (path := bench.project / ".keelson/config.toml").parent.mkdir()
     path.write_text(SERVER)
-    bench.host.trust.grant(bench.caller().project, SERVER)
+    bench.host.core.trust.grant(bench.caller().project, SERVER)
     assert await use_server(bench)
     path.write_text(server_with(disabled_tools=["run"]) + error)
     with pytest.raises(Refusal, match=r"\.keelson"):
