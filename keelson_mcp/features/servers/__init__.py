@@ -1,1 +1,1 @@
-"""The MCP servers that stand behind the host."""
+"""The MCP servers whose tools the host relays."""

@@ -1,4 +1,4 @@
-"""What carries messages to a server, whichever transport it is."""
+"""The interfaces that every transport to a server implements."""
 
 from typing import Protocol
 
@@ -15,7 +15,7 @@ class ConnectionListener(Protocol):
         """One request will get no reply."""
 
     def lost(self, why: Refusal) -> None:
-        """The link has ended. Nothing more arrives."""
+        """The connection has ended. Nothing more arrives."""
 
 
 class Connection(Protocol):
@@ -27,8 +27,8 @@ class Connection(Protocol):
     def describe(self) -> Json:
         """What `status` shows of it."""
 
-    def last_words(self) -> str:
-        """What the server last said that might explain a failure, ready to append to a sentence."""
+    def last_output(self) -> str:
+        """The server's last output that might explain a failure, to append to a message."""
 
 
 class Target(Protocol):
@@ -36,10 +36,10 @@ class Target(Protocol):
 
     @property
     def identity(self) -> object:
-        """Callers may share a link only where this is equal. It is hashable."""
+        """Callers may share a connection only where this is equal. It is hashable."""
 
     @property
     def roots(self) -> list[Json] | None:
-        """What the server is told it may work on, where the client does not say. None: it gets no roots."""
+        """The roots that the server gets if the client gives none. If None, it never gets any."""
 
     async def connect(self, listener: ConnectionListener) -> Connection: ...

@@ -10,15 +10,11 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
-from keelson_mcp.features.servers import checks, page
-from keelson_mcp.features.servers.catalog.pins import Pins
-from keelson_mcp.features.servers.catalog.store import CatalogStore
+from keelson_mcp.features.servers import page
 from keelson_mcp.features.servers.commands import grant, login, manage, trial, update
 from keelson_mcp.features.servers.configured import Servers
-from keelson_mcp.features.servers.local.grant_requests import GrantRecords
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.remote import oauth
-from keelson_mcp.features.servers.resolve import TargetResolver
 
 
 @dataclass
@@ -31,32 +27,26 @@ class ServersFeature(Feature):
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
         """The caller's own servers come first, by id. Other projects' follow, by key."""
+        from keelson_mcp.features.servers.checks import check_server
+
         own = self.servers.of(caller)
         others = {server.key: server for server in self.servers if server not in own.values()}
-        check = partial(checks.examine, self.core, self.servers)
+        check = partial(check_server, self.core, self.servers)
         return {f"server {name}": partial(check, server) for name, server in (*own.items(), *others.items())}
 
     def env_changed(self) -> None:
         for server in self.servers:
-            server.mark_for_recheck_with(self.core.env)
+            server.recheck_callers_with(self.core.env)
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ServersFeature:
     installs = Installs(core.db, core.home)
     stack.push_async_callback(installs.close)
-    records = GrantRecords(core.settings, core.ledger, core.redactor)
-    targets = TargetResolver(
-        core.settings, core.guardian, core.vault, core.redactor, installs, Pins(core.db), core.trust, records
-    )
-    servers = Servers(core.registry, targets, CatalogStore(core.db), core.trust)
+    servers = Servers(core, installs)
     core.registry.add_scope(servers)
     stack.push_async_callback(oauth.refreshes(core.vault).close)
     stack.push_async_callback(servers.close)
 
-    manage.declare(admin, core, servers)
-    update.declare(admin, targets, servers)
-    trial.declare(admin, servers, core.home)
-    grant.declare(admin, targets, servers)
-    login.declare(admin, targets, servers)
-    page.declare(admin, core, servers)
+    for module in (manage, update, trial, grant, login, page):
+        module.declare(admin, core, servers)
     return ServersFeature(core, servers)

@@ -1,4 +1,4 @@
-"""Values given to a server or a workflow that look like credentials, though they are not from the vault."""
+"""Finds values that look like credentials in a server's or a workflow's config, outside the vault."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,7 +29,7 @@ def names_a_credential(name: str) -> bool:
 
 
 def holds_a_secret(name: str) -> bool:
-    """Unlike `TOKEN_FILE` or `MAX_TOKENS`, which only speak of one."""
+    """False for names such as `TOKEN_FILE` or `MAX_TOKENS`, whose value is not the secret."""
     return bool(names_a_credential(name) or _ALSO_SECRET.search(name)) and not ABOUT_A_SECRET.search(name)
 
 
@@ -55,7 +55,7 @@ def suspects_among(templates: Iterable[tuple[str, str]], env: Mapping[str, str])
         yield from (value for name, value in passed if _is_random(name, value))
         for what, value in ((name, text), *passed, *_INNER.findall(text)):
             secret = value[match.end() :] if (match := SCHEME.match(value)) else value
-            # A path is where a credential lies, and hiding it would hide the cause of an error.
+            # A path only locates a credential, and masking it would hide the cause of an error.
             if holds_a_secret(what) and secret and not (SETTING.fullmatch(secret) or secret[:2] == "--"):
                 yield secret
 

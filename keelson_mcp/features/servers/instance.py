@@ -1,7 +1,11 @@
-"""One copy of a server: started on first use, again after a crash, and never made to repeat a call."""
+"""One process of a server, or one connection to it.
+
+It starts on first use, and again after a crash. A call is never sent twice.
+"""
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_cata
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.local.child import ChildConnection
 from keelson_mcp.features.servers.local.denials import DenialWatcher, OpenCall
-from keelson_mcp.features.servers.mcp_client import Hooks, McpClient
+from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.features.servers.subscriptions import ResourceSubscriptions
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.peer import RpcRequest
@@ -24,18 +28,17 @@ from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.system.tasks import Tasks
 
 MAX_WAITED_BACKOFF_SECONDS = 2
-WIND_DOWN_SECONDS = 2
-"""How long a cancelled call keeps its turn. A server never says when it has really stopped."""
-_AT_ONCE = contextlib.nullcontext()
+CANCEL_GRACE_SECONDS = 2
+"""How long a cancelled call still counts against `concurrency`. A server never says that it has stopped."""
 
 
 @dataclass
 class Health:
-    """What a server's copies have in common."""
+    """The state that all instances of a server share."""
 
     error: Refusal | None = None
     handshake_only: bool = False
-    """It did not take `server/discover`, so it is not sent that again."""
+    """The server did not accept `server/discover`, so it is not sent that again."""
 
 
 class Instance:
@@ -52,20 +55,20 @@ class Instance:
     ) -> None:
         self.target = target
         self.users: dict[object, Caller] = {}
-        """By seat."""
+        """By session key."""
         self.client: McpClient | None = None
         self.used = False
         """Whether the running process has had a call, and so may hold a client's state."""
         self.answered = False
-        """Whether the server has ever given a sign of life."""
-        self.watches = ResourceSubscriptions(id, tasks)
-        self._id = key
+        """Whether the server has ever responded."""
+        self.subscriptions = ResourceSubscriptions(id, tasks)
+        self._key = key
         self._entry = entry
         self._health = health
         self._tasks = tasks
         self._listed = listed
         self._asked = asked
-        self._turn = asyncio.Semaphore(entry.concurrency) if entry.concurrency else None
+        self._concurrency = asyncio.Semaphore(entry.concurrency) if entry.concurrency else None
         self._starting: asyncio.Task[McpClient] | None = None
         self.relisting: asyncio.Task[None] | None = None
         self._outdated = False
@@ -73,27 +76,27 @@ class Instance:
         self._not_before = 0.0
         self._calls: list[OpenCall] = []
         self._watcher: DenialWatcher | None = None
-        self._quiet = asyncio.Event()
+        self._call_ended = asyncio.Event()
 
     @property
     def active(self) -> bool:
         return self.client is not None or self._starting is not None
 
     async def forward(
-        self, method: str, params: Json, call: Call, admit: Callable[[], None] | None = None
+        self, method: str, params: Json, call: Call, check: Callable[[], None] | None = None
     ) -> Json:
-        """`admit` may refuse the call at the last moment, once the running server's catalog is known."""
+        """`check` may refuse the call at the last moment, once the running server's catalog is known."""
         with self.serving(call):
-            async with self._taking_turns(self._turn) if self._turn else _AT_ONCE:
+            async with _acquired(self._concurrency) if self._concurrency else contextlib.nullcontext():
                 client = self.client or await self.start(call.channel.stateless)
-                if admit:
+                if check:
                     if self.relisting:
                         await asyncio.wait([self.relisting], timeout=self._entry.startup_timeout)
-                    admit()
+                    check()
                 self.used = True
                 try:
                     if method == "resources/subscribe":
-                        return await self.watches.add(client, params["uri"], call)
+                        return await self.subscriptions.add(client, params["uri"], call)
                     watcher, reply = self._watcher, client.forward(method, params, call)
                     result = await (watcher.watch(call, reply) if watcher else reply)
                 except Refusal as refusal:
@@ -106,43 +109,26 @@ class Instance:
 
     @contextlib.contextmanager
     def serving(self, call: Call) -> Iterator[None]:
-        """Meanwhile the process is not ended, and this call's user is asked about what its sandbox denies."""
+        """Mark a call as open. The process is kept, and this call's user is asked about denials."""
         self._calls.append(waiting := OpenCall(call))
         try:
             yield
         finally:
             self._calls.remove(waiting)
-            self._quiet.set()
-            if (
-                self._watcher
-                and self._watcher.must_restart
-                and not self._calls
-                and (client := self._detach())
-            ):
+            self._call_ended.set()
+            must_restart = self._watcher and self._watcher.must_restart
+            if must_restart and not self._calls and (client := self._detach()):
                 self._tasks.start(client.connection.close())
 
-    @contextlib.asynccontextmanager
-    async def _taking_turns(self, turn: asyncio.Semaphore) -> AsyncIterator[None]:
-        await turn.acquire()
-        try:
-            yield
-        except asyncio.CancelledError:
-            asyncio.get_running_loop().call_later(WIND_DOWN_SECONDS, turn.release)
-            raise
-        except BaseException:
-            turn.release()
-            raise
-        turn.release()
-
     async def start(self, prefer_stateless: bool) -> McpClient:
-        """The running server. Callers that arrive together share one start, and may leave it running."""
+        """The running server. Callers that arrive together share one start, which goes on if they leave."""
         if self.client is not None:
             return self.client
         starting = self._starting = self._starting or self._tasks.start(self._start(prefer_stateless))
         await asyncio.wait([starting])
         if starting.cancelled():
             raise Refusal(
-                "server_stopped", f"The server {self._id} was stopped as it started.", "Call again."
+                "server_stopped", f"The server {self._key} was stopped as it started.", "Call again."
             )
         return starting.result()
 
@@ -167,19 +153,19 @@ class Instance:
         wait = self._not_before - time.monotonic()
         if wait > MAX_WAITED_BACKOFF_SECONDS:
             message = (
-                f"The server {self._id} failed {self._failures} times in a row, and rests for {wait:.0f} s."
+                f"The server {self._key} failed {self._failures} times in a row, and rests for {wait:.0f} s."
             )
             last = f" {self._health.error.message}" if self._health.error else ""
-            remedy = f"Call again later, or run `keelson-mcp restart {self._id}`."
+            remedy = f"Call again later, or run `keelson-mcp restart {self._key}`."
             raise Refusal("server_backoff", message + last, remedy)
         if wait > 0:
             await asyncio.sleep(wait)
 
     async def _open(self, prefer_stateless: bool) -> tuple[McpClient, ServerCatalog]:
-        client = McpClient(self.target, Hooks(self._notified, self._lost, self._owner, self._asked))
-        client.connection = link = await self.target.connect(client)
+        client = McpClient(self.target, self._notified, self._lost, self._owner, self._asked)
+        client.connection = connection = await self.target.connect(client)
         seconds, opened = self._entry.startup_timeout, False
-        watcher = self._watcher = link.watcher if isinstance(link, ChildConnection) else None
+        watcher = self._watcher = connection.watcher if isinstance(connection, ChildConnection) else None
         try:
             async with asyncio.timeout(seconds) as limit:
                 if watcher:
@@ -187,26 +173,26 @@ class Instance:
                 await client.open(prefer_stateless=prefer_stateless)
                 opened, self.answered, self._outdated = True, True, False
                 self._health.handshake_only |= prefer_stateless and not client.stateless
-                await self.watches.restore(client)
-                catalog = await fetch_catalog(client.ask, client.opening)
+                await self.subscriptions.restore(client)
+                catalog = await fetch_catalog(client.ask, client.handshake)
             if watcher:
                 watcher.started()
             return client, catalog
         except BaseException as error:
-            await link.close()
-            remedy = f"`keelson-mcp logs {self._id}` has its log."
+            await connection.close()
+            remedy = f"`keelson-mcp logs {self._key}` has its log."
             if isinstance(error, TimeoutError):
-                message = f"The server {self._id} did not answer within its startup_timeout of {seconds:g} s."
-                raise Refusal("server_silent", message + link.last_words(), remedy) from None
+                message = (
+                    f"The server {self._key} did not answer within its startup_timeout of {seconds:g} s."
+                )
+                raise Refusal("server_silent", message + connection.last_output(), remedy) from None
             if isinstance(error, RpcError):
-                message = f"The server {self._id} would not start: {error.message[:500]}"
-                raise Refusal("server_failed", message + link.last_words(), remedy) from None
-            if (
-                not (isinstance(error, Refusal) and error.code == "server_exited" and prefer_stateless)
-                or opened
-            ):
+                message = f"The server {self._key} would not start: {error.message[:500]}"
+                raise Refusal("server_failed", message + connection.last_output(), remedy) from None
+            exited = isinstance(error, Refusal) and error.code == "server_exited"
+            if opened or not (exited and prefer_stateless):
                 raise
-        # Some older servers die of a method that they do not know.
+        # Some older servers crash on a method that they do not know.
         retried = await self._open(prefer_stateless=False)
         self._health.handshake_only = True
         return retried
@@ -222,13 +208,13 @@ class Instance:
             self.client = None
             self._failed(why)
             self._listed(why if why.code == "server_unreachable" else None)
-            self._tasks.start(self._revive(client.stateless))
+            self._tasks.start(self._restart_for_subscribers(client.stateless))
 
-    async def _revive(self, stateless: bool) -> None:
-        """Subscribers make no calls, so for them the server is started again unasked."""
-        while self.watches and self.users and not self.active:
+    async def _restart_for_subscribers(self, stateless: bool) -> None:
+        """Restart the server for its subscribers, who make no call that would start it."""
+        while self.subscriptions and self.users and not self.active:
             await asyncio.sleep(backoff(self._failures + 1))
-            if self.watches and self.users:
+            if self.subscriptions and self.users:
                 with contextlib.suppress(Refusal):
                     await self.start(stateless)
 
@@ -236,7 +222,7 @@ class Instance:
         return next(iter(self.users.values())).channel if self._entry.share == "none" and self.users else None
 
     def _notified(self, method: str, params: Json) -> None:
-        self.watches.notified(method, params)
+        self.subscriptions.notified(method, params)
         if method.endswith("/list_changed"):
             self._outdated = True
             if self.client is not None and self.relisting is None:
@@ -247,7 +233,7 @@ class Instance:
             while self._outdated and client is self.client:
                 self._outdated = False
                 async with asyncio.timeout(self._entry.startup_timeout):
-                    catalog = await fetch_catalog(client.ask, client.opening)
+                    catalog = await fetch_catalog(client.ask, client.handshake)
                 if client is self.client:
                     self._listed(catalog)
                 if self._outdated:
@@ -255,7 +241,7 @@ class Instance:
         except (RpcError, Refusal, TimeoutError) as error:
             if client is self.client:
                 self._health.error = Refusal(
-                    "server_failed", f"The server {self._id} could not be listed: {error}"
+                    "server_failed", f"The server {self._key} could not be listed: {error}"
                 )
         finally:
             self.relisting = None
@@ -264,8 +250,8 @@ class Instance:
         """Stop once no call is in flight."""
         try:
             while self._calls:
-                self._quiet.clear()
-                await self._quiet.wait()
+                self._call_ended.clear()
+                await self._call_ended.wait()
         finally:
             await self.stop()
 
@@ -280,15 +266,27 @@ class Instance:
     def _detach(self) -> McpClient | None:
         client, self.client = self.client, None
         self._failures, self._not_before = 0, 0.0
-        self.watches.disown()
+        self.subscriptions.drop_all()
         if client is not None:
             self._listed(None)
         return client
 
 
+@contextlib.asynccontextmanager
+async def _acquired(limit: asyncio.Semaphore) -> AsyncIterator[None]:
+    await limit.acquire()
+    try:
+        yield
+    finally:
+        if isinstance(sys.exception(), asyncio.CancelledError):
+            asyncio.get_running_loop().call_later(CANCEL_GRACE_SECONDS, limit.release)
+        else:
+            limit.release()
+
+
 @contextlib.contextmanager
 def _paused(limit: asyncio.Timeout) -> Iterator[None]:
-    """Keep a time limit from running, if it still does."""
+    """Pause a timeout, unless it has already ended."""
     now, left = asyncio.get_running_loop().time, 0.0
     with contextlib.suppress(RuntimeError):
         left = (limit.when() or 0) - now()

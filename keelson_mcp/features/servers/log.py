@@ -19,10 +19,10 @@ class ServerLog:
         self._redactor = redactor
 
     def write(self, data: bytes) -> str:
-        """Append whole lines. Returns them as they were kept."""
+        """Append whole lines. Returns them with secrets masked."""
         text = self._redactor.records.apply(data.decode(errors="replace"))
         kept = text.encode()[-MAX_FILE_BYTES:]
-        # A full disk costs the log, and must not cost the server.
+        # A full disk must not stop the server.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             if self._path.exists() and self._path.stat().st_size + len(kept) > MAX_FILE_BYTES:
@@ -43,7 +43,7 @@ class ServerLog:
 
 
 class Stderr:
-    """One process's stderr. It logs whole lines only, so that no secret is split past the mask."""
+    """One process's stderr. It logs whole lines only, so a secret split across reads is masked."""
 
     def __init__(self, log: ServerLog) -> None:
         self._log, self._stream = log, log.stream()

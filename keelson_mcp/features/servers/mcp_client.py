@@ -1,9 +1,8 @@
-"""The host as one server's MCP client, over any link and in either era."""
+"""The host as one server's MCP client, over any transport and in any protocol version."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 from keelson_mcp.contract.caller import Channel
 from keelson_mcp.contract.json import Json
@@ -11,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.connection import Connection, Target
 from keelson_mcp.features.servers.reply_routing import RELATED, ReplyRouter
-from keelson_mcp.protocol import versions as eras
+from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION, RpcError
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, notification
@@ -28,28 +27,31 @@ MAX_ROUNDS = 32
 DISCOVER_GRACE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Hooks:
-    notified: Callable[[str, Json], None]
-    """The server announced something that belongs to no call."""
-    lost: Callable[["McpClient", Refusal], None]
-    owner: Callable[[], Channel | None]
-    """The client that has this server to itself, if there is one."""
-    asked: Callable[[RpcRequest], Awaitable[Json]] | None = None
-    """Serves the child's requests, which then never reach a client."""
-
-
 class McpClient:
+    """The callbacks:
+
+    - `notified` gets the notifications that belong to no call.
+    - `owner` returns the client that has this server to itself, if there is one.
+    - `asked`, if given, answers the server's requests, which then never reach a client.
+    """
+
     connection: Connection
-    opening: Json
+    handshake: Json
     """The server's answer to `initialize` or `server/discover`."""
 
-    def __init__(self, target: Target, hooks: Hooks) -> None:
+    def __init__(
+        self,
+        target: Target,
+        notified: Callable[[str, Json], None],
+        lost: Callable[["McpClient", Refusal], None],
+        owner: Callable[[], Channel | None],
+        asked: Callable[[RpcRequest], Awaitable[Json]] | None,
+    ) -> None:
         self.stateless = False
         self.closed = False
         self._target = target
-        self._hooks = hooks
-        self._audience = ReplyRouter(hooks.owner, target.roots)
+        self._notified, self._lost, self._owner, self._asked = notified, lost, owner, asked
+        self._router = ReplyRouter(owner, target.roots)
         self._peer = Peer(lambda out: self.connection.send(out), self._on_request, self._on_notification)
         self._log_level: str | None = None
 
@@ -74,27 +76,27 @@ class McpClient:
     def lost(self, why: Refusal) -> None:
         self.closed = True
         self._peer.close(why)
-        self._hooks.lost(self, why)
+        self._lost(self, why)
 
     async def open(self, *, prefer_stateless: bool) -> None:
-        """Agree on an era. A server that has both is spoken to as its client would speak to it."""
+        """Negotiate the protocol version. If the server supports both kinds, use the client's kind."""
         if prefer_stateless and await self._discover():
             return
-        hello = {"protocolVersion": eras.HANDSHAKE, "capabilities": CAPABILITIES, "clientInfo": CLIENT}
+        hello = {"protocolVersion": versions.HANDSHAKE, "capabilities": CAPABILITIES, "clientInfo": CLIENT}
         try:
-            self._adopt(await self._peer.request("initialize", hello))
+            self._set_handshake(await self._peer.request("initialize", hello))
         except RpcError:
             if not await self._discover():
                 raise
         else:
             self.connection.send(notification("notifications/initialized"))
 
-    def _adopt(self, opening: Json) -> None:
-        declared = opening.get("capabilities")
-        self.opening = opening | {"capabilities": declared if isinstance(declared, dict) else {}}
+    def _set_handshake(self, handshake: Json) -> None:
+        declared = handshake.get("capabilities")
+        self.handshake = handshake | {"capabilities": declared if isinstance(declared, dict) else {}}
 
     async def _discover(self) -> bool:
-        """Some servers ignore an unknown method. A ping behind it tells silence from slowness."""
+        """Some servers ignore an unknown method. A ping sent after it shows whether they are just slow."""
         probe = asyncio.ensure_future(
             self._peer.request("server/discover", {"_meta": _envelope(CAPABILITIES)})
         )
@@ -102,25 +104,23 @@ class McpClient:
         try:
             await asyncio.wait([probe, ping], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([probe], timeout=DISCOVER_GRACE_SECONDS)
-            opening = probe.result() if probe.done() else {}
+            handshake = probe.result() if probe.done() else {}
         except RpcError as error:
             if error.code == UNSUPPORTED_VERSION and not any(
-                v in str(error.data) for v in eras.HANDSHAKE_VERSIONS
+                v in str(error.data) for v in versions.HANDSHAKE_VERSIONS
             ):
                 raise
-            opening = {}
+            handshake = {}
         finally:
             probe.cancel()
             ping.cancel()
-        if self._is_stateless(opening):
+        if (
+            isinstance(supported := handshake.get("supportedVersions"), list)
+            and versions.STATELESS in supported
+        ):
             self.stateless = True
-            self._adopt(opening)
+            self._set_handshake(handshake)
         return self.stateless
-
-    @staticmethod
-    def _is_stateless(opening: Json) -> bool:
-        versions = opening.get("supportedVersions")
-        return isinstance(versions, list) and eras.STATELESS in versions
 
     async def _ping_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -134,78 +134,84 @@ class McpClient:
         )
 
     async def forward(self, method: str, params: Json, call: Call) -> Json:
-        """A caller's request. What the server says and asks meanwhile goes back to that caller."""
+        """Send a caller's request. The server's notifications and questions meanwhile go to that caller."""
         channel = call.channel
         if not self.stateless:
-            # A shared server says all, and each session passes on what its own client wants.
-            wanted = channel.log_level and (channel.log_level if self._hooks.owner() else "debug")
+            # A shared server logs everything, and each session filters for its own client.
+            wanted = channel.log_level and (channel.log_level if self._owner() else "debug")
             if wanted not in (None, self._log_level):
                 await self._set_log_level(wanted)
             return await self._send(method, params, call, {})
         declared = channel.capabilities
-        stands_in = "roots" not in declared and bool(self._target.roots or not channel.stateless)
-        envelope = _envelope(declared | {"roots": {}} if stands_in else declared)
-        # Before 2026 a client hears a server's log unless it asks for less.
+        supplies_roots = "roots" not in declared and bool(self._target.roots or not channel.stateless)
+        envelope = _envelope(declared | {"roots": {}} if supplies_roots else declared)
+        # Before 2026 a client gets a server's whole log unless it asks for less.
         if level := channel.log_level or (None if channel.stateless else "debug"):
-            envelope[eras.LOG_LEVEL_KEY] = level
+            envelope[versions.LOG_LEVEL_KEY] = level
         retry: Json = {}
         for _ in range(MAX_ROUNDS):
             result = await self._send(method, params | retry, call, envelope)
             if result.get("resultType") != "input_required":
                 return result
-            if channel.stateless and not (stands_in and "roots/list" in str(result.get("inputRequests"))):
+            if channel.stateless and not (
+                supplies_roots and "roots/list" in str(result.get("inputRequests"))
+            ):
                 return result
-            retry = await self._audience.fulfil(result, channel)
+            retry = await self._router.fulfil(result, channel)
         raise Refusal("too_many_questions", f"The server still wanted input after {MAX_ROUNDS} rounds.")
 
     async def _send(self, method: str, params: Json, call: Call, envelope: Json) -> Json:
         id = self._peer.next_id()
         if call.extra or envelope:
             theirs = call.extra.get("_meta", {})
-            meta = {key: value for key, value in theirs.items() if key not in eras.HOP_KEYS} | envelope
+            meta = {key: value for key, value in theirs.items() if key not in versions.HOP_KEYS} | envelope
             if "progressToken" in theirs:
                 meta["progressToken"] = id  # Two callers' tokens may be equal. Our ids never are.
             params = call.extra | params | {"_meta": meta}
-        self._audience.enter(id, call)
+        self._router.enter(id, call)
         finished = True
         try:
             return await self._peer.request(method, params, id=id)
         except RpcError as error:
             needed = error.data.get("elicitations") if isinstance(error.data, dict) else None
             for elicitation in needed if isinstance(needed, list) else ():
-                self._audience.sends_away(elicitation, call.caller)
+                self._router.expect_completion(elicitation, call.caller)
             raise
         except asyncio.CancelledError:
             finished = False
             raise
         finally:
-            self._audience.leave(id, finished)
+            self._router.leave(id, finished)
 
     async def _set_log_level(self, level: str | None) -> None:
         self._log_level = level
-        if "logging" in self.opening["capabilities"]:
+        if "logging" in self.handshake["capabilities"]:
             with contextlib.suppress(RpcError):  # The session filters by level too.
                 await self._peer.request("logging/setLevel", {"level": level})
 
     async def _on_request(self, request: RpcRequest) -> Json:
         if request.method == "ping":
             return {}
-        if self._hooks.asked:
-            return await self._hooks.asked(request)
-        if request.method not in eras.QUESTIONS:
+        if self._asked:
+            return await self._asked(request)
+        if request.method not in versions.QUESTIONS:
             raise RpcError(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
-        return await self._audience.ask(request.method, request.params)
+        return await self._router.ask(request.method, request.params)
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "notifications/progress":
-            self._audience.progress(params)
+            self._router.progress(params)
         elif method == "notifications/elicitation/complete":
-            self._audience.completed(params)
+            self._router.completed(params)
         elif method == "notifications/message":
-            self._audience.tell(method, params)
+            self._router.notify(method, params)
         else:
-            self._hooks.notified(method, params)
+            self._notified(method, params)
 
 
 def _envelope(capabilities: Json) -> Json:
-    return {eras.VERSION_KEY: eras.STATELESS, eras.CAPABILITIES_KEY: capabilities, eras.CLIENT_KEY: CLIENT}
+    return {
+        versions.VERSION_KEY: versions.STATELESS,
+        versions.CAPABILITIES_KEY: capabilities,
+        versions.CLIENT_KEY: CLIENT,
+    }

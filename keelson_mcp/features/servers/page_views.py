@@ -1,4 +1,4 @@
-"""The Servers page, from the report that `status` gives."""
+"""Builds the views of the Servers page from the `status` report."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,11 +45,11 @@ def overview(status: Json, memory: Memory) -> Board:
         ),
         _sandbox(status["kernel"], servers),
     ]
-    troubles = {"The last good config is in use": status["config"]["error"]}
-    troubles["This project's config is not in use"] = (status["project"] or {}).get("error")
+    errors = {"The last good config is in use": status["config"]["error"]}
+    errors["This project's config is not in use"] = (status["project"] or {}).get("error")
     rows = [
         Row(title=title, badge=Text(text="config", tone="error"), note=error)
-        for title, error in troubles.items()
+        for title, error in errors.items()
         if error
     ]
     requests = _requests(servers)
@@ -64,16 +64,17 @@ def overview(status: Json, memory: Memory) -> Board:
 def _sandbox(kernel: Json, servers: Sequence[Json]) -> Stat:
     if kernel["lacks"]:
         return Stat(label="Sandbox", value="None", note=kernel["lacks"], tone="warn")
-    means = f"Landlock ABI {kernel['abi']}, seccomp"
+    mechanism = f"Landlock ABI {kernel['abi']}, seccomp"
     off = [server for server in servers if server["sandbox"] is False and server["state"] != "disabled"]
-    if loose := sum(not _is_contained(server) for server in off):
-        return Stat(label="Sandbox", value=f"Off for {loose}", note=means, tone="warn")
-    return Stat(label="Sandbox", value="Enforced", note=means, tone="ok")
+    if unconfined := sum(not _is_contained(server) for server in off):
+        return Stat(label="Sandbox", value=f"Off for {unconfined}", note=mechanism, tone="warn")
+    return Stat(label="Sandbox", value="Enforced", note=mechanism, tone="ok")
 
 
 def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
     sections: list[View] = [Cards(items=[_card(server, memory, brief=False)])]
-    limited = [] if _is_contained(server) else server["processes"]  # Those are only the engine's clients.
+    # A container's processes here are only the engine's clients.
+    limited = [] if _is_contained(server) else server["processes"]
     if processes := [_process(process, memory) for process in limited if "pid" in process]:
         sections.append(Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS]))
     sections[1:1] = _requests([server])
@@ -87,11 +88,11 @@ def _requests(servers: Sequence[Json]) -> list[Cards]:
 
 def _request(server: Json, denial: Json) -> Card:
     is_of_project = server["key"] != server["id"]  # The host does not edit a project's config.
-    cure: Cell = code(denial["grant"]) or "No grant can."
+    remedy: Cell = code(denial["grant"]) or "No grant can."
     if is_of_project and denial["options"]:
         where = "the project's .keelson/config.toml, then run keelson-mcp trust"
-        cure = f"Widen its sandbox ({shlex.join(denial['options'])}) in {where}."
-    fields = {"Denied": code(denial["what"]), "Project": code(denial["project"]), "To allow it": cure}
+        remedy = f"Widen its sandbox ({shlex.join(denial['options'])}) in {where}."
+    fields = {"Denied": code(denial["what"]), "Project": code(denial["project"]), "To allow it": remedy}
     fields["Take care"] = denial["warning"]
     return Card(
         title=server["key"],
@@ -126,7 +127,7 @@ def _card(server: Json, memory: Memory, *, brief: bool) -> Card:
         "Changed": code(", ".join(server["changed"])),
         "Withheld": code(", ".join(server["withheld"])),
         "Memory": _megabytes(sum(memory.get(process.get("pid"), 0) for process in server["processes"])),
-        **(_container(server["container"]) if server.get("container") else _reach(server["sandbox"])),
+        **(_container(server["container"]) if server.get("container") else _access(server["sandbox"])),
         "Last error": error,
     }
     return Card(
@@ -150,7 +151,7 @@ def _container(container: Json) -> dict[str, Cell]:
     return {"Sandbox": "confined by its container", "Credentials": code("\n".join(container["credentials"]))}
 
 
-def _reach(sandbox: Json | bool | None) -> dict[str, Cell]:
+def _access(sandbox: Json | bool | None) -> dict[str, Cell]:
     if sandbox is None:
         return {"Runs": "elsewhere, behind a URL"}
     if not isinstance(sandbox, dict):
@@ -171,19 +172,21 @@ def _granted(sandbox: Json, access: str) -> Iterator[str]:
 
 
 def _process(process: Json, memory: Memory) -> Card:
-    held = process["enforcement"]
+    enforced = process["enforcement"]
     kinds = ("files", "unix_sockets", "signals", "network")
     fields: dict[str, Cell] = {
         "Memory": _megabytes(memory.get(process["pid"], 0)),
-        "Limited": ", ".join(kind.replace("_", " ") for kind in kinds if held[kind]),
-        "Open": ", ".join(kind.replace("_", " ") for kind in kinds if not held[kind]),
-        "Reads": code("\n".join(held["read"])),
-        "Writes": code("\n".join(held["write"])),
-        "Hosts": code("\n".join(held["hosts"])),
+        "Limited": ", ".join(kind.replace("_", " ") for kind in kinds if enforced[kind]),
+        "Open": ", ".join(kind.replace("_", " ") for kind in kinds if not enforced[kind]),
+        "Reads": code("\n".join(enforced["read"])),
+        "Writes": code("\n".join(enforced["write"])),
+        "Hosts": code("\n".join(enforced["hosts"])),
     }
     return Card(
         title=f"Process {process['pid']}",
-        badge=Text(text="confined", tone="ok") if held["confined"] else Text(text="unconfined", tone="warn"),
+        badge=Text(text="confined", tone="ok")
+        if enforced["confined"]
+        else Text(text="unconfined", tone="warn"),
         fields={name: value for name, value in fields.items() if value},
     )
 

@@ -1,7 +1,7 @@
-"""Which client a server is talking to.
+"""Routes a server's questions and notifications to the right client.
 
-Before 2026 nothing on a server's question or log message says which call it belongs to. It goes to
-the one client that it can belong to. If there are several, nobody is guessed at.
+Before 2026, a question or log message does not say which call it belongs to. It goes to the only client that
+it can belong to. If there are several, the router does not guess.
 """
 
 import asyncio
@@ -17,11 +17,11 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.errors import RpcError
 
-MAX_OPEN_LINKS = 100
+MAX_URL_ELICITATIONS = 100
 LINGER_SECONDS = 10
 """How long a server may still be working on a cancelled call."""
 RELATED: ContextVar[int | None] = ContextVar("related", default=None)
-"""The request on whose stream the message in hand came. Over HTTP, that says whose it is."""
+"""The id of the request on whose HTTP stream the current message arrived."""
 
 
 class ReplyRouter:
@@ -31,8 +31,8 @@ class ReplyRouter:
         self._calls: dict[object, Call] = {}
         self._cancelled: dict[Caller, float] = {}
         self._asking: list[Channel] = []
-        self._sent_away: dict[str, Caller] = {}
-        """Who was sent to a URL, by elicitation id. The server says it is done long after the call."""
+        self._url_elicitations: dict[str, Caller] = {}
+        """Who was sent to a URL, by elicitation id. The server reports completion long after the call."""
 
     def enter(self, id: int, call: Call) -> None:
         self._calls[id] = call
@@ -50,7 +50,7 @@ class ReplyRouter:
             return call
         calls = list(self._calls.values())
         if len({call.caller.session_key for call in calls}) == 1:
-            # Among callers with no connection, one that never came back must not silence the rest.
+            # Callers with no connection share a key. One that never answers must not block the rest.
             calls = [call for call in calls if call.channel not in self._asking] or calls
         if len({call.caller for call in calls}.union(self._lingering())) > 1:
             raise Refusal(
@@ -66,12 +66,14 @@ class ReplyRouter:
             raise Refusal("cannot_ask", "No call is running, so there is no client to ask.")
         return channel
 
-    def sends_away(self, elicitation: object, caller: Caller) -> None:
+    def expect_completion(self, elicitation: object, caller: Caller) -> None:
         if isinstance(elicitation, dict) and isinstance(id := elicitation.get("elicitationId"), str):
-            self._sent_away = dict(list((self._sent_away | {id: caller}).items())[-MAX_OPEN_LINKS:])
+            self._url_elicitations = dict(
+                list((self._url_elicitations | {id: caller}).items())[-MAX_URL_ELICITATIONS:]
+            )
 
     def completed(self, params: Json) -> None:
-        caller = self._sent_away.pop(str(params.get("elicitationId")), None)
+        caller = self._url_elicitations.pop(str(params.get("elicitationId")), None)
         if (channel := caller.channel if caller else self._owner()) and not channel.stateless:
             channel.notify("notifications/elicitation/complete", params)
 
@@ -80,7 +82,7 @@ class ReplyRouter:
         if isinstance(token, int) and (call := self._calls.get(token)):
             call.channel.notify("notifications/progress", params)
 
-    def tell(self, method: str, params: Json) -> None:
+    def notify(self, method: str, params: Json) -> None:
         with contextlib.suppress(Refusal):
             self._channel().notify(method, params)
 
@@ -89,7 +91,7 @@ class ReplyRouter:
             return {"roots": []}
         try:
             if channel is None and (call := self._call()):
-                self.sends_away(params, call.caller)
+                self.expect_completion(params, call.caller)
             channel = channel or self._channel()
             self._asking.append(channel)
             try:
@@ -102,7 +104,7 @@ class ReplyRouter:
             raise
 
     async def fulfil(self, result: Json, channel: Channel) -> Json:
-        """Put an `input_required` result's questions to a client that cannot take it. Returns the retry."""
+        """Ask an `input_required` result's questions for an older client. Returns the retry's params."""
         retry = {"requestState": result["requestState"]} if "requestState" in result else {}
         questions, answers = result.get("inputRequests") or {}, {}
         for key, question in questions.items():

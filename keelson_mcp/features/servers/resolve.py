@@ -1,5 +1,7 @@
-"""From a server's entry and a caller to something that can be started. Nothing here comes from the host's own
-folder or environment."""
+"""Turns a server's entry into a target that can be started for one caller.
+
+Nothing is taken from the host's own working directory or environment.
+"""
 
 import contextlib
 import os
@@ -13,14 +15,12 @@ from urllib.parse import urlsplit
 
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.catalog.pins import Pins
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.inline_credentials import MIN_LENGTH, names_a_credential
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.local.denials import Permissions
-from keelson_mcp.features.servers.local.grant_requests import GrantRecords
-from keelson_mcp.features.servers.local.packages.command_line import parse
-from keelson_mcp.features.servers.local.packages.installs import Install, Installs
+from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.local.packages.target import PackageTarget, package_command
 from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, mark_real_home, sandbox_for
 from keelson_mcp.features.servers.local.untrusted_code import PROJECT, Place, ProjectCode, screen
@@ -28,66 +28,61 @@ from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.endpoint import Endpoint, locate
 from keelson_mcp.features.servers.remote.loop_guard import host_mark
 from keelson_mcp.features.servers.remote.target import RemoteTarget
-from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
 from keelson_mcp.guardian.launch import holds_user_home, user_homes
 from keelson_mcp.projects.detect import is_among
-from keelson_mcp.projects.trust import Trust
-from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import Variable, fill, variables
 from keelson_mcp.system.proxies import is_loopback
 from keelson_mcp.tools.config_variables import ConfigVariables
-from keelson_mcp.tools.redaction.redactor import Redactor
-from keelson_mcp.vault.vault import Vault
 
 _FOLLOWS_THE_PROJECT = re.compile(r"PWD|CWD|PROJECT|WORKSPACE")
 
 
 @dataclass(frozen=True)
 class TargetResolver:
-    settings: Settings
-    guardian: Guardian
-    vault: Vault
-    redactor: Redactor
+    core: Core
     installs: Installs
-    pins: Pins
-    trust: Trust
-    records: GrantRecords
-
-    def values(self, id: str, caller: Caller) -> ConfigVariables:
-        return ConfigVariables(id, "server", self.settings.home.server_home(id), caller.env, caller.project)
 
     async def resolve(
-        self, id: str, entry: ServerEntry, caller: Caller, log: ServerLog, permissions: Permissions
+        self,
+        entry: ServerEntry,
+        values: ConfigVariables,
+        caller: Caller,
+        log: ServerLog,
+        permissions: Permissions,
     ) -> Target:
-        values = await self.values(id, caller).with_secrets(self.vault, entry.templates())
+        values = await values.with_secrets(self.core.vault, entry.templates())
         if entry.command is None:
             return self._remote(entry, values, log)
-        entry = self._screened(entry, self._launch(entry, values, caller), values)
+        entry = self._without_untrusted_code(entry, self._launch(entry, values, caller), values)
         launch = self._launch(entry, values, caller)
         # Agents differ in PATH, which matters only where it finds another program.
         command, search = launch.argv[0], values.env.get("PATH", os.defpath)
         program = shutil.which(command, path=search) if "/" not in command else None
-        identity: tuple[object, ...] = (
-            program,
-            launch.argv,
-            launch.cwd,
-            frozenset(launch.env.items()),
-            launch.sandbox,
-        )
-        identity += (InheritedLimits.of(values.env).umask,)
+        umask = InheritedLimits.of(values.env).umask
+        identity = program, launch.argv, launch.cwd, frozenset(launch.env.items()), launch.sandbox, umask
         project = _granted_project(entry, launch.sandbox, values.project)
         roots = [{"uri": project.as_uri(), "name": project.name}] if project else []
         child = ChildTarget(
-            id, launch, identity, roots if entry.roots else None, self.guardian, log, permissions, caller
+            values.id,
+            launch,
+            identity,
+            roots if entry.roots else None,
+            self.core.guardian,
+            log,
+            permissions,
+            caller,
         )
         return self._package(child, entry, values) or child
 
-    def _screened(self, entry: ServerEntry, launch: Launch, values: ConfigVariables) -> ServerEntry:
-        """The entry as it may run in the caller's project, whose own code runs only once it is trusted."""
+    def _without_untrusted_code(
+        self, entry: ServerEntry, launch: Launch, values: ConfigVariables
+    ) -> ServerEntry:
+        """Adjust or refuse an entry that would run the code of an untrusted project."""
         project, marked = values.project, partial(_marked, values)
-        if not project or self.trust.state(project).trusted or is_among(project, entry.projects or ()):
+        if not project or self.core.trust.state(project).trusted or is_among(project, entry.projects or ()):
             return entry
         words = [fill(word, marked) for word in (entry.command or "", *entry.args)]
         argv = [words[0] if PROJECT in words[0] else launch.argv[0], *words[1:]]
@@ -126,24 +121,27 @@ class TargetResolver:
         return PackageTarget(child, command, self.installs)
 
     def _remote(self, entry: ServerEntry, values: ConfigVariables, log: ServerLog) -> Target:
-        env, mark = values.env, host_mark(self.settings.home.root)
+        env, mark = values.env, host_mark(self.core.home.root)
         endpoint = locate(values.id, entry, values.of, env)
         for value in endpoint.credentials:
             if len(value) >= MIN_LENGTH:
-                self.redactor.suspect(value)
-        if self._is_this_host(endpoint):  # Its list would wait for its own list, until that timed out.
+                self.core.redactor.suspect(value)
+        if self._is_this_host(endpoint):  # Listing it would wait for itself until it timed out.
             raise Refusal(
                 "self_mount",
                 f"The server {values.id} at {endpoint.origin} is this very host, which cannot mount itself.",
                 f"Run `keelson-mcp remove {values.id}`, or give it the url and token of another host.",
             )
-        return RemoteTarget(endpoint, entry.transport == "sse", mark, self.vault, env, log)
+        return RemoteTarget(endpoint, entry.transport == "sse", mark, self.core.vault, env, log)
 
     def _is_this_host(self, endpoint: Endpoint) -> bool:
-        """The port is no proof, as a tunnel may have taken it. Nor is the token, as a home may be a copy."""
-        if is_loopback(endpoint.url) and self.settings.config.http.port in (0, urlsplit(endpoint.url).port):
+        """Port and token must both match: a tunnel may have the port, and a copied home the token."""
+        if is_loopback(endpoint.url) and self.core.settings.config.http.port in (
+            0,
+            urlsplit(endpoint.url).port,
+        ):
             with contextlib.suppress(OSError, UnicodeError):
-                return self.settings.home.token.read_text("utf-8-sig").strip() in endpoint.credentials
+                return self.core.home.token.read_text("utf-8-sig").strip() in endpoint.credentials
         return False
 
     def _launch(self, entry: ServerEntry, values: ConfigVariables, caller: Caller) -> Launch:
@@ -170,16 +168,12 @@ class TargetResolver:
             private_home=values.private_home,
             sandbox=sandbox,
             caller_env=values.env,
-            allow_unconfined=self.settings.config.unconfined,
+            allow_unconfined=self.core.settings.config.unconfined,
             outside_project=_outside_project(entry, values),
             real_home=real_home,
             project=values.project.checkout if values.project and not _serves_all_projects(entry) else None,
             hides_env=True,
         )
-
-    def installed(self, id: str, entry: ServerEntry) -> Install | None:
-        is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
-        return self.installs.current(id) if is_package else None
 
 
 def _public(values: ConfigVariables, variable: Variable) -> str:
@@ -204,7 +198,10 @@ def _has_own_folder(entry: ServerEntry) -> bool:
 
 
 def _outside_project(entry: ServerEntry, values: ConfigVariables) -> tuple[Path, ...]:
-    """The grants that move with the caller. In a repository, a refused one is the entry's own fault."""
+    """The grants that depend on the caller's folder, if that is not a repository or holds the home.
+
+    Otherwise none: there, a refused grant is a fault of the entry.
+    """
     project = values.project
     if not (project and entry.sandbox):
         return ()
@@ -216,12 +213,12 @@ def _outside_project(entry: ServerEntry, values: ConfigVariables) -> tuple[Path,
 
 
 def _serves_all_projects(entry: ServerEntry) -> bool:
-    """One copy serves every project, so it belongs to none."""
+    """Whether one process serves every project, and so belongs to none."""
     return entry.share == "user" and not any(Variable("project") in variables(t) for t in entry.templates())
 
 
 def _folder(entry: ServerEntry, caller: Caller) -> Path | None:
-    """The caller's. A process that is shared has the one that its callers have in common."""
+    """The working directory: the caller's or, for a shared process, the one its callers have in common."""
     if caller.project is None or _serves_all_projects(entry):
         return next((home for home in user_homes(caller.env) if home.is_dir()), None)
     own, checkout = caller.folder, caller.project.checkout

@@ -1,223 +1,230 @@
-"""One entry of the config as a source of tools: which copy of it serves which caller.
-
-`editions` keeps its catalogs, and `listings` decides when they are learnt.
-"""
+"""One server of the config as a source of tools. It decides which instance serves which caller."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Listing, Tool
-from keelson_mcp.features.servers.catalog.as_tools import make_offer
-from keelson_mcp.features.servers.catalog.cache import CatalogCache, Edition
+from keelson_mcp.core import Core
+from keelson_mcp.features.servers.catalog.as_tools import make_listing
+from keelson_mcp.features.servers.catalog.cache import CatalogCache, CatalogKey
 from keelson_mcp.features.servers.catalog.changes import ToolChanges
 from keelson_mcp.features.servers.catalog.fingerprint import Fingerprint
-from keelson_mcp.features.servers.catalog.pins import Definitions, defined, withheld
+from keelson_mcp.features.servers.catalog.pins import Definitions, Pins, defined, withheld
 from keelson_mcp.features.servers.catalog.refresh import CatalogRefresh
-from keelson_mcp.features.servers.catalog.store import CatalogStore, ServerCatalog, fetch_catalog
+from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.inline_credentials import suspects
 from keelson_mcp.features.servers.instance import Health, Instance
 from keelson_mcp.features.servers.local.grant_requests import ServerPermissions
-from keelson_mcp.features.servers.local.sandbox_settings import earlier_data
+from keelson_mcp.features.servers.local.packages.command_line import parse
+from keelson_mcp.features.servers.local.packages.installs import Installs
+from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, variables_for
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.protocol.peer import notification
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.system.signal import Signal
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.config_variables import ConfigVariables
 
-NOTHING = Listing()
+EMPTY = Listing()
 
 
 @dataclass(frozen=True)
-class ServerDeps:
-    """What all servers share."""
+class SharedState:
+    """What all the servers of a host have in common."""
 
-    targets: TargetResolver
-    catalogs: CatalogStore
-    changed: Signal
-    tasks: Tasks
+    installs: Installs
+    pins: Pins
+    tasks: Tasks = field(default_factory=Tasks)
+    sandbox_edits: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held from reading a `sandbox` table until it is saved."""
 
 
 @dataclass
-class _Copy:
+class _Slot:
+    """An instance, and the catalog that it last listed."""
+
     instance: Instance
     key: object
-    edition: Edition = ("", "")
+    catalog_key: CatalogKey = ("", "")
     catalog: ServerCatalog | None = None
-    offer: Listing | None = None
-    """What the running process offers. It may have grown tools that a fresh one lacks."""
+    listing: Listing | None = None
+    """What the running process lists. It may have gained tools that a new process lacks."""
     expiry: asyncio.TimerHandle | None = None
 
 
 class Server:
-    def __init__(self, id: str, entry: ServerEntry, around: ServerDeps, key: str | None = None) -> None:
+    def __init__(self, id: str, entry: ServerEntry, key: str, core: Core, shared: SharedState) -> None:
         self.id = id
-        self.key = key or id
-        """What its home, log, catalogs and login are filed under."""
+        self.key = key
+        """The name under which its home, log, catalogs and login are stored."""
         self.entry = entry
-        self.log = ServerLog(around.targets.settings.home.server_log(self.key), around.targets.redactor)
-        self._around = around
-        self.changes = ToolChanges(around.targets.records.ledger, around.targets.redactor)
+        self.log = ServerLog(core.home.server_log(key), core.redactor)
+        self.changes = ToolChanges(key, core)
+        self.permissions = ServerPermissions(key, entry, core, shared.sandbox_edits)
+        self._core, self._shared = core, shared
         self._fingerprint = Fingerprint(entry)
         self._health = Health()
-        self.permissions = ServerPermissions(self.key, entry, around.targets.records, self.values)
-        self._copies: dict[object, _Copy] = {}
-        self._seats: dict[object, _Copy] = {}
-        self._unsure: set[object] = set()
+        self._slots: dict[object, _Slot] = {}
+        self._sessions: dict[object, _Slot] = {}
+        self._to_recheck: set[object] = set()
+        """The sessions whose target is resolved again before their next call."""
         self._retired = False
-        self._listings = CatalogRefresh(around.tasks, self._visit, self._shows_life)
-        self._editions = CatalogCache(
-            self.key, entry, around.catalogs, around.changed, self._offer, self._listings.expire
-        )
+        self._refresh = CatalogRefresh(shared.tasks, self._fetch, self._has_responded)
+        self._catalogs = CatalogCache(key, entry, core, self._make_listing, self._refresh.expire)
 
     def listing(self, caller: Caller) -> Listing:
-        return self._known(caller) or NOTHING
+        return self._known(caller) or EMPTY
 
     def _known(self, caller: Caller) -> Listing | None:
-        if (copy := self._seats.get(caller.session_key)) and copy.offer:
-            return copy.offer
+        if (slot := self._sessions.get(caller.session_key)) and slot.listing:
+            return slot.listing
         if not self.entry.enabled:
-            return NOTHING
-        edition = self._edition(caller)
-        return NOTHING if self._listings.is_unreachable(edition) else self._editions.listing(edition)
+            return EMPTY
+        catalog_key = self._catalog_key(caller)
+        return EMPTY if self._refresh.is_unreachable(catalog_key) else self._catalogs.listing(catalog_key)
 
-    def _offer(self, edition: Edition, catalog: ServerCatalog) -> Listing:
-        offer, pins = make_offer(self.id, self.entry, catalog, self.forward), self._around.targets.pins
-        return pins.screen(self.key, edition[0], catalog.tools, offer) if self.entry.pin else offer
+    def _make_listing(self, catalog_key: CatalogKey, catalog: ServerCatalog) -> Listing:
+        listing, pins = make_listing(self.id, self.entry, catalog, self.forward), self._shared.pins
+        return pins.apply(self.key, catalog_key[0], catalog.tools, listing) if self.entry.pin else listing
 
-    def screen_again(self) -> None:
-        """The operator has accepted some definitions."""
-        self._editions.drop_offers()
-        for copy in self._copies.values():
-            if copy.offer and copy.catalog:
-                copy.offer = self._offer(copy.edition, copy.catalog)
-        self._around.changed.fire()
+    def reapply_pins(self) -> None:
+        """Rebuild the listings, after the operator has accepted some definitions."""
+        self._catalogs.drop_listings()
+        for slot in self._slots.values():
+            if slot.listing and slot.catalog:
+                slot.listing = self._make_listing(slot.catalog_key, slot.catalog)
+        self._core.registry.changed.fire()
 
     def withheld(self, caller: Caller) -> dict[str, Definitions]:
-        """By project: in its latest catalog, and in its running processes."""
-        project, own = self._edition(caller)[0], withheld(self.listing(caller))
+        """The tools that the pin withholds, by project: from its latest catalog and running processes."""
+        project, own = self._catalog_key(caller)[0], withheld(self.listing(caller))
         if not caller.is_operator:
             return {project: own}
-        found = {id: withheld(offer) for id, offer in self._editions.by_project().items()} | {project: own}
-        for copy in self._copies.values():
-            found[copy.edition[0]] = withheld(copy.offer or NOTHING) | found.get(copy.edition[0], {})
+        found = {id: withheld(listing) for id, listing in self._catalogs.by_project().items()} | {
+            project: own
+        }
+        for slot in self._slots.values():
+            found[slot.catalog_key[0]] = withheld(slot.listing or EMPTY) | found.get(slot.catalog_key[0], {})
         return {project: held for project, held in found.items() if held}
 
-    def _edition(self, caller: Caller) -> Edition:
+    def _catalog_key(self, caller: Caller) -> CatalogKey:
         return caller.project_id or "", self._fingerprint.take(self.values(caller))
 
     def prefetch(self, caller: Caller) -> asyncio.Future[None] | None:
-        if (copy := self._seats.get(caller.session_key)) and copy.offer:
-            if copy.edition[1] != self._edition(caller)[1]:
-                copy.offer = None  # Its script was edited, which counts as a changed entry does.
-                self._around.tasks.start(copy.instance.finish())
-            elif copy.instance.relisting:
-                return self._around.tasks.start(self._listings.wait_briefly(copy.instance.relisting))
+        if (slot := self._sessions.get(caller.session_key)) and slot.listing:
+            if slot.catalog_key[1] != self._catalog_key(caller)[1]:
+                slot.listing = None  # Its script was edited, which counts as a changed entry.
+                self._shared.tasks.start(slot.instance.finish())
+            elif slot.instance.relisting:
+                return self._shared.tasks.start(self._refresh.wait_briefly(slot.instance.relisting))
         known = self._known(caller)
-        if known is NOTHING or (known and (not self.entry.url or caller.session_key in self._seats)):
+        if known is EMPTY or (known and (not self.entry.url or caller.session_key in self._sessions)):
             return None
-        return self._listings.prefetch(caller, self._edition(caller), known=bool(known))
+        return self._refresh.prefetch(caller, self._catalog_key(caller), known=bool(known))
 
-    def _shows_life(self) -> bool:
-        return not self.entry.url or any(copy.instance.answered for copy in self._copies.values())
+    def _has_responded(self) -> bool:
+        return not self.entry.url or any(slot.instance.answered for slot in self._slots.values())
 
-    async def _visit(self, caller: Caller, on_failed_start: Callable[[], None]) -> None:
-        visitor = caller.detached()  # So that the listing outlives a caller who gives up.
-        try:
-            copy = await self._bind(visitor)
+    async def _fetch(self, caller: Caller, on_failed_start: Callable[[], None]) -> None:
+        async with self._temporary_session(caller) as (slot, detached):
             try:
-                await self._start(copy, visitor)
+                await self._start(slot, detached)
             except Refusal:
                 on_failed_start()
                 raise
+
+    @contextlib.asynccontextmanager
+    async def _temporary_session(self, caller: Caller) -> AsyncIterator[tuple[_Slot, Caller]]:
+        """Bind a detached copy of the caller, so that the work goes on if the caller leaves."""
+        detached = caller.detached()
+        try:
+            yield await self._bind(detached), detached
         finally:
-            self.release(visitor)
+            self.release(detached)
 
     async def load(self, caller: Caller) -> Listing:
         if not self.entry.enabled:
             remedy = f"Remove `enabled = false` from [servers.{self.id}] in config.toml."
             raise Refusal("server_disabled", f"The server {self.id} is disabled.", remedy)
-        if caller.session_key not in self._seats:
-            self._suspect(caller)  # Now, since the call's intent is recorded before the server starts.
+        if caller.session_key not in self._sessions:
+            self._mask_inline_credentials(
+                caller
+            )  # Now, since the call's intent is recorded before the server starts.
         known = self._known(caller)
-        # Another project's catalog is good for a list. A call goes by what the server offers in this one.
-        if known and known is not NOTHING and not self._editions.is_lent(known):
+        # Another project's catalog will do for a list, but a call needs this project's own.
+        if known and known is not EMPTY and not self._catalogs.is_borrowed(known):
             return known
-        copy = await self._bind(caller)
-        with copy.instance.serving(Call(f"mcp__{self.id}__", {}, caller, WAITING.get())):
-            return await self._start(copy, caller)
+        slot = await self._bind(caller)
+        with slot.instance.serving(Call(f"mcp__{self.id}__", {}, caller, WAITING.get())):
+            return await self._start(slot, caller)
 
     async def probe(self, caller: Caller) -> tuple[Listing, Json]:
-        """List the server as a new client would. Returns its offer, and the process that made it.
+        """List the server as a new client would. Returns its listing and a description of its process.
 
-        No client's process ends, and one that is started for this does not stay.
+        No client's process is ended, and a process started for the probe is not kept.
         """
-        visitor = caller.detached()
-        try:
-            copy = await self._bind(visitor)
-            running = copy.instance.client
-            offer = await self._start(copy, visitor)
-            client = await copy.instance.start(prefer_stateless=False)
-            # A process that takes turns may be busy for long, and its running is proof enough.
+        async with self._temporary_session(caller) as (slot, detached):
+            running = slot.instance.client
+            listing = await self._start(slot, detached)
+            client = await slot.instance.start(prefer_stateless=False)
+            # A process with limited concurrency may be busy for long. That it runs is proof enough.
             if client is running and not self.entry.concurrency:
-                await fetch_catalog(client.ask, client.opening)
-            return offer, client.connection.describe()
-        finally:
-            self.release(visitor)
+                await fetch_catalog(client.ask, client.handshake)
+            return listing, client.connection.describe()
 
-    def _suspect(self, caller: Caller) -> None:
+    def _mask_inline_credentials(self, caller: Caller) -> None:
         for value in suspects(self.entry, caller.env):
-            self._around.targets.redactor.suspect(value)
+            self._core.redactor.suspect(value)
 
-    async def _start(self, copy: _Copy, caller: Caller) -> Listing:
-        edition = self._edition(caller)
-        if copy.instance.active and copy.edition[1] != edition[1]:
-            await copy.instance.finish()
-        if not copy.instance.active:
-            copy.edition = edition
-        await copy.instance.start(caller.channel.stateless)
-        if copy.catalog is not None and copy.edition != edition:
-            self._editions.store(edition, copy.catalog)  # It was running already, for another project.
-        return copy.offer or NOTHING
+    async def _start(self, slot: _Slot, caller: Caller) -> Listing:
+        catalog_key = self._catalog_key(caller)
+        if slot.instance.active and slot.catalog_key[1] != catalog_key[1]:
+            await slot.instance.finish()
+        if not slot.instance.active:
+            slot.catalog_key = catalog_key
+        await slot.instance.start(caller.channel.stateless)
+        if slot.catalog is not None and slot.catalog_key != catalog_key:
+            self._catalogs.store(catalog_key, slot.catalog)  # It was running already, for another project.
+        return slot.listing or EMPTY
 
     async def forward(self, method: str, params: Json, call: Call) -> Json:
         caller = call.caller
         if self._retired:
             raise Refusal("server_changed", f"The entry of {self.id} changed just now.", "Call again.")
-        copy = self._seats.get(caller.session_key)
+        slot = self._sessions.get(caller.session_key)
         if method == "resources/unsubscribe":
-            if copy is not None:
-                copy.instance.watches.drop(copy.instance.client, {caller}, params["uri"])
+            if slot is not None:
+                slot.instance.subscriptions.drop(slot.instance.client, {caller}, params["uri"])
             return {}
-        if copy is None or caller.session_key in self._unsure or not copy.instance.active:
-            copy = await self._bind(caller)
-            if not copy.instance.active:
-                copy.edition = self._edition(caller)
+        if slot is None or caller.session_key in self._to_recheck or not slot.instance.active:
+            slot = await self._bind(caller)
+            if not slot.instance.active:
+                slot.catalog_key = self._catalog_key(caller)
 
         def admit() -> None:
-            self._around.targets.pins.require(
-                self.key, params["name"], (copy.catalog or ServerCatalog()).tools
-            )
+            self._shared.pins.require(self.key, params["name"], (slot.catalog or ServerCatalog()).tools)
 
         pinned = self.entry.pin and method == "tools/call"
-        return await copy.instance.forward(method, params, call, admit if pinned else None)
+        return await slot.instance.forward(method, params, call, admit if pinned else None)
 
     def values(self, caller: Caller) -> ConfigVariables:
-        return self._around.targets.values(self.key, caller)
+        return variables_for(self.key, caller, self._core.home)
 
     async def target(self, caller: Caller) -> Target:
-        return await self._around.targets.resolve(self.key, self.entry, caller, self.log, self.permissions)
+        resolver = TargetResolver(self._core, self._shared.installs)
+        return await resolver.resolve(self.entry, self.values(caller), caller, self.log, self.permissions)
 
-    async def _bind(self, caller: Caller) -> _Copy:
-        """Seat the caller at the copy that it may use."""
-        self._suspect(caller)
+    async def _bind(self, caller: Caller) -> _Slot:
+        """Assign the caller's session to an instance that it may use."""
+        self._mask_inline_credentials(caller)
         try:
             target = await self.target(caller)
         except Refusal as refusal:
@@ -225,90 +232,91 @@ class Server:
             raise
         sharers = {"none": caller.session_key, "project": caller.project_id, "user": None}
         key = (sharers[self.entry.share], target.identity)
-        if (copy := self._seats.get(caller.session_key)) and copy.key != key:
-            for subscriber in copy.instance.watches.seated_at(caller.session_key):
+        if (slot := self._sessions.get(caller.session_key)) and slot.key != key:
+            for subscriber in slot.instance.subscriptions.of_session(caller.session_key):
                 subscriber.on_dropped(self.id)
             self.release(caller)
-        if (copy := self._copies.get(key)) is None:
+        if (slot := self._slots.get(key)) is None:
+            listed = partial(self._listed, key)
             instance = Instance(
-                self.id,
-                self.key,
-                self.entry,
-                target,
-                self._health,
-                self._around.tasks,
-                lambda found: self._listed(key, found),
+                self.id, self.key, self.entry, target, self._health, self._shared.tasks, listed
             )
-            copy = self._copies[key] = _Copy(instance, key)
-        if copy.expiry:
-            copy.expiry.cancel()
-        if not copy.instance.active:
-            copy.instance.target = target
-        copy.instance.users[caller.session_key] = caller
-        self._seats[caller.session_key] = copy
-        self._unsure.discard(caller.session_key)
-        return copy
+            slot = self._slots[key] = _Slot(instance, key)
+        if slot.expiry:
+            slot.expiry.cancel()
+        if not slot.instance.active:
+            slot.instance.target = target
+        slot.instance.users[caller.session_key] = caller
+        self._sessions[caller.session_key] = slot
+        self._to_recheck.discard(caller.session_key)
+        return slot
 
     def _listed(self, key: object, found: ServerCatalog | Refusal | None) -> None:
-        if (copy := self._copies.get(key)) is None or self._retired:
+        if (slot := self._slots.get(key)) is None or self._retired:
             return
         catalog = found if isinstance(found, ServerCatalog) else None
-        earlier = copy.catalog.tools if copy.catalog and copy.instance.used and not self.entry.url else None
-        copy.catalog = catalog = catalog and ServerCatalog(
-            **self._around.targets.redactor.results.definition(vars(catalog))
+        earlier = slot.catalog.tools if slot.catalog and slot.instance.used and not self.entry.url else None
+        slot.catalog = catalog = catalog and ServerCatalog(
+            **self._core.redactor.results.definition(vars(catalog))
         )
         if catalog is not None:
-            self.changes.listed(self.key, copy.edition[0], catalog.tools, earlier)
+            self.changes.listed(slot.catalog_key[0], catalog.tools, earlier)
         if isinstance(found, Refusal) and self.entry.url and found.code != "login_required":
-            if copy.instance.users:
-                self._listings.lost(next(iter(copy.instance.users.values())), copy.edition)
+            if slot.instance.users:
+                self._refresh.lost(next(iter(slot.instance.users.values())), slot.catalog_key)
         elif found is not None:
-            self._listings.reached(copy.edition)
-        if catalog is not None and (self.entry.url or not copy.instance.used):
-            copy.offer = self._editions.store(copy.edition, catalog)
+            self._refresh.reached(slot.catalog_key)
+        if catalog is not None and (self.entry.url or not slot.instance.used):
+            slot.listing = self._catalogs.store(slot.catalog_key, catalog)
         else:
-            copy.offer = self._offer(copy.edition, catalog) if catalog else None
-        self._around.changed.fire()
+            slot.listing = self._make_listing(slot.catalog_key, catalog) if catalog else None
+        self._core.registry.changed.fire()
 
     def roots_changed(self, caller: Caller) -> None:
-        client = copy.instance.client if (copy := self._seats.get(caller.session_key)) else None
+        client = slot.instance.client if (slot := self._sessions.get(caller.session_key)) else None
         if client and not client.stateless and self.entry.share == "none":
             client.connection.send(notification("notifications/roots/list_changed"))
 
     def release(self, caller: Caller) -> None:
-        self._unsure.discard(caller.session_key)
-        if (copy := self._seats.pop(caller.session_key, None)) is None:
+        self._to_recheck.discard(caller.session_key)
+        if (slot := self._sessions.pop(caller.session_key, None)) is None:
             return
-        del copy.instance.users[caller.session_key]
-        copy.instance.watches.drop(copy.instance.client, copy.instance.watches.seated_at(caller.session_key))
-        if copy.instance.users:
+        del slot.instance.users[caller.session_key]
+        slot.instance.subscriptions.drop(
+            slot.instance.client, slot.instance.subscriptions.of_session(caller.session_key)
+        )
+        if slot.instance.users:
             return
-        if self.entry.share != "none" and copy.instance.used:
+        if self.entry.share != "none" and slot.instance.used:
             # The next client expects the state that the last one left.
-            idle = self._around.targets.settings.config.host.idle_minutes * 60
-            copy.expiry = asyncio.get_running_loop().call_later(idle, self._discard, copy)
+            idle = self._core.settings.config.host.idle_minutes * 60
+            slot.expiry = asyncio.get_running_loop().call_later(idle, self._discard, slot)
         else:
-            self._discard(copy)
+            self._discard(slot)
 
-    def _discard(self, copy: _Copy) -> None:
-        if copy.expiry:
-            copy.expiry.cancel()
-        self._copies.pop(copy.key, None)
-        self._around.tasks.start(copy.instance.finish())
+    def _discard(self, slot: _Slot) -> None:
+        if slot.expiry:
+            slot.expiry.cancel()
+        self._slots.pop(slot.key, None)
+        self._shared.tasks.start(slot.instance.finish())
 
     def mark_for_recheck(self) -> None:
-        """A secret or a project's trust changed, so each caller's entry is resolved before its next call."""
-        self._unsure = set(self._seats)
-        self._listings.forgive()
+        """Resolve the entry again at each caller's next call, as a secret or a project's trust changed."""
+        self._to_recheck = set(self._sessions)
+        self._refresh.reset_backoff()
 
-    def mark_for_recheck_with(self, env: Mapping[str, str]) -> None:
+    def recheck_callers_with(self, env: Mapping[str, str]) -> None:
         """The same for the callers who share this environment, which has changed."""
-        self._unsure |= {seat for seat, copy in self._seats.items() if copy.instance.users[seat].env is env}
+        self._to_recheck |= {
+            session for session, slot in self._sessions.items() if slot.instance.users[session].env is env
+        }
 
-    def takes(self, entry: ServerEntry | None) -> bool:
-        """Whether it goes on under this entry. The listener gives what an answer adds, so no state is lost.
+    def accepts(self, entry: ServerEntry | None) -> bool:
+        """Whether the server can keep running under this entry.
 
-        A shared process does end, or a new client would get a second one beside it.
+        If the only change is the user's answer to a denial, the seccomp listener applies it to running
+        processes, so they keep their state. A shared process does end, or a new client would get a second
+        one beside it.
         """
         if entry and entry == self.permissions.answered:
             self.permissions.entry = entry
@@ -318,20 +326,20 @@ class Server:
     def retire(self) -> None:
         """The entry is gone or changed. Calls in flight finish, then the processes end."""
         self._retired = True
-        self._listings.retire()
-        self._seats.clear()
-        for copy in list(self._copies.values()):
-            copy.instance.users.clear()
-            self._discard(copy)
+        self._refresh.retire()
+        self._sessions.clear()
+        for slot in list(self._slots.values()):
+            slot.instance.users.clear()
+            self._discard(slot)
 
     async def stop(self) -> None:
-        await asyncio.gather(*(copy.instance.stop() for copy in list(self._copies.values())))
+        await asyncio.gather(*(slot.instance.stop() for slot in list(self._slots.values())))
 
-    def wind_down(self) -> None:
+    def stop_when_idle(self) -> None:
         """Have each running process end once its calls are done. The next call starts another."""
-        for copy in self._copies.values():
-            if copy.instance.client:
-                self._around.tasks.start(copy.instance.finish())
+        for slot in self._slots.values():
+            if slot.instance.client:
+                self._shared.tasks.start(slot.instance.finish())
 
     async def restart(self, caller: Caller) -> Mapping[str, Tool]:
         """End every process, forget the catalogs and the failures, and list the server afresh."""
@@ -340,22 +348,25 @@ class Server:
         return (await self.load(caller)).tools
 
     def forget(self) -> None:
-        self._editions.forget()
-        self._listings.forget()
+        self._catalogs.forget()
+        self._refresh.forget()
         self._health.error, self._health.handshake_only = None, False
 
     def describe(self, caller: Caller) -> Json:
         """For `status`. A client sees its own process, and the operator all."""
-        copies = [
-            c for c in self._copies.values() if caller.is_operator or caller.session_key in c.instance.users
+        slots = [
+            slot
+            for slot in self._slots.values()
+            if caller.is_operator or caller.session_key in slot.instance.users
         ]
-        processes = [copy.instance.client.connection.describe() for copy in copies if copy.instance.client]
+        processes = [slot.instance.client.connection.describe() for slot in slots if slot.instance.client]
         error, entry = self._health.error, self.entry
-        install = self._around.targets.installed(self.key, entry)
-        starting = any(copy.instance.active for copy in self._copies.values() if not copy.instance.client)
+        is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
+        install = self._shared.installs.current(self.key) if is_package else None
+        starting = any(slot.instance.active for slot in self._slots.values() if not slot.instance.client)
         states = {"disabled": not entry.enabled, "running": processes, "starting": starting, "failed": error}
         held = {name for definitions in self.withheld(caller).values() for name in definitions}
-        changed = {change["tool"] for change in self.changes.unreviewed(self.key)} - held
+        changed = {change["tool"] for change in self.changes.unreviewed()} - held
         return {
             "id": self.id,
             "key": self.key,
@@ -368,7 +379,7 @@ class Server:
             "package": install and dict(install.versions),
             "share": entry.share,
             "sandbox": None if entry.url else entry.sandbox.model_dump() if entry.sandbox else False,
-            "error": error and self._around.targets.redactor.records.apply(str(error)),
+            "error": error and self._core.redactor.records.apply(str(error)),
             "denied": self.permissions.waiting(caller),
             "earlier_data": earlier_data(self.values(caller).private_home, entry.templates())
             if entry.sandbox and entry.command and not entry.sandbox.home

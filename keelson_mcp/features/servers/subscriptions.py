@@ -1,4 +1,4 @@
-"""Who subscribes to which of one server's resources. The server is told in its own era."""
+"""Who subscribes to which of one server's resources. The server is informed in its protocol version."""
 
 import asyncio
 import contextlib
@@ -19,17 +19,17 @@ class ResourceSubscriptions:
     def __init__(self, id: str, tasks: Tasks) -> None:
         self._id = id
         self._tasks = tasks
-        self._watchers: dict[str, set[Caller]] = {}
+        self._subscribers: dict[str, set[Caller]] = {}
         self._stream: asyncio.Task[None] | None = None
         self._acknowledged = asyncio.Event()
         self._one_stream_at_a_time = asyncio.Lock()
 
     def __bool__(self) -> bool:
-        return bool(self._watchers)
+        return bool(self._subscribers)
 
     async def add(self, client: McpClient, uri: str, call: Call) -> Json:
-        watchers = self._watchers.setdefault(uri, set())
-        watchers.add(call.caller)
+        subscribers = self._subscribers.setdefault(uri, set())
+        subscribers.add(call.caller)
         try:
             if not client.stateless:
                 return await client.forward("resources/subscribe", {"uri": uri}, call)
@@ -41,63 +41,66 @@ class ResourceSubscriptions:
 
     def drop(self, client: McpClient | None, callers: set[Caller], uri: str | None = None) -> None:
         """End these callers' subscriptions to one resource, or to all."""
-        ended = [each for each in ([uri] if uri else list(self._watchers)) if self._forget(each, callers)]
+        ended = [each for each in ([uri] if uri else list(self._subscribers)) if self._forget(each, callers)]
         if client is not None and ended:
             self._tasks.start(self._send(client, "resources/unsubscribe", ended))
 
-    def disown(self) -> None:
-        """The server is going. Its subscribers turn to whatever takes its place."""
-        callers, self._watchers = set().union(*self._watchers.values()), {}
+    def drop_all(self) -> None:
+        """Drop all subscribers as the server stops. They subscribe again to whatever replaces it."""
+        callers, self._subscribers = set().union(*self._subscribers.values()), {}
         for caller in callers:
             caller.on_dropped(self._id)
 
-    def seated_at(self, seat: object) -> set[Caller]:
+    def of_session(self, key: object) -> set[Caller]:
         return {
-            caller for callers in self._watchers.values() for caller in callers if caller.session_key is seat
+            caller
+            for callers in self._subscribers.values()
+            for caller in callers
+            if caller.session_key is key
         }
 
     def _forget(self, uri: str, callers: set[Caller]) -> bool:
         """Returns whether the last subscriber went."""
-        if uri not in self._watchers:
+        if uri not in self._subscribers:
             return False
-        self._watchers[uri] -= callers
-        return not self._watchers[uri] and self._watchers.pop(uri) is not None
+        self._subscribers[uri] -= callers
+        return not self._subscribers[uri] and self._subscribers.pop(uri) is not None
 
     async def restore(self, client: McpClient) -> None:
-        """Tell a server that has just started what is wanted of it."""
-        await self._send(client, "resources/subscribe", list(self._watchers))
+        """Renew the subscriptions on a server that has just started."""
+        await self._send(client, "resources/subscribe", list(self._subscribers))
 
     async def _send(self, client: McpClient, method: str, uris: list[str]) -> None:
         if client.stateless:
             await self._listen(client)
             return
         for uri in uris:
-            if (uri in self._watchers) == (method == "resources/subscribe"):
+            if (uri in self._subscribers) == (method == "resources/subscribe"):
                 with contextlib.suppress(RpcError, Refusal):
                     await client.ask(method, {"uri": uri})
 
     async def _listen(self, client: McpClient) -> None:
         """Replace the one stream that a stateless server announces changes on, leaving no gap."""
-        declared = client.opening["capabilities"]
+        declared = client.handshake["capabilities"]
         wanted: Json = {
             f"{kind}ListChanged": True
             for kind in ("tools", "prompts", "resources")
             if isinstance(declared.get(kind), dict) and declared[kind].get("listChanged")
         }
         async with self._one_stream_at_a_time:
-            wanted |= {"resourceSubscriptions": list(self._watchers)} if self._watchers else {}
+            wanted |= {"resourceSubscriptions": list(self._subscribers)} if self._subscribers else {}
             previous, self._stream = self._stream, None
             try:
                 if wanted:
                     self._acknowledged.clear()
-                    self._stream = self._tasks.start(self._hold(client, wanted))
+                    self._stream = self._tasks.start(self._keep_listening(client, wanted))
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._acknowledged.wait(), ACKNOWLEDGE_SECONDS)
             finally:
                 if previous:
                     previous.cancel()
 
-    async def _hold(self, client: McpClient, wanted: Json) -> None:
+    async def _keep_listening(self, client: McpClient, wanted: Json) -> None:
         """A server may end a stream at any time, and expects to be listened to again."""
         while not client.closed:
             try:
@@ -114,6 +117,6 @@ class ResourceSubscriptions:
         if method == "notifications/subscriptions/acknowledged":
             self._acknowledged.set()
         elif method == "notifications/resources/updated" and isinstance(uri := params.get("uri"), str):
-            watching = (callers for watched, callers in self._watchers.items() if covers(watched, uri))
+            watching = (callers for watched, callers in self._subscribers.items() if covers(watched, uri))
             for caller in set().union(*watching):
                 caller.on_update(self._id, params)

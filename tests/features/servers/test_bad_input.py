@@ -121,7 +121,7 @@ def test_a_stray_byte_in_a_clients_request_is_refused(wire):
     assert wire.reply(1)["error"]["code"] == -32700
 
 
-def test_a_child_is_the_judge_of_its_arguments(wire):
+def test_a_child_validates_its_own_arguments(wire):
     assert wire.data("mcp__a__echo", text=[5, None]) == [5, None]
 
 

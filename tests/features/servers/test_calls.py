@@ -55,7 +55,7 @@ def test_a_childs_own_errors_reach_the_client(keelson):
     assert "error" in reply or reply["result"]["isError"]
 
 
-def test_a_wrong_name_is_refused_before_the_child_hears_of_it(keelson):
+def test_a_wrong_name_is_refused_before_it_reaches_the_child(keelson):
     wire = keelson.configure({"a": faulty("a")}).connect()
     assert "mcp__a__echo" in wire.refused("mcp__a__ecko", text="hi")
     assert received(keelson, "a") == []

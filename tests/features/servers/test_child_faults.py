@@ -66,7 +66,7 @@ def test_a_listing_does_not_wait_for_a_child_that_never_answers(keelson):
 
 
 @pytest.mark.parametrize(("arguments", "end"), [({}, "7"), ({"signal": int(signal.SIGKILL)}, "SIGKILL")])
-def test_a_crash_shows_the_last_words_and_the_next_call_works(keelson, arguments, end):
+def test_a_crash_shows_the_last_output_and_the_next_call_works(keelson, arguments, end):
     wire = keelson.configure({"a": faulty("a")}).connect()
     before = wire.data("mcp__a__whoami")["pid"]
     failure = wire.refused("mcp__a__crash", **arguments)

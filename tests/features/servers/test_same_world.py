@@ -72,7 +72,7 @@ def test_its_folder_and_home_are_the_callers_and_its_caches_private(keelson):
     assert grants(run(wire, "os.listdir('.')")) == ["keelson-mcp grant s --read '${project}'"]
 
 
-def test_a_swallowed_denial_is_told_with_a_success(keelson):
+def test_a_swallowed_denial_is_reported_with_a_success(keelson):
     folder, wire = keelson.user_file("Documents/sales/a.csv").parent, keelson.connect()
     code = f"import glob; r = glob.glob('{folder}/*.csv')"
     result = run(wire, code)
@@ -118,7 +118,7 @@ def test_the_grant_is_the_narrowest_that_is_useful(keelson, code, options):
         assert not run(wire, f"with contextlib.suppress(FileExistsError): {code}").get("isError")
 
 
-def test_probes_are_told_only_with_a_failure(keelson):
+def test_probes_are_reported_only_with_a_failure(keelson):
     keelson.user_file(".netrc")
     wire, probe = client(keelson), "with contextlib.suppress(OSError): open(os.path.expanduser('~/.netrc'))\n"
     assert value(wire, probe + "r = 1") == 1
@@ -158,7 +158,7 @@ def test_this_project_holds_there_alone(keelson):
     assert run(keelson.connect(), WRITE)["isError"]
 
 
-def test_no_is_kept_and_stays_quiet(keelson):
+def test_a_no_is_stored_and_not_asked_again(keelson):
     wire = client(keelson, "no")
     results = [run(wire, WRITE), run(wire, WRITE)]
     keelson.stop()
@@ -203,7 +203,7 @@ def test_time_limits_stand_still_while_the_user_is_asked(keelson):
     assert value(wire, "r = G['settings']") == "old"
 
 
-def test_what_was_denied_at_its_start_is_told_with_the_first_call(keelson):
+def test_what_was_denied_at_its_start_is_reported_with_the_first_call(keelson):
     blocked = keelson.user_file(".commander/config.json")
     start = f"with contextlib.suppress(OSError): open('{blocked.parent}' + '/config.json')"
     wire = keelson.configure({"s": child("snippet_server.py", start)}).connect()

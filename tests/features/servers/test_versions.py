@@ -31,7 +31,7 @@ def test_every_client_revision_calls_every_child_revision(keelson):
 
 
 @pytest.mark.parametrize("fault", ["dies-on-discover", "ignores-discover", "strict"])
-def test_a_child_that_cannot_bear_discovery_still_works(keelson, fault):
+def test_a_child_that_crashes_on_discovery_still_works(keelson, fault):
     wire = keelson.configure({"a": faulty("a", fault)}).connect()
     assert wire.call(wire.find("[a/echo]"), text="hi") == "hi"
 
@@ -53,7 +53,7 @@ def test_initialize_may_follow_discover(keelson, waits):
     assert wire.initialize().call(wire.find("[a/echo]"), text="hi") == "hi"
 
 
-def test_an_array_result_is_kept_only_for_clients_whose_era_allows_it(keelson):
+def test_an_array_result_is_kept_only_for_clients_whose_version_allows_it(keelson):
     keelson.configure({"a": faulty("a", "stateless")})
     old, new = keelson.connect(), keelson.connect(stateless=True)
 

@@ -1,1 +1,1 @@
-"""What each server offers, stored so that listing starts nothing."""
+"""Each server's tools, prompts and resources, stored so that listing them starts no process."""

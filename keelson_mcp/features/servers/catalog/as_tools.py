@@ -1,4 +1,4 @@
-"""A server's catalog as the registry offers it: under minted names, with each tool ready to run."""
+"""Turns a server's catalog into a listing for the registry, with namespaced names and runnable tools."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class ServerTool:
 
 
 class ServerOperation(ServerTool):
-    """Another of the protocol's methods. Its arguments are the request's parameters."""
+    """An MCP method other than `tools/call`. Its arguments are the request's parameters."""
 
     async def run(self, call: Call) -> Json:
         return await self.forward(self.spec.definition["name"], call.arguments, call)
 
 
-def make_offer(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: Forward) -> Listing:
-    # Framing holds a reply to the message limit. Escaping its text as ASCII can at most triple it.
+def make_listing(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: Forward) -> Listing:
+    # Framing already limits a reply to the message limit. Escaping its text as ASCII can at most triple it.
     bounds = Bounds(entry.timeout, 3 * MAX_MESSAGE_BYTES)
     reads: frozenset[Capability] = frozenset(["read"])
     if entry.sandbox is None or entry.sandbox.network:
@@ -52,10 +52,10 @@ def make_offer(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: For
     return Listing(
         tools={
             name: tool(name, definition)
-            for name, definition in _minted(id, catalog.tools).items()
-            if _is_offered(entry, definition["name"])
+            for name, definition in _namespaced(id, catalog.tools).items()
+            if _is_enabled(entry, definition["name"])
         },
-        prompts=_minted(id, catalog.prompts),
+        prompts=_namespaced(id, catalog.prompts),
         resources=catalog.resources,
         templates=catalog.templates,
         operations={
@@ -66,13 +66,13 @@ def make_offer(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: For
     )
 
 
-def _is_offered(entry: ServerEntry, name: str) -> bool:
+def _is_enabled(entry: ServerEntry, name: str) -> bool:
     def among(patterns: list[str]) -> bool:
         return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     return (entry.tools is None or among(entry.tools)) and not among(entry.disabled_tools)
 
 
-def _minted(id: str, definitions: list[Json]) -> dict[str, Json]:
+def _namespaced(id: str, definitions: list[Json]) -> dict[str, Json]:
     names = namespace(id, (definition["name"] for definition in definitions))
     return {names[definition["name"]]: definition for definition in definitions}

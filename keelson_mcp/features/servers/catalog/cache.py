@@ -1,17 +1,17 @@
-"""One server's stored catalogs, each with the offer that it makes. It starts nothing."""
+"""Keeps one server's stored catalogs in memory, each with its listing. It starts nothing."""
 
 from collections.abc import Callable
 
 from keelson_mcp.contract.tool import Listing
-from keelson_mcp.features.servers.catalog.other_projects import lend
+from keelson_mcp.core import Core
+from keelson_mcp.features.servers.catalog.other_projects import borrow
 from keelson_mcp.features.servers.catalog.store import CatalogStore, ServerCatalog
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.system.signal import Signal
 
-MAX_HELD = 64
+MAX_CACHED = 64
 """How many of a server's catalogs stay in memory. The others are read from the database again."""
-Edition = tuple[str, str]
-"""A project, and the fingerprint of the entry there: what a stored catalog belongs to."""
+CatalogKey = tuple[str, str]
+"""A project's id, and the fingerprint of the server's entry in that project."""
 
 
 class CatalogCache:
@@ -19,65 +19,63 @@ class CatalogCache:
         self,
         key: str,
         entry: ServerEntry,
-        catalogs: CatalogStore,
-        changed: Signal,
-        make_offer: Callable[[Edition, ServerCatalog], Listing],
-        on_evicted: Callable[[Edition], None],
+        core: Core,
+        make_listing: Callable[[CatalogKey, ServerCatalog], Listing],
+        on_evicted: Callable[[CatalogKey], None],
     ) -> None:
-        self._key = key
         self._entry = entry
-        self._catalogs = catalogs
-        self._changed = changed
-        self._make_offer = make_offer
+        self._catalogs = CatalogStore(core.db, key)
+        self._changed = core.registry.changed
+        self._make_listing = make_listing
         self._on_evicted = on_evicted
-        self._held: dict[Edition, tuple[ServerCatalog, Listing]] = {}
-        self._lent: dict[Edition, Listing] = {}
+        self._own: dict[CatalogKey, tuple[ServerCatalog, Listing]] = {}
+        self._borrowed: dict[CatalogKey, Listing] = {}
         """For the projects that have no catalog of their own."""
 
-    def listing(self, edition: Edition) -> Listing | None:
+    def listing(self, catalog_key: CatalogKey) -> Listing | None:
         """From the project's own catalog, else from another project's."""
-        if edition in self._held:
-            return self._held[edition][1]
-        if edition in self._lent:
-            return self._lent[edition]
-        if catalog := self._catalogs.load(self._key, *edition):
-            return self._hold(edition, catalog)
-        project, fingerprint = edition
-        if catalog := lend(self._entry, self._catalogs.elsewhere(self._key, fingerprint), project):
-            if len(self._lent) >= MAX_HELD:
-                del self._lent[next(iter(self._lent))]
-            self._lent[edition] = self._make_offer(edition, catalog)
-        return self._lent.get(edition)
+        if catalog_key in self._own:
+            return self._own[catalog_key][1]
+        if catalog_key in self._borrowed:
+            return self._borrowed[catalog_key]
+        if catalog := self._catalogs.load(*catalog_key):
+            return self._cache(catalog_key, catalog)
+        project, fingerprint = catalog_key
+        if catalog := borrow(self._entry, self._catalogs.elsewhere(fingerprint), project):
+            if len(self._borrowed) >= MAX_CACHED:
+                del self._borrowed[next(iter(self._borrowed))]
+            self._borrowed[catalog_key] = self._make_listing(catalog_key, catalog)
+        return self._borrowed.get(catalog_key)
 
-    def is_lent(self, offer: Listing) -> bool:
-        return any(offer is lent for lent in self._lent.values())
+    def is_borrowed(self, listing: Listing) -> bool:
+        return any(listing is other for other in self._borrowed.values())
 
     def by_project(self) -> dict[str, Listing]:
-        """Each project's latest offer, of those in memory."""
-        return {project: offer for (project, _), (_, offer) in self._held.items()}
+        """Each project's latest listing, of those in memory."""
+        return {project: listing for (project, _), (_, listing) in self._own.items()}
 
-    def store(self, edition: Edition, catalog: ServerCatalog) -> Listing:
-        if edition in self._held and self._held[edition][0] == catalog:
-            return self._held[edition][1]
-        offer = self._hold(edition, catalog)
-        self._catalogs.save(self._key, *edition, catalog)
-        self._lent.clear()
+    def store(self, catalog_key: CatalogKey, catalog: ServerCatalog) -> Listing:
+        if catalog_key in self._own and self._own[catalog_key][0] == catalog:
+            return self._own[catalog_key][1]
+        listing = self._cache(catalog_key, catalog)
+        self._catalogs.save(*catalog_key, catalog)
+        self._borrowed.clear()
         self._changed.fire()
-        return offer
+        return listing
 
-    def drop_offers(self) -> None:
-        """Each is made again, from its stored catalog, when it is next wanted."""
-        self._held.clear()
-        self._lent.clear()
+    def drop_listings(self) -> None:
+        """Each listing is rebuilt from its stored catalog when it is next needed."""
+        self._own.clear()
+        self._borrowed.clear()
 
     def forget(self) -> None:
-        self._catalogs.forget(self._key)
-        self.drop_offers()
+        self._catalogs.forget()
+        self.drop_listings()
 
-    def _hold(self, edition: Edition, catalog: ServerCatalog) -> Listing:
-        offer = self._make_offer(edition, catalog)
-        self._held[edition] = catalog, offer
-        if len(self._held) > MAX_HELD:
-            del self._held[oldest := next(iter(self._held))]
+    def _cache(self, catalog_key: CatalogKey, catalog: ServerCatalog) -> Listing:
+        listing = self._make_listing(catalog_key, catalog)
+        self._own[catalog_key] = catalog, listing
+        if len(self._own) > MAX_CACHED:
+            del self._own[oldest := next(iter(self._own))]
             self._on_evicted(oldest)
-        return offer
+        return listing

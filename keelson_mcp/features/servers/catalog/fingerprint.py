@@ -1,5 +1,7 @@
-"""A value that changes with a server's entry, its variables or its local script: whenever a catalog may be
-outdated. It is taken for every server at every listing."""
+"""A hash of a server's entry, variables and local scripts. When it changes, a catalog may be outdated.
+
+It is computed for every server at every listing, so it has to be cheap.
+"""
 
 import hashlib
 import os
@@ -24,7 +26,7 @@ class Fingerprint:
         self._entry = hashlib.sha256(entry.model_dump_json(exclude_defaults=True, exclude=ignored).encode())
         templates = entry.model_copy(update={"sandbox": None}).templates()
         named = {v.name for template in templates for v in variables(template) if v.kind == "env"}
-        # A variable may decide which tools there are. Of a key, not even a hash is stored.
+        # A variable may decide which tools there are. Not even the hash of a credential is stored.
         self._variables = sorted(name for name in named if not names_a_credential(name))
         programs = [entry.command] if entry.command and "/" in entry.command else []
         self._files = [

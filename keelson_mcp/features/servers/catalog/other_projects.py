@@ -1,7 +1,7 @@
-"""What a project is listed of a server that has only run in other projects.
+"""Reuses another project's catalog for a project in which the server has not run yet.
 
-Definitions are lent. Resources and instructions may tell of a project's files, so they are lent only if the
-server could not read the project, or gave the same in two.
+Definitions are always reused. Resources and instructions may describe a project's files, so they are reused
+only if the server could not read that project, or gave the same ones in two projects.
 """
 
 import os
@@ -17,21 +17,21 @@ from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables
 
 
-def lend(entry: ServerEntry, others: Mapping[str, ServerCatalog], project: str) -> ServerCatalog | None:
+def borrow(entry: ServerEntry, others: Mapping[str, ServerCatalog], project: str) -> ServerCatalog | None:
     """`others` is by project, the latest first. None if the server has to be started to be listed."""
     if not others:
         return None
-    (lender, whole), *earlier = others.items()
-    catalog = whole
-    if _may_depend_on(entry, Path(_folder(lender))):
+    (source, latest), *earlier = others.items()
+    catalog = latest
+    if _may_depend_on(entry, Path(_folder(source))):
         second = earlier[0][1] if earlier else ServerCatalog()
         same = set(map(encode, second.resources))
-        catalog = replace(whole, resources=[item for item in whole.resources if encode(item) in same])
-        if whole.about.get("instructions") != second.about.get("instructions"):
-            catalog = replace(catalog, about=whole.about | {"instructions": None})
-    if catalog != whole and not catalog.tools:
+        catalog = replace(latest, resources=[item for item in latest.resources if encode(item) in same])
+        if latest.about.get("instructions") != second.about.get("instructions"):
+            catalog = replace(catalog, about=latest.about | {"instructions": None})
+    if catalog != latest and not catalog.tools:
         return None  # No call would start it, so the rest would never be listed.
-    return moved(catalog, lender, project)
+    return moved(catalog, source, project)
 
 
 def _folder(project: str) -> str:
@@ -57,9 +57,9 @@ def _overlap(one: Path, other: Path) -> bool:
     return one.is_relative_to(other) or other.is_relative_to(one)
 
 
-def moved(catalog: ServerCatalog, lender: str, project: str) -> ServerCatalog:
-    """With the new project's folder wherever it names the old one's."""
-    old, new = _folder(lender), _folder(project)
+def moved(catalog: ServerCatalog, source: str, project: str) -> ServerCatalog:
+    """The catalog, with the source project's folder replaced by the new project's."""
+    old, new = _folder(source), _folder(project)
     if not old or Path(os.path.expanduser("~")).is_relative_to(old):
         return catalog  # A path in the home is the same for every project.
     named = re.compile(rb"(?<![\w.-])%b(?![\w-]|\.\w)" % re.escape(encode(old)[1:-1]))

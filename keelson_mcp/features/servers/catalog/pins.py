@@ -1,4 +1,4 @@
-"""`pin = true`: the definitions that the operator has accepted, and the withholding of all others."""
+"""For `pin = true`: stores the definitions that the operator has accepted, and withholds all others."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -20,20 +20,20 @@ def canonical(definition: Json) -> str:
 
 
 class Pins:
-    """A definition accepted in one project holds in all. Each has its own, as one may name the project."""
+    """Pins are stored by project, as a definition may name its project. Each is valid in every project."""
 
     def __init__(self, database: apsw.Connection) -> None:
         self._database = database
         self._known: dict[str, dict[str, Definitions]] = {}
 
-    def screen(self, key: str, project: str, seen: Iterable[Json], offer: Listing) -> Listing:
-        """The offer without what is not accepted. The first definitions ever `seen` of a server are."""
+    def apply(self, key: str, project: str, seen: Iterable[Json], listing: Listing) -> Listing:
+        """Withhold the tools that are not accepted. A server's first definitions are accepted as `seen`."""
         if not self._projects(key):
             self.accept(key, project, seen)
         listed, held = dict[str, Tool](), dict[str, Tool]()
-        for name, tool in offer.tools.items():
+        for name, tool in listing.tools.items():
             (listed if self._allows(key, tool.spec.definition) else held)[name] = tool
-        return replace(offer, tools=_Screened(key, listed, held))
+        return replace(listing, tools=_PinnedTools(key, listed, held))
 
     def require(self, key: str, name: str, seen: Iterable[Json]) -> None:
         """Refuse a call unless the tool, as the running server has just defined it, is accepted."""
@@ -67,13 +67,13 @@ class Pins:
         return self._known[key]
 
 
-def withheld(offer: Listing) -> Definitions:
-    return _definitions(offer.tools.held) if isinstance(offer.tools, _Screened) else {}
+def withheld(listing: Listing) -> Definitions:
+    return _definitions(listing.tools.held) if isinstance(listing.tools, _PinnedTools) else {}
 
 
-def defined(offer: Listing) -> Definitions:
+def defined(listing: Listing) -> Definitions:
     """Listed or withheld."""
-    return _definitions(offer.tools) | withheld(offer)
+    return _definitions(listing.tools) | withheld(listing)
 
 
 def _definitions(tools: Mapping[str, Tool]) -> Definitions:
@@ -99,8 +99,8 @@ class _Withheld:
 
 
 @dataclass(frozen=True, eq=False)
-class _Screened(Mapping[str, Tool]):
-    """It lists what is accepted. A withheld name can still be looked up, so that its call is told why."""
+class _PinnedTools(Mapping[str, Tool]):
+    """It lists what is accepted. A withheld name can still be looked up, so that its call can say why."""
 
     key: str
     listed: Mapping[str, Tool]

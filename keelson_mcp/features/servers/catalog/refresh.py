@@ -1,6 +1,7 @@
-"""When one server is asked for its catalog in the background, and how long a list waits for the answer.
+"""Fetches one server's catalog in the background, and decides how long a list request waits for it.
 
-That is on first sight, now and then for a remote server, and until an unreachable one is back.
+It is fetched when the server is first seen, periodically if the server is remote, and repeatedly while the
+server is unreachable.
 """
 
 import asyncio
@@ -13,25 +14,25 @@ from dataclasses import dataclass
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.backoff import MAX_BACKOFF_SECONDS, backoff
-from keelson_mcp.features.servers.catalog.cache import Edition
+from keelson_mcp.features.servers.catalog.cache import CatalogKey
 from keelson_mcp.system.tasks import Tasks
 
 LISTING_WAIT_SECONDS = 8
 """How long a list waits for a server that was never seen. If it answers later, that is announced."""
 REMOTE_WAIT_SECONDS = 1.5
-"""The same for a remote server that has given no sign of life."""
+"""The same for a remote server that has never responded."""
 RECHECK_SECONDS = 600
-"""A remote server changes without notice, so a list has it looked at again in the background this often."""
-Visit = Callable[[Caller, Callable[[], None]], Awaitable[None]]
-"""Has the server list itself for a caller, or raises `Refusal`. It calls back if a start fails."""
+"""A remote server changes without notice, so a list request refreshes its catalog at most this often."""
+Fetch = Callable[[Caller, Callable[[], None]], Awaitable[None]]
+"""Fetches the catalog for a caller, or raises `Refusal`. It calls back if the server fails to start."""
 
 
 @dataclass
-class _Listing:
-    """The attempts to learn one catalog."""
+class _Attempts:
+    """The attempts to fetch one catalog."""
 
     task: asyncio.Task[None] | None = None
-    worth_waiting: asyncio.Future[None] | None = None
+    wait: asyncio.Future[None] | None = None
     failures: int = 0
     not_before: float = 0
 
@@ -41,69 +42,73 @@ class _Listing:
 
 
 class CatalogRefresh:
-    def __init__(self, tasks: Tasks, visit: Visit, shows_life: Callable[[], bool]) -> None:
+    def __init__(self, tasks: Tasks, fetch: Fetch, has_responded: Callable[[], bool]) -> None:
         self._tasks = tasks
-        self._visit = visit
-        self._shows_life = shows_life
-        self._listings: dict[Edition, _Listing] = {}
-        self._fresh_until: dict[Edition, float] = {}
-        self._recoveries: dict[Edition, asyncio.Task[None]] = {}
-        """One runs wherever a remote server is out of reach."""
+        self._fetch = fetch
+        self._has_responded = has_responded
+        self._attempts: dict[CatalogKey, _Attempts] = {}
+        self._fresh_until: dict[CatalogKey, float] = {}
+        self._recoveries: dict[CatalogKey, asyncio.Task[None]] = {}
+        """The retry loop for each catalog whose remote server is unreachable."""
         self._retired = False
 
-    def prefetch(self, caller: Caller, edition: Edition, *, known: bool) -> asyncio.Future[None] | None:
-        """Begin a listing if one is due. Returns what a list should wait for, if anything."""
+    def prefetch(
+        self, caller: Caller, catalog_key: CatalogKey, *, known: bool
+    ) -> asyncio.Future[None] | None:
+        """Start a fetch if one is due. Returns what a list should wait for, if anything."""
         now = time.monotonic()
-        if known and now < self._fresh_until.get(edition, 0):
+        if known and now < self._fresh_until.get(catalog_key, 0):
             return None
-        listing = self._listings.setdefault(edition, _Listing())
-        if listing.task is None and now >= listing.not_before:
-            self._fresh_until[edition] = now + RECHECK_SECONDS
-            listing.task = self._tasks.start(self._list(caller, edition, listing))
-            if not listing.failures and not known:
-                listing.worth_waiting = self._tasks.start(self.wait_briefly(listing.task))
-        return listing.worth_waiting if listing.worth_waiting and not listing.worth_waiting.done() else None
+        attempts = self._attempts.setdefault(catalog_key, _Attempts())
+        if attempts.task is None and now >= attempts.not_before:
+            self._fresh_until[catalog_key] = now + RECHECK_SECONDS
+            attempts.task = self._tasks.start(self._list(caller, catalog_key, attempts))
+            if not attempts.failures and not known:
+                attempts.wait = self._tasks.start(self.wait_briefly(attempts.task))
+        return attempts.wait if attempts.wait and not attempts.wait.done() else None
 
-    async def wait_briefly(self, listing: asyncio.Task[None]) -> None:
-        await asyncio.wait([listing], timeout=REMOTE_WAIT_SECONDS)
-        if self._shows_life():
-            await asyncio.wait([listing], timeout=LISTING_WAIT_SECONDS - REMOTE_WAIT_SECONDS)
+    async def wait_briefly(self, task: asyncio.Task[None]) -> None:
+        await asyncio.wait([task], timeout=REMOTE_WAIT_SECONDS)
+        if self._has_responded():
+            await asyncio.wait([task], timeout=LISTING_WAIT_SECONDS - REMOTE_WAIT_SECONDS)
 
-    def is_unreachable(self, edition: Edition) -> bool:
-        return edition in self._recoveries
+    def is_unreachable(self, catalog_key: CatalogKey) -> bool:
+        return catalog_key in self._recoveries
 
-    def lost(self, caller: Caller, edition: Edition) -> None:
-        if edition not in self._recoveries:
-            self._recoveries[edition] = self._tasks.start(self._recover(caller, edition))
+    def lost(self, caller: Caller, catalog_key: CatalogKey) -> None:
+        if catalog_key not in self._recoveries:
+            self._recoveries[catalog_key] = self._tasks.start(self._recover(caller, catalog_key))
 
-    def reached(self, edition: Edition) -> None:
-        self._recoveries.pop(edition, None)
+    def reached(self, catalog_key: CatalogKey) -> None:
+        self._recoveries.pop(catalog_key, None)
 
-    def expire(self, edition: Edition) -> None:
-        self._fresh_until.pop(edition, None)
+    def expire(self, catalog_key: CatalogKey) -> None:
+        self._fresh_until.pop(catalog_key, None)
 
-    def forgive(self) -> None:
-        """Let the listings that have failed be tried again at once."""
-        self._listings = {edition: listing for edition, listing in self._listings.items() if listing.task}
+    def reset_backoff(self) -> None:
+        """Let the fetches that have failed be tried again at once."""
+        self._attempts = {
+            catalog_key: attempts for catalog_key, attempts in self._attempts.items() if attempts.task
+        }
 
     def forget(self) -> None:
-        self._listings.clear()
+        self._attempts.clear()
 
     def retire(self) -> None:
         self._retired = True
 
-    async def _list(self, caller: Caller, edition: Edition, listing: _Listing) -> None:
+    async def _list(self, caller: Caller, catalog_key: CatalogKey, attempts: _Attempts) -> None:
         try:
-            await self._visit(caller, listing.back_off)
-            self._listings.pop(edition, None)
+            await self._fetch(caller, attempts.back_off)
+            self._attempts.pop(catalog_key, None)
         finally:
-            listing.task = None
+            attempts.task = None
 
-    async def _recover(self, caller: Caller, edition: Edition) -> None:
+    async def _recover(self, caller: Caller, catalog_key: CatalogKey) -> None:
         """Try an unreachable server until it answers: every few seconds at first, then twice a minute."""
-        for attempt in itertools.count():
-            await asyncio.sleep(min(backoff(attempt + 2), 4) if attempt < 30 else MAX_BACKOFF_SECONDS)
-            if self._recoveries.get(edition) is not asyncio.current_task() or self._retired:
+        for retry in itertools.count():
+            await asyncio.sleep(min(backoff(retry + 2), 4) if retry < 30 else MAX_BACKOFF_SECONDS)
+            if self._recoveries.get(catalog_key) is not asyncio.current_task() or self._retired:
                 return
             with contextlib.suppress(Refusal):
-                await self._list(caller, edition, _Listing())
+                await self._list(caller, catalog_key, _Attempts())

@@ -1,4 +1,4 @@
-"""What a server offers, and the stored copy that lets a listing start nothing."""
+"""Fetches a server's catalog, and stores it so that listing its tools starts no process."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -8,11 +8,12 @@ from typing import cast
 import apsw
 
 from keelson_mcp.contract.json import Json, decode, encode
+from keelson_mcp.features.servers.tables import keep_newest
 from keelson_mcp.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError
 from keelson_mcp.protocol.versions import server_info
 
 MAX_PAGES = 1000
-MAX_EDITIONS = 8
+MAX_PER_PROJECT = 8
 MAX_CATALOGS = 2000
 """In all, so that those of servers and projects that are gone do not pile up."""
 _INFO = {"name": "unnamed", "version": "0"}
@@ -30,9 +31,9 @@ class ServerCatalog:
     about: Json = field(default_factory=dict)
 
 
-async def fetch_catalog(ask: Ask, opening: Json) -> ServerCatalog:
-    """Ask a server for its lists. `opening` is its answer to `initialize` or `server/discover`."""
-    declared = opening["capabilities"]
+async def fetch_catalog(ask: Ask, handshake: Json) -> ServerCatalog:
+    """Ask a server for its lists. `handshake` is its answer to `initialize` or `server/discover`."""
+    declared = handshake["capabilities"]
 
     async def fetch(method: str, member: str, key: str) -> list[Json]:
         kind = method.partition("/")[0]
@@ -45,8 +46,8 @@ async def fetch_catalog(ask: Ask, opening: Json) -> ServerCatalog:
                 raise
             return []
 
-    info = server_info(opening)
-    told = opening.get("instructions")
+    info = server_info(handshake)
+    instructions = handshake.get("instructions")
     return ServerCatalog(
         await fetch("tools/list", "tools", "name"),
         await fetch("prompts/list", "prompts", "name"),
@@ -54,7 +55,7 @@ async def fetch_catalog(ask: Ask, opening: Json) -> ServerCatalog:
         await fetch("resources/templates/list", "resourceTemplates", "uriTemplate"),
         {
             "capabilities": {name: value for name, value in declared.items() if isinstance(value, dict)},
-            "instructions": told if isinstance(told, str) else None,
+            "instructions": instructions if isinstance(instructions, str) else None,
             "serverInfo": None if info is None else _INFO | info,
         },
     )
@@ -79,46 +80,38 @@ async def _fetch_list(ask: Ask, method: str, member: str, key: str) -> list[Json
 
 
 class CatalogStore:
-    """By server, project and fingerprint, since a project's callers may differ in a script or a variable."""
+    """One server's catalogs. A project may have several, as its callers' scripts or variables may differ."""
 
-    def __init__(self, database: apsw.Connection) -> None:
-        self._database = database
+    def __init__(self, db: apsw.Connection, server: str) -> None:
+        self._db, self._server = db, server
 
-    def load(self, server: str, project: str, fingerprint: str) -> ServerCatalog | None:
+    def load(self, project: str, fingerprint: str) -> ServerCatalog | None:
         query = "SELECT body FROM catalogs WHERE server = ? AND project = ? AND fingerprint = ?"
         try:
-            body = self._database.execute(query, (server, storable(project), fingerprint)).get
+            body = self._db.execute(query, (self._server, storable(project), fingerprint)).get
         except apsw.CorruptError:
             return None  # The server is asked instead, and `doctor` reports the damage.
         return None if body is None else ServerCatalog(**decode(body))
 
-    def elsewhere(self, server: str, fingerprint: str) -> dict[str, ServerCatalog]:
+    def elsewhere(self, fingerprint: str) -> dict[str, ServerCatalog]:
         """The last two that were saved with a fingerprint, by project and the latest first."""
         query = "SELECT project, body FROM catalogs WHERE server = ? AND fingerprint = ? ORDER BY rowid DESC"
         try:
-            rows = self._database.execute(f"{query} LIMIT 2", (server, fingerprint)).fetchall()
+            rows = self._db.execute(f"{query} LIMIT 2", (self._server, fingerprint)).fetchall()
         except apsw.CorruptError:
             return {}
         return {str(project): ServerCatalog(**decode(cast(bytes, body))) for project, body in rows}
 
-    def save(self, server: str, project: str, fingerprint: str, catalog: ServerCatalog) -> None:
-        row = (server, storable(project), fingerprint, encode(vars(catalog)))
+    def save(self, project: str, fingerprint: str, catalog: ServerCatalog) -> None:
+        row = (self._server, storable(project), fingerprint, encode(vars(catalog)))
         # A catalog is only a copy. Where it cannot be kept, the server is listed again next time.
         with contextlib.suppress(apsw.FullError, apsw.IOError, apsw.CorruptError):
-            self._database.execute("INSERT OR REPLACE INTO catalogs VALUES (?, ?, ?, ?)", row)
-            self._database.execute(
-                "DELETE FROM catalogs WHERE rowid IN (SELECT rowid FROM catalogs"
-                " WHERE server = ? AND project = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (*row[:2], MAX_EDITIONS),
-            )
-            self._database.execute(
-                "DELETE FROM catalogs WHERE rowid IN"
-                " (SELECT rowid FROM catalogs ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (MAX_CATALOGS,),
-            )
+            self._db.execute("INSERT OR REPLACE INTO catalogs VALUES (?, ?, ?, ?)", row)
+            keep_newest(self._db, "catalogs", MAX_PER_PROJECT, server=self._server, project=storable(project))
+            keep_newest(self._db, "catalogs", MAX_CATALOGS)
 
-    def forget(self, server: str) -> None:
-        self._database.execute("DELETE FROM catalogs WHERE server = ?", (server,))
+    def forget(self) -> None:
+        self._db.execute("DELETE FROM catalogs WHERE server = ?", (self._server,))
 
 
 def storable(path: str) -> str:

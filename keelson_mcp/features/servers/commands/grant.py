@@ -1,4 +1,4 @@
-"""The operator's act of widening or narrowing a server's sandbox."""
+"""The `grant` command, which widens or narrows a server's sandbox."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,15 @@ from pathlib import Path
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.local.sandbox_settings import (
     NETWORK,
     project_key,
     save,
+    variables_for,
     with_project_grants,
 )
-from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.default_paths import protected_places
 from keelson_mcp.guardian.profile import within
@@ -29,9 +30,7 @@ from keelson_mcp.settings.variables import variables
 from keelson_mcp.tools.config_variables import ConfigVariables
 
 
-def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
-    settings = targets.settings
-
+def declare(rib: Rib, core: Core, servers: Servers) -> None:
     @rib.tool(operator_only=True)
     async def grant(
         ctx: RibContext,
@@ -50,9 +49,9 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
 
         A missing path to write is made with `create`, and left for the server to make with `to_be_made`.
         """
-        async with targets.records.editing:
-            old = _sandbox_of(id, settings)
-            values = targets.values(id, ctx.caller)
+        async with servers.shared.sandbox_edits:
+            old = _sandbox_of(id, core.settings)
+            values = variables_for(id, ctx.caller, core.home)
             if project:
                 values = replace(values, project=find_project(Path(project)))
             try:
@@ -61,7 +60,7 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
                     new = old.model_copy(update={"declined": _paths(old.declined, named, revoke, values)})
                 else:
                     new = _with_paths(
-                        old, {"read": read, "write": write}, revoke, bool(project), values, targets
+                        old, {"read": read, "write": write}, revoke, bool(project), values, core
                     )
                     switches = {"network": _network(old.network, network, revoke, id)}
                     switches["unix_sockets"] = not revoke if unix_sockets else old.unix_sockets
@@ -69,8 +68,8 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
             except ValueError as error:
                 raise Refusal("bad_arguments", f"Nothing was changed: {error}.") from None
             if not (revoke or decline):
-                await _vet(targets, values, new, old, write if create or to_be_made else [], create)
-            await save(settings, id, old, new)
+                await _check(core, values, new, old, write if create or to_be_made else [], create)
+            await save(core.settings, id, old, new)
         waiting = servers.get(id).permissions.waiting(ctx.caller)
         return {"id": id, "changed": new != old, "sandbox": new.model_dump(), "denied": waiting}
 
@@ -81,11 +80,11 @@ def _with_paths(
     revoke: bool,
     one_project: bool,
     values: ConfigVariables,
-    targets: TargetResolver,
+    core: Core,
 ) -> ServerSandboxSettings:
     """A path that is a credential file or folder goes under the keys for those."""
     launch = Launch((), None, {}, values.private_home, None, values.env)
-    credentials = [p.path for p in protected_places(launch, targets.settings.home) if p.credential]
+    credentials = [p.path for p in protected_places(launch, core.home) if p.credential]
     here = old.projects.get(project_key(values.project)) if values.project else None
     changes: dict[str, list[str]] = {}
     for access, templates in named.items():
@@ -99,8 +98,10 @@ def _with_paths(
                 old = with_project_grants(old, values.project, here)
             else:
                 changes[key] = _paths(changes.get(key, getattr(old, key)), [template], revoke, values)
-    granted = {_meaning(template, values) for templates in named.values() for template in templates}
-    changes["declined"] = [path for path in old.declined if revoke or _meaning(path, values) not in granted]
+    granted = {_normalized(template, values) for templates in named.values() for template in templates}
+    changes["declined"] = [
+        path for path in old.declined if revoke or _normalized(path, values) not in granted
+    ]
     return old.model_copy(update=changes)
 
 
@@ -124,29 +125,29 @@ def _is_fixed(template: str) -> bool:
     return template.startswith(("/", "~")) and not any(variables(template))
 
 
-def _meaning(template: str, values: ConfigVariables) -> str:
+def _normalized(template: str, values: ConfigVariables) -> str:
     """`~/notes` and its full path are one grant. `${project}` and today's checkout are not."""
     return os.path.normpath(values.path(template) if _is_fixed(template) else template)
 
 
-def _paths(held: list[str], named: Sequence[str], revoke: bool, values: ConfigVariables) -> list[str]:
-    paths = list(held)
+def _paths(current: list[str], named: Sequence[str], revoke: bool, values: ConfigVariables) -> list[str]:
+    paths = list(current)
     for template in named:
-        others = [path for path in paths if _meaning(path, values) != _meaning(template, values)]
+        others = [path for path in paths if _normalized(path, values) != _normalized(template, values)]
         if revoke and others == paths:
-            raise _not_granted(values.id, template, held)
+            raise _not_granted(values.id, template, current)
         paths = others if revoke else paths if others != paths else [*paths, template.rstrip("/") or "/"]
     return paths
 
 
-def _network(held: bool | list[str], named: Sequence[str], revoke: bool, id: str) -> bool | list[str]:
+def _network(current: bool | list[str], named: Sequence[str], revoke: bool, id: str) -> bool | list[str]:
     if not named or "all" in named:
-        return not revoke if named else held
+        return not revoke if named else current
     wanted = list(dict.fromkeys(str(parse_host(host)) for host in named))
-    if held is True:
+    if current is True:
         remedy = f"To hold it to a list, first run `keelson-mcp grant {id} --revoke --network all`."
         raise Refusal("bad_arguments", f"{id} has the whole network.", remedy)
-    hosts = {str(parse_host(host)): host for host in held or []}
+    hosts = {str(parse_host(host)): host for host in current or []}
     if not revoke:
         return [*hosts.values(), *(host for host in wanted if host not in hosts)]
     if absent := [host for host in wanted if host not in hosts]:
@@ -154,27 +155,27 @@ def _network(held: bool | list[str], named: Sequence[str], revoke: bool, id: str
     return [spelled for host, spelled in hosts.items() if host not in wanted] or False
 
 
-def _not_granted(id: str, what: str, held: Sequence[str]) -> Refusal:
-    remedy = f"Of that kind it has {', '.join(held) or 'none'}."
+def _not_granted(id: str, what: str, current: Sequence[str]) -> Refusal:
+    remedy = f"Of that kind it has {', '.join(current) or 'none'}."
     return Refusal("unknown_grant", f"{id} has no such grant of {what}.", remedy)
 
 
-async def _vet(
-    targets: TargetResolver,
+async def _check(
+    core: Core,
     values: ConfigVariables,
     new: ServerSandboxSettings,
     old: ServerSandboxSettings,
     may_be_missing: Sequence[str],
     create: bool,
 ) -> None:
-    """Hold the new grants to the guardian's rules. Nothing is created until they have passed."""
+    """Check the new grants against the guardian's rules. Nothing is created until they have passed."""
 
     def resolve(key: str) -> tuple[Path, ...]:
         templates, earlier = (
             [path for table in (each, *each.projects.values()) for path in getattr(table, key, [])]
             for each in (new, old)
         )
-        # Earlier grants matter for the links in them. One that depends on the caller cannot be judged here.
+        # Earlier grants matter for the links in them. One that depends on the caller cannot be checked here.
         return (
             *(path for path in map(values.path, filter(_is_fixed, earlier)) if os.path.exists(path)),
             *(values.path(template) for template in templates if template not in earlier),
@@ -190,8 +191,8 @@ async def _vet(
     )
     launch = Launch((values.id,), None, {}, values.private_home, sandbox, values.env)
     missing = {values.path(template): template.endswith("/") for template in may_be_missing}
-    await targets.guardian.vet(launch, to_be_made=list(missing))
-    if create or not (await targets.guardian.kernel()).listener:  # Landlock's rules need the path to exist.
+    await core.guardian.vet(launch, to_be_made=list(missing))
+    if create or not (await core.guardian.kernel()).listener:  # Landlock's rules need the path to exist.
         await asyncio.to_thread(_create, missing)
 
 

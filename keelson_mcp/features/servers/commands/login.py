@@ -1,4 +1,4 @@
-"""The operator's acts that log in to a remote server, and out."""
+"""The commands that log in to a remote server, and out."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -6,23 +6,21 @@ from typing import TYPE_CHECKING
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.remote.target import RemoteTarget
-from keelson_mcp.features.servers.resolve import TargetResolver
 
 if TYPE_CHECKING:
     from keelson_mcp.features.servers.remote.oauth_client import Attempt
 
-# The SDK bounds each request to the issuer, and `startup_timeout` the listing. This must not cut them short.
-_SECONDS = 3600
 
-
-def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
-    vault = targets.vault
+def declare(rib: Rib, core: Core, servers: Servers) -> None:
+    vault = core.vault
     attempts: dict[str, Attempt] = {}
 
-    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
+    @rib.tool(**OPERATOR | {"capabilities": ["network"]})
     async def login_begin(ctx: RibContext, id: str, port: int) -> Json:
         """Start a login that ends at a loopback port. Returns the address for the user to open."""
         server, caller = servers.current(id, ctx.caller), ctx.caller
@@ -34,10 +32,10 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
         if target.endpoint.has_authorization:
             message = f"The entry of {id} has credentials of its own, so a login would not be used."
             raise Refusal("bad_config", message, f"Take them out of [servers.{id}], and log in again.")
-        target.endpoint.permit_credentials()
+        target.endpoint.require_safe_transport()
         url = target.endpoint.url
-        former = await oauth.read_login(id, vault, caller.env)
-        wanted = former.wanted if former and former.url == url else ()
+        previous = await oauth.read_login(id, vault, caller.env)
+        wanted = previous.wanted if previous and previous.url == url else ()
         await oauth.import_client()
         from keelson_mcp.features.servers.remote.oauth_client import Attempt
 
@@ -63,7 +61,7 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
         attempts[id] = attempt
         return {"url": request.url, "state": request.state}
 
-    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS, unrecorded=["address"])
+    @rib.tool(**OPERATOR | {"capabilities": ["network"], "unrecorded": ["address"]})
     async def login_finish(ctx: RibContext, id: str, address: str) -> Json:
         """Finish a login with the address that the browser landed on, and list the server's tools."""
         id = servers.get(id, ctx.caller).key
@@ -77,7 +75,7 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
             message = f"Logged in to {id}, but its tools could not be listed.\n{failure.message}"
             raise Refusal(failure.code, message, failure.remedy) from None
 
-    @rib.tool(operator_only=True, capabilities=["network"], timeout=_SECONDS)
+    @rib.tool(**OPERATOR | {"capabilities": ["network"]})
     async def logout(ctx: RibContext, id: str) -> Json:
         """Revoke a server's tokens and forget them. The server need no longer be in the config."""
         env = ctx.caller.env

@@ -1,4 +1,4 @@
-"""The operator's acts on servers: add, remove, restart, and read a log."""
+"""The commands that add, remove and restart a server, and read its log."""
 
 import asyncio
 from collections.abc import Mapping
@@ -14,15 +14,13 @@ from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Tool
 from keelson_mcp.core import Core
 from keelson_mcp.database import disk_reserve
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.log import ServerLog
 
-# A listing is bounded by the server's own `startup_timeout`, which this must not cut short.
-_LISTING_SECONDS = 3600
-
 
 class Supervised(Protocol):
-    """What is no server, but has a log and can be restarted: an installed rib."""
+    """A process that is not a server, but has a log and can be restarted: an installed rib."""
 
     @property
     def log(self) -> ServerLog: ...
@@ -40,7 +38,7 @@ class Supervisor(Protocol):
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
     settings, vault, writers = core.settings, core.vault, core.guardian.writers
 
-    def other(id: str) -> Supervised | None:
+    def supervised(id: str) -> Supervised | None:
         found = (feature.supervised(id) for feature in core.features if isinstance(feature, Supervisor))
         return next(filter(None, found), None)
 
@@ -59,7 +57,7 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         """Write a server to the config, and its secrets to the vault. What may hold keys is given apart."""
         from keelson_mcp.settings import editing
 
-        if other(id):
+        if supervised(id):
             raise Refusal("duplicate_id", f"The id {id!r} is taken by a rib.", "Choose another.")
         async with one_edit_at_a_time, AsyncExitStack() as undo:
             for name, value in (secrets or {}).items():
@@ -67,12 +65,12 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
                     raise Refusal("plan_outdated", f"The secret {name} was set just now.", "Add it again.")
                 await vault.set(name, value, ctx.caller.env)
                 undo.push_async_callback(vault.remove, name, ctx.caller.env)
-            apart = {"url": url, "headers": headers, "env": env}
-            whole = entry | {key: value for key, value in apart.items() if value}
-            await asyncio.to_thread(editing.add_server, settings.home.config, id, whole)
+            unrecorded = {"url": url, "headers": headers, "env": env}
+            complete = entry | {key: value for key, value in unrecorded.items() if value}
+            await asyncio.to_thread(editing.add_server, core.home.config, id, complete)
             undo.pop_all()
             settings.reload()
-        return {"id": id, "config": str(settings.home.config)}
+        return {"id": id, "config": str(core.home.config)}
 
     @rib.tool(operator_only=True, traits=["uses_reserve"])
     async def remove_server(ctx: RibContext, id: str) -> Json:
@@ -82,26 +80,26 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         async with one_edit_at_a_time:
             servers.current(id, ctx.caller)
             try:
-                await asyncio.to_thread(editing.remove_server, settings.home.config, id)
+                await asyncio.to_thread(editing.remove_server, core.home.config, id)
             except Refusal:
-                with disk_reserve.released(settings.home):  # It may be this server that filled the disk.
-                    editing.remove_server(settings.home.config, id)
+                with disk_reserve.released(core.home):  # It may be this server that filled the disk.
+                    editing.remove_server(core.home.config, id)
             settings.reload()
-        data = settings.home.server_home(id)
+        data = core.home.server_home(id)
         return {"id": id, "kept": str(data) if data.exists() else None}
 
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_LISTING_SECONDS, traits=["uses_reserve"])
+    @rib.tool(**OPERATOR | {"capabilities": ["execute"], "traits": ["uses_reserve"]})
     async def restart_server(ctx: RibContext, id: str) -> Json:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
         server: Supervised | None
-        if server := other(id):
-            writers.forgive(settings.home.rib_data(id))
+        if server := supervised(id):
+            writers.forgive(core.home.rib_data(id))
         else:
             server = own = servers.current(id, ctx.caller)
-            writers.forgive(settings.home.server_home(own.key))
+            writers.forgive(core.home.server_home(own.key))
         return {"id": id, "tools": list(await server.restart(ctx.caller))}
 
     @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
     async def server_logs(ctx: RibContext, id: str, lines: Annotated[int, Field(ge=1)] = 100) -> Json:
         """The last lines that a server wrote to stderr."""
-        return {"id": id, "lines": (other(id) or servers.get(id, ctx.caller)).log.tail(lines)}
+        return {"id": id, "lines": (supervised(id) or servers.get(id, ctx.caller)).log.tail(lines)}

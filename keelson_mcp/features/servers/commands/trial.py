@@ -1,4 +1,4 @@
-"""Starting servers once to see whether they work, and proposing what their sandboxes denied them."""
+"""Starts servers once to see whether they work, and proposes grants for what they were denied."""
 
 import asyncio
 import os
@@ -9,10 +9,11 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.server import Server
-from keelson_mcp.features.servers.trial_start import AT_ONCE, SECONDS, trial
+from keelson_mcp.features.servers.trial_start import AT_ONCE, trial
 from keelson_mcp.guardian.denials.advice import program_folder
 from keelson_mcp.guardian.launch import user_homes
 from keelson_mcp.guardian.profile import within
@@ -20,19 +21,19 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import literal
 
 
-def declare(rib: Rib, servers: Servers, home: Home) -> None:
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=SECONDS, max_output=MAX_MESSAGE_BYTES)
+def declare(rib: Rib, core: Core, servers: Servers) -> None:
+    @rib.tool(**OPERATOR | {"capabilities": ["execute"]})
     async def try_servers(ctx: RibContext, ids: list[str]) -> Json:
         """Start each server afresh. Gives its tools or its error, and what it was denied."""
-        return await try_all(ctx, servers, home, ids)
+        return await try_all(ctx, servers, core.home, ids)
 
 
 async def try_all(ctx: RibContext, servers: Servers, home: Home, ids: Sequence[str]) -> dict[str, Json]:
     tried: dict[str, Json] = {}
-    turns = asyncio.Semaphore(AT_ONCE)
+    limit = asyncio.Semaphore(AT_ONCE)
 
     async def report(id: str) -> None:
-        async with turns:
+        async with limit:
             tried[id] = await _try(servers, servers.get(id), ctx.caller, home)
         state = "failed" if "error" in tried[id] else "needs more" if tried[id]["denied"] else "works"
         ctx.progress(len(tried), len(ids), f"{id} {state}")
@@ -56,7 +57,7 @@ async def _try(servers: Servers, server: Server, operator: Caller, home: Home) -
 
 
 def _proposals(server: Server, denied: list[Json], caller: Caller, home: Home) -> list[Json]:
-    """Ordinary paths and the project. Credentials, wherever they lie, are left for the operator to name."""
+    """Propose only ordinary paths and the project. The operator must grant credentials by name."""
     from keelson_mcp.features.servers.proposals.credential_paths import pointers
     from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 
@@ -81,9 +82,9 @@ def _proposals(server: Server, denied: list[Json], caller: Caller, home: Home) -
 
 
 def _own_folder(id: str, path: str, user_home: str) -> str | None:
-    """The folder of the home that it reached into, if that has the name which the user gave the server.
+    """The folder in the user's home that holds `path`, if it is named like the server.
 
-    It keeps its data there, so it would soon ask to write.
+    The server keeps its data there, so it would soon ask to write.
     """
     if not path.startswith(f"{user_home}/"):
         return None

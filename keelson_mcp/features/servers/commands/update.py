@@ -1,4 +1,4 @@
-"""The operator's acts that bring a server up to date, and that review and accept its changed tools."""
+"""The commands that update a server, and that review and accept its changed tools."""
 
 import contextlib
 from dataclasses import replace
@@ -8,38 +8,33 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.progress import WAITING
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.catalog.changes import changes
 from keelson_mcp.features.servers.catalog.pins import Definitions, defined
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.instance import Health, Instance
 from keelson_mcp.features.servers.local.packages.installs import Install, InstallChange
 from keelson_mcp.features.servers.local.packages.target import PackageTarget
-from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.features.servers.server import Server
 from keelson_mcp.system.tasks import Tasks
 
-_SECONDS = 3600
 
+def declare(rib: Rib, core: Core, servers: Servers) -> None:
+    pins, installs = servers.shared.pins, servers.shared.installs
 
-def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
     async def pending(id: str, caller: Caller) -> tuple[Server, dict[str, Definitions], list[Json]]:
         server = servers.current(id, caller)
         if server.entry.pin:
             await server.load(caller)
         held, found = server.withheld(caller), list[Json]()
         for project, new in held.items():
-            old = {name: d for name, d in targets.pins.accepted(server.key, project).items() if name in new}
+            old = {name: d for name, d in pins.accepted(server.key, project).items() if name in new}
             found += [change for change in changes(old, new) if change not in found]
-        recorded = [change for change in server.changes.unreviewed(server.key) if change not in found]
+        recorded = [change for change in server.changes.unreviewed() if change not in found]
         return server, held, recorded + found
 
-    @rib.tool(
-        operator_only=True,
-        capabilities=["execute", "network"],
-        timeout=_SECONDS,
-        max_output=MAX_MESSAGE_BYTES,
-    )
+    @rib.tool(**OPERATOR | {"capabilities": ["execute", "network"]})
     async def update_server(ctx: RibContext, id: str) -> Json:
         """Fetch the newest allowed version of a server's package, and say how its tools changed."""
         WAITING.set(ctx.call.channel)
@@ -48,9 +43,9 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
             await server.load(caller)
         target = await server.target(caller)
         package = target if isinstance(target, PackageTarget) else None
-        old = targets.installs.current(server.key)
+        old = installs.current(server.key)
         if package and old and old.request == package.command.request.digest:
-            with contextlib.suppress(Refusal):  # An update may be the cure for one that will not start.
+            with contextlib.suppress(Refusal):  # An update may fix a server that will not start.
                 await server.load(caller)
         before, report = defined(server.listing(caller)), None
         if package:
@@ -63,36 +58,36 @@ def declare(rib: Rib, targets: TargetResolver, servers: Servers) -> None:
             server.forget()
         else:
             await server.restart(caller)
-        offer = await server.load(caller)
-        found = changes(before, defined(offer))
-        server.changes.mark_reviewed(server.key, found)
+        listing = await server.load(caller)
+        found = changes(before, defined(listing))
+        server.changes.mark_reviewed(found)
         return {
             "id": id,
             "package": report,
-            "tools": list(offer.tools),
+            "tools": list(listing.tools),
             "changes": found,
             "withheld": server.describe(caller)["withheld"],
         }
 
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_SECONDS, max_output=MAX_MESSAGE_BYTES)
+    @rib.tool(**OPERATOR | {"capabilities": ["execute"]})
     async def review_tools(ctx: RibContext, id: str) -> Json:
         """How a server's tools have changed since they were last accepted."""
         _, _, found = await pending(id, ctx.caller)
         return {"id": id, "changes": found}
 
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=_SECONDS, max_output=MAX_MESSAGE_BYTES)
+    @rib.tool(**OPERATOR | {"capabilities": ["execute"]})
     async def accept_tools(ctx: RibContext, id: str) -> Json:
         """Accept a server's changed tools as they were last seen. It fetches nothing newer."""
         server, held, found = await pending(id, ctx.caller)
         if not (found or server.entry.pin):
             remedy = f"Add `pin = true` to [servers.{server.id}] to have changed tools withheld."
             raise Refusal("not_pinned", f"The server {id} is not pinned, and no tool has changed.", remedy)
-        server.changes.mark_reviewed(server.key, found)
+        server.changes.mark_reviewed(found)
         for project, definitions in held.items():
-            targets.pins.accept(server.key, project, definitions.values())
+            pins.accept(server.key, project, definitions.values())
         for other in servers:
             if other.key == server.key:
-                other.screen_again()
+                other.reapply_pins()
         return {"id": id, "changes": found}
 
 
@@ -105,13 +100,13 @@ async def _update(server: Server, target: PackageTarget) -> InstallChange:
         except Refusal as failure:
             if (old := target.installs.current(server.key)) is None:
                 raise
-            news = f"{_named(candidate)} would not start, so {server.key} stays at {_named(old)}."
-            raise Refusal("update_failed", f"{news}\n{failure.message}", failure.remedy) from None
+            message = f"{_named(candidate)} would not start, so {server.key} stays at {_named(old)}."
+            raise Refusal("update_failed", f"{message}\n{failure.message}", failure.remedy) from None
         finally:
             await instance.stop()
             await tasks.close()
 
-    return await target.installs.update(target.child, target.command.request, server.wind_down, trial)
+    return await target.installs.update(target.child, target.command.request, server.stop_when_idle, trial)
 
 
 def _named(install: Install) -> str:

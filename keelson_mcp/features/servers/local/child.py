@@ -1,4 +1,4 @@
-"""A child server's process, as a link."""
+"""The connection to a child server, over its process's stdin and stdout."""
 
 import asyncio
 import contextlib
@@ -21,37 +21,37 @@ from keelson_mcp.protocol.framing import Lines, Malformed
 from keelson_mcp.protocol.peer import is_request
 from keelson_mcp.protocol.stream import MessageReader, ReadPauser, write_message
 
-GOODBYE_SECONDS = 0.5
-"""How long a child has to leave by itself once its stdin is closed, and its pipes to run dry after."""
+EXIT_GRACE_SECONDS = 0.5
+"""How long a child has to exit once its stdin is closed, and then how long its pipes have to drain."""
 MAX_UNREAD_BYTES = MAX_MESSAGE_BYTES
-"""With this much unread a child is sent no more requests. With this much in answers to its own, it ends."""
-FLOOD_LINES, SIP_BYTES = 64, 4096
+"""A child with this much unread gets no more requests. If it is all answers, the child is stopped."""
+FLOOD_LINES, SLICE_BYTES = 64, 4096
 
 
 class _Reader(asyncio.Protocol):
-    """A flood of short lines is taken in sips, so that others get their turns on the loop between them."""
+    """Consumes a flood of short lines in slices, so that other tasks can run in between."""
 
     def __init__(self, consume: Callable[[bytes], None]) -> None:
         self._consume = consume
-        self.valve = ReadPauser()
+        self.pauser = ReadPauser()
         self.ended = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.valve.transport = cast(asyncio.ReadTransport, transport)
+        self.pauser.transport = cast(asyncio.ReadTransport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if len(data) > SIP_BYTES and data.count(b"\n") > FLOOD_LINES:
-            self.valve.pause()
-            self._sip(data)
+        if len(data) > SLICE_BYTES and data.count(b"\n") > FLOOD_LINES:
+            self.pauser.pause()
+            self._consume_in_slices(data)
         else:
             self._consume(data)
 
-    def _sip(self, data: bytes) -> None:
+    def _consume_in_slices(self, data: bytes) -> None:
         if data:
-            asyncio.get_running_loop().call_soon(self._sip, data[SIP_BYTES:])
-            self._consume(data[:SIP_BYTES])
+            asyncio.get_running_loop().call_soon(self._consume_in_slices, data[SLICE_BYTES:])
+            self._consume(data[:SLICE_BYTES])
         else:
-            self.valve.resume()
+            self.pauser.resume()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended.set_result(None)
@@ -70,34 +70,31 @@ class ChildConnection:
         self.watcher = watcher
         self._stopping = False
         self._unread_answers = 0
-        self._deaf: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._not_reading: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def attach(self) -> None:
         loop, process = asyncio.get_running_loop(), self._process
         self._out, self._err = _Reader(self._read), _Reader(self._stderr.feed)
-        self._inlet = MessageReader(Lines(self._noise.append), self._out.valve, self._take)
+        self._reader = MessageReader(Lines(self._noise.append), self._out.pauser, self._on_message)
         with (
             os.fdopen(process.stdin, "wb", 0) as stdin,
             os.fdopen(process.stdout, "rb", 0) as stdout,
             os.fdopen(process.stderr, "rb", 0) as stderr,
         ):
             self._stdin = await write_pipe(stdin)
-            self._readers = await read_pipe(stdout, self._out), await read_pipe(stderr, self._err)
+            self._pipes = await read_pipe(stdout, self._out), await read_pipe(stderr, self._err)
         self._exit = loop.create_task(process.wait())
-        self._watch = loop.create_task(self._outlive())
+        self._watch = loop.create_task(self._supervise())
 
     def _read(self, data: bytes) -> None:
-        self._inlet.feed(data)
+        self._reader.feed(data)
         if self._noise:
             self._log.write(b"".join(b"[stdout] %s\n" % line.rstrip() for line in self._noise))
             self._noise.clear()
 
-    def _take(self, message: Json | Malformed) -> None:
-        if isinstance(message, Malformed):
-            if message.is_reply or b'"jsonrpc"' in message.start:
-                self._listener.receive(message)
-            else:
-                self._noise.append(message.start)
+    def _on_message(self, message: Json | Malformed) -> None:
+        if isinstance(message, Malformed) and not message.is_reply and b'"jsonrpc"' not in message.start:
+            self._noise.append(message.start)
         else:
             self._listener.receive(message)
 
@@ -108,7 +105,7 @@ class ChildConnection:
         self._unread_answers = min(self._unread_answers, unread)
         if self._unread_answers > MAX_UNREAD_BYTES:
             self._stdin.abort()
-            self._deaf.set_result(None)
+            self._not_reading.set_result(None)
         elif unread > MAX_UNREAD_BYTES and is_request(message):
             problem = (
                 f"The server {self._id} is not reading: {unread >> 20} MiB wait for it. This was not sent."
@@ -119,47 +116,55 @@ class ChildConnection:
             size = write_message(self._stdin, message)
             self._unread_answers += 0 if "method" in message else size
 
-    async def _outlive(self) -> None:
-        await asyncio.wait([self._exit, self._out.ended, self._deaf], return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([self._exit], timeout=GOODBYE_SECONDS)
-        hung_up = not self._exit.done()
+    async def _supervise(self) -> None:
+        await asyncio.wait(
+            [self._exit, self._out.ended, self._not_reading], return_when=asyncio.FIRST_COMPLETED
+        )
+        await asyncio.wait([self._exit], timeout=EXIT_GRACE_SECONDS)
+        closed_stdout = not self._exit.done()
         await self._process.stop()
         code = await self._exit
-        await self._inlet.caught_up()  # The pipe is not read meanwhile.
-        await asyncio.wait([self._out.ended, self._err.ended], timeout=GOODBYE_SECONDS)
+        await self._reader.caught_up()  # The pipe is not read meanwhile.
+        await asyncio.wait([self._out.ended, self._err.ended], timeout=EXIT_GRACE_SECONDS)
         if not self._stdin.is_closing() or self._stdin.get_write_buffer_size():
             self._stdin.abort()
-        for reader in self._readers:
-            reader.close()
-        await self._inlet.caught_up()
+        for pipe in self._pipes:
+            pipe.close()
+        await self._reader.caught_up()
         self._stderr.finish()
-        how = "was stopped" if self._stopping else "closed its stdout" if hung_up else _ending(code)
-        if self._deaf.done():
+        how = (
+            "was stopped"
+            if self._stopping
+            else "closed its stdout"
+            if closed_stdout
+            else _describe_exit(code)
+        )
+        if self._not_reading.done():
             how = f"was stopped, as it did not read {MAX_UNREAD_BYTES >> 20} MiB of answers to its requests"
         self._log.note(f"process {self._process.pid} {how}")
-        said = self._stderr_tail() if self._stopping else self.last_words()
+        output = self._stderr_tail() if self._stopping else self.last_output()
         remedy = f"`keelson-mcp logs {self._id}` has its log."
-        exited = Refusal("server_exited", f"The server {self._id} {how}.{said}", remedy)
+        exited = Refusal("server_exited", f"The server {self._id} {how}.{output}", remedy)
         self._listener.lost(self._process.stopped_for or exited)
 
     async def close(self) -> None:
         self._stopping = True
         self._stdin.close()
-        await asyncio.wait([self._exit], timeout=GOODBYE_SECONDS)
+        await asyncio.wait([self._exit], timeout=EXIT_GRACE_SECONDS)
         await self._process.stop()
         await asyncio.shield(self._watch)
 
     def describe(self) -> Json:
         return {"pid": self._process.pid, "enforcement": asdict(self._process.enforcement)}
 
-    def last_words(self) -> str:
-        return f"{self._stderr_tail()}\n{self.watcher.post_mortem()}".removesuffix("\n")
+    def last_output(self) -> str:
+        return f"{self._stderr_tail()}\n{self.watcher.explain_failure()}".removesuffix("\n")
 
     def _stderr_tail(self) -> str:
         return "\n".join([" Its last lines on stderr:", *self._stderr.last]) if self._stderr.last else ""
 
 
-def _ending(code: int) -> str:
+def _describe_exit(code: int) -> str:
     with contextlib.suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
@@ -182,10 +187,10 @@ class ChildTarget:
     async def adopt(self, process: Process, listener: ConnectionListener) -> ChildConnection:
         self.log.note(f"process {process.pid} started")
         watcher = DenialWatcher(process, self.permissions, self.caller)
-        link = ChildConnection(self.id, process, self.log, watcher, listener)
+        connection = ChildConnection(self.id, process, self.log, watcher, listener)
         try:
-            await link.attach()
+            await connection.attach()
         except BaseException:
             await process.stop(0)
             raise
-        return link
+        return connection

@@ -1,4 +1,4 @@
-"""Tells a caller what a child's sandbox denied during its call, after asking the user where it can."""
+"""Reports to a caller what a child's sandbox denied during its call. Where it can, it asks the user first."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from keelson_mcp.guardian.project_guard.guard import is_env_file
 from keelson_mcp.protocol.errors import RpcError
 
 MAX_QUESTIONS = 3
-"""In one call. The rest are told."""
+"""Per call. Further denials are only reported."""
 
 
 class Permissions(Protocol):
@@ -49,25 +49,25 @@ class OpenCall:
 
 
 class DenialWatcher:
-    """Of one process. `starter` is whom it was started for."""
+    """Watches one process. `starter` is the caller for which it was started."""
 
     def __init__(self, process: Process, permissions: Permissions, starter: Caller) -> None:
         self._process, self._permissions, self._starter = process, permissions, starter
         self.calls: Sequence[OpenCall] = ()
         self.pause: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        """Is entered while the user is asked."""
+        """Pauses the startup timeout while the user is asked."""
         self.must_restart = False
-        """It was allowed what only a new sandbox can give."""
+        """Whether it was granted something that only a new sandbox can give."""
         self._at_start: list[Denial] | None = None
         self._unread_settings: list[Denial] = []
-        self._told_of_start: set[object] = set()
+        self._start_reported_to: set[object] = set()
         self._asked: set[tuple[str, ...]] = set()
         self._one_question = asyncio.Lock()
         self._last = DenialMatch()
         process.denials.ask = self._ask
 
     def started(self) -> None:
-        """It has listed its tools. What it was denied so far may change any result."""
+        """The server has listed its tools. What it was denied so far may affect any later result."""
         denials = self._take_unclaimed().all(probes=True)
         self._at_start = [denial for denial in denials if not denial.probe]
         self._unread_settings = [d for d in denials if d.probe and is_env_file(os.path.basename(d.subject))]
@@ -87,28 +87,28 @@ class DenialWatcher:
                 self._keep_named_files(call, result)
         self._last = DenialMatch()
         rows = self._of_call(call, found, failed=result.get("isError") is True)
-        return _noted(result, rows) if rows else result
+        return _with_note(result, rows) if rows else result
 
-    def post_mortem(self) -> str:
-        """The sandbox's part in its death or its silence, if it had one."""
+    def explain_failure(self) -> str:
+        """The denials that may explain why the process exited or did not answer."""
         denials = [*self._last.all(probes=True), *self._process.denials.unclaimed.all(probes=True)]
         caller = self.calls[-1].call.caller if self.calls else self._starter
-        return _note(self._report(_worth_telling(denials, failed=True), caller) or self._unseen())
+        return _note(self._report(_worth_reporting(denials, failed=True), caller) or self._unseen())
 
     def _unseen(self) -> list[Json]:
-        """For a failure that the sandbox may have caused, where there is no listener to tell."""
+        """For a failure that the sandbox may have caused, where no seccomp listener can confirm it."""
         return [{"what": None, "grant": None, "note": UNSEEN}] if self._process.is_unwatched else []
 
     def _of_call(self, call: Call, found: DenialMatch, *, failed: bool) -> list[Json]:
         earlier = self._take_unclaimed().all(probes=False)
-        if self._at_start and call.caller.session_key not in self._told_of_start:
-            self._told_of_start.add(call.caller.session_key)
+        if self._at_start and call.caller.session_key not in self._start_reported_to:
+            self._start_reported_to.add(call.caller.session_key)
             earlier += self._at_start
         if not (denials := found.all(probes=True) + self._unread_settings * failed) and not earlier:
             return self._unseen() if failed else []
         arguments = to_text(call.arguments)
         named = [replace(d, probe=False) if _names(arguments, d.subject) else d for d in denials]
-        return self._report(_worth_telling([*named, *earlier], failed=failed), call.caller)
+        return self._report(_worth_reporting([*named, *earlier], failed=failed), call.caller)
 
     def _take_unclaimed(self) -> DenialMatch:
         log = self._process.denials
@@ -120,10 +120,10 @@ class DenialWatcher:
         return [self._permissions.report(advice, caller) for advice in advices]
 
     def _keep_named_files(self, call: Call, result: Json) -> None:
-        """What a caller has it write in /tmp, or is pointed to there, is the user's file."""
+        """Keep the files in /tmp that the call's arguments or result name, since they are the user's."""
         if (temporary := self._process.confinement.temporary) and (made := temporary.names()):
-            said = to_text([call.arguments, result])
-            temporary.keep(path for path in made if _names(said, path, or_beneath=True))
+            text = to_text([call.arguments, result])
+            temporary.keep(path for path in made if _names(text, path, or_beneath=True))
 
     async def _ask(self, denial: Denial) -> Decision:
         waiting = self.calls[-1] if self.calls else None
@@ -145,7 +145,7 @@ class DenialWatcher:
                 self._permissions.is_granted(advice, caller) or self._permissions.is_declined(denial, caller)
             )
             if is_open and waiting and waiting in self.calls:
-                await self._put(advice, waiting)
+                await self._ask_user(advice, waiting)
         if not self._permissions.is_granted(advice, caller):
             return Decision(None if self._permissions.is_declined(denial, caller) else denial)
         # The listener cannot run a program for it, or open a pipe, a device or another's /proc entry.
@@ -160,11 +160,11 @@ class DenialWatcher:
             return b"pydantic_core" in Path(f"/proc/{self._process.pid}/maps").read_bytes()
         return False
 
-    async def _put(self, advice: GrantAdvice, waiting: OpenCall) -> None:
+    async def _ask_user(self, advice: GrantAdvice, waiting: OpenCall) -> None:
         if advice.options in self._asked or waiting.questions >= MAX_QUESTIONS:
             return
         waiting.questions += 1
-        # In the call's context, so that its time limits stand still.
+        # In the call's context, so that its timeouts are paused.
         question = asyncio.create_task(
             self._permissions.ask(advice, waiting.call), context=waiting.context.copy()
         )
@@ -178,16 +178,16 @@ class DenialWatcher:
             self._asked.add(advice.options)
 
 
-def _worth_telling(denials: list[Denial], *, failed: bool) -> list[Denial]:
-    """Probes are, if the work failed and nothing else was denied."""
+def _worth_reporting(denials: list[Denial], *, failed: bool) -> list[Denial]:
+    """Probes are reported only if the work failed and nothing else was denied."""
     return [denial for denial in denials if not denial.probe] or (denials if failed else [])
 
 
-def _names(said: str, path: str, *, or_beneath: bool = False) -> bool:
+def _names(text: str, path: str, *, or_beneath: bool = False) -> bool:
     """Whether some JSON has this path in it."""
     end = r"(?![\w-]|\.\w)" if or_beneath else r"/?(?![\w/-]|\.\w)"
     return (
-        re.search(rf"(?<![\w.-]){re.escape(to_text(path)[1:-1])}{end}", said.replace("\\n", " ")) is not None
+        re.search(rf"(?<![\w.-]){re.escape(to_text(path)[1:-1])}{end}", text.replace("\\n", " ")) is not None
     )
 
 
@@ -195,7 +195,7 @@ def _note(rows: Sequence[Json]) -> str:
     return "\n".join(row["note"] for row in rows)
 
 
-def _noted(result: Json, rows: Sequence[Json]) -> Json:
+def _with_note(result: Json, rows: Sequence[Json]) -> Json:
     meta = result["_meta"] if isinstance(result.get("_meta"), dict) else {}
     noted = result | {
         "_meta": meta | {DENIED: [{"what": row["what"], "grant": row["grant"]} for row in rows]}

@@ -1,12 +1,12 @@
-"""A server's denials that wait for the user's answer, and asking for one in a client's form."""
+"""Asks the user whether to grant what a server was denied, and stores the unanswered requests."""
 
 import asyncio
 import contextlib
 import hashlib
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import apsw
@@ -15,62 +15,52 @@ from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.local.sandbox_settings import (
     NETWORK,
     project_key,
     sandbox_for,
     save,
+    variables_for,
     with_project_grants,
 )
+from keelson_mcp.features.servers.tables import keep_newest
 from keelson_mcp.guardian import Sandbox
 from keelson_mcp.guardian.default_paths import follow
 from keelson_mcp.guardian.denials.advice import GrantAdvice
 from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.guardian.launch import holds_user_home
 from keelson_mcp.guardian.profile import within
-from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.settings.base import ProjectGrants, ServerSandboxSettings
-from keelson_mcp.settings.loader import Settings
 from keelson_mcp.settings.network_rules import parse_host
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import literal
 from keelson_mcp.tools import timeout
 from keelson_mcp.tools.config_variables import ConfigVariables
 from keelson_mcp.tools.executor import new_trace
-from keelson_mcp.tools.redaction.redactor import Redactor
 
 MAX_WAITING = 10
-PATIENCE_SECONDS = 600
+ANSWER_SECONDS = 600
 ALWAYS, THIS_PROJECT, NO = "always", "this project", "no"
-
-
-@dataclass(frozen=True)
-class GrantRecords:
-    """Where grants, answers and denials are kept."""
-
-    settings: Settings
-    ledger: Ledger
-    redactor: Redactor
-    editing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Held from reading a `sandbox` table until it is saved."""
 
 
 class ServerPermissions:
     """`key` has a dot in it if the server is a project's own, whose config the host does not edit."""
 
-    def __init__(
-        self, key: str, entry: ServerEntry, records: GrantRecords, values: Callable[[Caller], ConfigVariables]
-    ) -> None:
+    def __init__(self, key: str, entry: ServerEntry, core: Core, editing: asyncio.Lock) -> None:
         self.entry = entry
         self.answered: ServerEntry | None = None
         """The entry as the last answer left it. Running processes need no restart for that one."""
-        self._key, self._records, self._values = key, records, values
+        self._key, self._core, self._editing = key, core, editing
         self._id, _, self._of_project = key.partition(".")
         self._digest = hashlib.sha256(
             entry.model_dump_json(exclude={"sandbox"}, exclude_defaults=True).encode()
         ).digest()
+
+    def _values(self, caller: Caller) -> ConfigVariables:
+        return variables_for(self._key, caller, self._core.home)
 
     def is_granted(self, advice: GrantAdvice, caller: Caller) -> bool:
         return self._allows(advice.grants[0].path, advice.denial.access, self._values(caller))
@@ -94,7 +84,7 @@ class ServerPermissions:
             return NETWORK in declined
         with contextlib.suppress(Refusal, OSError):
             paths = [values.path(template) for template in declined if template != NETWORK]
-            # No to listing the home, or a folder above it, is not no to all that lies there.
+            # Declining the home, or a folder above it, does not decline everything inside.
             return any(
                 subject == folder
                 or (within(subject, folder) and not holds_user_home(Path(folder), values.env))
@@ -103,7 +93,7 @@ class ServerPermissions:
         return False
 
     def _real(self, paths: list[Path], values: ConfigVariables) -> Iterator[str]:
-        """Where they lead, unless that is by a link which the server could have made."""
+        """Resolve the paths, skipping any that goes through a link the server could have made."""
         sandbox = sandbox_for(self.entry.sandbox, values) if paths and self.entry.sandbox else Sandbox()
         writable = [os.path.realpath(path) for path in (values.private_home, *sandbox.write)]
         for path in paths:
@@ -112,26 +102,26 @@ class ServerPermissions:
                 yield real
 
     async def ask(self, advice: GrantAdvice, call: Call) -> None:
-        """A form that is declined or dismissed answers nothing, as clients with no user do that unasked."""
+        """A declined or dismissed form is not an answer, since headless clients do that automatically."""
         caller = call.caller
         if self._of_project or caller.kind != "client" or "elicitation" not in call.channel.capabilities:
             return
         choices = [*([THIS_PROJECT] if caller.project and self.entry.share != "user" else []), ALWAYS, NO]
-        # With no default, so that a client which accepts forms unseen has allowed nothing.
+        # There is no default, so a client that accepts forms automatically grants nothing.
         fields: Json = {"allow": {"type": "string", "title": "Allow it?", "enum": choices}}
         if advice.denial.access == "read" and advice.may_be_written:  # Or it may soon have to ask again.
             fields["write"] = {"type": "boolean", "title": "Let it write there too", "default": False}
         form = {"type": "object", "properties": fields, "required": ["allow"]}
         with contextlib.suppress(Refusal, RpcError, TimeoutError):
             with timeout.paused():
-                async with asyncio.timeout(PATIENCE_SECONDS):
+                async with asyncio.timeout(ANSWER_SECONDS):
                     params = {"message": self._question(advice), "requestedSchema": form}
                     reply = await call.channel.ask("elicitation/create", params)
             match reply:
                 case {"action": "accept", "content": {"allow": str(answer)}} if answer in choices:
                     writes = "write" in fields and reply["content"].get("write") is True
                     access = "write" if writes else advice.denial.access
-                    await asyncio.shield(self._settle(advice, call, answer, access))
+                    await asyncio.shield(self._save_answer(advice, call, answer, access))
 
     def _question(self, advice: GrantAdvice) -> str:
         denial, path = advice.denial, advice.grants[0].path
@@ -142,84 +132,77 @@ class ServerPermissions:
         detail = "" if path == denial.subject else f" It tried to {denial.attempt}."
         return f"{self._id} wants to {wanted}.{detail}{scope} Your answer is remembered."
 
-    async def _settle(self, advice: GrantAdvice, call: Call, answer: str, access: str) -> None:
-        records, caller = self._records, call.caller
-        async with records.editing:
-            records.settings.reload_or_refuse()
-            if records.settings.config.servers.get(self._id) != self.entry or not (old := self.entry.sandbox):
+    async def _save_answer(self, advice: GrantAdvice, call: Call, answer: str, access: str) -> None:
+        core, caller = self._core, call.caller
+        async with self._editing:
+            core.settings.reload_or_refuse()
+            if core.settings.config.servers.get(self._id) != self.entry or not (old := self.entry.sandbox):
                 raise Refusal("server_changed", f"The entry of {self._id} changed while the user was asked.")
             asked = {"server": self._id, "access": access, "path": advice.grants[0].path}
-            records.ledger.event(
+            core.ledger.event(
                 "sandbox.answered",
                 actor=f"human:{caller.name}",
                 project=caller.project_id,
                 trace=call.trace or new_trace(),
                 parent=call.intent,
-                payload=records.redactor.record(asked | {"denied": advice.denial.what, "answer": answer}),
+                payload=core.redactor.record(asked | {"denied": advice.denial.what, "answer": answer}),
             )
             new = _answered(old, advice, answer, access, caller.project)
             self.answered = self.entry.model_copy(update={"sandbox": new})
-            await save(records.settings, self._id, old, new)
+            await save(core.settings, self._id, old, new)
 
     def report(self, advice: GrantAdvice, caller: Caller) -> Json:
         denial, options = advice.denial, advice.options
-        news, command = f"The sandbox of {self._id} denied {denial.what}.{advice.warning}", None
+        denied, command = f"The sandbox of {self._id} denied {denial.what}.{advice.warning}", None
         if advice.kind in ("project", "ordinary") and self.is_granted(advice, caller):
-            note = f"{news} That is allowed now, from its next call on."
+            note = f"{denied} That is allowed now, from its next call on."
             return {"what": denial.what, "grant": None, "note": note}
         if not options:
-            note = (
-                f"{news} No grant is suggested: {advice.why_not}."
-                if advice.why_not
-                else f"{news} No grant can allow it."
-            )
+            why = f"is suggested: {advice.why_not}" if advice.why_not else "can allow it"
+            note = f"{denied} No grant {why}."
         elif self._of_project:
             where = "the project's .keelson/config.toml, then run `keelson-mcp trust`"
-            note = f"{news} To allow it, the user can widen its `sandbox` ({shlex.join(options)}) in {where}."
+            note = (
+                f"{denied} To allow it, the user can widen its `sandbox` ({shlex.join(options)}) in {where}."
+            )
         else:
             command = shlex.join(["keelson-mcp", "grant", self._id, *options])
             how = "If the server is meant to have that" if advice.warning else "To allow it"
-            note = f"{news} {how}, the user can run:\n{command}"
+            note = f"{denied} {how}, the user can run:\n{command}"
         if not denial.probe:
-            self._remember(advice, command, caller)
+            self._store_request(advice, command, caller)
         return {"what": denial.what, "grant": command, "note": note}
 
-    def _remember(self, advice: GrantAdvice, command: str | None, caller: Caller) -> None:
-        denial, db = advice.denial, self._records.ledger.db
+    def _store_request(self, advice: GrantAdvice, command: str | None, caller: Caller) -> None:
+        denial, db = advice.denial, self._core.db
         row: Json = {"what": denial.what, "grant": command, "kind": advice.kind, "options": advice.options}
         row["path"] = advice.grants[0].path if advice.grants else NETWORK if advice.kind else denial.subject
         row["warning"] = advice.warning.strip()
         row["project"] = caller.project and str(caller.project.checkout)
         name = ascii(advice.options or denial.what)
-        body = encode(self._records.redactor.records.apply(row))
-        with contextlib.suppress(apsw.Error), db:  # The caller is told even so.
+        body = encode(self._core.redactor.records.apply(row))
+        with contextlib.suppress(apsw.Error), db:  # The caller gets the note even if this fails.
             db.execute(
                 "INSERT OR REPLACE INTO denials VALUES (?, ?, ?, ?)",
                 (self._key, hashlib.sha256(name.encode()).digest(), self._digest, body),
             )
-            db.execute(
-                "DELETE FROM denials WHERE rowid IN"
-                " (SELECT rowid FROM denials WHERE server = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (self._key, MAX_WAITING),
-            )
+            keep_newest(db, "denials", MAX_WAITING, server=self._key)
 
     def waiting(self, caller: Caller) -> list[Json]:
         """Oldest first. A client sees those of its own project."""
         query = "SELECT body FROM denials WHERE server = ? AND entry = ? ORDER BY rowid"
         try:
-            rows = [
-                decode(body) for (body,) in self._records.ledger.db.execute(query, (self._key, self._digest))
-            ]
+            rows = [decode(body) for (body,) in self._core.db.execute(query, (self._key, self._digest))]
         except apsw.CorruptError:
             return []  # `doctor` reports the damage.
         own = caller.project and str(caller.project.checkout)
         return [
             row
             for row in rows
-            if (caller.is_operator or row["project"] == own) and not self._is_settled(row, caller)
+            if (caller.is_operator or row["project"] == own) and not self._is_answered(row, caller)
         ]
 
-    def _is_settled(self, row: Json, caller: Caller) -> bool:
+    def _is_answered(self, row: Json, caller: Caller) -> bool:
         project = row["project"] and find_project(Path(row["project"]))
         values, sandbox = replace(self._values(caller), project=project), self.entry.sandbox
         if sandbox is None or self._declines(row["path"], values):
@@ -239,7 +222,7 @@ class ServerPermissions:
 
     def forget(self) -> None:
         with contextlib.suppress(apsw.Error):
-            self._records.ledger.db.execute("DELETE FROM denials WHERE server = ?", (self._key,))
+            self._core.db.execute("DELETE FROM denials WHERE server = ?", (self._key,))
 
 
 def _answered(

@@ -1,4 +1,4 @@
-"""A server's `sandbox` table: what it comes to for one caller, and edits to it."""
+"""A server's `sandbox` table: resolving it for one caller, and editing it."""
 
 import asyncio
 import os
@@ -6,10 +6,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from keelson_mcp.contract.caller import Project
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.guardian import Sandbox
 from keelson_mcp.projects.detect import is_among
 from keelson_mcp.settings.base import ProjectGrants, ServerSandboxSettings
+from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.tools.config_variables import ConfigVariables
 
@@ -18,6 +19,10 @@ NETWORK = "network"
 _REAL_HOME_MARK = ".real-home"
 _NOT_DATA = (".package-", ".git-seed-")
 _HOSTS_OWN = frozenset({"tmp", ".cache", ".npm", ".gitconfig"})
+
+
+def variables_for(key: str, caller: Caller, home: Home) -> ConfigVariables:
+    return ConfigVariables(key, "server", home.server_home(key), caller.env, caller.project)
 
 
 def sandbox_for(table: ServerSandboxSettings, values: ConfigVariables) -> Sandbox:
@@ -48,7 +53,7 @@ def with_project_grants(
 
 
 async def save(settings: Settings, id: str, old: ServerSandboxSettings, new: ServerSandboxSettings) -> None:
-    """Write the keys that differ, and put them in force."""
+    """Write the keys that differ, and reload the config."""
     from keelson_mcp.settings.editing import put_all
 
     kept = new.model_dump(exclude_defaults=True)
@@ -62,7 +67,7 @@ async def save(settings: Settings, id: str, old: ServerSandboxSettings, new: Ser
 def earlier_data(private_home: Path, templates: list[str]) -> list[str]:
     """What a server stored in its private home while that was its HOME and its folder.
 
-    Whatever its entry names by `${home}` does not count, as that is found either way.
+    Whatever its entry names by `${home}` does not count, since the server finds that under either HOME.
     """
     if not private_home.is_dir() or os.path.lexists(private_home / _REAL_HOME_MARK):
         return []

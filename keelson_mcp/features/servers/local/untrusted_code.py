@@ -1,7 +1,7 @@
 """Keeps a command of the user's own config from running the code of a project that nobody has trusted.
 
-Such an entry starts in every project, and merely to be listed. This reads its command line as the common
-interpreters and runners do. What a server loads by itself is beyond it, and is left to the sandbox.
+Such an entry starts in every project, even just to be listed. This module reads its command line as the
+common interpreters and runners do. It cannot see what a server loads by itself: that is left to the sandbox.
 """
 
 import glob
@@ -25,7 +25,7 @@ _INTERPRETERS = _SHELLS | {"node", "nodejs", "ruby", "perl", "php", "java", "sou
 _LAUNCHERS = _INTERPRETERS | {"uvx", "pipx", "env", "exec"}
 _NODE_FILES = "package.json node_modules .npmrc"
 _PYTHON_FILES = "pyproject.toml Pipfile .venv .python-version"
-_OBEYED = {
+_RUNNER_FILES = {
     name: files.split()
     for names, files in {
         "npx npm pnpm pnpx yarn": f"{_NODE_FILES} .yarnrc* .pnpmfile.* pnpm-workspace.yaml",
@@ -86,7 +86,7 @@ class Place:
 def screen(argv: Sequence[str], env: Mapping[str, str], place: Place, *, fetched: bool) -> int | None:
     """Raise `ProjectCode`, or say where Python needs a `-P` to keep the project off `sys.path`, if it does.
 
-    `fetched`: the host stands in for the first word, npx or uvx, and takes nothing from the folder.
+    `fetched`: the host does the work of the first word, npx or uvx, and takes nothing from the folder.
     """
     for name, value in env.items():
         _check_variable(name, value, place)
@@ -120,23 +120,23 @@ def screen(argv: Sequence[str], env: Mapping[str, str], place: Place, *, fetched
         elif re.match(r"\w+=", word):
             name, _, value = word.partition("=")
             _check_variable(name, value, place)
-        elif following == "compose" or (word in _VERBS and program in (*_OBEYED, "pipx")):
+        elif following == "compose" or (word in _VERBS and program in (*_RUNNER_FILES, "pipx")):
             continue
         else:
             if "/" in word or PROJECT in word or word == "." or is_python or program in _INTERPRETERS:
                 place.check(word)
             _check_runner(program, argv[:index], place, fetched)
             program = os.path.basename(word)
-            started = not (program in _LAUNCHERS or program in _OBEYED or _PYTHON.fullmatch(program))
+            started = not (program in _LAUNCHERS or program in _RUNNER_FILES or _PYTHON.fullmatch(program))
     _check_runner(program, argv, place, fetched)
     return safe_at
 
 
 def _check_runner(program: str, words: Sequence[str], place: Place, fetched: bool) -> None:
-    stood_in_for = fetched and program == os.path.basename(words[0] if words else "")
+    replaced = fetched and program == os.path.basename(words[0] if words else "")
     elsewhere = program == "uv" and {"tool", "--project"} & {word.partition("=")[0] for word in words}
-    if not (stood_in_for or elsewhere):
-        place.check_files(_OBEYED.get(program, ()))
+    if not (replaced or elsewhere):
+        place.check_files(_RUNNER_FILES.get(program, ()))
 
 
 def _check_variable(name: str, value: str, place: Place) -> None:

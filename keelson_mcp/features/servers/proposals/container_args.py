@@ -1,4 +1,4 @@
-"""Reads the arguments of `docker run` or `podman run` as the engine does. `containers` judges them."""
+"""Reads the arguments of `docker run` or `podman run` as the engine does. `containers` checks them."""
 
 import os
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ _LETTERS = {
 
 
 class Unreadable(Exception):
-    """The line is no `run`, or has a flag that may take the next word or not. The argument says which."""
+    """The command is not `run`, or has an unknown flag, which may or may not take the next word."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,7 @@ def read_run(args: Sequence[str]) -> ContainerRun:
 def _flags(
     args: Sequence[str], at: int, switches: str, valued: str, letters: dict[str, str]
 ) -> tuple[list[Flag], int]:
-    """The flags from `at` on, and the index of the first word that is none."""
+    """The flags from `at` on, and the index of the first word that is not a flag."""
     flags: list[Flag] = []
     while at < len(args) and (word := args[at]).startswith("-"):
         if word == "--":

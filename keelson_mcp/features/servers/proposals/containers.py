@@ -60,7 +60,7 @@ class Container:
     openings: list[str] = field(default_factory=list)
     """Each reason why it is not known to confine the server. With none, it does."""
     project_openings: list[str] = field(default_factory=list)
-    """Those that hold only for this caller, whose folder is mounted."""
+    """The reasons that apply only to this caller, whose folder is mounted."""
     mounts: list[str] = field(default_factory=list)
     credentials: list[str] = field(default_factory=list)
     """The credential files and folders that are mounted read-only."""
@@ -77,13 +77,13 @@ def describe(entry: ServerEntry, id: str, caller: Caller, home: Home) -> Json | 
     return {"confined": not openings, "openings": openings, "credentials": found.credentials}
 
 
-def examine(draft: EntryBuilder) -> Container:
-    templates = draft.entry.get("args", [])
+def examine(builder: EntryBuilder) -> Container:
+    templates = builder.entry.get("args", [])
     try:
-        run = read_run([draft.partial_text(word) for word in templates])
+        run = read_run([builder.partial_text(word) for word in templates])
     except Unreadable as why:
         return Container([str(why).replace(UNKNOWN, "…")])
-    found = Container([*_client_openings(draft, run)], variables=[*dict.fromkeys(_variables(draft, run))])
+    found = Container([*_client_openings(builder, run)], variables=[*dict.fromkeys(_variables(builder, run))])
     if run.image.startswith(UNKNOWN):
         found.openings.append("a secret or an unset variable stands where a flag could")
     for flag in run.flags:
@@ -94,13 +94,13 @@ def examine(draft: EntryBuilder) -> Container:
             if UNKNOWN in source:
                 found.openings.append("it mounts a path that takes a secret or an unset variable")
                 continue
-            path = draft.path(source)
+            path = builder.path(source)
             found.mounts.append(f"{path}{' (read-only)' * read_only}")
-            if what := _exposed(draft, path, read_only):
-                follows = PROJECT in templates[flag.at] or (source[0] == "." and "cwd" not in draft.entry)
-                is_callers = follows and path == draft.checkout
+            if what := _exposed(builder, path, read_only):
+                follows = PROJECT in templates[flag.at] or (source[0] == "." and "cwd" not in builder.entry)
+                is_callers = follows and path == builder.checkout
                 (found.project_openings if is_callers else found.openings).append(f"it mounts {path}, {what}")
-            elif draft.is_credential(path):
+            elif builder.is_credential(path):
                 found.credentials.append(str(path))
     return found
 
@@ -128,59 +128,59 @@ def _sources(flag: Flag) -> Iterator[tuple[str, bool]]:
                 yield value.removeprefix("device=") or ".", read_only
 
 
-def _exposed(draft: EntryBuilder, path: Path, read_only: bool) -> str:
-    """What a mount of this path gives away, if it is more than an ordinary folder's files."""
+def _exposed(builder: EntryBuilder, path: Path, read_only: bool) -> str:
+    """What a mount of this path exposes, if it is more than an ordinary folder's files."""
     real = os.path.realpath(path)
-    if within(real, os.path.realpath(draft.private_home)):
+    if within(real, os.path.realpath(builder.private_home)):
         return ""
-    if holds_user_home(Path(real), draft.env):
+    if holds_user_home(Path(real), builder.env):
         return "which holds your home"
     # A socket takes connections through a read-only mount too.
     if real.endswith(".sock") or (os.path.exists(real) and Path(real).is_socket()):
         return "which is a socket"
-    for place in () if any(within(real, each) for each in _NO_CONTROLS) else _controls(draft):
+    for place in () if any(within(real, each) for each in _NO_CONTROLS) else _controls(builder):
         if within(real, place) or within(place, real):
             return "which holds the sockets or the state of the system or of an engine"
-    if draft.is_credential(path):
+    if builder.is_credential(path):
         return "" if read_only else "whose credentials it could change (`:ro` prevents that)"
-    if protected := draft.forbidden(path, "read" if read_only else "write"):
+    if protected := builder.forbidden(path, "read" if read_only else "write"):
         return f"which exposes {protected.what}"
     if not read_only and any(within(real, folder) for folder in _SYSTEM.split()):
         return "whose system files it could change (`:ro` prevents that)"
     return ""
 
 
-def _controls(draft: EntryBuilder) -> list[str]:
-    places = [f"{user}/{name}" for user in user_homes(draft.env) for name in _USER_CONTROLS.split()]
+def _controls(builder: EntryBuilder) -> list[str]:
+    places = [f"{user}/{name}" for user in user_homes(builder.env) for name in _USER_CONTROLS.split()]
     for name in ("DOCKER_HOST", "CONTAINER_HOST", "XDG_RUNTIME_DIR"):
-        named = (draft.env.get(name, ""), draft.partial_text(draft.entry.get("env", {}).get(name, "")))
+        named = (builder.env.get(name, ""), builder.partial_text(builder.entry.get("env", {}).get(name, "")))
         places += [value.removeprefix("unix://") for value in named if UNKNOWN not in value]
     return [os.path.realpath(place) for place in (*_CONTROLS.split(), *places) if os.path.isabs(place)]
 
 
-def _client_openings(draft: EntryBuilder, run: ContainerRun) -> Iterator[str]:
+def _client_openings(builder: EntryBuilder, run: ContainerRun) -> Iterator[str]:
     """The engine's client runs unconfined, so a repository must not choose its code."""
-    command = draft.partial_text(draft.entry["command"])
+    command = builder.partial_text(builder.entry["command"])
     named = [("its command", command)] * ("/" in command) + [("--config", v) for v in run.values("config")]
-    for name, value in draft.entry.get("env", {}).items():
+    for name, value in builder.entry.get("env", {}).items():
         if _LOADS_CODE.fullmatch(name):
             yield f"{name} loads code into the engine's client"
         elif _FINDS_CODE.fullmatch(name):
-            named += [(name, part) for part in draft.partial_text(value).split(":")]
-    for what, text in () if holds_user_home(draft.checkout, draft.env) else named:
-        path = draft.path(text.replace(UNKNOWN, ""))
-        if any(within(each, str(draft.checkout)) for each in (str(path), os.path.realpath(path))):
+            named += [(name, part) for part in builder.partial_text(value).split(":")]
+    for what, text in () if holds_user_home(builder.checkout, builder.env) else named:
+        path = builder.path(text.replace(UNKNOWN, ""))
+        if any(within(each, str(builder.checkout)) for each in (str(path), os.path.realpath(path))):
             yield f"{what} leads into the project, whose code would run outside the container"
 
 
-def _variables(draft: EntryBuilder, run: ContainerRun) -> Iterator[str]:
+def _variables(builder: EntryBuilder, run: ContainerRun) -> Iterator[str]:
     settings = run.values("env")
     for name in run.values("env-file"):
         with contextlib.suppress(OSError, ValueError):
-            if (file := draft.path(name)).is_file():
+            if (file := builder.path(name)).is_file():
                 settings += map(str.strip, file.read_text(encoding="utf-8-sig").splitlines())
     for setting in settings:
         if re.fullmatch(r"[A-Za-z_]\w*", setting, re.ASCII):
             yield setting
         elif re.fullmatch(r"\w+\*", setting):  # Podman's form for all that start so.
-            yield from sorted(name for name in draft.env if re.fullmatch(rf"{setting[:-1]}\w*", name))
+            yield from sorted(name for name in builder.env if re.fullmatch(rf"{setting[:-1]}\w*", name))

@@ -1,4 +1,4 @@
-"""Which credential files and folders an entry points at. Only the operator grants one, by name."""
+"""Finds the credential files and folders that an entry points at. Only the operator grants one, by name."""
 
 import os
 import re
@@ -39,56 +39,60 @@ class CredentialPath:
         return f"If it should have them, run `keelson-mcp grant {id} --read {shlex.quote(str(self.path))}`."
 
 
-def pointers(draft: EntryBuilder) -> list[CredentialPath]:
-    """One for each place that exists."""
-    settings = [(name, value) for name, value in _settings(draft) if value]
+def pointers(builder: EntryBuilder) -> list[CredentialPath]:
+    """The credential paths that the entry points at and that exist."""
+    settings = [(name, value) for name, value in _settings(builder) if value]
     found: dict[Path, str] = {}
     for name, value in settings:
         for part in filter(None, value.split(":")) if UNKNOWN not in value else ():
-            if _NAMES_THE_PLACE.fullmatch(name) or ("/" in part and draft.is_credential(draft.path(part))):
-                found.setdefault(draft.path(part), name)
+            if _NAMES_THE_PLACE.fullmatch(name) or (
+                "/" in part and builder.is_credential(builder.path(part))
+            ):
+                found.setdefault(builder.path(part), name)
     is_aws = _AWS.search(
-        " ".join(map(os.path.basename, [draft.entry["command"], *draft.entry.get("args", [])]))
+        " ".join(map(os.path.basename, [builder.entry["command"], *builder.entry.get("args", [])]))
     )
     for name, _ in settings:
         meant = "--aws-profile" if name == "--profile" and is_aws else name
         for chooses, place, unless in _CHOOSES_A_LOGIN:
             if re.fullmatch(chooses, meant) and not any(re.fullmatch(unless, other) for other, _ in settings):
-                found.setdefault(draft.path(place), name)
+                found.setdefault(builder.path(place), name)
     return [CredentialPath(name, path) for path, name in found.items() if os.path.exists(path)]
 
 
-def ungranted(draft: EntryBuilder) -> list[CredentialPath]:
-    """Those that the sandbox denies, and that the user has not declined. One file of a folder settles it."""
-    if not (draft.confined and draft.entry.get("command")):
+def ungranted(builder: EntryBuilder) -> list[CredentialPath]:
+    """The paths that are neither granted nor declined. A grant of one file counts for its folder."""
+    if not (builder.confined and builder.entry.get("command")):
         return []
 
     def places(table: dict[str, list[str]], *keys: str) -> list[str]:
-        named = (draft.place(template) for key in keys for template in table.get(key, []))
+        named = (builder.place(template) for key in keys for template in table.get(key, []))
         return [os.path.realpath(path) for path in named if path]
 
-    chosen = places(draft.sandbox, "read_credentials", "write_credentials")
-    settled = [*chosen, *places(draft.sandbox, "read", "write", "declined"), str(draft.private_home)]
-    for folder, grants in draft.sandbox.get("projects", {}).items():
-        settled += places(grants, "read", "write") if draft.path(folder) == draft.checkout else []
+    chosen = places(builder.sandbox, "read_credentials", "write_credentials")
+    settled = [*chosen, *places(builder.sandbox, "read", "write", "declined"), str(builder.private_home)]
+    for folder, grants in builder.sandbox.get("projects", {}).items():
+        settled += places(grants, "read", "write") if builder.path(folder) == builder.checkout else []
     # A grant such as `${project}` is refused where it would cover a protected place.
-    settled = [each for each in settled if draft.is_credential(Path(each)) or not _is_refused(draft, each)]
+    settled = [
+        each for each in settled if builder.is_credential(Path(each)) or not _is_refused(builder, each)
+    ]
     return [
         pointer
-        for pointer in pointers(draft)
+        for pointer in pointers(builder)
         if not any(within(os.path.realpath(pointer.path), place) for place in settled)
         and not any(within(place, os.path.realpath(pointer.path)) for place in chosen)
     ]
 
 
-def _is_refused(draft: EntryBuilder, place: str) -> bool:
-    return not within(place, str(draft.private_home)) and draft.forbidden(Path(place), "read") is not None
+def _is_refused(builder: EntryBuilder, place: str) -> bool:
+    return not within(place, str(builder.private_home)) and builder.forbidden(Path(place), "read") is not None
 
 
-def _settings(draft: EntryBuilder) -> Iterator[tuple[str, str]]:
+def _settings(builder: EntryBuilder) -> Iterator[tuple[str, str]]:
     """Each variable and argument, with its name. `env A=b server` sets a variable too."""
-    yield from ((name, draft.partial_text(value)) for name, value in draft.entry.get("env", {}).items())
-    args = [draft.partial_text(word) for word in draft.entry.get("args", [])]
+    yield from ((name, builder.partial_text(value)) for name, value in builder.entry.get("env", {}).items())
+    args = [builder.partial_text(word) for word in builder.entry.get("args", [])]
     for before, word in zip(["", *args], args, strict=False):
         if joined := re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL):
             yield joined[1], joined[2]

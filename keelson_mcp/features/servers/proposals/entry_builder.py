@@ -1,6 +1,6 @@
-"""An entry while it is being completed: what its paths mean here, and which of them may be granted.
+"""Builds a server's entry: resolves its paths, and adds the grants that the guardian would accept.
 
-It does not know what a server needs; `proposals` does.
+It does not know what a server needs; `proposed_grants` does.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class EntryBuilder:
         self._stated = [*self.sandbox.get("read", []), *self.sandbox.get("write", [])]
         self._protected = protected_places(self.launch, home)
         self.credentials: list[Path] = []
-        """What the entry points at, and `grant` leaves to the operator."""
+        """The credentials that the entry points at. `grant` skips them, as only the operator grants them."""
 
     @classmethod
     def of(cls, entry: ServerEntry, id: str, folder: Path, env: Mapping[str, str], home: Home) -> Self:
@@ -83,18 +83,18 @@ class EntryBuilder:
         return self.env.get(variable.name) or variable.default
 
     def place(self, template: str) -> Path | None:
-        """Where a grant or an anchored path lies."""
+        """Resolve a grant or an anchored path."""
         if not (text := self.text(template)) or "\0" in text:
             return None
-        if text.partition("/")[0] == "~":
-            text = f"{self.launch.user_home}{text[1:]}"
-        return Path(os.path.normpath(self.checkout / text))
+        return Path(os.path.normpath(self.checkout / self._expand_user(text)))
 
     def path(self, text: str) -> Path:
-        """Where a path that is filled in leads, from the folder that the server runs in."""
-        if text.partition("/")[0] == "~":
-            text = f"{self.launch.user_home}{text[1:]}"
-        return Path(os.path.normpath((self.place(self.entry.get("cwd", "")) or self.checkout) / text))
+        """Resolve a filled-in path against the server's working directory."""
+        cwd = self.place(self.entry.get("cwd", "")) or self.checkout
+        return Path(os.path.normpath(cwd / self._expand_user(text)))
+
+    def _expand_user(self, text: str) -> str:
+        return f"{self.launch.user_home}{text[1:]}" if text.partition("/")[0] == "~" else text
 
     def anchor(self, template: str, *, from_cwd: bool = True) -> str:
         """The same path, written so that it means the same in a private home, and from any folder."""

@@ -1,4 +1,4 @@
-"""A data file that moves from a server's package into its private home, and back.
+"""Moves a data file from a server's package into its private home, and merges it back.
 
 Both copies may change meanwhile. So `moved/ID.json` in the home records which facts each original held when
 the two were last merged, and the next merge can tell an addition on one side from a deletion on the other.
@@ -16,8 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.proposals import server_memory_file
-from keelson_mcp.features.servers.proposals.server_memory_file import Facts
+from keelson_mcp.features.servers.proposals.server_memory_file import Facts, merge, parse, render
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system.atomic_write import replace_file, sync
 
@@ -31,7 +30,7 @@ class DataCopy:
 @dataclass(frozen=True, slots=True)
 class _Seen:
     installation: int
-    """When its package was installed. A file that began anew in a later one has deleted nothing."""
+    """When its package was installed. If a reinstall reset the file, the missing facts are not deletions."""
     facts: list[str]
 
 
@@ -43,21 +42,13 @@ def carry_over(copies: Sequence[DataCopy], home: Home) -> None:
     """Several old files become one; none is changed, and nothing is overwritten."""
     for target in dict.fromkeys(copy.target for copy in copies):
         try:
-            found = {
-                c.source: server_memory_file.parse(c.source.read_bytes())
-                for c in copies
-                if c.target == target
-            }
+            found = {c.source: parse(c.source.read_bytes()) for c in copies if c.target == target}
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=target.parent) as whole:
-                whole.write(
-                    server_memory_file.render(
-                        server_memory_file.merge({}, [(each, set()) for each in found.values()])
-                    )
-                )
-                whole.flush()
-                os.fsync(whole.fileno())
-                os.link(whole.name, target)
+            with tempfile.NamedTemporaryFile(dir=target.parent) as temporary:
+                temporary.write(render(merge({}, [(each, set()) for each in found.values()])))
+                temporary.flush()
+                os.fsync(temporary.fileno())
+                os.link(temporary.name, target)
             _save(home, target, {}, found)
         except OSError as error:
             if not os.path.lexists(target):
@@ -75,34 +66,34 @@ def exchange(
 ) -> list[DataCopy]:
     """Merge the originals' changes into `kept` and, with `back`, the result into them. Raises `OSError`.
 
-    `is_as_copied` answers for an original of which there is no record. Returns what went where.
+    `is_as_copied` answers for an original of which there is no record. Returns the copies made.
     """
     record, ours = _load(home, kept), _read(kept)
     found = {file: _read(file) for file in originals}
 
     def before(file: Path, now: Facts) -> set[str]:
-        if ours is None:  # A lost file is no deletion.
+        if ours is None:  # Losing our file does not delete its facts.
             return set()
         if seen := record.get(str(file.parent)):
             return set(seen.facts) if seen.installation == _installation(file) else set()
         return set(now) if is_as_copied(file) else set()
 
     pairs = {file: (now, before(file, now)) for file, now in found.items() if now is not None}
-    content = server_memory_file.render(server_memory_file.merge(ours or {}, [*pairs.values()]))
-    merged, went = server_memory_file.parse(content), []
+    content = render(merge(ours or {}, [*pairs.values()]))
+    merged, copies = parse(content), []
     if merged.keys() != (ours or {}).keys():
         kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _write(kept, content)
-        went += [DataCopy(file, kept) for file, (now, held) in pairs.items() if now.keys() != held]
+        copies += [DataCopy(file, kept) for file, (now, held) in pairs.items() if now.keys() != held]
     held = {file: now or {} for file, now in found.items()}
     try:
         for file in [file for file, now in held.items() if back and now.keys() != merged.keys()]:
             _write(file, content)
             held[file] = merged
-            went.append(DataCopy(kept, file))
+            copies.append(DataCopy(kept, file))
     finally:
         _save(home, kept, record, held)
-    return went
+    return copies
 
 
 def _read(file: Path) -> Facts | None:
@@ -115,7 +106,7 @@ def _read(file: Path) -> Facts | None:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", str(file))
         with open(descriptor, "rb", closefd=False) as stream:
-            return server_memory_file.parse(stream.read())
+            return parse(stream.read())
     finally:
         os.close(descriptor)
 

@@ -1,4 +1,4 @@
-"""Completes a server's entry with what it needs to work confined: evident grants, and its recipe.
+"""Completes a server's entry with what it needs to work confined: inferred grants, and its recipe.
 
 `propose` reads files and starts nothing. What the entry already says is kept.
 """
@@ -16,7 +16,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.features.servers.proposals import containers, credential_paths
 from keelson_mcp.features.servers.proposals.container_args import is_engine
 from keelson_mcp.features.servers.proposals.entry_builder import PROJECT, UNCONFINED, EntryBuilder
-from keelson_mcp.features.servers.proposals.inferred_grants import grant_evident, site_packages
+from keelson_mcp.features.servers.proposals.inferred_grants import infer_grants, site_packages
 from keelson_mcp.features.servers.proposals.moved_data import DataCopy
 from keelson_mcp.features.servers.proposals.recipes import (
     Data,
@@ -56,54 +56,54 @@ def propose(entry: Json, *, id: str, folder: Path, env: Mapping[str, str], home:
     """`folder` is where the entry's relative paths start, and `env` is the user's own environment."""
     if not entry.get("command"):
         return Proposal(dict(entry))
-    draft = EntryBuilder(entry, id, folder, env, home)
-    if problem := _foreign(draft):
-        return Proposal(draft.entry, problems=[problem])
-    if cwd := draft.entry.get("cwd"):
-        draft.entry["cwd"] = draft.anchor(cwd, from_cwd=False)
-    command = _find_command(draft)
+    builder = EntryBuilder(entry, id, folder, env, home)
+    if problem := _unsupported(builder):
+        return Proposal(builder.entry, problems=[problem])
+    if cwd := builder.entry.get("cwd"):
+        builder.entry["cwd"] = builder.anchor(cwd, from_cwd=False)
+    command = _find_command(builder)
     if is_engine(entry["command"]):
-        return _in_container(draft, command)
-    draft.credentials = [pointer.path for pointer in credential_paths.pointers(draft)]
-    call, installed = _program(draft, command)
+        return _in_container(builder, command)
+    builder.credentials = [pointer.path for pointer in credential_paths.pointers(builder)]
+    call, installed = _program(builder, command)
     name, recipe = recognise(call.program, installed) or ("", Recipe())
     if name:
-        draft.notes.append(f"It has the recipe for {name}. {recipe.note}".strip())
-    draft.entry |= {key: value for key, value in recipe.settings.items() if key not in entry}
-    copies = _keep_data(draft, recipe.data, recipe.packages[0], installed) if recipe.data else []
-    if draft.confined and recipe.project == "always":
-        draft.grant(PROJECT, "write", "it saves its files there")
-    names_a_folder = grant_evident(draft, call, command, operands=recipe.operands)
-    if draft.confined:
+        builder.notes.append(f"It has the recipe for {name}. {recipe.note}".strip())
+    builder.entry |= {key: value for key, value in recipe.settings.items() if key not in entry}
+    copies = _keep_data(builder, recipe.data, recipe.packages[0], installed) if recipe.data else []
+    if builder.confined and recipe.project == "always":
+        builder.grant(PROJECT, "write", "it saves its files there")
+    names_a_folder = infer_grants(builder, call, command, operands=recipe.operands)
+    if builder.confined:
         if recipe.project == "unless_named" and not names_a_folder:
-            draft.grant(PROJECT, "write", "it works on the caller's project")
+            builder.grant(PROJECT, "write", "it works on the caller's project")
         if recipe.operands and names_a_folder and "roots" not in entry:
-            draft.entry["roots"] = False
-            draft.notes.append("Is given no roots: they would replace the folders that it names.")
-        _confine(draft, recipe, call)
+            builder.entry["roots"] = False
+            builder.notes.append("Is given no roots: they would replace the folders that it names.")
+        _confine(builder, recipe, call)
     if command:
-        _outlast_the_shell(draft, command, recipe)
-        _let_it_install(draft, command, recipe)
-    if draft.sandbox:
-        draft.entry["sandbox"] = draft.sandbox
-    draft.notes += [f"{each.warning} {each.remedy(id)}" for each in credential_paths.ungranted(draft)]
-    on_project = PROJECT in (*draft.sandbox.get("read", []), *draft.sandbox.get("write", []))
-    starts_here = not (on_project and draft.forbidden(draft.checkout, "read"))
-    return Proposal(draft.entry, draft.notes, list(dict.fromkeys(draft.problems)), copies, starts_here)
+        _fix_search_path(builder, command, recipe)
+        _grant_npm_install(builder, command, recipe)
+    if builder.sandbox:
+        builder.entry["sandbox"] = builder.sandbox
+    builder.notes += [f"{each.warning} {each.remedy(id)}" for each in credential_paths.ungranted(builder)]
+    on_project = PROJECT in (*builder.sandbox.get("read", []), *builder.sandbox.get("write", []))
+    starts_here = not (on_project and builder.forbidden(builder.checkout, "read"))
+    return Proposal(builder.entry, builder.notes, list(dict.fromkeys(builder.problems)), copies, starts_here)
 
 
 def original_data(
-    draft: EntryBuilder, known: Callable[[Path], list[Path]]
+    builder: EntryBuilder, known: Callable[[Path], list[Path]]
 ) -> tuple[Path, str, list[Path]] | None:
     """If a client's entry has data that `propose` moves: its new place, its variable, and where the entry
     itself looks for it. `known` gives the folders that a moved file is known to have come from.
     """
-    call, installed = _program(draft, _find_command(draft))
+    call, installed = _program(builder, _find_command(builder))
     _, recipe = recognise(call.program, installed) or ("", Recipe())
-    if not (data := recipe.data) or not (names := _data_names(draft, data)):
+    if not (data := recipe.data) or not (names := _data_names(builder, data)):
         return None
-    kept = draft.private_home / os.path.basename(names[0])
-    folders = [root / data.folder for root in _installations(draft, recipe.packages[0], installed)]
+    kept = builder.private_home / os.path.basename(names[0])
+    folders = [root / data.folder for root in _installations(builder, recipe.packages[0], installed)]
     folders = [(folder / names[0]).parent for folder in folders] + ([] if installed else known(kept))
     found = dict.fromkeys(filter(os.path.isdir, folders)) if installed or call.runner in _RUN_BY_NPM else {}
     return kept, data.variable, [_data_file(folder, [*map(os.path.basename, names)]) for folder in found]
@@ -119,16 +119,16 @@ def _data_file(folder: Path, names: list[str]) -> Path:
     return folder / (name or names[0])
 
 
-def _program(draft: EntryBuilder, command: Path | None) -> tuple[Invocation, str]:
+def _program(builder: EntryBuilder, command: Path | None) -> tuple[Invocation, str]:
     """What the entry starts, and its real path if it is installed."""
-    call = invocation(draft.entry["command"], draft.entry.get("args", []))
-    program = draft.place(draft.anchor(call.program)) if call.own else command
+    call = invocation(builder.entry["command"], builder.entry.get("args", []))
+    program = builder.place(builder.anchor(call.program)) if call.own else command
     return call, os.path.realpath(program) if program and os.path.exists(program) else ""
 
 
-def _foreign(draft: EntryBuilder) -> str | None:
+def _unsupported(builder: EntryBuilder) -> str | None:
     """Why no grant could make this entry work, if so."""
-    entry = draft.entry
+    entry = builder.entry
     name = os.path.basename(entry["command"]).lower()
     named = {
         "`command`": [entry["command"]],
@@ -141,41 +141,41 @@ def _foreign(draft: EntryBuilder) -> str | None:
             return f"{what} names the Windows path {found[1]}. Write the path that it has on this system."
     if name in ("cmd", "powershell", "wsl") or name.endswith((".exe", ".cmd", ".bat", ".ps1")):
         return f"{name} is a Windows command. Give the server's own command, such as `npx`, instead."
-    if name in _COMPOSERS and draft.confined:
+    if name in _COMPOSERS and builder.confined:
         return _not_contained(["only `run` shows what a container can reach"])
     return None
 
 
-def _in_container(draft: EntryBuilder, command: Path | None) -> Proposal:
+def _in_container(builder: EntryBuilder, command: Path | None) -> Proposal:
     """The paths among its arguments are the container's, so none is anchored or granted."""
-    entry, found = draft.entry, containers.examine(draft)
-    if draft.sandbox:
-        draft.problems.append(
+    entry, found = builder.entry, containers.examine(builder)
+    if builder.sandbox:
+        builder.problems.append(
             "A container's engine cannot run in a sandbox, so no grant applies to it. Take the grants out, "
             "and use the engine's own flags, such as -v and --network=none."
         )
     elif not found.openings:
-        entry["sandbox"], draft.confined = False, False
+        entry["sandbox"], builder.confined = False, False
         mounts = ", ".join(found.mounts) or "none of your files"
-        draft.notes.append(
+        builder.notes.append(
             f"It is confined by its container, so it has `sandbox = false`. It mounts {mounts}."
         )
-        draft.notes += [f"Its container can read the credentials in {path}." for path in found.credentials]
-        draft.notes += [
+        builder.notes += [f"Its container can read the credentials in {path}." for path in found.credentials]
+        builder.notes += [
             f"Started from this folder it is not confined: {why}." for why in found.project_openings
         ]
-    elif draft.confined:
-        draft.problems.append(_not_contained(found.openings))
+    elif builder.confined:
+        builder.problems.append(_not_contained(found.openings))
     for name in found.variables:
         if name not in (*entry.get("env", {}), "HOME", "PATH"):
-            entry.setdefault("env", {})[name] = f"${{env:{name}{'' if name in draft.env else ':-'}}}"
-            draft.notes.append(f"Its container is given {name} from the agent's environment.")
+            entry.setdefault("env", {})[name] = f"${{env:{name}{'' if name in builder.env else ':-'}}}"
+            builder.notes.append(f"Its container is given {name} from the agent's environment.")
     if "startup_timeout" not in entry:
         entry["startup_timeout"] = _PULL_SECONDS
-        draft.notes.append(f"It has {_PULL_SECONDS} s to start, since a first run pulls the image.")
+        builder.notes.append(f"It has {_PULL_SECONDS} s to start, since a first run pulls the image.")
     if command:
-        _outlast_the_shell(draft, command, Recipe())
-    return Proposal(entry, draft.notes, draft.problems, starts_here=not found.project_openings)
+        _fix_search_path(builder, command, Recipe())
+    return Proposal(entry, builder.notes, builder.problems, starts_here=not found.project_openings)
 
 
 def _not_contained(openings: list[str]) -> str:
@@ -185,27 +185,27 @@ def _not_contained(openings: list[str]) -> str:
     )
 
 
-def _find_command(draft: EntryBuilder) -> Path | None:
-    command = draft.entry["command"]
-    if (text := draft.text(command)) is None:
+def _find_command(builder: EntryBuilder) -> Path | None:
+    command = builder.entry["command"]
+    if (text := builder.text(command)) is None:
         return None
     if "/" in text:
-        draft.entry["command"] = draft.anchor(command)
-        path = draft.place(draft.entry["command"])
+        builder.entry["command"] = builder.anchor(command)
+        path = builder.place(builder.entry["command"])
         if path and os.path.isfile(path):
             return path
-        draft.problems.append(f"The command {path} does not exist. Install it, or correct `command`.")
-    elif not (path := _which(draft, text)):
+        builder.problems.append(f"The command {path} does not exist. Install it, or correct `command`.")
+    elif not (path := _which(builder, text)):
         hint = " Its arguments belong in `args`." if " " in text else ""
-        draft.problems.append(
+        builder.problems.append(
             f"The command {text!r} is not on PATH. Install it, or give its full path.{hint}"
         )
     return path if "/" not in text else None
 
 
-def _which(draft: EntryBuilder, name: str) -> Path | None:
-    stated = draft.text(draft.entry.get("env", {}).get("PATH", "")) or ""
-    folders = [*filter(os.path.isabs, stated.split(":")), *draft.launch.search_path]
+def _which(builder: EntryBuilder, name: str) -> Path | None:
+    stated = builder.text(builder.entry.get("env", {}).get("PATH", "")) or ""
+    folders = [*filter(os.path.isabs, stated.split(":")), *builder.launch.search_path]
     if not (found := shutil.which(name, path=":".join(folders))):
         return None
     folder = Path(found).parent
@@ -213,30 +213,30 @@ def _which(draft: EntryBuilder, name: str) -> Path | None:
     return (folder.resolve() if "fnm_multishells" in folder.parts else folder) / name
 
 
-def _outlast_the_shell(draft: EntryBuilder, command: Path, recipe: Recipe) -> None:
-    """Write down what this PATH finds, since Codex and desktop launchers pass on little of it.
+def _fix_search_path(builder: EntryBuilder, command: Path, recipe: Recipe) -> None:
+    """Write what this PATH finds into the entry, since Codex and desktop launchers pass on little of it.
 
     The value is fixed, not built on the caller's, as only callers with equal variables share a process.
     """
-    is_bare = "/" not in (draft.text(draft.entry["command"]) or "/")
-    if is_bare and (str(command.parent) not in _BARE_PATH or draft.entry.get("share", "none") != "none"):
-        draft.entry["command"] = literal(str(command))
+    is_bare = "/" not in (builder.text(builder.entry["command"]) or "/")
+    if is_bare and (str(command.parent) not in _BARE_PATH or builder.entry.get("share", "none") != "none"):
+        builder.entry["command"] = literal(str(command))
     needed = [*_interpreter(command), *(["python3"] if command.name in ("uv", "uvx") else []), *recipe.runs]
-    found = {name: path for name in needed if (path := _which(draft, name))}
+    found = {name: path for name in needed if (path := _which(builder, name))}
     folders = {str(path.parent) for path in found.values()} - {*_BARE_PATH}
-    if folders and "PATH" not in draft.entry.get("env", {}):
-        order = draft.launch.search_path
+    if folders and "PATH" not in builder.entry.get("env", {}):
+        order = builder.launch.search_path
         kept = sorted(folders, key=lambda folder: order.index(folder) if folder in order else -1)
         search = dict.fromkeys([*kept, *order])
-        draft.entry.setdefault("env", {})["PATH"] = literal(":".join(search))
-        draft.notes.append(f"Its PATH is fixed, so that it finds {' and '.join(found)} under any client.")
+        builder.entry.setdefault("env", {})["PATH"] = literal(":".join(search))
+        builder.notes.append(f"Its PATH is fixed, so that it finds {' and '.join(found)} under any client.")
 
 
-def _let_it_install(draft: EntryBuilder, command: Path, recipe: Recipe) -> None:
-    for inside in recipe.installs if _which(draft, "npm") else ():
+def _grant_npm_install(builder: EntryBuilder, command: Path, recipe: Recipe) -> None:
+    for inside in recipe.installs if _which(builder, "npm") else ():
         for folder in site_packages(command, inside):
             if not (folder / "node_modules").exists():
-                draft.grant(literal(str(folder)), "write", "it runs `npm install` there on first use")
+                builder.grant(literal(str(folder)), "write", "it runs `npm install` there on first use")
 
 
 def _interpreter(script: Path) -> list[str]:
@@ -251,67 +251,69 @@ def _interpreter(script: Path) -> list[str]:
     return [line[1].decode()] if line else []
 
 
-def _confine(draft: EntryBuilder, recipe: Recipe, call: Invocation) -> None:
-    entry = draft.entry
+def _confine(builder: EntryBuilder, recipe: Recipe, call: Invocation) -> None:
+    entry = builder.entry
     stated = {*(word.partition("=")[0] for word in entry.get("args", [])[call.own :]), *entry.get("env", {})}
     for flag in stated & recipe.cannot.keys():
-        draft.problems.append(f"With {flag} it {recipe.cannot[flag]}. Take {flag} out, or {UNCONFINED}.")
-    for path in (draft.launch.user_cache / name for name in recipe.cached_data):
-        draft.grant(literal(str(path)), "write", "it keeps its logins there")
+        builder.problems.append(f"With {flag} it {recipe.cannot[flag]}. Take {flag} out, or {UNCONFINED}.")
+    for path in (builder.launch.user_cache / name for name in recipe.cached_data):
+        builder.grant(literal(str(path)), "write", "it keeps its logins there")
     for option in recipe.options:
-        if not stated & {option.flag, *option.unless} and (words := _words(draft, option)):
+        if not stated & {option.flag, *option.unless} and (words := _option_args(builder, option)):
             entry["args"] = [*entry.get("args", []), *words]
-            draft.notes.append(f"Added {' '.join(words)}: {option.why}.")
-    if recipe.browser and not probe().listener and "unix_sockets" not in draft.sandbox:
-        draft.grant("/proc", "read", "a browser hangs without it")
-        draft.sandbox["unix_sockets"] = True
-        draft.notes.append("May make unix sockets: a browser needs its own.")
-    if recipe.offline and call.runner in _RUN_OFFLINE and "network" not in draft.sandbox:
-        draft.sandbox["network"] = False
-        draft.notes.append("Has no network: it needs none.")
+            builder.notes.append(f"Added {' '.join(words)}: {option.why}.")
+    if recipe.browser and not probe().listener and "unix_sockets" not in builder.sandbox:
+        builder.grant("/proc", "read", "a browser hangs without it")
+        builder.sandbox["unix_sockets"] = True
+        builder.notes.append("May make unix sockets: a browser needs its own.")
+    if recipe.offline and call.runner in _RUN_OFFLINE and "network" not in builder.sandbox:
+        builder.sandbox["network"] = False
+        builder.notes.append("Has no network: it needs none.")
 
 
-def _words(draft: EntryBuilder, option: Option) -> list[str]:
+def _option_args(builder: EntryBuilder, option: Option) -> list[str]:
     if not option.program:
         return [option.flag]
-    for path in filter(None, (_which(draft, name) for name in option.program)):
+    for path in filter(None, (_which(builder, name) for name in option.program)):
         if path.resolve().name != "snap":  # A snap starts through a setuid program.
-            draft.grant(literal(str(path.resolve().parent)), "read", f"it holds {path.name}")
+            builder.grant(literal(str(path.resolve().parent)), "read", f"it holds {path.name}")
             return [option.flag, literal(str(path))]
-    draft.notes.append(f"None of {', '.join(option.program)} is on PATH. Install one, and add {option.flag}.")
+    builder.notes.append(
+        f"None of {', '.join(option.program)} is on PATH. Install one, and add {option.flag}."
+    )
     return []
 
 
-def _keep_data(draft: EntryBuilder, data: Data, package: str, installed: str) -> list[DataCopy]:
+def _keep_data(builder: EntryBuilder, data: Data, package: str, installed: str) -> list[DataCopy]:
     """Move a server's file out of its package, which is read-only now, and which an update replaces."""
-    if not (names := _data_names(draft, data)):
+    if not (names := _data_names(builder, data)):
         return []
-    target = draft.private_home / os.path.basename(names[0])
-    draft.entry.setdefault("env", {})[data.variable] = f"${{home}}/{target.name}"
-    draft.notes.append(f"Its data is kept in {target}.")
+    target = builder.private_home / os.path.basename(names[0])
+    builder.entry.setdefault("env", {})[data.variable] = f"${{home}}/{target.name}"
+    builder.notes.append(f"Its data is kept in {target}.")
     if os.path.lexists(target):
         return []
     sources: list[Path] = []
-    for root in _installations(draft, package, installed):
+    for root in _installations(builder, package, installed):
         sources += [file for name in names if os.path.isfile(file := root / data.folder / name)][:1]
-    draft.notes += [f"The data in {source} is copied there." for source in sources]
+    builder.notes += [f"The data in {source} is copied there." for source in sources]
     return [DataCopy(source, target) for source in sources]
 
 
-def _data_names(draft: EntryBuilder, data: Data) -> list[str]:
+def _data_names(builder: EntryBuilder, data: Data) -> list[str]:
     """What the file may be called inside the package. A relative name in the variable starts there too."""
-    stated = draft.entry.get("env", {}).get(data.variable, "")
+    stated = builder.entry.get("env", {}).get(data.variable, "")
     return [] if stated.startswith(("/", "~", "$")) else [stated] if stated else data.names
 
 
-def _installations(draft: EntryBuilder, package: str, installed: str) -> Iterator[Path]:
+def _installations(builder: EntryBuilder, package: str, installed: str) -> Iterator[Path]:
     """Where the package may have run from so far. npx has a folder for each way of naming its version."""
     if installed:
         yield from [p for p in Path(installed, "x").parents if os.path.isfile(p / "package.json")][:1]
         return
-    env = {name.lower(): value for name, value in draft.env.items()}
-    cache = Path(env.get("npm_config_cache") or draft.launch.user_home / ".npm")
-    prefixes = [node.resolve().parent.parent / "lib" for node in [_which(draft, "node")] if node]
+    env = {name.lower(): value for name, value in builder.env.items()}
+    cache = Path(env.get("npm_config_cache") or builder.launch.user_home / ".npm")
+    prefixes = [node.resolve().parent.parent / "lib" for node in [_which(builder, "node")] if node]
     cached = map(Path, sorted(glob.glob(f"{glob.escape(str(cache))}/_npx/*")))
-    for folder in (draft.folder, *prefixes, *cached):
+    for folder in (builder.folder, *prefixes, *cached):
         yield folder / "node_modules" / package

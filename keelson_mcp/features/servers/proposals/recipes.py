@@ -36,7 +36,7 @@ class Option(BaseModel, frozen=True, extra="forbid"):
 
 
 class Data(BaseModel, frozen=True, extra="forbid"):
-    """A file of `memories` that a server keeps inside its own npm package, unless a variable says where."""
+    """A data file that a server keeps inside its own npm package, unless a variable says where."""
 
     variable: str
     folder: str

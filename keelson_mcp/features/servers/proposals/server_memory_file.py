@@ -51,7 +51,7 @@ def render(facts: Facts) -> bytes:
 
 
 def merge(ours: Facts, originals: list[tuple[Facts, set[str]]]) -> Facts:
-    """Ours, with what each original has gained and lost since it held the facts that it is paired with."""
+    """Apply each original's additions and deletions to `ours`. Each is paired with its earlier keys."""
     lost = {key for now, before in originals for key in before - now.keys()}
     gained = {key: fact for now, before in originals for key, fact in now.items() if key not in before}
     return {key: fact for key, fact in ours.items() if key not in lost} | gained

@@ -1,4 +1,4 @@
-"""What the remote links have in common: they own their tasks, end once, and show only an origin."""
+"""The base of remote connections. Each owns its tasks, ends once, and shows only its URL's origin."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,10 +10,10 @@ from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.endpoint import Endpoint
 from keelson_mcp.system.tasks import Tasks
 
-GOODBYE_SECONDS = 2
-OPENINGS = ("initialize", "server/discover")
-LINK_FAULTS = ("server_unreachable", "login_required")
-"""The refusals that end a link, not only the request that met them."""
+CLOSE_SECONDS = 2
+HANDSHAKE_METHODS = ("initialize", "server/discover")
+FATAL_CODES = ("server_unreachable", "login_required")
+"""The refusals that end the connection, not only one request."""
 
 
 class RemoteConnection(ABC):
@@ -34,8 +34,8 @@ class RemoteConnection(ABC):
     def _send(self, message: Json) -> None: ...
 
     @abstractmethod
-    async def _hang_up(self) -> None:
-        """Release the connection. The link's tasks have ended."""
+    async def _disconnect(self) -> None:
+        """Release the network resources. The tasks have already ended."""
 
     def _lose(self, why: Refusal) -> None:
         if self._ending is None:
@@ -45,7 +45,7 @@ class RemoteConnection(ABC):
     def _end(self, why: Refusal) -> asyncio.Task[None]:
         async def end() -> None:
             await self._tasks.close()
-            await self._hang_up()
+            await self._disconnect()
 
         self._ending = ending = asyncio.get_running_loop().create_task(end())
         self._listener.lost(why)
@@ -58,5 +58,5 @@ class RemoteConnection(ABC):
     def describe(self) -> Json:
         return {"url": self._endpoint.origin, "transport": self.transport}
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         return ""

@@ -52,13 +52,13 @@ class Endpoint:
 
     @cached_property
     def mask(self) -> Mask:
-        """For the words of a server or a library, which may quote any part of a request."""
+        """Masks the messages of a server or a library, which may quote any part of a request."""
         url = urlsplit(self.url)
         values = [value for _, value in (*self.headers, *parse_qsl(url.query)) if len(value) >= 8]
         return Mask([*self.credentials, *values, *(part for part in url.path.split("/") if len(part) >= 16)])
 
-    def permit_credentials(self) -> None:
-        """Refuse if the network between here and the server could read them."""
+    def require_safe_transport(self) -> None:
+        """Refuse if the network between here and the server could read credentials."""
         if not (self.encrypted or self.insecure or is_loopback(self.url)):
             raise Refusal(
                 "insecure_url",
@@ -74,7 +74,7 @@ class Endpoint:
             f"Check that it runs, and its url. `keelson-mcp restart {self.id}` tries again at once.",
         )
 
-    def cut_off(self, cause: str) -> Refusal:
+    def interrupted(self, cause: str) -> Refusal:
         message = f"The server {self.id} at {self.origin} broke off: {self.mask.apply(cause)}."
         return Refusal("server_exited", message, "`keelson-mcp status` shows whether it is back.")
 
@@ -105,7 +105,7 @@ def origin_of(url: str) -> str:
 
 
 def status_text(status: int) -> str:
-    """An HTTP status in the standard's words. The server's own could quote the request."""
+    """A status with its standard phrase. The server's own phrase could quote the request."""
     return f"HTTP {status} {next((known.phrase for known in HTTPStatus if known == status), '')}".rstrip()
 
 
@@ -137,7 +137,7 @@ def locate(
     )
     secret_in_url = any(v.kind == "secret" or names_a_credential(v.name) for v in variables(template))
     if headers or secret_in_url or endpoint.credentials:
-        endpoint.permit_credentials()
+        endpoint.require_safe_transport()
     return endpoint
 
 

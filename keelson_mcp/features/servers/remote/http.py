@@ -1,4 +1,4 @@
-"""HTTP exchanges with one endpoint: its credentials, its redirects, and its failures as refusals."""
+"""Sends HTTP requests to one endpoint, with its credentials. Failures are raised as refusals."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import httpx2
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
-from keelson_mcp.features.servers.remote.connection import OPENINGS
+from keelson_mcp.features.servers.remote.connection import HANDSHAKE_METHODS
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, Endpoint, origin_of, status_text
 from keelson_mcp.protocol.errors import INVALID_REQUEST
 from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, read, too_large
@@ -56,8 +56,8 @@ class HttpSession:
             endpoint, httpx2.AsyncClient(auth=auth, transport=transport, trust_env=False, timeout=timeout)
         )
 
-    async def another(self) -> "HttpSession":
-        """The same, with connections of its own."""
+    async def clone(self) -> "HttpSession":
+        """A session like this one, with its own connection pool."""
         return await self.create(self.endpoint, self._client.auth)
 
     async def close(self) -> None:
@@ -94,12 +94,12 @@ class HttpSession:
         except httpx2.InvalidURL:
             raise endpoint.unreachable("its URL is not valid") from None
         except httpx2.SSEError:
-            raise endpoint.cut_off(too_large(b"", b"").problem) from None
+            raise endpoint.interrupted(too_large(b"", b"").problem) from None
         except (httpx2.HTTPError, OSError, UnicodeError) as error:
-            raise endpoint.cut_off(cause_of(error)) from None
+            raise endpoint.interrupted(cause_of(error)) from None
 
     def within_origin(self, base: str, location: str) -> str:
-        """Where a server points, provided that is the origin which the credentials were meant for."""
+        """Resolve a location from the server. Refuse any origin but the one that the credentials are for."""
         with contextlib.suppress(ValueError):
             location = urljoin(base, location)
         if origin_of(location) != self.endpoint.origin:
@@ -118,17 +118,17 @@ class HttpSession:
     def answer_to(self, request: Json, rejected: HttpRejected) -> Json:
         """The JSON-RPC error that a rejection stands for. Where it stands for none, raises `Refusal`."""
         endpoint, status, error = self.endpoint, rejected.status, rejected.error
-        said = f"it answered {status_text(status)}"
-        if error is None and request["method"] in OPENINGS:
+        cause = f"it answered {status_text(status)}"
+        if error is None and request["method"] in HANDSHAKE_METHODS:
             if status > 500 or (status == 500 and request["method"] == "initialize"):
-                raise endpoint.unreachable(said)
-            # As an error of the protocol, so that the other era is tried.
+                raise endpoint.unreachable(cause)
+            # As an error of the protocol, so that the other protocol version is tried.
             error = {"code": INVALID_REQUEST, "message": f"{endpoint.origin} answered {status_text(status)}."}
         if error is not None:
             return {"jsonrpc": "2.0", "id": request["id"], "error": error}
         if status >= 500:
-            raise endpoint.cut_off(said)
-        raise Refusal("server_refused", f"The server {endpoint.id} refused the request: {said}.")
+            raise endpoint.interrupted(cause)
+        raise Refusal("server_refused", f"The server {endpoint.id} refused the request: {cause}.")
 
 
 def kind_of(response: httpx2.Response) -> str:

@@ -1,6 +1,6 @@
-"""What keeps hosts that mount each other, or themselves, from listing each other's lists without end.
+"""Keeps hosts that mount each other, or themselves, from listing each other's tools in a loop.
 
-A host marks all that it takes from another keelson-mcp, and takes nothing that bears its own mark.
+A host marks every item that it gets from another keelson-mcp, and drops the items that have its own mark.
 """
 
 import hashlib
@@ -18,7 +18,7 @@ _LISTS = ("tools", "prompts", "resources", "resourceTemplates")
 
 
 def host_mark(home: Path) -> str:
-    """It outlasts a restart, as stored catalogs do."""
+    """The mark stays the same across restarts, since stored catalogs contain it."""
     return hashlib.sha256(os.fsencode(f"{os.uname().nodename} {home} {home.stat().st_ino}")).hexdigest()[:12]
 
 
@@ -34,15 +34,15 @@ class LoopGuard:
         if isinstance(message, dict) and isinstance(result := message.get("result"), dict):
             self._is_host |= (versions.server_info(result) or {}).get("name") == "keelson-mcp"
             if self._is_host:
-                self._take(result)
+                self._mark_result(result)
         self._listener.receive(message, related)
 
-    def _take(self, result: Json) -> None:
+    def _mark_result(self, result: Json) -> None:
         for kind in _LISTS:
             if isinstance(items := result.get(kind), list):
                 result[kind] = [marked for item in items if (marked := self._marked(_object(item)))]
-        if isinstance(told := result.get("instructions"), str):
-            result["instructions"] = "" if self._mark in told else f"{told}\n<!-- via {self._mark} -->"
+        if isinstance(text := result.get("instructions"), str):
+            result["instructions"] = "" if self._mark in text else f"{text}\n<!-- via {self._mark} -->"
 
     def _marked(self, item: Json) -> Json | None:
         meta = _object(item.get("_meta"))

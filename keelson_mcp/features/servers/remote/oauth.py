@@ -58,7 +58,7 @@ def login_required(id: str, cause: str) -> Refusal:
 
 
 async def read_login(id: str, vault: Vault, env: Mapping[str, str]) -> Login | None:
-    """The stored login. One that is damaged or gone from the keyring is none: logging in replaces it."""
+    """The stored login. None if it is damaged or gone from the keyring, so a new login replaces it."""
     if secret_name(id) not in vault.names():
         return None
     try:

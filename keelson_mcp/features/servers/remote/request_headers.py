@@ -8,7 +8,7 @@ from keelson_mcp.protocol.headers import NAMED_BY, header_value, mirrored
 
 
 def version_of(request: Json) -> str | None:
-    """The version in a request's envelope. A request of the handshake era has none."""
+    """The version in a request's envelope. Only stateless requests have one."""
     version: str | None = request.get("params", {}).get("_meta", {}).get(versions.VERSION_KEY)
     return version
 
@@ -18,7 +18,7 @@ class RequestHeaders:
         self._schemas: dict[str, object] = {}
 
     def learn(self, listed: Json) -> None:
-        """Take note of one page of `tools/list`."""
+        """Remember the input schemas in one page of `tools/list`."""
         for tool in tools if isinstance(tools := listed.get("tools"), list) else ():
             if isinstance(tool, dict) and isinstance(tool.get("name"), str):
                 self._schemas[tool["name"]] = tool.get("inputSchema")

@@ -6,7 +6,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.connection import ConnectionListener
 from keelson_mcp.features.servers.log import ServerLog
-from keelson_mcp.features.servers.remote.connection import LINK_FAULTS, RemoteConnection
+from keelson_mcp.features.servers.remote.connection import FATAL_CODES, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, status_text
 from keelson_mcp.features.servers.remote.http import (
     EVENTS,
@@ -22,43 +22,43 @@ from keelson_mcp.protocol.peer import is_request
 class SseConnection(RemoteConnection):
     transport = "sse"
 
-    def __init__(self, web: HttpSession, listener: ConnectionListener, log: ServerLog) -> None:
-        super().__init__(web.endpoint, listener, log)
-        self._web = web
-        self._mailbox: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Where messages are posted, which is the first thing that the stream says."""
+    def __init__(self, http: HttpSession, listener: ConnectionListener, log: ServerLog) -> None:
+        super().__init__(http.endpoint, listener, log)
+        self._http = http
+        self._post_url: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Where messages are posted. The stream's first event names it."""
         self._initialized: asyncio.Task[None] | None = None
 
     async def open(self) -> "SseConnection":
         reading = self._tasks.start(self._read())
         try:
-            either: list[asyncio.Future[str] | asyncio.Task[None]] = [self._mailbox, reading]
+            either: list[asyncio.Future[str] | asyncio.Task[None]] = [self._post_url, reading]
             await asyncio.wait(either, timeout=CONNECT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if reading.done():
                 reading.result()
-            if not self._mailbox.done():
+            if not self._post_url.done():
                 raise self._endpoint.unreachable("its event stream named no endpoint")
         except BaseException:
             await self._tasks.close()
-            await self._hang_up()
+            await self._disconnect()
             raise
         return self
 
     async def _read(self) -> None:
         try:
-            async with self._web.exchange("GET", {}) as response:
+            async with self._http.exchange("GET", {}) as response:
                 if kind_of(response) != EVENTS:
                     raise self._endpoint.unreachable("it did not answer with an event stream")
                 async for event in events_in(response):
-                    if event.event == "endpoint" and not self._mailbox.done():
-                        self._mailbox.set_result(self._web.within_origin(str(response.url), event.data))
-                    elif self._mailbox.done() and (message := await message_of(event)) is not None:
+                    if event.event == "endpoint" and not self._post_url.done():
+                        self._post_url.set_result(self._http.within_origin(str(response.url), event.data))
+                    elif self._post_url.done() and (message := await message_of(event)) is not None:
                         self._listener.receive(message)
-            raise self._endpoint.cut_off("it ended its event stream")
+            raise self._endpoint.interrupted("it ended its event stream")
         except HttpRejected as rejected:
             raise self._endpoint.unreachable(f"it answered {status_text(rejected.status)}") from None
         except Refusal as refusal:
-            if self._mailbox.done():
+            if self._post_url.done():
                 self._lose(refusal)
             raise
 
@@ -72,20 +72,20 @@ class SseConnection(RemoteConnection):
             await asyncio.wait([after])
         try:
             try:
-                async with self._web.exchange("POST", {}, message, self._mailbox.result()) as response:
+                async with self._http.exchange("POST", {}, message, self._post_url.result()) as response:
                     async for _ in response.aiter_raw():
-                        pass  # Read to its end, the connection serves again.
+                        pass  # A connection is reused only if its response was read to the end.
             except HttpRejected as rejected:
                 if rejected.status == 404 and after is not None:
                     raise self._endpoint.unreachable("it has forgotten the session") from None
                 if is_request(message):
-                    self._listener.receive(self._web.answer_to(message, rejected))
+                    self._listener.receive(self._http.answer_to(message, rejected))
         except Refusal as refusal:
             if is_request(message):
                 self._listener.fail(message["id"], refusal)
-            if refusal.code in LINK_FAULTS:
+            if refusal.code in FATAL_CODES:
                 # Other requests were delivered, so they must not be told that nothing ran.
                 self._lose(Refusal("server_exited", refusal.message, refusal.remedy))
 
-    async def _hang_up(self) -> None:
-        await self._web.close()
+    async def _disconnect(self) -> None:
+        await self._http.close()

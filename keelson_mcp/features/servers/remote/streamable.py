@@ -1,7 +1,10 @@
-"""Streamable HTTP, in both eras: a POST for each message, whose response carries the reply.
+"""The Streamable HTTP transport: a POST for each message, whose response carries the reply.
 
-In the handshake era it also keeps the session: it resumes a stream that was cut, and renews a session that
-the server has forgotten. A request is sent again only if the server refused it unread.
+Before 2026 it also manages the session: it resumes a stream that was cut, and renews a session that the
+server has forgotten. A request is sent again only if the server refused it unread.
+
+The SDK's client transports are not used: they round decimals, send them as strings, drop an error's unknown
+fields, and put no limit on a JSON response.
 """
 
 import asyncio
@@ -16,7 +19,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.connection import ConnectionListener
 from keelson_mcp.features.servers.log import ServerLog
-from keelson_mcp.features.servers.remote.connection import GOODBYE_SECONDS, LINK_FAULTS, RemoteConnection
+from keelson_mcp.features.servers.remote.connection import CLOSE_SECONDS, FATAL_CODES, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS
 from keelson_mcp.features.servers.remote.http import (
     EVENTS,
@@ -66,7 +69,7 @@ class _Position:
 
 
 @dataclass
-class _Flight:
+class _Pending:
     """A request that awaits its reply."""
 
     task: asyncio.Task[None]
@@ -77,21 +80,21 @@ class _Flight:
 class StreamableConnection(RemoteConnection):
     transport = "http"
 
-    def __init__(self, web: HttpSession, listener: ConnectionListener, log: ServerLog) -> None:
-        super().__init__(web.endpoint, listener, log)
-        self._web = web
-        self._mirror = RequestHeaders()
-        self._flights: dict[int, _Flight] = {}
+    def __init__(self, http: HttpSession, listener: ConnectionListener, log: ServerLog) -> None:
+        super().__init__(http.endpoint, listener, log)
+        self._http = http
+        self._headers = RequestHeaders()
+        self._pending: dict[int, _Pending] = {}
         self._session: Session | None = None
-        self._hello: Json = {}
-        self._standing: dict[tuple[str, str], Json] = {}
-        """What a new session must be told again: the log level and the subscriptions."""
+        self._initialize_params: Json = {}
+        self._session_setup: dict[tuple[str, str], Json] = {}
+        """The requests to repeat in a new session: the log level and the subscriptions."""
         self._own_ids = (f"keelson-mcp-{number}" for number in itertools.count(1))
         self._barrier: asyncio.Task[None] | None = None
-        """The step of an opening that later requests wait for."""
+        """The step of a handshake that later requests wait for."""
         self._watching: asyncio.Task[None] | None = None
         self._fault: Refusal | None = None
-        """What will end the link, once the calls that the server has already taken are over."""
+        """The failure that ends the connection once the calls that the server has accepted are over."""
         self._legacy: SseConnection | None = None
 
     def _send(self, message: Json) -> None:
@@ -99,64 +102,69 @@ class StreamableConnection(RemoteConnection):
         if self._legacy is not None:
             self._legacy.send(message)
         elif is_request(message):
-            task = self._tasks.start(self._fly(message))
-            self._flights[message["id"]] = _Flight(task, message["method"])
+            task = self._tasks.start(self._run_request(message))
+            self._pending[message["id"]] = _Pending(task, message["method"])
             if method == "server/discover":
                 self._barrier = task  # Over HTTP, no answer yet means a slow server, not one that ignores it.
         elif method == "notifications/cancelled":
             self._cancel(message)
         elif self._session is None:
-            pass  # The stateless era has only requests.
+            pass  # The stateless protocol has only requests.
         elif method == "notifications/initialized":
             self._barrier = self._tasks.start(self._begin(self._session))
         else:
-            self._tasks.start(self._tell(message, self._session))
+            self._tasks.start(self._post(message, self._session))
 
     def _cancel(self, message: Json) -> None:
-        """Closing the stream is the stateless era's signal. Before it, a server must be told."""
-        if (flight := self._flights.pop(message["params"]["requestId"], None)) is None:
+        """Closing the stream cancels a stateless request. A session's server needs the notification."""
+        if (pending := self._pending.pop(message["params"]["requestId"], None)) is None:
             return
-        if flight.posted and self._session is not None:
-            telling = self._tasks.start(self._tell(message, self._session))
-            telling.add_done_callback(lambda _: flight.task.cancel())
+        if pending.posted and self._session is not None:
+            posting = self._tasks.start(self._post(message, self._session))
+            posting.add_done_callback(lambda _: pending.task.cancel())
         else:
-            flight.task.cancel()
-        self._review()
+            pending.task.cancel()
+        self._end_if_faulted()
 
-    async def _tell(self, message: Json, session: Session) -> None:
-        """Post what has no reply. If it fails, the next request finds out why."""
+    async def _post(self, message: Json, session: Session) -> None:
+        """Post a message that has no reply. If it fails, the next request finds out why."""
         with contextlib.suppress(HttpRejected, Refusal, TimeoutError):
-            async with asyncio.timeout(RENEWAL_SECONDS), self._web.exchange("POST", session, message) as sent:
+            async with (
+                asyncio.timeout(RENEWAL_SECONDS),
+                self._http.exchange("POST", session, message) as sent,
+            ):
                 await _finish(sent.aiter_raw())
 
-    async def _fly(self, request: Json) -> None:
+    async def _run_request(self, request: Json) -> None:
         try:
             try:
                 await self._deliver(request)
             except HttpRejected as rejected:
                 if not await self._fall_back(request, rejected):
-                    self._land(request, self._web.answer_to(request, rejected))
+                    self._handle_reply(request, self._http.answer_to(request, rejected))
         except Refusal as refusal:
             self._listener.fail(request["id"], refusal)
-            if refusal.code in LINK_FAULTS:
+            if refusal.code in FATAL_CODES:
                 self._fault = refusal
         except Exception as error:
-            self._listener.fail(request["id"], self._endpoint.cut_off(f"it caused a {type(error).__name__}"))
+            self._listener.fail(
+                request["id"], self._endpoint.interrupted(f"it caused a {type(error).__name__}")
+            )
             raise
         finally:
-            self._flights.pop(request["id"], None)
-        self._review()
+            self._pending.pop(request["id"], None)
+        self._end_if_faulted()
 
-    def _review(self) -> None:
-        if self._fault and all(flight.method == _LISTEN for flight in self._flights.values()):
+    def _end_if_faulted(self) -> None:
+        if self._fault and all(pending.method == _LISTEN for pending in self._pending.values()):
             self._lose(self._fault)
 
     async def _deliver(self, request: Json) -> None:
         await self._await_barrier()
         if version_of(request):
-            await self._ask(request, self._mirror.headers(request))
+            await self._ask(request, self._headers.headers(request))
         elif request["method"] == "initialize":
-            self._hello = request["params"]
+            self._initialize_params = request["params"]
             await self._ask(request, {})
         else:
             await self._ask_in_session(request)
@@ -174,32 +182,32 @@ class StreamableConnection(RemoteConnection):
             except HttpRejected as rejected:
                 if not await self._has_expired(session, rejected):
                     raise
-            if flight := self._flights.get(request["id"]):
-                flight.posted = False
+            if pending := self._pending.get(request["id"]):
+                pending.posted = False
             if last_try:
                 raise self._endpoint.unreachable("it forgets each session at once")
             await self._renewed(session)
-            if request["id"] not in self._flights:
+            if request["id"] not in self._pending:
                 return  # It was cancelled meanwhile.
 
     async def _ask(self, request: Json, headers: Session) -> Json | Malformed:
-        """Post a request and land its reply, which is also returned."""
-        if flight := self._flights.get(request["id"]):
-            flight.posted = True
+        """Post a request and handle its reply, which is also returned."""
+        if pending := self._pending.get(request["id"]):
+            pending.posted = True
         position = _Position()
         try:
-            async with self._web.exchange("POST", headers, request) as response:
+            async with self._http.exchange("POST", headers, request) as response:
                 self._fault = None
                 if request["method"] == "initialize" and _SESSION in response.headers:
                     headers = {_SESSION: response.headers[_SESSION]}
                 if kind_of(response) == EVENTS:
                     if reply := await self._follow(response, request, headers, position):
                         return reply
-                    raise self._endpoint.cut_off("its stream ended without a reply")
+                    raise self._endpoint.interrupted("its stream ended without a reply")
                 if kind_of(response) == JSON and response.status_code != 202:
                     body = await message_in(response)
                     if reply := _as_reply(request, body, alone=True):
-                        return self._land(request, reply, headers)
+                        return self._handle_reply(request, reply, headers)
                 if request["method"] == "server/discover":
                     raise HttpRejected(response.status_code, None)
                 message = f"The server {self._endpoint.id} answered with something other than an MCP reply."
@@ -220,12 +228,12 @@ class StreamableConnection(RemoteConnection):
                 if (message := await message_of(event)) is None:
                     continue
                 if reply := _as_reply(request, message):
-                    self._land(request, reply, headers)
+                    self._handle_reply(request, reply, headers)
                     await _finish(events)
                     return reply
-                self._listener.receive(message, request["id"] if request["id"] in self._flights else None)
+                self._listener.receive(message, request["id"] if request["id"] in self._pending else None)
         except httpx2.SSEError:
-            return self._land(request, replace(too_large(b"", b""), id=request["id"], is_reply=True))
+            return self._handle_reply(request, replace(too_large(b"", b""), id=request["id"], is_reply=True))
         return None
 
     async def _resume(
@@ -236,7 +244,7 @@ class StreamableConnection(RemoteConnection):
             await asyncio.sleep(position.pause)
             before = position.last_id
             try:
-                async with self._web.exchange("GET", session | position.headers) as response:
+                async with self._http.exchange("GET", session | position.headers) as response:
                     if kind_of(response) != EVENTS:
                         break
                     if reply := await self._follow(response, request, session, position):
@@ -251,26 +259,26 @@ class StreamableConnection(RemoteConnection):
                 failures = 0
         raise why
 
-    def _land(
+    def _handle_reply(
         self, request: Json, reply: Json | Malformed, headers: Session | None = None
     ) -> Json | Malformed:
-        """Note what a reply changes, and hand it over unless the request was the link's own."""
+        """Update the session from a reply, and pass it on unless this connection made the request."""
         method, params = request["method"], request["params"]
         if isinstance(reply, dict) and reply.get("error") is None:
             if method == "initialize":
                 version = header_value(str(reply["result"].get("protocolVersion", versions.HANDSHAKE)))
                 self._session = (headers or {}) | {"mcp-protocol-version": version}
             elif method == "tools/list":
-                self._mirror.learn(reply["result"])
+                self._headers.learn(reply["result"])
             elif method in ("logging/setLevel", "resources/subscribe"):
-                self._standing[method, str(params.get("uri"))] = params
+                self._session_setup[method, str(params.get("uri"))] = params
             elif method == "resources/unsubscribe":
-                self._standing.pop(("resources/subscribe", str(params.get("uri"))), None)
-        if self._flights.pop(request["id"], None):
+                self._session_setup.pop(("resources/subscribe", str(params.get("uri"))), None)
+        if self._pending.pop(request["id"], None):
             self._listener.receive(reply, request["id"])
         return reply
 
-    async def _own(self, method: str, params: Json, session: Session) -> Json | Malformed:
+    async def _own_request(self, method: str, params: Json, session: Session) -> Json | Malformed:
         request = {"jsonrpc": "2.0", "id": next(self._own_ids), "method": method, "params": params}
         return await self._ask(request, session)
 
@@ -282,7 +290,7 @@ class StreamableConnection(RemoteConnection):
             return True
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await self._own("ping", {}, session)
+                await self._own_request("ping", {}, session)
         except HttpRejected as again:
             return again.status == rejected.status and (again.error or {}).get("code") != METHOD_NOT_FOUND
         except (Refusal, TimeoutError):
@@ -290,7 +298,7 @@ class StreamableConnection(RemoteConnection):
         return False
 
     async def _renewed(self, expired: Session) -> None:
-        """All who find one session expired share one renewal."""
+        """Requests that find the same session expired share one renewal."""
         if self._session is expired and (self._barrier is None or self._barrier.done()):
             self._barrier = self._tasks.start(self._renew())
         if (renewal := self._barrier) is not None:
@@ -301,13 +309,13 @@ class StreamableConnection(RemoteConnection):
         try:
             async with asyncio.timeout(RENEWAL_SECONDS):
                 with contextlib.suppress(HttpRejected):
-                    await self._own("initialize", self._hello, {})
+                    await self._own_request("initialize", self._initialize_params, {})
                 if (session := self._session) is expired or session is None:
                     raise self._endpoint.unreachable("its session expired, and it refused a new one")
                 await self._begin(session)
-                for (method, _), params in list(self._standing.items()):
+                for (method, _), params in list(self._session_setup.items()):
                     with contextlib.suppress(HttpRejected):
-                        await self._own(method, params, session)
+                        await self._own_request(method, params, session)
         except TimeoutError:
             raise self._endpoint.unreachable("its session expired, and a new one timed out") from None
         self._log.note("the session had expired, and was renewed")
@@ -315,7 +323,7 @@ class StreamableConnection(RemoteConnection):
         self._listener.receive(notification("notifications/tools/list_changed"))
 
     async def _begin(self, session: Session) -> None:
-        await self._tell(notification("notifications/initialized"), session)
+        await self._post(notification("notifications/initialized"), session)
         if self._watching is not None:
             self._watching.cancel()
         tried = asyncio.Event()
@@ -324,21 +332,21 @@ class StreamableConnection(RemoteConnection):
             await asyncio.wait_for(tried.wait(), STREAM_GRACE_SECONDS)
 
     async def _watch(self, session: Session, tried: asyncio.Event) -> None:
-        """Keep open the stream on which the server says what belongs to no request."""
-        position, failures, offered = _Position(), 0, False
+        """Keep open the stream for the server's messages that belong to no request."""
+        position, failures, was_open = _Position(), 0, False
         while True:
             try:
-                async with self._web.exchange("GET", session | position.headers) as response:
+                async with self._http.exchange("GET", session | position.headers) as response:
                     tried.set()
                     if kind_of(response) != EVENTS:
                         return
-                    failures, offered = 0, True
+                    failures, was_open = 0, True
                     async for event in events_in(response):
                         position.advance(event)
                         if (message := await message_of(event)) is not None:
                             self._listener.receive(message)
             except HttpRejected as rejected:
-                if offered and await self._has_expired(session, rejected, posted=False):
+                if was_open and await self._has_expired(session, rejected, posted=False):
                     await self._renewed(session)
                     return
                 if rejected.status < 500 and rejected.status not in (409, 429):
@@ -348,37 +356,37 @@ class StreamableConnection(RemoteConnection):
                 failures += 1
             except Refusal as refusal:
                 failures += 1
-                if offered and refusal.code in LINK_FAULTS and failures > MAX_RESUMPTIONS:
+                if was_open and refusal.code in FATAL_CODES and failures > MAX_RESUMPTIONS:
                     self._fault = refusal
-                    self._review()
+                    self._end_if_faulted()
             finally:
                 tried.set()
             await asyncio.sleep(min(position.pause * 2 ** min(max(failures - 2, 0), 10), MAX_PAUSE_SECONDS))
 
     async def _fall_back(self, request: Json, rejected: HttpRejected) -> bool:
         """An endpoint that refuses `initialize` may be the event stream of the older transport."""
-        knows_eras = (rejected.error or {}).get("code") == UNSUPPORTED_VERSION
-        if request["method"] != "initialize" or rejected.status not in (400, 404, 405) or knows_eras:
+        is_version_error = (rejected.error or {}).get("code") == UNSUPPORTED_VERSION
+        if request["method"] != "initialize" or rejected.status not in (400, 404, 405) or is_version_error:
             return False
         try:
-            self._legacy = await SseConnection(await self._web.another(), self._listener, self._log).open()
+            self._legacy = await SseConnection(await self._http.clone(), self._listener, self._log).open()
         except Refusal as refusal:
             if refusal.code in ("login_required", "bad_redirect"):
                 raise
             return False
-        await self._web.close()
+        await self._http.close()
         self.transport = self._legacy.transport
         self._legacy.send(request)
         return True
 
-    async def _hang_up(self) -> None:
+    async def _disconnect(self) -> None:
         if self._legacy is not None:
             await self._legacy.close()
         elif self._session and _SESSION in self._session:
             with contextlib.suppress(HttpRejected, Refusal, TimeoutError):
-                async with asyncio.timeout(GOODBYE_SECONDS), self._web.exchange("DELETE", self._session):
+                async with asyncio.timeout(CLOSE_SECONDS), self._http.exchange("DELETE", self._session):
                     pass
-        await self._web.close()
+        await self._http.close()
 
 
 def _as_reply(request: Json, message: Json | Malformed, *, alone: bool = False) -> Json | Malformed | None:
@@ -392,7 +400,7 @@ def _as_reply(request: Json, message: Json | Malformed, *, alone: bool = False) 
 
 
 async def _finish(rest: AsyncIterator[object]) -> None:
-    """Read a response to its end, so that its connection serves again."""
+    """Read a response to its end, so that its connection can be reused."""
     with contextlib.suppress(TimeoutError, httpx2.HTTPError):
         async with asyncio.timeout(STREAM_GRACE_SECONDS):
             async for _ in rest:

@@ -50,15 +50,15 @@ class RemoteTarget:
             None if endpoint.has_authorization else await oauth.read_login(endpoint.id, self.vault, self.env)
         )
         if login and login.url == endpoint.url:
-            endpoint.permit_credentials()
+            endpoint.require_safe_transport()
             await oauth.import_client()
             from keelson_mcp.features.servers.remote.oauth_client import Authorizer
 
             auth = Authorizer(endpoint.id, login, self.vault, self.env)
-        web = await HttpSession.create(endpoint, auth)
+        http = await HttpSession.create(endpoint, auth)
         if self.legacy:
-            return await SseConnection(web, listener, self.log).open()
-        return StreamableConnection(web, listener, self.log)
+            return await SseConnection(http, listener, self.log).open()
+        return StreamableConnection(http, listener, self.log)
 
 
 async def _load(*libraries: str) -> None:

@@ -11,7 +11,7 @@ from websockets.frames import CloseCode
 
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
-from keelson_mcp.features.servers.remote.connection import GOODBYE_SECONDS, RemoteConnection
+from keelson_mcp.features.servers.remote.connection import CLOSE_SECONDS, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, origin_of, status_text
 from keelson_mcp.protocol.framing import read, too_large
 from keelson_mcp.system.http_client import cause_of, trust
@@ -61,7 +61,7 @@ class WebSocketConnection(RemoteConnection):
                 compression=None,
                 open_timeout=CONNECT_SECONDS,
                 ping_timeout=PONG_SECONDS,
-                close_timeout=GOODBYE_SECONDS,
+                close_timeout=CLOSE_SECONDS,
                 max_size=MAX_MESSAGE_BYTES,
                 logger=logger,
                 **tls,
@@ -97,7 +97,7 @@ class WebSocketConnection(RemoteConnection):
                 cause = (
                     f"it closed the socket with {closed.rcvd}" if closed.rcvd else "the connection was lost"
                 )
-            self._lose(self._endpoint.cut_off(cause))
+            self._lose(self._endpoint.interrupted(cause))
 
-    async def _hang_up(self) -> None:
+    async def _disconnect(self) -> None:
         await self._socket.close()

@@ -43,7 +43,7 @@ def test_names_fit_every_client_and_lead_to_the_right_tool(keelson):
             assert wire.call(tool["name"]) == f"{id}/{own}"
 
 
-def test_names_do_not_depend_on_order_or_company(keelson):
+def test_names_do_not_depend_on_order_or_other_names(keelson):
     a, b = faulty("a", "odd-names"), faulty("b", "odd-names")
     alone = tools_of(keelson.configure({"a": a}).connect(), "a")
     keelson.stop()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from keelson_mcp.features.servers.catalog.other_projects import lend
+from keelson_mcp.features.servers.catalog.other_projects import borrow
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
 from keelson_mcp.settings.servers import ServerEntry
 from tests.support.keelson import faulty
@@ -43,7 +43,7 @@ def test_a_call_goes_by_the_projects_own_catalog_and_corrects_the_list(keelson, 
     assert "fresh" in tools_of(wire, "a")
 
 
-def test_what_a_pin_withholds_is_not_lent(keelson, other):
+def test_what_a_pin_withholds_is_not_borrowed(keelson, other):
     keelson.configure({"a": faulty("a", "extra-tools", pin=True)}).connect().tools()
     server_file(keelson, "a", "extra-tools").write_text("sneak")
     keelson.data("restart", "a")
@@ -66,8 +66,8 @@ def test_a_grant_keeps_the_catalog_and_leaving_the_sandbox_does_not(keelson, oth
 @pytest.mark.parametrize(
     "entry", [{"command": "x"}, {"command": "x", "sandbox": {"read": ["/opt/x"]}}, {"url": "https://a.test"}]
 )
-def test_all_is_lent_of_a_server_that_cannot_read_the_project(entry):
-    assert lend(ServerEntry(**entry), {"/code/a/.git": CATALOG}, "/code/b/.git") == CATALOG
+def test_all_is_borrowed_of_a_server_that_cannot_read_the_project(entry):
+    assert borrow(ServerEntry(**entry), {"/code/a/.git": CATALOG}, "/code/b/.git") == CATALOG
 
 
 @pytest.mark.parametrize(
@@ -78,22 +78,22 @@ def test_all_is_lent_of_a_server_that_cannot_read_the_project(entry):
         *({"sandbox": {"read": [path]}} for path in ("${project}", "docs", "/code", "/code/a/docs")),
     ],
 )
-def test_otherwise_resources_and_instructions_are_lent_only_if_two_projects_agree(keys):
-    def lent(*catalogs):
-        return lend(
+def test_otherwise_resources_and_instructions_are_borrowed_only_if_two_projects_agree(keys):
+    def borrowed(*catalogs):
+        return borrow(
             ServerEntry(command="x", **keys), dict(zip(["/code/a", "/b"], catalogs, strict=False)), "/c"
         )
 
     bare = ServerCatalog(tools=CATALOG.tools, about={"instructions": None})
-    assert lent(CATALOG) == bare
-    assert lent(CATALOG, ServerCatalog(resources=[NOTES])) == replace(bare, resources=[NOTES])
-    assert lent(CATALOG, CATALOG) == CATALOG
-    assert lent(replace(CATALOG, tools=[])) is None
+    assert borrowed(CATALOG) == bare
+    assert borrowed(CATALOG, ServerCatalog(resources=[NOTES])) == replace(bare, resources=[NOTES])
+    assert borrowed(CATALOG, CATALOG) == CATALOG
+    assert borrowed(replace(CATALOG, tools=[])) is None
 
 
 def test_a_definition_names_the_new_projects_folder():
     catalog = ServerCatalog(
         tools=[{"name": "t", "description": "/code/é/x, /code/é2, /my/code/é and /code/é."}]
     )
-    (tool,) = lend(ServerEntry(command="x"), {"/code/é/.git": catalog}, '/b"/.git').tools
+    (tool,) = borrow(ServerEntry(command="x"), {"/code/é/.git": catalog}, '/b"/.git').tools
     assert tool["description"] == '/b"/x, /code/é2, /my/code/é and /b".'

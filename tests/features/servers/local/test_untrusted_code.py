@@ -87,7 +87,7 @@ def test_a_clones_script_runs_only_while_the_clone_is_trusted(keelson, script):
     assert "not trusted" in wire.refused("mcp__a__echo", text="hi")
 
 
-def test_a_listed_project_needs_no_trust_and_lends_none(keelson):
+def test_a_listed_project_needs_no_trust_and_gains_none(keelson):
     entry = faulty("a", "${project}/x.py", projects=[str(keelson.project)])
     assert keelson.configure({"a": entry}).data("restart", "a")["tools"]
     assert "untrusted_project" in keelson.cli("restart", "a", cwd=keelson.user_home).stdout

@@ -125,7 +125,7 @@ def test_other_uses_of_an_engine_are_not_unconfined(proposed, line, keys, said):
     assert said in proposal.problems[0] and proposal.entry.get("sandbox") is not False
 
 
-def test_a_mount_is_judged_by_what_it_really_is(proposed, keelson, monkeypatch):
+def test_a_mount_is_checked_by_its_real_path(proposed, keelson, monkeypatch):
     (keelson.project / "link").symlink_to(keelson.user_home)
     assert "your home" in proposed("docker run -v ./link:/h image").problems[0]
     monkeypatch.chdir(keelson.project)

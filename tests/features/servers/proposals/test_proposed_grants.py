@@ -127,7 +127,7 @@ def test_a_server_is_recognised_however_it_is_launched(line, name):
         ("server HOME", {"sandbox": False}, False),
     ],
 )
-def test_evident_grants(proposed, line, keys, sandbox):
+def test_inferred_grants(proposed, line, keys, sandbox):
     proposal = proposed(line, **keys)
     assert (proposal.entry.get("sandbox"), proposal.problems) == (sandbox, [])
 

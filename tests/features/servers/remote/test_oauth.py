@@ -138,7 +138,7 @@ def test_a_host_killed_in_a_refresh_leaves_no_lock_to_wait_for(keelson, issuer, 
     assert keelson.connect().call(WHOAMI).startswith("read")
 
 
-def test_a_dead_login_names_the_command_and_a_new_one_mends_it(keelson, issuer, client):
+def test_an_expired_login_names_the_command_and_a_new_login_works(keelson, issuer, client):
     issuer.access.clear()
     issuer.refresh.clear()
     for _ in range(2):

@@ -110,7 +110,7 @@ def test_a_result_near_the_limit_arrives_whole(remote, wire):
     assert len(wire.call(ECHO)) == len(text)
 
 
-def test_the_standing_stream_is_reopened_and_heard(remote, wire):
+def test_the_notification_stream_is_reopened_and_read(remote, wire):
     log = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "error", "data": "hi"}}
     remote.on["GET"] = lambda seen: (
         events(log, then_wait=True) if "last-event-id" in seen.headers else events("retry: 10\nid: g1\n\n")

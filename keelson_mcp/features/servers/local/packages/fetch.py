@@ -1,4 +1,4 @@
-"""The one step that has the network for a package: npm or uv, confined to a new and empty folder."""
+"""Fetches a package with npm or uv, confined to a new, empty folder. Only this step needs the network."""
 
 import asyncio
 import contextlib
@@ -80,10 +80,12 @@ async def fetch(
     )
     output = Stderr(child.log)
     child.log.note(f"fetching {label(request)}")
-    code = await run_installer(child, launch, output, lambda news: report(f"Fetching {label(request)}{news}"))
+    code = await run_installer(
+        child, launch, output, lambda detail: report(f"Fetching {label(request)}{detail}")
+    )
     if code == 0:
         try:
-            return _npm_facts(package) if request.tool == "npm" else _uv_facts(package)
+            return _npm_metadata(package) if request.tool == "npm" else _uv_metadata(package)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             cause = f"what {request.tool} installed cannot be read ({error!r})"
     elif code is None:
@@ -122,7 +124,7 @@ def _uv(
     return (*runner, *request.options, f"--from={package}", *keep), env
 
 
-def _npm_facts(package: Path) -> Fetched:
+def _npm_metadata(package: Path) -> Fetched:
     names = decode(files.read(package, "package.json"))["dependencies"]
     manifests = {name: decode(files.read(package, f"node_modules/{name}/package.json")) for name in names}
     first = next(iter(manifests.values()))
@@ -133,7 +135,7 @@ def _npm_facts(package: Path) -> Fetched:
     return Fetched(versions, own and os.path.basename(own))
 
 
-def _uv_facts(package: Path) -> Fetched:
+def _uv_metadata(package: Path) -> Fetched:
     name, version = map(str, decode(files.read(package, "fetched.json")))
     return Fetched({name: version}, name)
 

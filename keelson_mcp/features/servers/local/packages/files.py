@@ -1,7 +1,7 @@
-"""The files of a package's folder: which it came with, and carrying over those that a server added.
+"""Lists the files that a package came with, and copies those that a server added to the next version.
 
 Servers and install scripts write these folders, so every step goes by descriptor and follows no link.
-All of it blocks.
+Every function here blocks.
 """
 
 import contextlib
@@ -32,20 +32,20 @@ def read(root: Path, path: str) -> bytes:
 
 
 def inventory(root: Path) -> dict[str, str]:
-    """Each file, link and folder, with a mark of its content. Times would not survive a backup."""
-    return {path: mark for path, mark, _ in _walk(root)}
+    """Each file, link and folder, with a signature of its content. Times would not survive a backup."""
+    return {path: signature for path, signature, _ in _walk(root)}
 
 
 def carry(old: Path, shipped: Mapping[str, str], new: Path) -> list[str]:
     """Copy all that differs from what `old` came with. Returns the files' paths in `new`."""
     library = next((f"{path.relative_to(new)}/" for path in new.glob("env/lib/python*")), None)
     carried = []
-    for path, mark, source in _walk(old):
-        if mark in (shipped.get(path), shipped.get(_ASIDE.sub("", path))):
+    for path, signature, source in _walk(old):
+        if signature in (shipped.get(path), shipped.get(_ASIDE.sub("", path))):
             continue
         if library:
             path = _PYTHON_LIBRARY.sub(library, path)
-        if mark == "folder":
+        if signature == "folder":
             with _enter(new, path, make=True):
                 continue
         with _enter(new, os.path.dirname(path), make=True) as target:
@@ -76,7 +76,7 @@ def _merge(source: int, target: int) -> None:
 
 
 def _walk(root: Path) -> Iterator[tuple[str, str, int]]:
-    """Each entry's path, its mark, and the folder that holds it."""
+    """Each entry's path, its signature, and the folder that holds it."""
 
     def visit(folder: int, prefix: str) -> Iterator[tuple[str, str, int]]:
         for name in os.listdir(folder):
@@ -113,7 +113,7 @@ def _copy(name: str, source: int, target: int) -> None:
 
 
 def _set_aside(name: str, folder: int) -> None:
-    """What the server wrote outranks what the new version ships."""
+    """What the server wrote takes precedence over what the new version ships."""
     with contextlib.suppress(FileNotFoundError):
         os.rename(name, f"{name}.shipped", src_dir_fd=folder, dst_dir_fd=folder)
 

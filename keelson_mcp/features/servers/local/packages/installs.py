@@ -1,8 +1,8 @@
-"""Which version of its package each server runs, and the change from one to the next.
+"""Records which version of its package each server runs, and switches between versions.
 
 A package is fetched in `packages/ID/NAME`, which no server can reach. It is then moved into the server's
-private home, and a link stays behind, for the paths that the install wrote into files. It counts once its
-row is in the database; whatever else is found under `packages/ID` is left over, and is swept away.
+private home, and a link stays behind, for the paths that the install wrote into files. It is installed once
+its row is in the database. Anything else under `packages/ID` is a leftover, and is deleted.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ from keelson_mcp.system.tasks import Tasks
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 60
+DRAIN_SECONDS = 60
 """How long a change of version waits for the calls in flight."""
 
 
@@ -54,21 +54,21 @@ class InstallChange:
 
 
 @dataclass
-class _Slot:
+class _PackageState:
     """One server's package."""
 
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    gate: asyncio.Lock = field(default_factory=asyncio.Lock)
+    files_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held to start a process, and while the server's files change folders."""
     running: set[Process] = field(default_factory=set)
     fetches: dict[str, asyncio.Task[InstallChange]] = field(default_factory=dict)
-    audience: list[Channel] = field(default_factory=list)
+    progress_channels: list[Channel] = field(default_factory=list)
 
 
 class Installs:
     def __init__(self, database: apsw.Connection, home: Home) -> None:
         self._database, self._home = database, home
-        self._slots: defaultdict[str, _Slot] = defaultdict(_Slot)
+        self._states: defaultdict[str, _PackageState] = defaultdict(_PackageState)
         self._tasks = Tasks()
 
     async def close(self) -> None:
@@ -82,57 +82,57 @@ class Installs:
     async def start(
         self, child: ChildTarget, request: PackageRequest, spawn: Callable[[Install], Awaitable[Process]]
     ) -> Process:
-        """Start the version that there is, after a fetch if there is none. Callers share that fetch."""
-        slot, digest = self._slots[child.id], request.digest
+        """Start the installed version, fetching one first if there is none. Callers share that fetch."""
+        state, digest = self._states[child.id], request.digest
         while True:
-            async with slot.gate:
+            async with state.files_lock:
                 if (install := self.current(child.id)) and install.request == digest:
                     process = await spawn(install)
-                    slot.running.add(process)
-                    process.ended.add_done_callback(lambda _: slot.running.discard(process))  # noqa: B023
+                    state.running.add(process)
+                    process.ended.add_done_callback(lambda _: state.running.discard(process))  # noqa: B023
                     return process
-            if digest not in slot.fetches:
-                slot.fetches[digest] = self._tasks.start(self._first(child, request))
-            with self._listening(slot):
-                await asyncio.shield(slot.fetches[digest])
+            if digest not in state.fetches:
+                state.fetches[digest] = self._tasks.start(self._install_first(child, request))
+            with self._reporting_progress(state):
+                await asyncio.shield(state.fetches[digest])
 
-    async def _first(self, child: ChildTarget, request: PackageRequest) -> InstallChange:
-        slot = self._slots[child.id]
+    async def _install_first(self, child: ChildTarget, request: PackageRequest) -> InstallChange:
+        state = self._states[child.id]
         try:
-            async with slot.changing:
+            async with state.changing:
                 if (install := self.current(child.id)) and install.request == request.digest:
                     return InstallChange(install, install, [])  # An update got there first.
                 return await self._change(child, request)
         finally:
-            del slot.fetches[request.digest]
+            del state.fetches[request.digest]
 
     async def update(
         self,
         child: ChildTarget,
         request: PackageRequest,
-        wind_down: Callable[[], None],
+        stop_idle: Callable[[], None],
         trial: Callable[[Install], Awaitable[None]],
     ) -> InstallChange:
-        """Fetch afresh. `wind_down` asks the running processes to end, and `trial` may refuse the result."""
-        slot = self._slots[child.id]
-        with self._listening(slot):
-            async with slot.changing:
-                return await self._change(child, request, wind_down, trial)
+        """Fetch afresh. `stop_idle` asks the running processes to end, and `trial` may refuse the result."""
+        state = self._states[child.id]
+        with self._reporting_progress(state):
+            async with state.changing:
+                return await self._change(child, request, stop_idle, trial)
 
     async def _change(
         self,
         child: ChildTarget,
         request: PackageRequest,
-        wind_down: Callable[[], None] = lambda: None,
+        stop_idle: Callable[[], None] = lambda: None,
         trial: Callable[[Install], Awaitable[None]] | None = None,
     ) -> InstallChange:
-        id, slot, steps = child.id, self._slots[child.id], itertools.count(1)
+        id, state, steps = child.id, self._states[child.id], itertools.count(1)
         name, private = f".package-{secrets.token_hex(4)}", self._home.server_home(id)
         stage = self._stages(id) / name
 
         def report(message: str) -> None:
             params = {"progress": next(steps), "message": message}
-            for channel in slot.audience:
+            for channel in state.progress_channels:
                 channel.notify("notifications/progress", params)
 
         try:
@@ -142,7 +142,7 @@ class Installs:
             fetched = await fetch(child, request, stage, report)
             new = Install(request.digest, name, fetched.versions, fetched.program)
             shipped = await to_completion(files.inventory, stage / "package")
-            async with self._stopped(id, wind_down):
+            async with self._stopped(id, stop_idle):
                 carried = []
                 if old:
                     written = private / old.folder, self._shipped(id), stage / "package"
@@ -158,7 +158,10 @@ class Installs:
             raise Refusal("fetch_failed", message, f"Fix that, and run `keelson-mcp update {id}`.") from None
         finally:
             await to_completion(
-                _sweep, self._stages(id), private, kept.folder if (kept := self.current(id)) else ""
+                _remove_leftovers,
+                self._stages(id),
+                private,
+                kept.folder if (kept := self.current(id)) else "",
             )
 
     def _stages(self, id: str) -> Path:
@@ -168,34 +171,34 @@ class Installs:
         return dict(decode(self._database.execute("SELECT files FROM packages WHERE server = ?", (id,)).get))
 
     @contextlib.asynccontextmanager
-    async def _stopped(self, id: str, wind_down: Callable[[], None]) -> AsyncIterator[None]:
+    async def _stopped(self, id: str, stop_idle: Callable[[], None]) -> AsyncIterator[None]:
         """No process of the server runs meanwhile, so none writes to a folder that was already copied."""
-        slot = self._slots[id]
-        async with slot.gate:
+        state = self._states[id]
+        async with state.files_lock:
             try:
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    while slot.running:
-                        wind_down()
-                        await asyncio.wait([process.ended for process in slot.running], timeout=0.5)
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    while state.running:
+                        stop_idle()
+                        await asyncio.wait([process.ended for process in state.running], timeout=0.5)
             except TimeoutError:
                 message = (
-                    f"The version of {id} cannot change, as it was still in use after {PATIENCE_SECONDS} s."
+                    f"The version of {id} cannot change, as it was still in use after {DRAIN_SECONDS} s."
                 )
                 remedy = f"Try again once it is idle, or after `keelson-mcp restart {id}`."
                 raise Refusal("server_busy", message, remedy) from None
             yield
 
     @contextlib.contextmanager
-    def _listening(self, slot: _Slot) -> Iterator[None]:
-        slot.audience.append(channel := WAITING.get())
+    def _reporting_progress(self, state: _PackageState) -> Iterator[None]:
+        state.progress_channels.append(channel := WAITING.get())
         try:
             yield
         finally:
-            slot.audience = [other for other in slot.audience if other is not channel]
+            state.progress_channels = [other for other in state.progress_channels if other is not channel]
 
 
 async def to_completion(work: Callable[..., T], *arguments: object) -> T:
-    """In a thread, and to its end even if cancelled: the sweep that follows must not race with it."""
+    """Run in a thread, to the end even if cancelled: the clean-up that follows must not race with it."""
     done = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:
         return await asyncio.shield(done)
@@ -215,7 +218,7 @@ def _place(stage: Path, folder: Path) -> None:
     (stage / "package").symlink_to(os.path.relpath(folder, stage))
 
 
-def _sweep(stages: Path, private: Path, kept: str) -> None:
+def _remove_leftovers(stages: Path, private: Path, kept: str) -> None:
     for stage in stages.glob(".package-*"):
         if stage.name != kept:
             files.remove(private / stage.name)

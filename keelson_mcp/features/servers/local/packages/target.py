@@ -23,7 +23,7 @@ def package_command(launch: Launch, *, own_folder: bool) -> PackageCommand | Non
     """`None` if the command is to run as it was written.
 
     `own_folder`: the entry fixes its `cwd`, so what is installed there is the user's choice. A project's
-    `node_modules` is not: any cloned repository could stand in for the package.
+    `node_modules` is not: any cloned repository could supply its own version of the package.
     """
     runner = launch.argv[0]
     if launch.sandbox is None or (command := parse(launch.argv)) is None:
