@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.loader import stamp_of
 from keelson_mcp.system.atomic_write import replace_file, sync
 
 T = TypeVar("T")
@@ -37,15 +38,11 @@ class PrivateFile(Generic[T]):
     def __init__(self, path: Path, shape: type[T]) -> None:
         self._path = path
         self._shape = TypeAdapter(shape)
-        self._seen: tuple[int, ...] = ()
+        self._seen: tuple[int, ...] | None = None
 
     def has_changed(self) -> bool:
         """Whether the file changed since the last call. It costs one `stat`."""
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return False
-        seen, self._seen = self._seen, (stat.st_ino, stat.st_size, stat.st_ctime_ns)
+        seen, self._seen = self._seen, stamp_of(str(self._path))
         return seen != self._seen
 
     def read(self) -> T:
