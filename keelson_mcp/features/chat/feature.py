@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
-from keelson_mcp.features.chat import commands
+from keelson_mcp.features.chat import commands, page
 from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ class ChatFeature(Feature):
 
     @property
     def busy(self) -> bool:
-        return bool(self.chats.loaded and self.chats.loaded.live)
+        return bool(self.chats.loaded and self.chats.loaded.active)
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
         return {"turns": await self.chats().store.erase(passage)}
 
     async def stop(self) -> None:
         if self.chats.loaded:
-            await self.chats.loaded.close()
+            await self.chats.loaded.stop_all()
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ChatFeature:
@@ -40,4 +40,5 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ChatFeature:
         return Chats(core)
 
     commands.declare(admin, chats)
+    page.declare(admin, chats)
     return ChatFeature(chats)

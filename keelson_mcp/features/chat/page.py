@@ -1,76 +1,66 @@
-"""What the Chat page looks like."""
+"""Declares the viewer's Chat page. Its views are loaded when it is first read."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
-from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.views import (
-    MAX_TEXT,
-    Action,
-    Actions,
-    Board,
-    Link,
-    Row,
-    Rows,
-    Table,
-    TableRow,
-    Text,
-    Tone,
-)
-from keelson_mcp.features.chat.store import StoredTurn
-from keelson_mcp.view_parts import moment, trace_link
+from pydantic import Field
 
-_TONES: dict[str, Tone] = {"running": "busy", "failed": "error", "cancelled": "warn", "interrupted": "warn"}
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.features.chat.commands import OPTIONS
+from keelson_mcp.system.lazy import Lazy
+
+if TYPE_CHECKING:
+    from keelson_mcp.features.chat.turns import Chats
+
+KEY = "rib:host:chat"
+SHOWN_TURNS = 100
+Message = Annotated[str, Field(json_schema_extra={"format": "multiline"})]
+"""A copy of `views.Multiline`. Importing that would load every view at boot."""
+Write = Annotated[bool, Field(description="Let the model edit the checkout and run commands.")]
+_SENDS = "Sends it to the provider. The model may call your tools."
 
 
-def link(id: str) -> Link:
-    return Link(surface="chat-one", params={"id": id})
+def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
+    every = admin.block("chats", title="Chat", follows=KEY)
+    one = admin.block("chat", title="Conversation", follows=KEY)
+    admin.surface("chat", every, title="Chat")
+    admin.surface("chat-one", one, title="Conversation")
 
+    @admin.snapshot(KEY, every=0.2)
+    async def count(ctx: RibContext) -> int:
+        # Any MCP client may read this, so it must not load chat.
+        return chats.loaded.changes if chats.loaded else 0
 
-def listing(conversations: Sequence[Json], running: Collection[str]) -> Board:
-    def row(found: Json) -> TableRow:
-        id = found["id"]
-        when = Text(text="running", tone="busy") if id in running else moment(found["updated"])
-        delete = Action(name="chat/delete", arguments={"id": id})
-        return TableRow(cells=[found["title"], found["turns"], when], link=link(id), actions=[delete])
+    @every.read(**OPTIONS)
+    async def listing(ctx: RibContext) -> Any:
+        from keelson_mcp.features.chat import views
 
-    earlier = Table(
-        title="In this project",
-        columns=["Conversation", "Turns", "Last"],
-        rows=list(map(row, conversations)),
-        empty="No conversations yet.",
-    )
-    return Board(sections=[Actions(items=[Action(name="begin")]), earlier])
+        return views.listing(chats().store.listing(ctx.project), chats().active)
 
+    @one.read(**OPTIONS)
+    async def conversation(ctx: RibContext, id: str) -> Any:
+        from keelson_mcp.features.chat import views
 
-def conversation(id: str, exchanges: Sequence[StoredTurn], *, whole: bool) -> Board:
-    rows = [] if whole else [Row(title="Earlier turns", body=f"`keelson-mcp chat --show {id}` prints them.")]
-    rows += (row for exchange in exchanges for row in _rows(exchange))
-    offered = ["send", "stop"] if exchanges[-1].status == "running" else ["send"]
-    controls = Actions(items=[Action(name=name, arguments={"id": id}) for name in offered])
-    return Board(sections=[Rows(items=rows), controls])
+        id = chats().store.find(id)
+        turns = chats().latest(id, SHOWN_TURNS + 1)
+        return views.conversation(id, turns[-SHOWN_TURNS:], whole=len(turns) <= SHOWN_TURNS)
 
+    @every.action(title="Send", consequence=_SENDS, **OPTIONS)
+    async def begin(
+        ctx: RibContext, text: Message, provider: str = "", model: str = "", write: Write = False
+    ) -> Any:
+        from keelson_mcp.features.chat import views
 
-def _rows(exchange: StoredTurn) -> Iterator[Row]:
-    yield Row(title="You", note=moment(exchange.at), body=_verbatim(exchange.prompt))
-    tone, tokens = _TONES.get(exchange.status), sum(exchange.usage.values())
-    yield Row(
-        title=exchange.provider,
-        badge=Text(text=exchange.status, tone=tone) if tone else None,
-        note=f"{tokens:,} tokens" if tokens else None,
-        body=exchange.text[:MAX_TEXT] or None,
-    )
-    trace = trace_link(exchange.trace)
-    for (name, ok), times in Counter((use["name"], use["ok"]) for use in exchange.tools).items():
-        badge = None if ok else Text(text="failed", tone="error")
-        yield Row(title=name, badge=badge, note=f"{times} calls" if times > 1 else None, depth=1, link=trace)
-    for remark in dict.fromkeys(filter(None, [*exchange.notices, exchange.error])):
-        yield Row(title="Error" if remark == exchange.error else "Note", body=_verbatim(remark), depth=1)
+        active = chats().start(ctx.call, text, provider=provider, model=model or None, write=write)
+        return views.link(active.conversation)
 
+    @one.action(title="Send", consequence=_SENDS, **OPTIONS)
+    async def send(ctx: RibContext, id: str, text: Message, write: Write = False) -> None:
+        chats().start(ctx.call, text, id, write=write)
 
-def _verbatim(text: str) -> str:
-    """Markdown that shows the text as it was typed."""
-    text = text[: MAX_TEXT // 4]
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}\n{text}\n{fence}"
+    @one.action(title="Stop", consequence="Cancels the turn. The conversation is kept.", **OPTIONS)
+    async def stop(ctx: RibContext, id: str) -> None:
+        await chats().stop(id)
+
+    @one.action(title="Delete", consequence="Forgets what was said. The ledger keeps the calls.", **OPTIONS)
+    async def delete(ctx: RibContext, id: str) -> None:
+        await chats().delete(id)

@@ -1,4 +1,4 @@
-"""What a chat's model is told: the system prompt, and the transcript when it has no session to go on from."""
+"""A chat's system prompt, and the transcript that a model gets when it has no session to resume."""
 
 from collections.abc import Iterable
 
@@ -13,24 +13,24 @@ def system_prompt(place: Workplace | None, briefing: str) -> str:
     """A paragraph for each thing that the model should know before the user speaks."""
     paragraphs = ["You are talking with a developer, through keelson-mcp. Be brief, and say what you did."]
     if place:
-        leave = "You may change it." if place.write else "Do not change it: that takes `chat --write`."
-        paragraphs.append(f"Their project is in {place.cwd}. {leave}")
+        access = "You may change it." if place.write else "Do not change it: that takes `chat --write`."
+        paragraphs.append(f"Their project is in {place.cwd}. {access}")
     return "\n\n".join(filter(None, [*paragraphs, briefing]))
 
 
-def replay(backwards: Iterable[StoredTurn], prompt: str) -> tuple[str, bool]:
-    """The prompt after as many of the latest turns as fit, and whether any were cut or left out."""
+def replay(newest_first: Iterable[StoredTurn], prompt: str) -> tuple[str, bool]:
+    """The prompt preceded by the latest turns that fit, and whether any were cut or left out."""
     lines: list[str] = []
     room, half = REPLAY_CHARACTERS, REPLAY_CHARACTERS // 2
-    for exchange in backwards:
-        turn: dict[str, object] = {"user": exchange.prompt[:half], "assistant": exchange.text[:half]}
-        if exchange.tools:
-            turn["tools_used"] = sorted({use["name"] for use in exchange.tools})
-        if exchange.status != "ok":
-            turn["unfinished"] = exchange.status
-        room -= len(exchange.prompt) + len(exchange.text)
+    for turn in newest_first:
+        entry: dict[str, object] = {"user": turn.prompt[:half], "assistant": turn.text[:half]}
+        if turn.tools:
+            entry["tools_used"] = sorted({use["name"] for use in turn.tools})
+        if turn.status != "ok":
+            entry["unfinished"] = turn.status
+        room -= len(turn.prompt) + len(turn.text)
         if room >= 0 or not lines:
-            lines.append(to_text(turn))
+            lines.append(to_text(entry))
         if room < 0:
             break
     if not lines:

@@ -1,4 +1,4 @@
-"""Conversations as they are kept: by project, a row to a turn, and masked of secrets."""
+"""Stores conversations by project, one row per turn, with secrets masked."""
 
 import os
 import secrets
@@ -17,13 +17,13 @@ from keelson_mcp.tools.redaction.redactor import Redactor
 
 MAX_LISTED = 200
 TITLE_CHARACTERS = 80
-_SAID = ("prompt", "text", "error", "notices")
+_FREE_TEXT = ("prompt", "text", "error", "notices")
 _LIST = "Run `keelson-mcp chat --list`."
 
 
 @dataclass
 class StoredTurn:
-    """One turn: what the operator said, and what came of it. It fills in while the turn runs."""
+    """One turn: the operator's message and its outcome. It is filled in while the turn runs."""
 
     at: float
     prompt: str
@@ -44,53 +44,52 @@ class StoredTurn:
 
 class Conversations:
     def __init__(self, ledger: Ledger, redactor: Redactor) -> None:
-        self._ledger, self._database, self._redactor = ledger, ledger.db, redactor
+        self._ledger, self._db, self._redactor = ledger, ledger.db, redactor
 
-    def add(self, id: str | None, project: Project | None, exchange: StoredTurn) -> tuple[str, int]:
+    def add(self, id: str | None, project: Project | None, turn: StoredTurn) -> tuple[str, int]:
         """Append a turn, to a new conversation if `id` is None. Returns that id and the turn's key."""
         id = id or secrets.token_hex(6)
-        title = " ".join(self._redactor.records.apply(exchange.prompt).split())[:TITLE_CHARACTERS]
-        with self._database as database:
-            database.execute(
+        title = " ".join(self._redactor.records.apply(turn.prompt).split())[:TITLE_CHARACTERS]
+        with self._db as db:
+            db.execute(
                 "INSERT INTO conversations VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET updated = ?4",
-                (id, project and project.key, well_formed(title), exchange.at),
+                (id, project and project.key, well_formed(title), turn.at),
             )
             query = "INSERT INTO exchanges (conversation, body) VALUES (?, ?) RETURNING key"
-            key = database.execute(query, (id, self._body(exchange))).get
+            key = db.execute(query, (id, self._body(turn))).get
         return id, key
 
-    def update(self, key: int, exchange: StoredTurn) -> None:
-        self._database.execute("UPDATE exchanges SET body = ? WHERE key = ?", (self._body(exchange), key))
+    def update(self, key: int, turn: StoredTurn) -> None:
+        self._db.execute("UPDATE exchanges SET body = ? WHERE key = ?", (self._body(turn), key))
 
-    def _body(self, exchange: StoredTurn) -> bytes:
-        """Only what was said is masked: a secret that is a common word must not garble a key or a status."""
-        said = {name: getattr(exchange, name) for name in _SAID}
-        masked = {name: self._redactor.records.apply(value) for name, value in said.items()}
-        return encode(vars(exchange) | masked)
+    def _body(self, turn: StoredTurn) -> bytes:
+        """Only free text is masked, so a secret that is a common word cannot garble a key or a status."""
+        masked = {name: self._redactor.records.apply(getattr(turn, name)) for name in _FREE_TEXT}
+        return encode(vars(turn) | masked)
 
-    def backwards(self, id: str) -> Iterator[StoredTurn]:
-        """Its turns from the last, each read only when it is asked for."""
+    def newest_first(self, id: str) -> Iterator[StoredTurn]:
+        """A conversation's turns, newest first, read lazily."""
         query = "SELECT key, body FROM exchanges WHERE conversation = ? AND key < ? ORDER BY key DESC LIMIT 1"
         key = 2**63 - 1
-        while row := self._database.execute(query, (id, key)).get:
+        while row := self._db.execute(query, (id, key)).get:
             key = row[0]
             yield StoredTurn(**decode(row[1]))
 
-    def find(self, start: str) -> str:
-        """The id that starts so, in any project."""
+    def find(self, prefix: str) -> str:
+        """The id with this prefix, in any project."""
         query = "SELECT id FROM conversations WHERE instr(id, ?1) = 1 AND ?1 != '' LIMIT 2"
-        found = self._database.execute(query, (well_formed(start),)).fetchall()
+        found = self._db.execute(query, (well_formed(prefix),)).fetchall()
         if not found:
-            raise Refusal("unknown_conversation", f"There is no conversation {start[:40]!r}.", _LIST)
+            raise Refusal("unknown_conversation", f"There is no conversation {prefix[:40]!r}.", _LIST)
         if found[1:]:
-            raise Refusal("bad_arguments", f"Several conversations start with {start!r}.", _LIST)
+            raise Refusal("bad_arguments", f"Several conversations start with {prefix!r}.", _LIST)
         return str(found[0][0])
 
     def require_in(self, id: str, project: Project | None) -> None:
-        """One project's conversation must not go on with another's files and tools."""
-        kept_in = self._database.execute("SELECT project FROM conversations WHERE id = ?", (id,)).get
+        """A conversation must not be resumed with another project's files and tools."""
+        kept_in = self._db.execute("SELECT project FROM conversations WHERE id = ?", (id,)).get
         if kept_in != (project and project.key):
-            remedy = f"Resume it from {next(self.backwards(id)).checkout}."
+            remedy = f"Resume it from {next(self.newest_first(id)).checkout}."
             raise Refusal("other_project", f"The conversation {id} belongs to another project.", remedy)
 
     def listing(self, project: Project | None, *, everywhere: bool = False) -> list[Json]:
@@ -98,43 +97,38 @@ class Conversations:
         query = """SELECT id, title, updated, project,
                 (SELECT count(*) FROM exchanges WHERE conversation = id)
             FROM conversations WHERE ? OR project IS ? ORDER BY updated DESC LIMIT ?"""
+        rows = self._db.execute(query, (everywhere, project and project.key, MAX_LISTED))
         return [
-            {
-                "id": id,
-                "title": title,
-                "updated": updated,
-                "turns": turns,
-                "project": key and os.fsdecode(key),
-            }
-            for id, title, updated, key, turns in self._database.execute(
-                query, (everywhere, project and project.key, MAX_LISTED)
-            )
+            {"id": id, "title": title, "updated": at, "turns": turns, "project": key and os.fsdecode(key)}
+            for id, title, at, key, turns in rows
         ]
 
     def latest(self, project: Project | None) -> str:
-        """The project's latest conversation, passing over those in which every turn was refused outright."""
+        """The project's latest conversation, skipping those in which every turn was refused outright."""
         for each in self.listing(project):
-            if any(e.status != "failed" or e.text or e.tools for e in self.backwards(each["id"])):
+            if any(
+                turn.status != "failed" or turn.text or turn.tools for turn in self.newest_first(each["id"])
+            ):
                 return str(each["id"])
         raise Refusal(
             "unknown_conversation", "This project has no conversation yet.", "Leave out --continue."
         )
 
     async def erase(self, passage: Passage) -> int:
-        """Erase a memory from the turns of conversations and of gateways' sessions, and count those."""
-        database = self._database
-        for id, title in database.execute("SELECT id, title FROM conversations").fetchall():
+        """Erase a memory from conversations and gateway sessions. Returns the number of turns changed."""
+        db = self._db
+        for id, title in db.execute("SELECT id, title FROM conversations").fetchall():
             if passage.is_in_preview(encode(title).decode()):
-                database.execute("UPDATE conversations SET title = ? WHERE id = ?", (ERASED, id))
-        turns = await erase_bodies(database, "exchanges", (*_SAID, "arguments"), passage)
-        return turns + await erase_bodies(database, "transcripts", ("text", "calls"), passage)
+                db.execute("UPDATE conversations SET title = ? WHERE id = ?", (ERASED, id))
+        turns = await erase_bodies(db, "exchanges", (*_FREE_TEXT, "arguments"), passage)
+        return turns + await erase_bodies(db, "transcripts", ("text", "calls"), passage)
 
     async def delete(self, id: str) -> None:
-        """A gateway's sessions are copies of the conversation, so they go too."""
+        """Gateway sessions are copies of the conversation, so they are deleted too."""
         from keelson_mcp.features.models.openai_api.transcripts import Transcripts  # Its package loads httpx.
 
-        sessions = [e.session.partition(":")[2] for e in self.backwards(id) if e.session]
-        with self._database as database:
-            Transcripts(database, self._redactor).forget(sessions)
-            database.execute("DELETE FROM conversations WHERE id = ?", (id,))
+        sessions = [turn.session.partition(":")[2] for turn in self.newest_first(id) if turn.session]
+        with self._db as db:
+            Transcripts(db, self._redactor).forget(sessions)
+            db.execute("DELETE FROM conversations WHERE id = ?", (id,))
         await prune.require_empty_log(self._ledger, "The conversation is deleted")

@@ -1,10 +1,11 @@
-"""The turns of conversations: one at a time in each, and kept however they end."""
+"""Runs the turns of conversations, one at a time in each, and stores them however they end."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 
 from keelson_mcp.contract.caller import Caller
@@ -14,14 +15,14 @@ from keelson_mcp.contract.provider import Event, Notice, Reply, Request, Text, T
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
-from keelson_mcp.features.chat.permissions import TurnPermissions, reach_for
+from keelson_mcp.features.chat.permissions import TurnPermissions, chat_tools
 from keelson_mcp.features.chat.prompts import replay, system_prompt
 from keelson_mcp.features.chat.store import Conversations, StoredTurn
 from keelson_mcp.features.memory.feature import MemoryFeature
 from keelson_mcp.features.models.feature import ModelsFeature
 
 MAX_PROMPT_CHARACTERS = 1_000_000
-SPENT = ("input", "output", "cache_read", "cache_write")
+TOKEN_KINDS = ("input", "output", "cache_read", "cache_write")
 _ARGUMENT_CHARACTERS = 200
 logger = logging.getLogger(__name__)
 
@@ -32,12 +33,12 @@ class ActiveTurn:
 
     conversation: str
     key: int
-    exchange: StoredTurn
+    turn: StoredTurn
     call: Call
-    tell: Callable[[Json], None]
-    said: list[str] = field(default_factory=list)
-    held: str | None = None
-    """What a call of the model's is waiting for."""
+    notify: Callable[[Json], None]
+    chunks: list[str] = field(default_factory=list)
+    waiting_for: str | None = None
+    """What one of the model's calls is waiting for, such as an approval."""
     refusal: Refusal | None = None
     task: asyncio.Task[Reply] = field(init=False)
 
@@ -50,159 +51,157 @@ class Chats:
     def __init__(self, core: Core) -> None:
         self.store = Conversations(core.ledger, core.redactor)
         self.changes = 0
-        """It grows whenever a page would look different."""
-        self.live: dict[str, ActiveTurn] = {}
+        """Incremented whenever a page would look different."""
+        self.active: dict[str, ActiveTurn] = {}
         self._core = core
 
     @property
-    def _turns(self) -> Turns:
+    def _providers(self) -> Turns:
         return self._core.features[ModelsFeature].providers()
 
     def start(
         self,
         call: Call,
         prompt: str,
-        leave: TurnPermissions,
-        *,
         conversation: str | None = None,
         provider: str | None = None,
         model: str | None = None,
-        tell: Callable[[Json], None] = lambda event: None,
+        tools: Sequence[str] | None = None,
+        *,
+        write: bool = False,
+        notify: Callable[[Json], None] = lambda event: None,
     ) -> ActiveTurn:
-        """Begin a turn, by default with the provider and model that its conversation last had."""
-        _check(prompt)
+        """Start a turn, by default with the provider and model that its conversation last used."""
+        permissions = TurnPermissions(tools, write)
+        _check_prompt(prompt)
         project, last = call.caller.project, None
         if conversation is not None:
             self.store.require_in(conversation := self.store.find(conversation), project)
             self._require_idle(conversation)
-            last = next(self.store.backwards(conversation))
-        provider = self._turns.provider_for(provider or (last.provider if last else None))
+            last = next(self.store.newest_first(conversation))
+        provider = self._providers.provider_for(provider or (last.provider if last else None))
         if conversation and not model:  # A mistyped model must not stick.
-            earlier = (e for e in self.store.backwards(conversation) if e.status != "failed")
+            earlier = (e for e in self.store.newest_first(conversation) if e.status != "failed")
             model = next((e.model for e in earlier if e.provider == provider), None)
         checkout = str(project.checkout) if project else None
-        exchange = StoredTurn(time.time(), prompt, provider, model, checkout, call.trace)
-        exchange.usage = dict.fromkeys(SPENT, 0)
-        conversation, key = self.store.add(conversation, project, exchange)
-        live = self.live[conversation] = ActiveTurn(conversation, key, exchange, call, tell)
-        live.task = asyncio.create_task(self._attend(live, leave, last))
+        turn = StoredTurn(time.time(), prompt, provider, model, checkout, call.trace)
+        turn.usage = dict.fromkeys(TOKEN_KINDS, 0)
+        conversation, key = self.store.add(conversation, project, turn)
+        active = self.active[conversation] = ActiveTurn(conversation, key, turn, call, notify)
+        active.task = asyncio.create_task(self._run_with_progress(active, permissions, last))
         # Unlike a `finally`, this also runs for a task that is cancelled before its first step.
-        live.task.add_done_callback(lambda task: self._settle(live))
+        active.task.add_done_callback(lambda task: self._finish(active))
         self.changes += 1
-        return live
+        return active
 
-    async def _attend(self, live: ActiveTurn, leave: TurnPermissions, last: StoredTurn | None) -> Reply:
-        def hold(message: str) -> None:
-            live.held = message
+    async def _run_with_progress(
+        self, active: ActiveTurn, permissions: TurnPermissions, last: StoredTurn | None
+    ) -> Reply:
+        def on_progress(message: str) -> None:
+            active.waiting_for = message
             self.changes += 1
 
-        with capture_progress(hold):
-            return await self._run(live, leave, last)
+        with capture_progress(on_progress):
+            return await self._run(active, permissions, last)
 
-    async def _run(self, live: ActiveTurn, leave: TurnPermissions, last: StoredTurn | None) -> Reply:
-        exchange = live.exchange
-
-        def hear(event: Event) -> None:
-            self._hear(live, event)
-
-        reach = await reach_for(leave, live.call.caller, self._core.registry, self._core.guardian)
-        if reach.remark and last is None:
-            hear(Notice("no_files", reach.remark))
+    async def _run(self, active: ActiveTurn, permissions: TurnPermissions, last: StoredTurn | None) -> Reply:
+        turn, on_event = active.turn, partial(self._on_event, active)
+        tools = await chat_tools(self._core, permissions, active.call.caller)
+        if tools.notice and last is None:
+            on_event(Notice("no_files", tools.notice))
         try:
-            briefing = await self._core.features[MemoryFeature].client.briefing(live.call)
+            briefing = await self._core.features[MemoryFeature].client.briefing(active.call)
         except Refusal as refusal:
             briefing = ""
-            hear(Notice("no_memory", f"The model is not given the notebook. {refusal}"))
+            on_event(Notice("no_memory", f"The model is not given the notebook. {refusal}"))
         request = Request(
-            exchange.prompt,
-            live.call,
-            place=reach.place,
-            provider=exchange.provider,
-            model=exchange.model,
-            system=system_prompt(reach.place, briefing),
-            allowed_tools=reach.allowed,
-            denied_tools=reach.denied,
-            labels={"source": "chat", "conversation": live.conversation},
+            turn.prompt,
+            active.call,
+            place=tools.place,
+            provider=turn.provider,
+            model=turn.model,
+            system=system_prompt(tools.place, briefing),
+            allowed_tools=tools.allowed,
+            denied_tools=tools.denied,
+            labels={"source": "chat", "conversation": active.conversation},
         )
-        # Only a turn that ended well leaves a session, and vendors file theirs by folder.
-        if last and last.session and (last.provider, last.checkout) == (exchange.provider, exchange.checkout):
+        # Only a successful turn leaves a session, and vendors store their sessions by folder.
+        if last and last.session and (last.provider, last.checkout) == (turn.provider, turn.checkout):
             try:
-                return await self._turns.run(replace(request, session=last.session), hear)
+                return await self._providers.run(replace(request, session=last.session), on_event)
             except Refusal as refusal:
                 if refusal.code not in ("unknown_session", "session_too_long"):
                     raise
-                hear(Notice("replayed", f"{last.provider} cannot go on, so it gets the transcript."))
-        prompt, cut = replay(islice(self.store.backwards(live.conversation), 1, None), exchange.prompt)
+                on_event(Notice("replayed", f"{last.provider} cannot resume, so it gets the transcript."))
+        prompt, cut = replay(islice(self.store.newest_first(active.conversation), 1, None), turn.prompt)
         if cut:
-            hear(Notice("transcript_cut", "The conversation is long, so the model gets only its end."))
-        return await self._turns.run(replace(request, prompt=prompt), hear)
+            on_event(Notice("transcript_cut", "The conversation is long, so the model gets only its end."))
+        return await self._providers.run(replace(request, prompt=prompt), on_event)
 
-    def _hear(self, live: ActiveTurn, event: Event) -> None:
-        exchange = live.exchange
+    def _on_event(self, active: ActiveTurn, event: Event) -> None:
+        turn = active.turn
         match event:
             case Text(text):
-                live.said.append(text)
-                live.tell({"type": "text", "text": text})
+                active.chunks.append(text)
+                active.notify({"type": "text", "text": text})
             case ToolUse(name, arguments, ok):
-                live.said.append("\n\n")
-                live.held = None
-                exchange.tools.append(use := {"name": name[:_ARGUMENT_CHARACTERS], "ok": ok})
-                live.tell({"type": "tool", "arguments": to_text(arguments)[:_ARGUMENT_CHARACTERS], **use})
+                active.chunks.append("\n\n")
+                active.waiting_for = None
+                turn.tools.append(use := {"name": name[:_ARGUMENT_CHARACTERS], "ok": ok})
+                active.notify({"type": "tool", "arguments": to_text(arguments)[:_ARGUMENT_CHARACTERS], **use})
             case Notice(text=text):
-                exchange.notices.append(text)
-                live.tell({"type": "notice", "text": text})
+                turn.notices.append(text)
+                active.notify({"type": "notice", "text": text})
             case Usage():
-                exchange.usage = {name: exchange.usage[name] + getattr(event, name) for name in SPENT}
+                turn.usage = {name: turn.usage[name] + getattr(event, name) for name in TOKEN_KINDS}
         self.changes += 1
 
-    def _settle(self, live: ActiveTurn) -> None:
-        exchange, task = live.exchange, live.task
-        del self.live[live.conversation]
+    def _finish(self, active: ActiveTurn) -> None:
+        turn, task = active.turn, active.task
+        del self.active[active.conversation]
         self.changes += 1
-        exchange.text = "".join(live.said).strip()
+        turn.text = "".join(active.chunks).strip()
         if task.cancelled():
-            exchange.status = "cancelled"
+            turn.status = "cancelled"
         elif (error := task.exception()) is None:
-            exchange.status, exchange.text, exchange.session = "ok", task.result().text, task.result().session
+            turn.status, turn.text, turn.session = "ok", task.result().text, task.result().session
         else:
             if not isinstance(error, Refusal):
                 logger.error("A chat's turn failed", exc_info=error)
                 error = Refusal("turn_failed", f"The turn failed: {type(error).__name__}: {error}")
-            exchange.status, exchange.error, live.refusal = "failed", str(error), error
-        self.store.update(live.key, exchange)
+            turn.status, turn.error, active.refusal = "failed", str(error), error
+        self.store.update(active.key, turn)
 
     def latest(self, id: str, count: int) -> list[StoredTurn]:
         """The last turns of a conversation, in order, with the one in progress as it now stands."""
-        exchanges = list(islice(self.store.backwards(id), count))[::-1]
-        if live := self.live.get(id):
-            so_far = replace(live.exchange, prompt=exchanges[-1].prompt, text="".join(live.said).strip())
-            notices = [*so_far.notices, *filter(None, [live.held])]
-            exchanges[-1] = replace(so_far, status="running", notices=notices)
-        return exchanges
+        turns = list(islice(self.store.newest_first(id), count))[::-1]
+        if active := self.active.get(id):
+            so_far = replace(active.turn, prompt=turns[-1].prompt, text="".join(active.chunks).strip())
+            notices = [*so_far.notices, *filter(None, [active.waiting_for])]
+            turns[-1] = replace(so_far, status="running", notices=notices)
+        return turns
 
     async def stop(self, id: str) -> None:
-        if live := self.live.get(self.store.find(id)):
-            await live.stop()
+        if active := self.active.get(self.store.find(id)):
+            await active.stop()
 
-    async def stop_those_of(self, caller: Caller) -> None:
-        await asyncio.gather(*(live.stop() for live in self.live.values() if live.call.caller is caller))
+    async def stop_all(self, caller: Caller | None = None) -> None:
+        """Stop every turn, or those that `caller` started."""
+        turns = (active for active in self.active.values() if caller is None or active.call.caller is caller)
+        await asyncio.gather(*(active.stop() for active in turns))
 
-    async def close(self) -> None:
-        await asyncio.gather(*(live.stop() for live in self.live.values()))
-
-    async def delete(self, id: str) -> str:
+    async def delete(self, id: str) -> None:
         self._require_idle(id := self.store.find(id))
         self.changes += 1
         await self.store.delete(id)
-        return id
 
     def _require_idle(self, id: str) -> None:
-        if id in self.live:
+        if id in self.active:
             remedy = "Wait for it, or stop it: with Ctrl-C where it runs, or on the viewer's Chat page."
             raise Refusal("conversation_busy", f"The conversation {id} is in the middle of a turn.", remedy)
 
 
-def _check(prompt: str) -> None:
+def _check_prompt(prompt: str) -> None:
     if not prompt.strip():
         raise Refusal("bad_arguments", "The message is empty.", "Give it as an argument, or on stdin.")
     if len(prompt) > MAX_PROMPT_CHARACTERS:

@@ -1,7 +1,7 @@
-"""The script that a rib's process begins with: `python -I -S boot.py VENV DATA LENT`.
+"""The entry point of a rib's process: `python -I -S boot.py VENV DATA SHARED`.
 
-It runs on the host's interpreter, and the venv records nothing of where keelson-mcp lies, so that may be
-upgraded or moved. `LENT` maps the names of the host's packages that the rib may import to their files.
+It runs on the host's interpreter. The venv does not record where keelson-mcp is installed, so keelson-mcp can
+be upgraded or moved. `SHARED` maps the host's packages that the rib may import to their files.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 
 class SharedPackageFinder:
-    """Finds the named packages, and none of their neighbours."""
+    """Finds the named packages without exposing the others in their folder."""
 
     def __init__(self, files: dict[str, str]) -> None:
         self._files = files
@@ -24,14 +24,14 @@ class SharedPackageFinder:
 
 
 def main() -> None:
-    venv, data, lent = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
-    # The protocol moves to descriptors of its own before any of the rib's code runs, as a .pth file does.
+    venv, data, shared = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
+    # Move the protocol to its own descriptors before any rib code runs. A .pth file counts as rib code.
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    sys.meta_path.insert(0, SharedPackageFinder({"keelson_mcp": lent.pop("keelson_mcp")}))
-    sys.meta_path.append(SharedPackageFinder(lent))
+    sys.meta_path.insert(0, SharedPackageFinder({"keelson_mcp": shared.pop("keelson_mcp")}))
+    sys.meta_path.append(SharedPackageFinder(shared))
     sys.prefix = sys.exec_prefix = str(venv)
     sys.executable = str(venv / "bin/python")
     os.environ["PATH"] = f"{venv}/bin:{os.environ['PATH']}"

@@ -1,7 +1,7 @@
-"""From a source to a release: a venv, and the record of what it holds.
+"""Builds a release from a source: a venv, and the record of what it contains.
 
-A build backend is the rib's code, so uv runs confined to the new release's folder. The rib is then
-imported with no network and no data, to be asked for its manifest. The host reads no file of either step.
+A build backend is the rib's code, so uv runs confined to the new release's folder. The rib is then imported,
+with no network and no data, to get its manifest. The host reads no file that either step wrote.
 """
 
 import asyncio
@@ -15,8 +15,9 @@ from pathlib import Path
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.core import Core
 from keelson_mcp.features.ribs import record as records
-from keelson_mcp.features.ribs.launcher import PYTHON, Launcher, interpreter, sandbox_of
+from keelson_mcp.features.ribs.launcher import PYTHON, child_target, interpreter, sandbox_of
 from keelson_mcp.features.ribs.process import ENTRY, as_rib
 from keelson_mcp.features.ribs.record import RibRecord
 from keelson_mcp.features.ribs.sources import PackageSource
@@ -33,30 +34,26 @@ _NOT_COPIED = frozenset({"__pycache__", "node_modules", ".tox", ".env"})
 
 
 async def build(
-    source: PackageSource,
-    release: Path,
-    launcher: Launcher,
-    caller: Caller,
-    log: ServerLog,
-    report: Callable[[str], None],
+    core: Core, source: PackageSource, release: Path, caller: Caller, report: Callable[[str], None]
 ) -> RibRecord:
-    """`release` is a new folder, alone in its parent. Raises `Refusal`."""
+    """Build into `release`, a new folder that is alone in its parent. Raises `Refusal`."""
+    log = ServerLog(release.with_name("build.log"), core.redactor)
     scratch = release.with_name("scratch")
-    target = launcher.target("being added", release, scratch, Sandbox(network=False), caller, log)
+    target = child_target(core, "being added", release, scratch, Sandbox(network=False), caller, log)
     if local := source.path or source.repository:
-        await _vet(target, Sandbox(read=(local,)), f"A build cannot be given {local}.")
+        await _check_sandbox(target, Sandbox(read=(local,)), f"A build cannot be given {local}.")
     requirement = await to_completion(_prepare, source, release)
     await _install(target, source, requirement, release, report)
     await to_completion(files.remove, release / "tmp")
-    told = await _describe(target, source)
-    record = records.parse(told | {"source": source.text, "folder": release.name, "python": PYTHON})
+    described = await _describe(target, source)
+    record = records.parse(described | {"source": source.text, "folder": release.name, "python": PYTHON})
     id = record.manifest.id
     sandbox = sandbox_of(id, record.manifest.needs, replace(caller, project=None), scratch)
-    await _vet(target, sandbox, f"The rib {id} cannot have the sandbox that it declares.")
+    await _check_sandbox(target, sandbox, f"The rib {id} cannot have the sandbox that it declares.")
     return record
 
 
-async def _vet(target: ChildTarget, sandbox: Sandbox, problem: str) -> None:
+async def _check_sandbox(target: ChildTarget, sandbox: Sandbox, problem: str) -> None:
     try:
         await target.guardian.vet(replace(target.launch, sandbox=sandbox))
     except Refusal as refusal:
@@ -65,29 +62,29 @@ async def _vet(target: ChildTarget, sandbox: Sandbox, problem: str) -> None:
 
 
 def _prepare(source: PackageSource, release: Path) -> str:
-    """Returns what uv is to install. Backends write into a project, so they get a copy."""
+    """Return the requirement for uv to install. Backends write into a project, so they get a copy."""
     (inputs := release / "tmp/inputs").mkdir(mode=0o700, parents=True)
     (inputs / "excludes").write_text("keelson-mcp\n")
     (inputs / "build-constraints").write_text("keelson-mcp<0\n")
     # A rib may bring its own copy of what the contract imports, but only one that the contract can use.
-    floors = [
+    constraints = [
         r
         for r in metadata.requires("keelson-mcp") or ()
         if r.startswith(("pydantic>", "msgspec", "simplejson"))
     ]
-    floors += [r for r in metadata.requires("pydantic") or () if "==" not in r]
-    (inputs / "constraints").write_text("\n".join(floors))
+    constraints += [r for r in metadata.requires("pydantic") or () if "==" not in r]
+    (inputs / "constraints").write_text("\n".join(constraints))
     if source.path is None:
         return source.text
     (copy := release / "tmp/source" / source.path.name).parent.mkdir()
     if source.path.is_dir():
-        shutil.copytree(source.path, copy, symlinks=True, ignore=_left_out)
+        shutil.copytree(source.path, copy, symlinks=True, ignore=_ignored)
     else:
         shutil.copyfile(source.path, copy)
     return copy.as_uri()
 
 
-def _left_out(folder: str, names: list[str]) -> list[str]:
+def _ignored(folder: str, names: list[str]) -> list[str]:
     def is_source(path: Path) -> bool:
         plain = path.is_symlink() or path.is_file() or path.is_dir()
         return plain and path.name not in _NOT_COPIED and not os.path.exists(path / "pyvenv.cfg")

@@ -1,6 +1,6 @@
-"""How a `Refusal` crosses between the host and a rib's process, either way.
+"""Converts a `Refusal` to and from a JSON-RPC error, between the host and a rib's process.
 
-The two speak JSON-RPC. The host asks `rib/describe`, `rib/call` and `rib/stop`; the rib asks `rib/use`.
+The host sends `rib/describe`, `rib/call` and `rib/stop`. The rib sends `rib/use`.
 """
 
 import re

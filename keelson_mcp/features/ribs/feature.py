@@ -10,10 +10,10 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
-from keelson_mcp.features.ribs import checks, commands
-from keelson_mcp.features.ribs.installed import InstalledRib, RibDeps
-from keelson_mcp.features.ribs.installed_set import LeftOut, Ribs
-from keelson_mcp.features.ribs.launcher import Launcher
+from keelson_mcp.features.ribs import commands
+from keelson_mcp.features.ribs.checks import check_rib
+from keelson_mcp.features.ribs.installed import InstalledRib
+from keelson_mcp.features.ribs.installed_set import InactiveRib, Ribs
 
 
 @dataclass
@@ -25,22 +25,20 @@ class RibsFeature(Feature):
         return {"ribs": self.ribs.describe(caller)}
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
-        check = partial(checks.examine, self.ribs, self.core.executor)
-        return {f"rib {rib['id']}": partial(check, rib) for rib in self.ribs.describe()}
+        return {f"rib {id}": partial(check_rib, self.core, self.ribs, id) for id in self.ribs.ids()}
 
-    def supervised(self, id: str) -> InstalledRib | LeftOut | None:
+    def supervised(self, id: str) -> InstalledRib | InactiveRib | None:
         """`logs` and `restart` take a rib's id as well as a server's."""
         return self.ribs.supervised(id)
 
     def env_changed(self) -> None:
-        self.ribs.narrow()
+        self.ribs.disable_unlisted()
 
     async def stop(self) -> None:
         await self.ribs.close()
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> RibsFeature:
-    launcher = Launcher(core.settings, core.guardian)
-    ribs = Ribs(RibDeps(launcher, core.registry, core.services, core.redactor, core.env), core.rib_policies)
-    commands.declare(admin, ribs, core.registry, core.vault)
+    ribs = Ribs(core)
+    commands.declare(admin, core, ribs)
     return RibsFeature(core, ribs)

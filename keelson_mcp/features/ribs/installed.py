@@ -1,54 +1,40 @@
-"""One installed rib as a `Runner`: which process serves which caller, and its account of itself."""
+"""One installed rib as a `Runner`. It picks the process for each caller, and reports the rib's status."""
 
 import asyncio
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import Manifest
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Tool
-from keelson_mcp.features.ribs.launcher import PYTHON, Launcher, sandbox_of, wants_project
+from keelson_mcp.core import Core
+from keelson_mcp.features.ribs.launcher import PYTHON, child_target, sandbox_of, wants_project
 from keelson_mcp.features.ribs.process import RibProcess, as_rib, reworded
 from keelson_mcp.features.ribs.record import RibRecord
 from keelson_mcp.features.servers.instance import Health
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.system.tasks import Tasks
-from keelson_mcp.tools.redaction.redactor import Redactor
-from keelson_mcp.tools.registry import Registry
-from keelson_mcp.tools.rib_services import RibHostLink, RibServices
+from keelson_mcp.tools.rib_services import RibHostLink
 from keelson_mcp.tools.rib_source import RibSource
 
 
-@dataclass(frozen=True)
-class RibDeps:
-    """What all ribs share."""
-
-    launcher: Launcher
-    registry: Registry
-    services: RibServices
-    redactor: Redactor
-    env: Mapping[str, str]
-    """The host's, if `serve` or `start` began it."""
-    tasks: Tasks = field(default_factory=Tasks)
-
-
 class InstalledRib:
-    def __init__(self, record: RibRecord, around: RibDeps) -> None:
+    def __init__(self, record: RibRecord, core: Core, tasks: Tasks) -> None:
         id = self.id = record.manifest.id
         self.record = record
         self.source = RibSource(id, self)
-        self.log = ServerLog(around.services.home.server_log(id), around.redactor)
-        self._data = around.services.home.rib_data(id)
+        self.log = ServerLog(core.home.server_log(id), core.redactor)
+        self._data = core.home.rib_data(id)
         self.release = self._data.with_name(record.folder)
-        self._around = around
+        self._core, self._tasks = core, tasks
         self._health = Health()
-        self._idle = Caller("rib", id, None, around.env)
+        self._own_caller = Caller("rib", id, None, core.env)
         self._processes: dict[Project | None, RibProcess] = {}
         self._stopping: set[asyncio.Task[None]] = set()
-        """Processes on their way out. What a `stop` hook saves, the next `start` hook must find."""
+        """Processes that are stopping. Calls wait for them, so `start` finds what a `stop` hook saved."""
         self._retired = False
 
     @property
@@ -57,7 +43,7 @@ class InstalledRib:
 
     async def invoke(self, name: str, call: Call, *, hook: bool) -> Json:
         seconds = (self.manifest.hooks if hook else self.manifest.tools)[name].bounds.seconds
-        is_own = call.caller.kind == "rib" and call.caller.name == self.id  # Perhaps its `stop` hook's.
+        is_own = call.caller.kind == "rib" and call.caller.name == self.id  # Its `stop` hook may call.
         while self._stopping and not is_own:
             await asyncio.wait(self._stopping)
         return await self._process(call.caller).invoke(name, call, hook, seconds)
@@ -65,45 +51,44 @@ class InstalledRib:
     def _process(self, caller: Caller) -> RibProcess:
         if self._retired:
             raise Refusal("rib_changed", f"The rib {self.id} was updated or removed just now.", "Call again.")
-        around, needs = self._around, self.manifest.needs
+        needs = self.manifest.needs
         project = caller.project if wants_project(needs) else None
         if (process := self._processes.get(project)) and process.instance.active:
             return process
         sandbox = sandbox_of(self.id, needs, replace(caller, project=project), self._data)
-        target = around.launcher.target(self.id, self.release, self._data, sandbox, caller, self.log)
+        target = child_target(self._core, self.id, self.release, self._data, sandbox, caller, self.log)
         if process is None:
-            guest = RibHostLink(self.id, around.services)
-            process = self._processes[project] = RibProcess(
-                target, guest, self._idle, self._health, around.tasks
-            )
+            host = RibHostLink(self.id, self._core.services)
+            process = RibProcess(target, host, self._own_caller, self._health, self._tasks)
+            self._processes[project] = process
             if project:
-                around.tasks.start(self._expire(project, process))
+                self._tasks.start(self._expire(project, process))
         process.instance.target = target
         return process
 
     async def _expire(self, project: Project, process: RibProcess) -> None:
-        """Checkouts come and go, and their processes must not pile up."""
-        seconds = self._around.launcher.settings.config.host.idle_minutes * 60
+        """Stop a project's process once it is idle, so that short-lived checkouts leave none behind."""
+        seconds = self._core.settings.config.host.idle_minutes * 60
         while process.busy or time.monotonic() < process.used + seconds:
             await asyncio.sleep(max(process.used + seconds - time.monotonic(), 1))
         if self._processes.get(project) is process:
-            self._dismiss(self._processes.pop(project))
+            self._begin_stop(self._processes.pop(project))
 
-    def _dismiss(self, process: RibProcess) -> None:
-        self._stopping.add(task := self._around.tasks.start(process.stop()))
+    def _begin_stop(self, process: RibProcess) -> None:
+        self._stopping.add(task := self._tasks.start(process.stop()))
         task.add_done_callback(self._stopping.discard)
 
     def hand_over(self, successor: "InstalledRib") -> None:
-        """Take no more calls. The successor takes none either, until the idle processes have stopped."""
+        """Refuse further calls, and hold the successor's calls until the idle processes have stopped."""
         self._retired = True
         for project in [project for project, process in self._processes.items() if not process.busy]:
-            self._dismiss(self._processes.pop(project))
+            self._begin_stop(self._processes.pop(project))
         for task in self._stopping:
             successor._stopping.add(task)
             task.add_done_callback(successor._stopping.discard)
 
     async def start(self, caller: Caller) -> None:
-        """Have the caller's process running, with the rib imported. Its `start` hook waits for a call."""
+        """Start the caller's process and import the rib. Its `start` hook runs at the first call."""
         with as_rib():
             await self._process(caller).instance.start(prefer_stateless=False)
 
@@ -115,16 +100,16 @@ class InstalledRib:
 
     async def stop(self) -> None:
         for process in self._processes.values():
-            self._dismiss(process)
+            self._begin_stop(process)
         if self._stopping:
             await asyncio.wait(self._stopping)
-        self._around.registry.release(self._idle)
+        self._core.registry.release(self._own_caller)
 
-    async def retire(self, *, patiently: bool) -> None:
-        """Take no more calls, and stop: if `patiently`, once those in flight have ended."""
+    async def retire(self, *, drain: bool) -> None:
+        """Refuse further calls and stop. With `drain`, the calls in flight finish first."""
         self._retired = True
-        if patiently:
-            await asyncio.gather(*(process.finish() for process in self._processes.values()))
+        if drain:
+            await asyncio.gather(*(process.drain() for process in self._processes.values()))
         await self.stop()
 
     def describe(self, caller: Caller | None) -> Json:
@@ -140,7 +125,7 @@ class InstalledRib:
     def _error(self) -> str | None:
         if self._health.error is None:
             return None
-        text = self._around.redactor.records.apply(str(reworded(self._health.error)))
+        text = self._core.redactor.records.apply(str(reworded(self._health.error)))
         if self.record.python != PYTHON:
             built = f"It was built for Python {self.record.python}, and the host now runs {PYTHON}"
             return f"{text}\n{built}: run `keelson-mcp rib update {self.id}`."

@@ -1,4 +1,4 @@
-"""What a rib's process is started with: its interpreter, the packages lent to it, and its sandbox."""
+"""How a rib's process is started: its interpreter, the host's packages that it shares, and its sandbox."""
 
 import os
 import sys
@@ -10,26 +10,26 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.manifest import Needs
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.log import ServerLog
-from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.denials.advice import GrantAdvice
 from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.settings.base import SandboxSettings
-from keelson_mcp.settings.loader import Settings
 from keelson_mcp.tools.config_variables import ConfigVariables
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_LENT = (
+_SHARED = (
     "keelson_mcp pydantic pydantic_core annotated_types typing_extensions typing_inspection"
     " msgspec simplejson"
 )
-"""The contract and what it imports. All but the first yield to a rib's own copy."""
+"""The contract and its dependencies. A rib's own copy takes precedence, except for the first."""
 _PROJECT = "${project}"
 
 
 def interpreter() -> str:
-    """The Python beneath the host's venv. Through the venv, a rib could read all of the host's packages."""
+    """The base Python of the host's venv. The venv's own would let a rib read all the host's packages."""
     return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
 
@@ -50,8 +50,8 @@ def sandbox_of(id: str, needs: Needs, caller: Caller, private_home: Path) -> San
 
 
 @dataclass(frozen=True)
-class _Declared:
-    """A rib's permissions, which only a new manifest changes."""
+class _DeclaredPermissions:
+    """A rib's permissions. Only a new manifest changes them, so a denial never asks for a grant."""
 
     id: str
 
@@ -71,29 +71,24 @@ class _Declared:
         return {"what": what, "grant": None, "note": note}
 
 
-@dataclass(frozen=True)
-class Launcher:
-    settings: Settings
-    guardian: Guardian
-
-    def target(
-        self, id: str, release: Path, private_home: Path, sandbox: Sandbox, caller: Caller, log: ServerLog
-    ) -> ChildTarget:
-        lent = {name: spec.origin for name in _LENT.split() if (spec := find_spec(name)) and spec.origin}
-        files = [Path(file) for file in lent.values()]
-        packages = [file.parent if file.name == "__init__.py" else file for file in files]
-        libraries = [found for package in packages if (found := package.with_suffix(".libs")).is_dir()]
-        script = str(Path(__file__).with_name("boot.py"))
-        arguments = str(release / "venv"), str(private_home), encode(lent).decode()
-        launch = Launch(
-            argv=(interpreter(), "-I", "-S", "-u", script, *arguments),
-            cwd=None,
-            env={},
-            private_home=private_home,
-            sandbox=sandbox,
-            caller_env=caller.env,
-            allow_unconfined=self.settings.config.unconfined,
-            # The release, not the venv in it: its build could have left a link in the venv's place.
-            own_read=(release, *packages, *libraries),
-        )
-        return ChildTarget(id, launch, sandbox, [], self.guardian, log, _Declared(id), caller)
+def child_target(
+    core: Core, id: str, release: Path, private_home: Path, sandbox: Sandbox, caller: Caller, log: ServerLog
+) -> ChildTarget:
+    shared = {name: spec.origin for name in _SHARED.split() if (spec := find_spec(name)) and spec.origin}
+    files = [Path(file) for file in shared.values()]
+    packages = [file.parent if file.name == "__init__.py" else file for file in files]
+    libraries = [found for package in packages if (found := package.with_suffix(".libs")).is_dir()]
+    script = str(Path(__file__).with_name("boot.py"))
+    arguments = str(release / "venv"), str(private_home), encode(shared).decode()
+    launch = Launch(
+        argv=(interpreter(), "-I", "-S", "-u", script, *arguments),
+        cwd=None,
+        env={},
+        private_home=private_home,
+        sandbox=sandbox,
+        caller_env=caller.env,
+        allow_unconfined=core.settings.config.unconfined,
+        # Grant the release, not the venv in it: the build could have replaced the venv with a symlink.
+        own_read=(release, *packages, *libraries),
+    )
+    return ChildTarget(id, launch, sandbox, [], core.guardian, log, _DeclaredPermissions(id), caller)

@@ -1,4 +1,4 @@
-"""The host's side of one rib's process. Nothing that the rib sends says who or where it is."""
+"""The host's side of one rib's process. The host, never the rib, decides a request's caller and project."""
 
 import asyncio
 import contextlib
@@ -23,15 +23,15 @@ from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.system.tasks import Tasks
 
 GRACE_SECONDS = 2
-"""How long past a call's bound the rib's loop may stay silent."""
+"""How long the rib's event loop may stay unresponsive after a call's time limit."""
 STOP_SECONDS = 5
 MAX_REQUESTS = 256
 ENTRY = ServerEntry(command="rib")
-"""A rib is supervised as a server with default settings is."""
+"""A rib is supervised like a server with default settings."""
 
 
 def reworded(refusal: Refusal) -> Refusal:
-    """The supervisor speaks of a server."""
+    """Say "rib" where the supervisor's message says "server"."""
     if not refusal.code.startswith("server_"):
         return refusal
     return Refusal(refusal.code, re.sub(r"^The server ", "The rib ", refusal.message), refusal.remedy)
@@ -48,19 +48,25 @@ def as_rib() -> Iterator[None]:
 
 
 class RibProcess:
-    """`idle` is who the rib is between calls: a caller with no project and no channel."""
+    """`own_caller` makes the rib's requests between calls. It has no project and no channel."""
 
     def __init__(
-        self, target: ChildTarget, host: HostLink, idle: Caller, health: Health, tasks: Tasks
+        self, target: ChildTarget, host: HostLink, own_caller: Caller, health: Health, tasks: Tasks
     ) -> None:
         id = self._id = target.id
         self.instance = Instance(id, id, ENTRY, target, health, tasks, lambda catalog: None, self._serve)
         self.used = time.monotonic()
-        self._log, self._host, self._idle, self._health, self._tasks = target.log, host, idle, health, tasks
+        self._log, self._host, self._own_caller, self._health, self._tasks = (
+            target.log,
+            host,
+            own_caller,
+            health,
+            tasks,
+        )
         self._calls: dict[str, tuple[Call, contextvars.Context]] = {}
         self._requests = 0
         self._probe: asyncio.Task[None] | None = None
-        self._quiet = asyncio.Event()
+        self._call_ended = asyncio.Event()
 
     @property
     def busy(self) -> bool:
@@ -75,20 +81,20 @@ class RibProcess:
         self._calls[ticket] = call, contextvars.copy_context()
         try:
             if self._probe:
-                await asyncio.wait([self._probe])  # Or this call would die with a process that is stuck.
+                await asyncio.wait([self._probe])  # A stuck process would take this call down with it.
             with as_rib():
                 await self.instance.start(prefer_stateless=False)
                 return await self.instance.forward("rib/call", params, call)
         except asyncio.CancelledError:
             if (client := self.instance.client) and not self._probe:
-                self._probe = self._tasks.start(self._end_if_stuck(client, name, deadline))
+                self._probe = self._tasks.start(self._kill_if_stuck(client, name, deadline))
             raise
         finally:
             del self._calls[ticket]
             self.used = time.monotonic()
-            self._quiet.set()
+            self._call_ended.set()
 
-    async def _end_if_stuck(self, client: McpClient, name: str, deadline: float) -> None:
+    async def _kill_if_stuck(self, client: McpClient, name: str, deadline: float) -> None:
         try:
             async with asyncio.timeout(max(deadline - time.monotonic(), 0) + GRACE_SECONDS):
                 with contextlib.suppress(RpcError, Refusal):
@@ -105,13 +111,13 @@ class RibProcess:
         service, params = request.params.get("service"), request.params.get("params")
         if request.method != "rib/use" or not isinstance(service, str) or not isinstance(params, dict):
             raise RpcError(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
-        between_calls = Call(f"mcp__{self._id}__", {}, self._idle), contextvars.Context()
+        between_calls = Call(f"mcp__{self._id}__", {}, self._own_caller), contextvars.Context()
         call, context = self._calls.get(str(request.params.get("ticket")), between_calls)
         self._requests += 1
         try:
             if self._requests > MAX_REQUESTS:
                 raise Refusal("too_many_requests", f"A rib may have {MAX_REQUESTS} requests open at once.")
-            # In the call's own context, as it would be were the rib embedded.
+            # Run it in the call's context, as for an embedded rib.
             work = asyncio.create_task(self._host.request(service, call, params), context=context.copy())
             return {"value": await work}
         except Refusal as refusal:
@@ -119,11 +125,11 @@ class RibProcess:
         finally:
             self._requests -= 1
 
-    async def finish(self) -> None:
+    async def drain(self) -> None:
         """Stop once no call is in flight."""
         while self._calls:
-            self._quiet.clear()
-            await self._quiet.wait()
+            self._call_ended.clear()
+            await self._call_ended.wait()
         await self.stop()
 
     async def stop(self) -> None:

@@ -1,4 +1,7 @@
-"""What the host keeps of an installed rib, in `ribs/ID/rib.json`. The rib wrote most of it."""
+"""The record of an installed rib, in `ribs/ID/rib.json`.
+
+Most of it comes from the rib, so it is validated.
+"""
 
 import re
 from dataclasses import dataclass
@@ -17,12 +20,12 @@ from keelson_mcp.settings.network_rules import parse_host
 from keelson_mcp.system.atomic_write import replace_file
 
 FILE = "rib.json"
-JUDGES = "judges"
-"""Its policies' patterns, a line each. They are kept apart, to be known when the record cannot be read."""
+PATTERNS_FILE = "judges"
+"""The patterns of its policies, one per line. A separate file, so they survive an unreadable record."""
 MAX_BYTES = 4 * 1024 * 1024
 MAX_FUNCTIONS = 1000
 MAX_GRANTS = 50
-"""Paths, hosts and policies' patterns together. The operator must be able to read them all."""
+"""Paths, hosts and policy patterns together. The operator must be able to read them all."""
 _GRANT = re.compile(r"(/|~/|\$\{project\}(/|$))[^$]*")
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+!-]{1,100}$")]
 
@@ -31,7 +34,7 @@ Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+!-]{1,100}$")]
 class RibRecord:
     source: str
     folder: Annotated[str, Field(pattern=r"^release-[0-9a-f]+$")]
-    """Beside the record. It holds the venv."""
+    """The folder beside the record that holds the venv."""
     python: Word
     package: Word
     version: Word
@@ -45,7 +48,7 @@ def _adapter() -> TypeAdapter[RibRecord]:
 
 
 def parse(data: object) -> RibRecord:
-    """Raise `Refusal` for the first rule that it breaks."""
+    """Validate a record. Raises `Refusal` for the first rule that it breaks."""
     if size_of(data) > MAX_BYTES:
         raise Refusal(
             "bad_rib", f"The rib's declarations, docs and workflows are over {MAX_BYTES >> 20} MiB."
@@ -86,13 +89,13 @@ def _check(manifest: Manifest) -> None:
 
 
 def privileges(manifest: Manifest) -> list[tuple[str, str]]:
-    """All that the operator is asked to accept."""
+    """Everything that the operator is asked to accept, as pairs of a kind and a value."""
     needs = manifest.needs
     hosts = ("any host",) if needs.network is True else needs.network or ()
-    judged = [pattern for patterns in manifest.policies.values() for pattern in patterns]
+    patterns = [pattern for patterns in manifest.policies.values() for pattern in patterns]
     # A run has a workflow's sandbox, whatever the rib's own needs are.
     runs = ["write the project and connect to any host"] if manifest.workflows else []
-    kinds = {"read": needs.read, "write": needs.write, "network": hosts, "judge": judged, "run": runs}
+    kinds = {"read": needs.read, "write": needs.write, "network": hosts, "judge": patterns, "run": runs}
     kinds["check"] = [
         *(name for c in manifest.checks.values() for name in c.languages if name not in manifest.languages),
         *(f"*{suffix}" for language in manifest.languages.values() for suffix in language.suffixes),
@@ -119,10 +122,10 @@ def load(folder: Path) -> RibRecord:
     return record
 
 
-def judged(folder: Path) -> list[str]:
-    """The patterns of the calls that a rib judges. If even they cannot be read, it may be any call."""
+def policy_patterns(folder: Path) -> list[str]:
+    """The patterns of the calls that a rib's policies cover. If they are unreadable, that is every call."""
     try:
-        return (folder / JUDGES).read_text("utf-8").splitlines() or ["*"]
+        return (folder / PATTERNS_FILE).read_text("utf-8").splitlines() or ["*"]
     except FileNotFoundError:
         return []
     except (OSError, ValueError):
@@ -130,13 +133,13 @@ def judged(folder: Path) -> list[str]:
 
 
 def save(folder: Path, record: RibRecord) -> None:
-    """In one step: this is what makes a release the installed one."""
+    """Write the record atomically, which makes its release the installed one."""
     plain: Json = _adapter().dump_python(record)
     for function in (*plain["manifest"]["tools"].values(), *plain["manifest"]["hooks"].values()):
         function["capabilities"] = sorted(function["capabilities"])
     patterns = [what for kind, what in privileges(record.manifest) if kind == "judge"]
     if patterns:
-        replace_file(folder / JUDGES, "".join(f"{pattern}\n" for pattern in patterns).encode())
+        replace_file(folder / PATTERNS_FILE, "".join(f"{pattern}\n" for pattern in patterns).encode())
     replace_file(folder / FILE, encode(plain))
     if not patterns:
-        (folder / JUDGES).unlink(missing_ok=True)
+        (folder / PATTERNS_FILE).unlink(missing_ok=True)

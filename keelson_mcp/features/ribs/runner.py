@@ -1,6 +1,6 @@
 """The rib's side of its process: it loads the rib and serves the host's requests.
 
-It shares that process with the rib's code, so it guards nothing: the host checks all that it sends.
+The rib's code runs in this process too, so nothing here is trusted. The host checks everything it receives.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class _Progress(NoChannel):
 
 
 class _Session(asyncio.Protocol):
-    """The conversation with the host, which is also the rib's `HostLink`."""
+    """The connection to the host, which is also the rib's `HostLink`."""
 
     def __init__(self, rib: Rib, package: metadata.Distribution, replies: int, data: Path) -> None:
         self.data = data
@@ -58,7 +58,7 @@ class _Session(asyncio.Protocol):
         self.ended.set()
 
     def _send(self, message: Json) -> None:
-        # Not through the loop: progress must get out of a thread, or of a function that is about to block.
+        # Write directly, so that progress gets out of a thread or a function that is about to block the loop.
         self._replies.write(json_of(message) + b"\n")
         self._replies.flush()
 
@@ -129,7 +129,7 @@ def _load() -> tuple[Rib, metadata.Distribution]:
 
 
 def run(requests: int, replies: int, data: Path) -> NoReturn:
-    """Serve the rib that this venv holds, until the host hangs up."""
+    """Serve this venv's rib until the host closes the pipe."""
     try:
         rib, package = _load()
     except Refusal as refusal:
@@ -139,6 +139,6 @@ def run(requests: int, replies: int, data: Path) -> NoReturn:
         session = _Session(rib, package, replies, data)
         await asyncio.get_running_loop().connect_read_pipe(lambda: session, os.fdopen(requests, "rb", 0))
         await session.ended.wait()
-        os._exit(0)  # The rib's threads and tasks are not waited for: its `stop` hook was their chance.
+        os._exit(0)  # Do not wait for the rib's threads and tasks. Its `stop` hook should end them.
 
     asyncio.run(serve())

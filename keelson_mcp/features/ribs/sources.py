@@ -1,4 +1,4 @@
-"""Reads what the operator typed after `rib add`: a folder, an archive, a git URL or a package's name."""
+"""Parses the source given to `rib add`: a folder, an archive, a git URL or a package name."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _CLONE_IT = "A build has no logins or keys. Clone or download it yourself, and g
 @dataclass(frozen=True)
 class PackageSource:
     text: str
-    """It means the same from any folder, and is what `rib update` fetches again."""
+    """Independent of the working folder. `rib update` fetches it again."""
     path: Path | None = None
     """A folder or an archive, which the build gets a copy of."""
     repository: Path | None = None
@@ -24,7 +24,7 @@ class PackageSource:
 
 
 def anchor(typed: str) -> str:
-    """What is found in the current folder becomes a full path, and so is never looked up in an index."""
+    """Make a local source an absolute path, so that it is never looked up in a package index."""
     path = os.path.expanduser(typed := typed.strip())
     is_path = "://" not in typed and (typed.startswith((".", "~")) or typed.endswith(_ARCHIVES))
     is_path = is_path or os.path.exists(path) or ("/" in typed and ":" not in typed)

@@ -66,16 +66,16 @@ class Operator:
     def notify(self, method, params):
         self.events.append(params)
 
-    async def act(self, name, **arguments):
+    async def command(self, name, **arguments):
         result = await self.host.core.executor.call(Call(f"mcp__host__{name}", arguments, self.caller, self))
         return result.get("structuredContent")
 
     async def say(self, text, **options):
-        return (await self.act("chat_turn", text=text, **options))["conversation"]
+        return (await self.command("chat_turn", text=text, **options))["conversation"]
 
     async def refusal(self, name, **arguments):
         with pytest.raises(Refusal) as refused:
-            await self.act(name, **arguments)
+            await self.command(name, **arguments)
         return refused.value.code
 
 
@@ -83,7 +83,9 @@ def hosting(keelson, *providers):
     return Host(keelson.home, ribs=[rib], providers=providers)
 
 
-async def test_a_models_calls_are_under_the_act_and_the_policies_and_never_an_act(keelson):
+async def test_a_models_calls_are_recorded_under_the_turn_follow_policies_and_exclude_operator_commands(
+    keelson,
+):
     keelson.configure(policy={"deny": ["mcp__sea__sail"]})
     async with hosting(keelson, model := Scripted()) as host:
         me = Operator(host, keelson)
@@ -91,11 +93,11 @@ async def test_a_models_calls_are_under_the_act_and_the_policies_and_never_an_ac
             id = await me.say(f"use {name}", tools=["*"], write=True)
         codes = [result.get("_meta", {}).get("keelson/refusal", {}).get("code") for result in model.results]
         assert codes == [None, "denied", "unknown_tool"]
-        act, call = queries.recent(host.core.ledger.db, queries.Filter(), 10, [])[::-1][:2]
-        assert (act["name"], call["actor"], call["parent"]) == (
+        command, call = queries.recent(host.core.ledger.db, queries.Filter(), 10, [])[::-1][:2]
+        assert (command["name"], call["actor"], call["parent"]) == (
             "mcp__host__chat_turn",
             "model:one",
-            act["id"],
+            command["id"],
         )
         assert me.events[-1]["turn"]["usage"] == {"input": 7, "output": 3, "cache_read": 0, "cache_write": 0}
         assert (
@@ -119,27 +121,27 @@ async def test_by_default_it_reads_the_checkout_and_has_an_agents_tools(keelson)
     keelson.configure(expose={"hide": ["mcp__sea__sail"]})
     async with hosting(keelson, model := Scripted()) as host:
 
-        async def reach(cwd=None, **options):
+        async def given(cwd=None, **options):
             await Operator(host, keelson, cwd).say("hi", **options)
             names = {tool["name"] for tool in model.turns[-1].toolbox.definitions}
-            hands = {hand for hand, name in FILE_AND_SHELL_TOOLS.items() if name in names}
-            return model.asked.place, hands, names - {*FILE_AND_SHELL_TOOLS.values()}
+            file_tools = {alias for alias, name in FILE_AND_SHELL_TOOLS.items() if name in names}
+            return model.asked.place, file_tools, names - {*FILE_AND_SHELL_TOOLS.values()}
 
-        place, hands, tools = await reach()
-        assert (place.read, place.write, hands) == ((keelson.project,), (), {"Read", "Glob", "Grep"})
+        place, file_tools, tools = await given()
+        assert (place.read, place.write, file_tools) == ((keelson.project,), (), {"Read", "Glob", "Grep"})
         assert tools & {"mcp__sea__tide", "mcp__sea__sail", "mcp__workflow__save"} == {"mcp__sea__tide"}
-        assert "Bash" not in (await reach(tools=["*"]))[1]
-        place, hands, tools = await reach(write=True, tools=["mcp__sea__sail"])
-        assert (place.write, "Edit" in hands) == ((keelson.project,), True)
+        assert "Bash" not in (await given(tools=["*"]))[1]
+        place, file_tools, tools = await given(write=True, tools=["mcp__sea__sail"])
+        assert (place.write, "Edit" in file_tools) == ((keelson.project,), True)
         assert tools == {"mcp__sea__sail", "mcp__host__read_result"}
-        assert await reach(tools=[]) == (None, set(), set())
+        assert await given(tools=[]) == (None, set(), set())
         assert (
             await Operator(host, keelson).refusal("chat_turn", text="hi", tools=["Bash"]) == "bad_arguments"
         )
         for folder in (keelson.user_home, keelson.root, keelson.home):
-            assert (await reach(folder))[:2] == (None, set())
+            assert (await given(folder))[:2] == (None, set())
             with pytest.raises(Refusal, match="in a project's folder"):
-                await reach(folder, write=True)
+                await given(folder, write=True)
 
 
 async def test_it_goes_on_after_a_restart_a_failure_a_lost_session_and_a_change_of_provider(keelson):
@@ -169,7 +171,7 @@ async def test_it_goes_on_after_a_restart_a_failure_a_lost_session_and_a_change_
         assert len(one.asked.prompt) < REPLAY_CHARACTERS
         assert "only its end" in me.events[-1]["turn"]["notices"][0]
         stranger = Operator(host, keelson, keelson.user_home)
-        assert await stranger.act("chat_list") == {"conversations": []}
+        assert await stranger.command("chat_list") == {"conversations": []}
         assert await stranger.refusal("chat_turn", text="hi", conversation=id) == "other_project"
 
 
@@ -185,7 +187,7 @@ async def test_one_turn_runs_at_a_time_and_a_cancelled_one_is_kept(keelson):
         turn.cancel()
         await asyncio.wait([turn])
         await me.say("again", conversation=id)
-        turns = (await me.act("chat_show", id=id, turns=2))["turns"]
+        turns = (await me.command("chat_show", id=id, turns=2))["turns"]
         assert [(t["status"], t["text"]) for t in turns] == [("cancelled", "so far"), ("ok", "answer 3")]
 
 
@@ -194,9 +196,9 @@ async def test_secrets_are_not_stored_and_deleting_leaves_nothing_that_was_said(
         me = Operator(host, keelson)
         host.core.redactor.suspect("hunter2-hunter2")
         id = await me.say("albatross hunter2-hunter2")
-        assert (await me.act("chat_list"))["conversations"][0]["title"] == "albatross [REDACTED]"
+        assert (await me.command("chat_list"))["conversations"][0]["title"] == "albatross [REDACTED]"
         assert not any(b"hunter2" in path.read_bytes() for path in keelson.home.glob("host.db-wal"))
-        await me.act("chat_delete", id=id)
+        await me.command("chat_delete", id=id)
         assert await me.refusal("chat_show", id=id, turns=1) == "unknown_conversation"
         assert b"albatross" not in (keelson.home / "host.db-wal").read_bytes()
     stored = b"".join(path.read_bytes() for path in keelson.home.glob("host.db*"))
@@ -209,8 +211,8 @@ async def test_a_forgotten_memory_leaves_the_conversation_that_quoted_it(keelson
         me = Operator(host, keelson)
         entry = await host.memory.remember(text := "The albatross launch is in May.", cwd=keelson.project)
         id = await me.say(f"Is it so? {text}")
-        assert (await me.act("memory_erase", id=entry["id"]))["erased_turns"] == 1
-        assert [turn.prompt for turn in chats_of(host).store.backwards(id)] == ["Is it so? [forgotten]"]
+        assert (await me.command("memory_erase", id=entry["id"]))["erased_turns"] == 1
+        assert [turn.prompt for turn in chats_of(host).store.newest_first(id)] == ["Is it so? [forgotten]"]
     assert not any(b"albatross" in path.read_bytes() for path in keelson.home.glob("host.db*"))
 
 
@@ -221,17 +223,17 @@ async def test_a_refused_first_turn_is_not_the_conversation_to_continue(keelson)
         assert await me.refusal("chat_latest") == "unknown_conversation"
         id = await me.say("hi")
         await me.refusal("chat_turn", text="hi", tools=["typo"])
-        assert await me.act("chat_latest") == {"conversation": id}
+        assert await me.command("chat_latest") == {"conversation": id}
 
 
 async def test_a_call_that_waits_for_approval_shows_on_the_page_while_it_does(keelson):
     keelson.configure(policy={"rules": [{"decision": "ask", "tool": "mcp__sea__sail"}]})
     async with hosting(keelson, Scripted()) as host:
         me = Operator(host, keelson)
-        await me.act("chats_begin", text="use mcp__sea__sail")
+        await me.command("chats_begin", text="use mcp__sea__sail")
         await until(lambda: host.core.approvals.questions)
-        (id,), (question,) = chats_of(host).live, host.core.approvals.questions
-        assert f"approval resolve {question.id}" in json.dumps(await me.act("chat", id=id))
+        (id,), (question,) = chats_of(host).active, host.core.approvals.questions
+        assert f"approval resolve {question.id}" in json.dumps(await me.command("chat", id=id))
         host.core.approvals.resolve(question.id, "approve", "operator:cli")
         await until(lambda: not host.busy)
-        assert "approval resolve" not in json.dumps(await me.act("chat", id=id))
+        assert "approval resolve" not in json.dumps(await me.command("chat", id=id))

@@ -83,7 +83,7 @@ def test_an_update_starts_from_what_the_old_version_saved(keelson):
 
 
 @pytest.mark.slow
-def test_a_broken_rib_has_a_log_and_what_it_judged_is_denied(keelson):
+def test_a_broken_rib_has_a_log_and_the_calls_its_policies_cover_are_denied(keelson):
     add(keelson, "j", JUDGE)
     add(keelson, "a")
     folder = keelson.home / "ribs/j"
@@ -101,7 +101,7 @@ def test_a_broken_rib_has_a_log_and_what_it_judged_is_denied(keelson):
     assert json.loads(keelson.cli("restart", "j").stdout)["code"] == "bad_rib"
     keelson.data("rib", "remove", "j")
     assert [rib["id"] for rib in wire.data("mcp__host__status")["ribs"]] == ["a"]
-    assert not (folder / record.JUDGES).exists()
+    assert not (folder / record.PATTERNS_FILE).exists()
 
 
 def test_a_policy_cannot_give_itself_more_time(keelson):

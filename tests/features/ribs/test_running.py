@@ -134,7 +134,7 @@ def test_concurrency_progress_cancellation_and_refusals(wire):
     assert run(wire, "a", "os.getpid()") == pid
 
 
-def test_anothers_secrets_and_files_are_out_of_reach(host, wire):
+def test_a_rib_cannot_access_another_ribs_secrets_or_files(host, wire):
     assert run(wire, "b", "ctx.secret('token')") != SECRET  # Masked on its way out.
     assert run(wire, "b", "(ctx.data / 'own').write_text('x')") == 1
     for name in ("token", "rib_b_token"):
@@ -145,7 +145,7 @@ def test_anothers_secrets_and_files_are_out_of_reach(host, wire):
     assert "PermissionError" in told and "keelson-mcp grant" not in told
 
 
-def test_anothers_snapshot_keys_are_out_of_reach(wire):
+def test_a_rib_cannot_access_another_ribs_snapshot_keys(wire):
     run(wire, "b", "ctx.publish('rib:b', {'n': 1})")
     assert "rib:b" in refused(wire, "a", "ctx.publish('rib:b', {'n': 2})")
     assert "'n'" not in str(wire.result("mcp__a__run", code="ctx.snapshot('rib:b')"))
