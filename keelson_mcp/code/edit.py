@@ -1,4 +1,4 @@
-"""One edit, as a caller asks for it. It lies outside `editor`, which is not loaded at boot."""
+"""One edit, as a caller asks for it. It is outside `editor` so that boot need not load that package."""
 
 from dataclasses import dataclass
 

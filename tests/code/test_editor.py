@@ -96,7 +96,7 @@ async def test_one_refused_edit_stops_them_all(desk, edit, code, said):
     assert said in refused.value.message
 
 
-async def test_syntax_is_judged_at_the_end_and_only_for_what_is_new(desk):
+async def test_syntax_is_checked_at_the_end_and_only_for_what_is_new(desk):
     desk.plant({"a.py": b"x = 1\n", "b.py": b"x = 1\ny = (\n"})
     await desk.edit(("a.py", "= 1", "= (1"), ("./a.py", "1", "1, 2)"), ("b.py", "1", "2"))
     assert desk.state == {"a.py": b"x = (1, 2)\n", "b.py": b"x = 2\ny = (\n"}

@@ -13,7 +13,7 @@ from keelson_mcp.contract.caller import Caller, Project, Workplace
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.home import Home
 from keelson_mcp.system import nofollow
-from tests.support.vendors import plant
+from tests.support.claude_and_copilot import plant
 from tests.support.workflow_runs import refusal
 
 

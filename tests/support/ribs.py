@@ -22,7 +22,7 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
         archive.writestr(f"{{info}}/RECORD", "".join(f"{{path}},,\\n" for path in files))
     return wheel
 """
-OPENING = '''
+PREAMBLE = '''
 import asyncio, ctypes, inspect, os, pathlib, sys, time
 from keelson_mcp import Needs, ProposedCall, Refusal, Rib, RibContext, Verdict
 
@@ -46,7 +46,7 @@ def write_rib(parent, id, body="", *, needs="", version="1.0", requires=(), buil
     backend = BACKEND.format(name=folder.name.replace("-", "_"), version=version, requires=list(requires))
     (folder / "pyproject.toml").write_text(PYPROJECT)
     (folder / "backend.py").write_text(building + backend)
-    (folder / "rib.py").write_text(OPENING.format(id=id, needs=needs) + textwrap.dedent(body))
+    (folder / "rib.py").write_text(PREAMBLE.format(id=id, needs=needs) + textwrap.dedent(body))
     return folder
 
 

@@ -1,4 +1,4 @@
-"""One file's text while edits are applied to it, and the diff that they add up to. It is pure."""
+"""One file's text while edits are applied to it in memory, and the resulting diff."""
 
 import difflib
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ _CONTEXT = 3
 class FileDraft:
     def __init__(self, name: str, text: str) -> None:
         self.name, self._end = name, line_end(text)
-        self._first = split(text, self._end)
-        self._lines = list(self._first)
-        self._origins: list[int | None] = list(range(len(self._first)))
+        self._original = split(text, self._end)
+        self._lines = list(self._original)
+        self._origins: list[int | None] = list(range(len(self._original)))
         """For each line, its place in the first text, if it is untouched."""
 
     @property
@@ -25,7 +25,7 @@ class FileDraft:
         return "".join(self._lines)
 
     def replace(self, old: str, new: str) -> None:
-        """Line ends are the file's own, unless `old` spells them out with CR and is found so."""
+        """Replace `old`. Line ends follow the file's, unless `old` contains CR and matches literally."""
         raw = self.text
         literal = not old or ("\r" in old and old in raw)
         text, old, new = (raw, old, new) if literal else (plain(raw), plain(old), plain(new))
@@ -41,7 +41,8 @@ class FileDraft:
                 lines.append(self._lines[line + kept[index]])
                 origins.append(self._origins[line + kept[index]])
                 continue
-            if index == len(after) - 1 or len(after) == len(before):  # It has a line's own end to keep.
+            # It replaces a line, so keep that line's end.
+            if index == len(after) - 1 or len(after) == len(before):
                 end = self._end_near(line + index + len(before) - len(after))
             lines.append(content if literal else content.replace("\n", end))
             origins.append(None)
@@ -76,10 +77,10 @@ class FileDraft:
 
     def diff(self, *, created: bool) -> str:
         """In the unified format."""
-        old, new = self._first, self._lines
+        old, new = self._original, self._lines
         pairs = [(origin, index) for index, origin in enumerate(self._origins) if origin is not None]
         parts = [f"--- {'/dev/null' if created else f'a/{self.name}'}\n", f"+++ b/{self.name}\n"]
-        for group in _Known(pairs, len(old), len(new)).get_grouped_opcodes(_CONTEXT):
+        for group in _KnownMatches(pairs, len(old), len(new)).get_grouped_opcodes(_CONTEXT):
             (_, a, _, b, _), (_, _, y, _, z) = group[0], group[-1]
             parts.append(f"@@ -{a + (y > a)},{y - a} +{b + (z > b)},{z - b} @@\n")
             for kind, a, y, b, z in group:
@@ -89,8 +90,8 @@ class FileDraft:
         return "".join(p if p[-1] == "\n" else p + ("\n" if p[-1] == "\r" else unended) for p in parts)
 
 
-class _Known(difflib.SequenceMatcher[str]):
-    """Groups lines into hunks when it is already known which are unchanged."""
+class _KnownMatches(difflib.SequenceMatcher[str]):
+    """Groups lines into hunks, given the lines that are known to be unchanged."""
 
     def __init__(self, pairs: list[tuple[int, int]], old: int, new: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Changes many files as one, whenever the process dies, and keeps what is needed to take a change back.
+"""Changes several files atomically, even if the process dies, and keeps what is needed to undo the change.
 
 A transaction is one record, and the record's name is its state:
 
@@ -34,12 +34,12 @@ logger = logging.getLogger(__name__)
 
 
 class FileChange(NamedTuple):
-    """None stands for no file."""
+    """One file's contents before and after. None means that the file does not exist."""
 
     path: str
     before: bytes | None
     after: bytes | None
-    twin: str | None = None
+    link_to: str | None = None
     """The path of an earlier change, of which this is a hard link."""
     mode: int | None = None
 
@@ -56,7 +56,7 @@ class Transaction(NamedTuple):
     emptied: Sequence[str] = ()
     """Folders to remove afterwards, if they are empty."""
     umask: int | None = None
-    """For what is new. It is not recorded, since what is taken back has its old mode."""
+    """For new files. It is not recorded, since undo restores a file's old mode."""
 
     def draft(self, index: int, kind: str = "new") -> str:
         return f".keelson-{self.id}-{index}.{kind}"
@@ -66,7 +66,7 @@ class EditJournal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._open, self._done = folder, folder / "open", folder / "done"
         self._roots: dict[Path, str] = {}
-        """By record, as reading one may take megabytes."""
+        """Cached by record, since reading one may take megabytes."""
 
     def commit(self, transaction: Transaction, cancelled: threading.Event) -> None:
         """Make every change, or raise and make none."""
@@ -146,7 +146,7 @@ def _root_of(record: Path) -> str:
 
 
 def _roll_back(record: Path) -> None:
-    """It can itself be cut short at any step, and begun again."""
+    """Roll back one open record. It is safe to interrupt this at any step and run it again."""
     try:
         transaction = _load(record)
     except (EOFError, ValueError, TypeError):  # It was never written in full, so nothing followed it.
@@ -170,15 +170,18 @@ def _roll_back(record: Path) -> None:
 
 
 def _is_applied(change: FileChange, draft: str) -> bool:
-    """By us, and untouched since. While its draft is there, the same contents are someone else's work."""
+    """Whether we applied the change, and nobody has touched the file since.
+
+    While its draft still exists, matching contents were written by someone else.
+    """
     path = Path(change.path)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(path.parent) as fd:
         waiting, file = _status(fd, draft), _status(fd, path.name)
         if waiting and not (file and os.path.samestat(waiting, file)):
             return False
-        if _holds(fd, path.name, change.after):
+        if _has_contents(fd, path.name, change.after):
             return True
-        if not _holds(fd, path.name, change.before):
+        if not _has_contents(fd, path.name, change.before):
             logger.warning("%s has changed since an edit was cut short, so it is left as it is.", path)
     return False
 
@@ -190,8 +193,8 @@ def _stage(transaction: Transaction, changes: dict[int, FileChange], kind: str) 
         if change.after is None:
             continue
         with refusing(change.path, "written"), nofollow.folder(path.parent) as fd:
-            if change.twin in staged:
-                folder, first = staged[change.twin]
+            if change.link_to in staged:
+                folder, first = staged[change.link_to]
                 with nofollow.folder(folder) as source:
                     os.link(first, draft, src_dir_fd=source, dst_dir_fd=fd, follow_symlinks=False)
             else:
@@ -225,7 +228,7 @@ def _apply(change: FileChange, draft: str) -> bool:
     """False if the file is no longer as it was."""
     path = Path(change.path)
     with refusing(change.path, "written"), nofollow.folder(path.parent) as fd:
-        if not _holds(fd, path.name, change.before):
+        if not _has_contents(fd, path.name, change.before):
             return False
         if change.after is None:
             os.unlink(path.name, dir_fd=fd)
@@ -248,7 +251,7 @@ def _linked(fd: int, draft: str, name: str) -> bool:
     return True
 
 
-def _holds(fd: int, name: str, data: bytes | None) -> bool:
+def _has_contents(fd: int, name: str, data: bytes | None) -> bool:
     if data is None:
         return _status(fd, name) is None
     try:

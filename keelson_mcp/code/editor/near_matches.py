@@ -1,4 +1,4 @@
-"""What a file has in place of a text that an edit did not find, so that the next try can match."""
+"""Finds the passages closest to a text that an edit did not find, so that the next try can match."""
 
 import difflib
 import heapq

@@ -1,4 +1,4 @@
-"""Turns edits into a transaction, having checked all that can be checked before a byte is written."""
+"""Turns edits into a transaction, and checks everything it can before a byte is written."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from keelson_mcp.code.editor.journal import KEPT, EditJournal, FileChange, Trans
 from keelson_mcp.code.files.text import Encoding, require_text, shown
 from keelson_mcp.code.files.workspace import MAX_FILE_BYTES, Workspace, refusing
 from keelson_mcp.code.languages import has_syntax
-from keelson_mcp.code.languages.file_errors import file_errors
+from keelson_mcp.code.languages.syntax import file_errors
 from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system import nofollow
@@ -42,16 +42,16 @@ class _File:
     encoding: Encoding = field(default_factory=Encoding)
     status: os.stat_result | None = None
     names: set[Path] = field(default_factory=set)
-    """Those by which it was asked for."""
+    """The paths by which the edits name it."""
 
 
 class Editor:
-    """`journal` is a folder of its own, outside what is edited. Without `workers`, an edit starts one."""
+    """`journal` is a private folder outside the workspace. Without `workers`, each edit starts its own."""
 
     def __init__(self, journal: str | os.PathLike[str], workers: Workers | None = None) -> None:
         self._workers = workers
         self._journal = EditJournal(Path(journal).absolute())
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def recover(self) -> None:
         """Roll back what a process that died has left half done. `edit` and `undo` begin with this."""
@@ -61,19 +61,19 @@ class Editor:
         """Apply the edits in order, all or none. Raises `Refusal`."""
         if not 0 < len(edits) <= MAX_EDITS:
             raise Refusal("bad_arguments", f"A transaction takes from 1 to {MAX_EDITS:,} edits.")
-        async with self._turn:
+        async with self._lock:
             await self.recover()
-            files = await asyncio.to_thread(_drafted, workspace, edits)
-            transaction, diff = await asyncio.to_thread(_planned, workspace, files)
-            lent = self._workers and contextlib.nullcontext(self._workers)
-            async with lent or Workers.without_host() as workers:
+            files = await asyncio.to_thread(_draft, workspace, edits)
+            transaction, diff = await asyncio.to_thread(_plan, workspace, files)
+            shared = self._workers and contextlib.nullcontext(self._workers)
+            async with shared or Workers.without_host() as workers:
                 for change in transaction.changes:
                     await _check_syntax(workers, workspace.name(Path(change.path)), change)
             return await self._commit(workspace, transaction, diff)
 
     async def undo(self, workspace: Workspace, id: str) -> Edited:
-        """Take a transaction back. That is a transaction too, so it can be undone in turn."""
-        async with self._turn:
+        """Revert a transaction. The undo is a transaction too, so it can be undone in turn."""
+        async with self._lock:
             await self.recover()
             done = await asyncio.to_thread(self._journal.find, id)
             if done is None or done.root != str(workspace.root):
@@ -102,13 +102,13 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _drafted(workspace: Workspace, edits: Sequence[Edit]) -> list[_File]:
+def _draft(workspace: Workspace, edits: Sequence[Edit]) -> list[_File]:
     by_path: dict[Path, _File] = {}
     files: dict[object, _File] = {}
     for number, edit in enumerate(edits, 1):
         try:
             if (real := workspace.resolve(edit.path, write=True)) not in by_path:
-                file = _opened(workspace.name(real), real, edit)
+                file = _open(workspace.name(real), real, edit)
                 identity = (file.status.st_dev, file.status.st_ino) if file.status else real
                 by_path[real] = files.setdefault(identity, file)
                 by_path[real].names.add(real)
@@ -123,7 +123,7 @@ def _drafted(workspace: Workspace, edits: Sequence[Edit]) -> list[_File]:
     return list(files.values())
 
 
-def _opened(name: str, real: Path, edit: Edit) -> _File:
+def _open(name: str, real: Path, edit: Edit) -> _File:
     with refusing(name, "edited"):
         try:
             data, status = nofollow.read(real, MAX_FILE_BYTES)
@@ -151,7 +151,7 @@ def _apply(file: _File, edit: Edit) -> None:
     file.draft.replace(edit.old, edit.new)
 
 
-def _planned(workspace: Workspace, files: list[_File]) -> tuple[Transaction, str]:
+def _plan(workspace: Workspace, files: list[_File]) -> tuple[Transaction, str]:
     changes: list[FileChange] = []
     diffs: list[str] = []
     linked = any(file.status and file.status.st_nlink > 1 for file in files)
@@ -162,8 +162,8 @@ def _planned(workspace: Workspace, files: list[_File]) -> tuple[Transaction, str
         if after != file.before:
             mode = stat.S_IMODE(file.status.st_mode) if file.status else None
             changes.append(first := FileChange(str(file.path), file.before, after, mode=mode))
-            twins = (file.names | set(_links(workspace, file, others))) - {file.path}
-            changes += [first._replace(path=str(twin), twin=first.path) for twin in sorted(twins)]
+            links = (file.names | set(_links(workspace, file, others))) - {file.path}
+            changes += [first._replace(path=str(link), link_to=first.path) for link in sorted(links)]
             diffs.append(file.draft.diff(created=file.before is None))
     if not changes:
         raise Refusal("no_change", "The edits leave every file as it is.")
@@ -171,7 +171,7 @@ def _planned(workspace: Workspace, files: list[_File]) -> tuple[Transaction, str
 
 
 def _links(workspace: Workspace, file: _File, others: dict[str, os.stat_result]) -> Iterator[Path]:
-    """The hard links that follow the edit. Any other, such as a package cache's, keeps the old bytes."""
+    """The hard links in the workspace, which get the edit too. Others, as in a package cache, do not."""
     if (own := file.status) and own.st_nlink > 1:
         for name in (name for name, status in others.items() if os.path.samestat(status, own)):
             with contextlib.suppress(Refusal):
@@ -198,7 +198,7 @@ def _reversed(workspace: Workspace, done: Transaction) -> Transaction:
 
 async def _check_syntax(workers: Workers, name: str, change: FileChange) -> None:
     """A file that was broken already may be edited, as long as it gets no more errors."""
-    if change.twin or not has_syntax(name):
+    if change.link_to or not has_syntax(name):
         return
     if not (found := await workers.run(file_errors, name, change.after)):
         return

@@ -1,1 +1,1 @@
-"""Which files a caller may reach, and their text."""
+"""Which files a caller may use, and how they are decoded."""

@@ -61,7 +61,9 @@ def _subject(path: str) -> bytes:
 def glob(pattern: str) -> Callable[[str], bool]:
     """Whether a relative path matches. `*` and `?` stay within a name, `**` does not, `{a,b}` is either."""
     if (matches := _compile(_translate(pattern, braces=True))) is None:
-        raise Refusal("bad_arguments", f"{pattern[:200]!r} is no glob.", "Check its brackets and braces.")
+        raise Refusal(
+            "bad_arguments", f"{pattern[:200]!r} is not a valid glob.", "Check its brackets and braces."
+        )
     return lambda path: bool(matches(_subject(path)))
 
 
@@ -70,14 +72,14 @@ class Ignores:
 
     def __init__(self, data: bytes) -> None:
         rules = _rules(os.fsdecode(data.removeprefix(codecs.BOM_UTF8)).split("\n"))
-        # The last rule that matches decides, so neighbours that decide alike are tried as one.
+        # The last matching rule decides, so adjacent rules with the same effect are compiled as one.
         self._runs = [
             (ignored, matches)
             for ignored, run in itertools.groupby(reversed(list(rules)), key=lambda rule: rule[0])
             for matches in _compile_all([expression for _, expression in run])
         ]
 
-    def verdict(self, path: str, *, folder: bool) -> bool | None:
+    def is_ignored(self, path: str, *, folder: bool) -> bool | None:
         """Whether a path is ignored. None if no rule says."""
         subject = _subject(path) + b"\0" * folder  # No name holds a NUL, and no `?` matches one.
         return next((ignored for ignored, matches in self._runs if matches(subject)), None)

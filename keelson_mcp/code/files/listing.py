@@ -1,4 +1,4 @@
-"""Which files a checkout has, as git's ignore rules see it. Git is not run: its config can name programs."""
+"""Lists a checkout's files by git's ignore rules. Git is not run, since its config can name programs."""
 
 import os
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ def walk(root: Path, git_dir: Path | None, under: str = "") -> Iterator[tuple[st
 
     The folder `under` is listed even if it is ignored itself.
     """
-    rules = _added((), git_dir / "info" / "exclude", "") if git_dir else ()
+    rules = _with_rules((), git_dir / "info" / "exclude", "") if git_dir else ()
     prefix = ""
     for name in Path(under).parts:
-        rules, prefix = _added(rules, root / prefix / ".gitignore", prefix), f"{prefix}{name}/"
+        rules, prefix = _with_rules(rules, root / prefix / ".gitignore", prefix), f"{prefix}{name}/"
     start, pending = prefix, [(prefix, rules)]
     while pending:
         prefix, rules = pending.pop()
@@ -30,7 +30,7 @@ def walk(root: Path, git_dir: Path | None, under: str = "") -> Iterator[tuple[st
                 if entries.pop(".git", None) and prefix != start and _is_worktree(root / prefix):
                     continue
                 if ".gitignore" in entries:
-                    rules = _added(rules, root / prefix / ".gitignore", prefix)
+                    rules = _with_rules(rules, root / prefix / ".gitignore", prefix)
                 for name, entry in entries.items():
                     path, is_folder = prefix + name, entry.is_dir(follow_symlinks=False)
                     if _ignored(rules, path, is_folder):
@@ -45,21 +45,21 @@ def walk(root: Path, git_dir: Path | None, under: str = "") -> Iterator[tuple[st
 
 def _ignored(rules: _Rules, path: str, is_folder: bool) -> bool:
     for start, ignores in rules:
-        if (verdict := ignores.verdict(path[start:], folder=is_folder)) is not None:
+        if (verdict := ignores.is_ignored(path[start:], folder=is_folder)) is not None:
             return verdict
     return False
 
 
-def _added(rules: _Rules, file: Path, prefix: str) -> _Rules:
-    return ((len(prefix), Ignores(data)), *rules) if (data := _small(file)) else rules
+def _with_rules(rules: _Rules, file: Path, prefix: str) -> _Rules:
+    return ((len(prefix), Ignores(data)), *rules) if (data := _read_small(file)) else rules
 
 
 def _is_worktree(folder: Path) -> bool:
-    """Another checkout of a repository, unlike a submodule, would list every file a second time."""
-    return _small(folder / ".git").split(b"/")[-2:-1] == [b"worktrees"]
+    """A nested worktree, unlike a submodule, would list every file a second time."""
+    return _read_small(folder / ".git").split(b"/")[-2:-1] == [b"worktrees"]
 
 
-def _small(path: Path) -> bytes:
+def _read_small(path: Path) -> bytes:
     try:
         return nofollow.read(path, _RULES_BYTES)[0]
     except OSError:

@@ -1,4 +1,4 @@
-"""A file's bytes as text that encodes back to exactly those bytes, and text cut to a size."""
+"""Decodes a file to text that encodes back to exactly the same bytes, and cuts text to a size."""
 
 import codecs
 import contextlib
@@ -82,7 +82,7 @@ def plain(text: str) -> str:
 
 
 def split(text: str, end: str = "\n") -> list[str]:
-    """The lines, with their ends. Unlike `str.splitlines`, it counts as compilers and editors do."""
+    """The lines, with their ends. Unlike `str.splitlines`, this counts lines as compilers and editors do."""
     *whole, last = text.split(end)
     return [line + end for line in whole] + [last] * bool(last)
 

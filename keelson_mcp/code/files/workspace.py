@@ -34,7 +34,7 @@ class Workspace:
     project: Project | None = None
     protected: tuple[Protected, ...] = ()
     refusal: Callable[[Path], Refusal | None] | None = None
-    """Why the policy keeps a file from this call, if it does."""
+    """Returns the refusal if the policy withholds a file from this call."""
     withheld: set[str] = field(default_factory=set, compare=False)
     """The files that listings have left out for that reason."""
     umask: int | None = None
@@ -53,16 +53,18 @@ class Workspace:
         if not os.path.isdir(root) or os.path.realpath(root) != str(root):
             raise Refusal("folder_gone", f"{root} is gone, or is now a link.", "Put it back.")
         if holds_user_home(root, caller.env):
-            raise _no_project(f"{root} is no project: it is the home folder, or holds it.")
+            raise _no_project(f"{root} is not a project: it is the home folder, or holds it.")
         if home.root.is_relative_to(root):
-            raise _no_project(f"{root} is no project: it holds the keelson home.")
-        own = tuple(str(path) for path in (caller.place.write if caller.place else ()) if _of_run(path, home))
+            raise _no_project(f"{root} is not a project: it holds the keelson home.")
+        own = tuple(
+            str(path) for path in (caller.place.write if caller.place else ()) if _is_run_folder(path, home)
+        )
         protected = tuple(
             Protected(found.path, found.what, exempt=own) if found.ours else found
             for found in protected_places(launch, home)
         )
         if found := _protecting(protected, root, write=False):
-            raise _no_project(f"{root} is no project: it lies in {found.what}.")
+            raise _no_project(f"{root} is not a project: it lies in {found.what}.")
         return cls(root, place, project, protected, umask=InheritedLimits.of(caller.env).umask)
 
     @classmethod
@@ -73,17 +75,17 @@ class Workspace:
 
     @property
     def key(self) -> str:
-        """What names its caches in the keelson home."""
+        """The name of its caches in the keelson home."""
         return hashlib.sha256(bytes(self.root)).hexdigest()[:16]
 
     def resolve(self, path: str | os.PathLike[str], write: bool = False) -> Path:
-        """Where a path really leads, if that is allowed. Open it with `read` or `beneath`, never by name."""
+        """Where a path really leads, if that is allowed. Open it with `read` or `nofollow`, never by name."""
         text = os.fspath(path)
         try:
             if not 0 < len(os.fsencode(text)) <= _MAX_PATH or "\0" in text:
                 raise ValueError
         except ValueError:
-            raise Refusal("bad_arguments", f"{text[:200]!r} is no path.") from None
+            raise Refusal("bad_arguments", f"{text[:200]!r} is not a valid path.") from None
         real = _real(self.root / text)
         folders = (self.root, *self.place.read, *self.place.write)
         if not _within(real, folders):
@@ -96,7 +98,7 @@ class Workspace:
         if write:
             if not _within(real, self.place.write):
                 raise Refusal("read_only", f"{text} may only be read here.")
-            if name := self._guarding(Path(os.path.normpath(self.root / text)), real):
+            if name := self._guarded_name(Path(os.path.normpath(self.root / text)), real):
                 message = f"{text} cannot be edited: {name} can start programs outside the sandbox."
                 raise Refusal("protected_path", message, "Ask the user to make that change.")
         return real
@@ -114,11 +116,14 @@ class Workspace:
             return nofollow.read(self.resolve(path), limit)[0]
 
     def files(self, under: str = ".") -> list[str]:
-        """The regular files that git would not ignore, sorted, and named as `name` does. No link is one."""
+        """The regular files that git would not ignore, sorted, and named as by `name`.
+
+        Symlinks are left out.
+        """
         return sorted(name for name, _ in self._walk(under))
 
     def stats(self, suffixes: tuple[str, ...] = ("",)) -> dict[str, os.stat_result]:
-        """Those of `files` whose names end so, each with its status."""
+        """The status of each of `files` that has one of these suffixes."""
         found = {}
         for name, entry in self._walk(".", suffixes):
             with contextlib.suppress(FileNotFoundError):
@@ -146,7 +151,7 @@ class Workspace:
             else:
                 yield shown + name, entry
 
-    def _guarding(self, spelled: Path, real: Path) -> str | None:
+    def _guarded_name(self, spelled: Path, real: Path) -> str | None:
         if real.is_relative_to(self._git_dir) and not self.root.is_relative_to(self._git_dir):
             return self.name(self._git_dir)  # It need not be called `.git`.
         # Only what lies below a granted folder counts: agents keep worktrees inside their own folders.
@@ -166,7 +171,7 @@ class Workspace:
 
 @contextlib.contextmanager
 def refusing(name: str, verb: str = "read") -> Iterator[None]:
-    """Turn what the system says of a file into a `Refusal`."""
+    """Turn an `OSError` about a file into a `Refusal`."""
     try:
         yield
     except FileNotFoundError:
@@ -177,7 +182,7 @@ def refusing(name: str, verb: str = "read") -> Iterator[None]:
 
 
 def _targets(guarded: Path) -> Iterator[Path]:
-    """Where it leads, and where the links directly in it do."""
+    """Its real path, and the targets of the symlinks directly inside it."""
     yield _real(guarded)
     with contextlib.suppress(OSError), os.scandir(guarded) as entries:
         yield from [_real(Path(e)) for e in entries if e.is_symlink() and not e.name.endswith(".md")]
@@ -192,7 +197,7 @@ def _protecting(places: Iterable[Protected], real: Path, write: bool) -> Protect
     return None
 
 
-def _of_run(path: Path, home: Home) -> bool:
+def _is_run_folder(path: Path, home: Home) -> bool:
     return path.parent.parent == home.root / "runs" and path.name in ("artifacts", "scratch")
 
 
@@ -201,7 +206,7 @@ def _within(real: Path, folders: Iterable[Path]) -> bool:
 
 
 def _real(path: Path) -> Path:
-    # It gives up at a loop of links, and may leave later ones unresolved. `beneath` refuses those.
+    # It gives up at a loop of links, and may leave later ones unresolved. `nofollow` refuses those.
     return Path(os.path.realpath(path))
 
 

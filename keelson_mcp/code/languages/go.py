@@ -29,16 +29,10 @@ _STAND_INS = {
 }
 
 
-def _grammar(suffix: str) -> object:
-    import tree_sitter_go
-
-    return tree_sitter_go.language()
-
-
 def _imports(node: "Node") -> Iterator[Import]:
     *_, file = ancestors(node)
     unbuilt = any(c.is_extra and text_of(c).split() == ["//go:build", "ignore"] for c in file.children)
     yield Import(text_of(node)[1:-1], line_of(node), unbuilt)
 
 
-GO = Language("go", (".go",), _grammar, _QUERIES, _imports, stand_ins=_STAND_INS)
+GO = Language("go", (".go",), "tree_sitter_go:language", _QUERIES, _imports, stand_ins=_STAND_INS)

@@ -20,12 +20,12 @@ FUNCTION_NODES = (
 )
 _VALUES = ("identifier", "shorthand_property_identifier")
 _TYPE_PLACES = ("type_query", "nested_type_identifier", "import_statement")
-# The variance of a type parameter, and the `type` of `export type *`.
 _STAND_INS = {
     # JSX may hold a bare `&`, as in `R&D`. In code, `|` can stand wherever `&` can.
     rb"(?<![|&])&++(?!\|)": b"|",
     rb"""(?<=["'] )with ?\{ ?type: ?["']\w+["'] ?\}""": b" ",
 }
+# The variance of a type parameter, and the `type` of `export type *`.
 _NEWER_TYPESCRIPT = (
     rb"(?:(?<=<)|(?<=, )|(?<=\*/ )|(?<=  )|(?<=\t))(?:in out|in|out) (?=[\w$]+(?: extends | =|,|>|\r?\n))"
     rb"|(?<=export )type(?= \*)"
@@ -83,18 +83,6 @@ _TYPESCRIPT = f"""
 """
 
 
-def _javascript(suffix: str) -> object:
-    import tree_sitter_javascript
-
-    return tree_sitter_javascript.language()
-
-
-def _typescript(suffix: str) -> object:
-    import tree_sitter_typescript as wheel
-
-    return wheel.language_tsx() if suffix == ".tsx" else wheel.language_typescript()
-
-
 def _imports(node: "Node") -> Iterator[Import]:
     if arguments := node.child_by_field_name("arguments"):
         source = next((child for child in arguments.named_children if not child.is_extra), None)
@@ -149,7 +137,7 @@ def _is_value(name: str, file: "Node", statement: "Node") -> bool:
 JAVASCRIPT = Language(
     "javascript",
     (".js", ".jsx", ".mjs", ".cjs"),
-    _javascript,
+    "tree_sitter_javascript:language",
     _SHARED + _JAVASCRIPT + _JSX,
     _imports,
     stand_ins=_STAND_INS,
@@ -157,9 +145,9 @@ JAVASCRIPT = Language(
 TYPESCRIPT = Language(
     "typescript",
     (".ts", ".tsx", ".mts", ".cts"),
-    _typescript,
+    "tree_sitter_typescript:language_typescript",
     _SHARED + _TYPESCRIPT,
     _typed_imports,
-    {".tsx": _JSX},
+    {".tsx": ("tree_sitter_typescript:language_tsx", _SHARED + _TYPESCRIPT + _JSX)},
     _STAND_INS | _TYPED_STAND_INS,
 )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -48,25 +49,29 @@ class Import(NamedTuple):
 class Language:
     id: str
     suffixes: tuple[str, ...]
-    grammar: Callable[[str], object]
-    """Given a suffix, returns what a grammar wheel's `language()` does."""
+    grammar: str
+    """The `module:function` of a grammar wheel that returns the language."""
     queries: str = ""
     """Tree-sitter patterns. A definition is captured under its kind, such as `@function`, with its `@name`
     and perhaps the `@owner` that it belongs to. `@whole` is one with its decorators, and `@scope` only
     qualifies the names inside it. `@call` and `@use` capture a name that refers to a definition, and
     `@import` a node for `imports` to read."""
     imports: Callable[["Node"], Iterable[Import]] | None = None
-    dialects: Mapping[str, str] = field(default_factory=dict)
-    """Further patterns, by suffix, for nodes that only its grammar has."""
+    dialects: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """The `grammar` and `queries` of each suffix that has its own."""
     stand_ins: Mapping[bytes, bytes] = field(default_factory=dict)
     """Regular expressions for valid text that the grammar rejects, each with a byte that can fill its place
     and leave broken code broken. They are tried if a parse fails."""
+
+    def dialect(self, suffix: str) -> tuple[str, str]:
+        return self.dialects.get(suffix, (self.grammar, self.queries))
 
     def parse(self, suffix: str, data: bytes) -> "tree_sitter.Tree":
         import tree_sitter
 
         ended = data if data.endswith(b"\n") else data + b"\n"  # Go's grammar needs it, though Go does not.
-        parser = tree_sitter.Parser(_loaded(self.grammar, suffix))
+        grammar, _ = self.dialect(suffix)
+        parser = tree_sitter.Parser(_loaded(grammar))
         tree = parser.parse(ended)
         if not tree.root_node.has_error:
             return tree
@@ -81,10 +86,10 @@ class Language:
 
 
 @cache
-def _loaded(grammar: Callable[[str], object], suffix: str) -> "tree_sitter.Language":
+def _loaded(grammar: str) -> "tree_sitter.Language":
     import tree_sitter
 
-    return tree_sitter.Language(grammar(suffix))
+    return tree_sitter.Language(resolve_name(grammar)())
 
 
 @cache

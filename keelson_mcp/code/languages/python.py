@@ -22,12 +22,6 @@ _QUERIES = """
 """
 
 
-def _grammar(suffix: str) -> object:
-    import tree_sitter_python
-
-    return tree_sitter_python.language()
-
-
 def _imports(node: "Node") -> Iterator[Import]:
     deferred = any(map(_defers, ancestors(node)))
     names = [_dotted(n.child_by_field_name("name") or n) for n in node.children_by_field_name("name")]
@@ -48,4 +42,4 @@ def _defers(node: "Node") -> bool:
     return unrun or node.parent.type == "function_definition"
 
 
-PYTHON = Language("python", (".py", ".pyi"), _grammar, _QUERIES, _imports)
+PYTHON = Language("python", (".py", ".pyi"), "tree_sitter_python:language", _QUERIES, _imports)

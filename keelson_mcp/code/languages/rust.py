@@ -34,12 +34,6 @@ _QUERIES = f"""
 _PATH = re.compile(r'#\[\s*path\s*=\s*"([^"]+)"\s*\]')
 
 
-def _grammar(suffix: str) -> object:
-    import tree_sitter_rust
-
-    return tree_sitter_rust.language()
-
-
 def _imports(node: "Node") -> Iterator[Import]:
     """Paths are given from the file's own module, and `#[path = "x.rs"] mod x;` as `./x.rs`."""
     inline = [text_of(n.child_by_field_name("name")) for n in ancestors(node) if n.type == "mod_item"][::-1]
@@ -83,4 +77,4 @@ def _paths(node: "Node | None") -> Iterator[list[str]]:
 
 
 _STAND_INS = {rb"\bsafe(?= +(?:fn|static) )": b" "}
-RUST = Language("rust", (".rs",), _grammar, _QUERIES, _imports, stand_ins=_STAND_INS)
+RUST = Language("rust", (".rs",), "tree_sitter_rust:language", _QUERIES, _imports, stand_ins=_STAND_INS)

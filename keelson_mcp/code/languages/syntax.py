@@ -1,4 +1,4 @@
-"""Where a file's syntax is broken, by the strictest reader at hand that knows its language."""
+"""Finds syntax errors, with the strictest available parser for each language."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
+from keelson_mcp.code.files.text import Encoding, decode, plain, shown
 from keelson_mcp.code.languages.language import Range, SyntaxProblem, matches, text_of
 from keelson_mcp.code.languages.packs import FilePath, language_of, parse, suffix_of
 from keelson_mcp.code.languages.python import PYTHON
@@ -14,7 +15,7 @@ from keelson_mcp.code.languages.python import PYTHON
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-MOST_PROBLEMS = 100
+MAX_PROBLEMS = 100
 
 _Found = Iterator[tuple[Range, str]]
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
@@ -35,7 +36,7 @@ _NEWER_PYTHON = """
 
 
 def has_syntax(path: FilePath) -> bool:
-    """Whether `syntax_errors` can judge this file."""
+    """Whether `syntax_errors` can check this file."""
     return language_of(path) is not None or suffix_of(path) in (".json", ".jsonc", ".toml")
 
 
@@ -55,8 +56,16 @@ def syntax_errors(path: FilePath, data: bytes) -> list[SyntaxProblem]:
     lines = text.split("\n")
     return [
         SyntaxProblem(at, message, lines[min(at.line, len(lines)) - 1].strip()[:200])
-        for (at, message), _ in zip(found, range(MOST_PROBLEMS), strict=False)
+        for (at, message), _ in zip(found, range(MAX_PROBLEMS), strict=False)
     ]
+
+
+def file_errors(name: str, data: bytes) -> list[tuple[str, str]]:
+    """Each error's message and source line, for a file in any encoding."""
+    text, encoding = decode(data) or ("", Encoding())
+    # No parser reads UTF-16, and Python's honours the encoding that a file declares.
+    source = shown(plain(text)).encode() if encoding.is_wide else encoding.encode(plain(text))
+    return [(f"Line {at.line}: {message}", line) for at, message, line in syntax_errors(name, source)]
 
 
 def uncommented(text: str) -> str:
@@ -104,14 +113,14 @@ def _in_toml(text: str) -> _Found:
 
 
 def _in_python(data: bytes) -> _Found:
-    """Tree-sitter accepts much that CPython rejects, such as bad indentation, so CPython is the judge."""
-    if _rejection(data) and (error := _rejection(_as_older_python(data))):
+    """Tree-sitter accepts much that CPython rejects, such as bad indentation, so CPython decides."""
+    if _compile_error(data) and (error := _compile_error(_as_older_python(data))):
         line, column = max(error.lineno or 1, 1), max(error.offset or 1, 1)
         end = max((error.end_lineno or line, error.end_offset or 0), (line, column + 1))
         yield Range(line, column, *end), error.msg
 
 
-def _rejection(data: bytes) -> SyntaxError | None:
+def _compile_error(data: bytes) -> SyntaxError | None:
     from ast import PyCF_ALLOW_TOP_LEVEL_AWAIT
 
     try:
@@ -128,7 +137,7 @@ def _as_older_python(data: bytes) -> bytes:
     """The project's Python may be newer than ours. Reword what 3.11 lacks, keeping each line in place."""
     data = re.sub(rb"(?m)^([ \t]*)lazy +(?=import |from )", rb"\1", data)
     edits = {
-        (node.start_byte, -node.end_byte): _reworded(role, node)
+        (node.start_byte, -node.end_byte): _rewritten(role, node)
         for captures in matches(PYTHON.parse(".py", data), _NEWER_PYTHON)
         for role, nodes in captures.items()
         for node in nodes
@@ -142,7 +151,7 @@ def _as_older_python(data: bytes) -> bytes:
     return b"".join([*pieces, data[done:]])
 
 
-def _reworded(role: str, node: "Node") -> str:
+def _rewritten(role: str, node: "Node") -> str:
     text = text_of(node)
     blank = re.sub(r"[^\n]", " ", text).replace("\n", "\\\n")
     if role == "template":

@@ -1,4 +1,4 @@
-"""The inside of a worker process: it answers jobs from its stdin until that closes."""
+"""The main loop of a worker process. It answers jobs from stdin until that closes."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ def serve() -> None:
         with suppress(ValueError):  # It is lower already.
             resource.setrlimit(limit, (most, most))
     jobs, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A stray print must not pass for an answer.
+    os.dup2(2, 1)  # A stray print must not be read as an answer.
     while jobs.peek(1):
         function, calls, seconds = pickle.load(jobs)
         for arguments in calls:
@@ -44,7 +44,7 @@ def _refusal(error: Exception) -> Refusal:
 
 
 def _limit(seconds: float) -> None:
-    """Unhandled, these signals end the process even inside C. CPU time is fair on a busy machine."""
+    """These signals kill the process even inside C code. A CPU-time limit is fair on a busy machine."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
     signal.setitimer(signal.ITIMER_REAL, seconds * _WAIT_PER_CPU_SECOND)
 

@@ -1,6 +1,6 @@
 """Runs parsing in confined processes: tree-sitter holds the GIL, and a hostile file can take it over.
 
-Workers start on demand and leave when idle. They can open no file of the project, so a job brings its bytes.
+Workers start on demand and exit when idle. They can open no file of the project, so a job brings its bytes.
 A function must be importable by its name, and give plain values or those of `_ANSWER_TYPES`.
 """
 
@@ -40,7 +40,7 @@ _ANSWER_TYPES = {
 }
 
 
-class _Answer(pickle.Unpickler):
+class _AnswerUnpickler(pickle.Unpickler):
     """A plain unpickler would run whatever a worker names, outside its sandbox."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -57,12 +57,12 @@ class _Worker:
 
 
 class Workers:
-    """It belongs to the loop that it is made on."""
+    """A pool of workers, bound to the event loop that creates it."""
 
     def __init__(self, guardian: Guardian, home: Home) -> None:
         self._guardian, self._home = guardian, home
         self._loop, self._tasks = asyncio.get_running_loop(), Tasks()
-        self._turns = asyncio.Semaphore(COUNT)
+        self._slots = asyncio.Semaphore(COUNT)
         self._idle: list[_Worker] = []
 
     @classmethod
@@ -93,7 +93,7 @@ class Workers:
     ) -> list[T | Refusal]:
         """Make several calls in one worker. A call that is refused, crashes or hangs costs that call only."""
         values: list[T | Refusal] = []
-        async with self._turns:
+        async with self._slots:
             while rest := calls[len(values) :]:
                 found = await self._worker()
                 async with contextlib.AsyncExitStack() as unless_kept:
@@ -143,6 +143,6 @@ async def _answer(output: asyncio.StreamReader) -> Any:
         raise EOFError
     data = await output.readexactly(length)
     try:
-        return _Answer(io.BytesIO(data)).load()
+        return _AnswerUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # Bad data can raise nearly any.
         raise EOFError from error

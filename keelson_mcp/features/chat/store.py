@@ -11,6 +11,7 @@ from keelson_mcp.contract.json import Json, decode, encode, well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.memory.erasure import erase_bodies
 from keelson_mcp.features.memory.passage import ERASED, Passage
+from keelson_mcp.features.models.openai_api.transcripts import Transcripts
 from keelson_mcp.ledger import prune
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.tools.redaction.redactor import Redactor
@@ -125,8 +126,6 @@ class Conversations:
 
     async def delete(self, id: str) -> None:
         """Gateway sessions are copies of the conversation, so they are deleted too."""
-        from keelson_mcp.features.models.openai_api.transcripts import Transcripts  # Its package loads httpx.
-
         sessions = [turn.session.partition(":")[2] for turn in self.newest_first(id) if turn.session]
         with self._db as db:
             Transcripts(db, self._redactor).forget(sessions)

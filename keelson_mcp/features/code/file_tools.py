@@ -1,41 +1,26 @@
-"""The tools that read and change files and run commands. Their workings are loaded on first use."""
+"""Declares the tools that read and edit files and run commands. Their code is loaded on first use."""
 
 import asyncio
 import threading
-from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
 from keelson_mcp.code.edit import Edit
 from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.features.code.services import CodeServices
 
 if TYPE_CHECKING:
-    from keelson_mcp.code.editor import Edited, Editor
-    from keelson_mcp.features.code.shared import CodeTools
+    from keelson_mcp.code.editor import Edited
 
 MAX_SHELL_SECONDS = 1800
 _ANSWER_BYTES, _NOTES_BYTES = 256 * 1024, 500
 _Pattern = Annotated[str, Field(max_length=4096)]
 
 
-async def recover(around: "CodeTools") -> None:
-    """Roll back an edit that the last host died in. Usually there is none, and nothing is loaded."""
-    if any((around.core.home.root / "edits").glob("open/*")):
-        await _editor(around).recover()
-
-
-def _editor(around: "CodeTools") -> "Editor":
-    from keelson_mcp.code.editor import Editor
-
-    return Editor(around.core.home.root / "edits", around.workers)
-
-
-def declare(rib: Rib, around: "CodeTools") -> None:
-    editor = cache(lambda: _editor(around))
-
+def declare(rib: Rib, services: CodeServices) -> None:
     def room(ctx: RibContext) -> int:
-        limit = min(around.core.registry.result_limit(ctx.caller) or _ANSWER_BYTES, _ANSWER_BYTES)
+        limit = min(services.core.registry.result_limit(ctx.caller) or _ANSWER_BYTES, _ANSWER_BYTES)
         return max(limit - _NOTES_BYTES, _NOTES_BYTES)
 
     @rib.tool(read_only=True, traits=["needs_workplace"])
@@ -45,7 +30,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         """Read `limit` lines of a text file from line `offset`, with its sha256."""
         from keelson_mcp.features.code import read_and_search
 
-        workspace = await around.workspace(ctx.call)
+        workspace = await services.workspace(ctx.call)
         return await asyncio.to_thread(read_and_search.read, workspace, path, offset, limit, room(ctx))
 
     @rib.tool(read_only=True, traits=["needs_workplace"])
@@ -54,7 +39,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         from keelson_mcp.features.code import read_and_search
 
         return await asyncio.to_thread(
-            read_and_search.glob, await around.workspace(ctx.call), pattern, room(ctx)
+            read_and_search.glob, await services.workspace(ctx.call), pattern, room(ctx)
         )
 
     @rib.tool(read_only=True, traits=["needs_workplace"])
@@ -69,7 +54,7 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         """Find lines by an RE2 expression. Honours .gitignore."""
         from keelson_mcp.features.code import read_and_search
 
-        workspace, cancelled = await around.workspace(ctx.call), threading.Event()
+        workspace, cancelled = await services.workspace(ctx.call), threading.Event()
         search = read_and_search.Search(pattern, path or ".", glob, ignore_case, context)
         try:
             return await asyncio.to_thread(read_and_search.grep, workspace, search, room(ctx), cancelled)
@@ -83,25 +68,23 @@ def declare(rib: Rib, around: "CodeTools") -> None:
         """Run bash in the project, sandboxed. No process outlasts the call. `timeout` is in seconds."""
         from keelson_mcp.features.code import shell
 
-        workspace = await around.workspace(ctx.call)
-        ran = await shell.run(
-            around.core.guardian, around.core.settings, ctx.caller, workspace, command, timeout
-        )
-        return shell.report(ran, timeout, room(ctx))
+        workspace = await services.workspace(ctx.call)
+        result = await shell.run(services.core, ctx.caller, workspace, command, timeout)
+        return shell.report(result, timeout, room(ctx))
 
     @rib.tool(timeout=300)
     async def edit(ctx: RibContext, edits: list[Edit]) -> str:
         """Edit files, all or none. `old` must match exactly once; an empty one creates the file. Refuses
         a stale sha256 and newly broken syntax. Gives the diff, and an id for undo."""
-        return _told(await editor().edit(await around.workspace(ctx.call), edits), room(ctx))
+        return _edit_report(await services.editor.edit(await services.workspace(ctx.call), edits), room(ctx))
 
     @rib.tool(timeout=300)
     async def undo(ctx: RibContext, id: str) -> str:
         """Revert an edit, unless one of its files has changed since."""
-        return _told(await editor().undo(await around.workspace(ctx.call), id), room(ctx))
+        return _edit_report(await services.editor.undo(await services.workspace(ctx.call), id), room(ctx))
 
 
-def _told(edited: "Edited", room: int) -> str:
+def _edit_report(edited: "Edited", room: int) -> str:
     from keelson_mcp.code.files.text import head, shown
 
     files = (f"{name}: {f'sha256 {hash}' if hash else 'removed'}" for name, hash in edited.sha256.items())

@@ -1,4 +1,4 @@
-"""What `read`, `glob` and `grep` answer. Each keeps within a number of bytes, and says what it left out."""
+"""Implements `read`, `glob` and `grep`. Each stays within a byte limit, and says what it left out."""
 
 import hashlib
 import itertools
@@ -36,11 +36,11 @@ def read(workspace: Workspace, path: str, offset: int, limit: int, room: int) ->
         notes.append(f"Line {first} is cut: it has {len(lines[first - 1]):,} characters.")
     if (last := first + len(taken) - 1) < len(lines):
         notes.append(f"Go on with offset={last + 1}.")
-    facts = [f"lines {first}-{last} of {len(lines)}" if lines else "empty"]
+    details = [f"lines {first}-{last} of {len(lines)}" if lines else "empty"]
     if encoding.name != "utf-8":
-        facts.append(f"read as {encoding.name}")
-    facts.append(f"sha256 {hashlib.sha256(data).hexdigest()}")
-    return f"[{' '.join([', '.join(facts) + '.', *notes])}]\n{''.join(taken)}"
+        details.append(f"read as {encoding.name}")
+    details.append(f"sha256 {hashlib.sha256(data).hexdigest()}")
+    return f"[{' '.join([', '.join(details) + '.', *notes])}]\n{''.join(taken)}"
 
 
 def glob(workspace: Workspace, pattern: str, room: int) -> str:
@@ -98,12 +98,12 @@ def _compiled(search: Search) -> Any:
     try:
         return re2.compile(f"(?m){search.pattern}".encode(errors="replace"), options)
     except re2.error as error:
-        message = f"The pattern is no RE2 expression: {os.fsdecode(error.args[0])[:200]}."
+        message = f"The pattern is not an RE2 expression: {os.fsdecode(error.args[0])[:200]}."
         raise Refusal("bad_arguments", message, "RE2 has no lookaround and no backreferences.") from None
 
 
 def _chosen(names: list[str], wanted: str, under: str) -> list[str]:
-    """A glob without a folder holds at any depth. One with a folder starts at the top, or at `under`."""
+    """A glob without a folder matches at any depth. One with a folder starts at the root, or at `under`."""
     matches = globs.glob(wanted if "/" in wanted else f"**/{wanted}")
     return [name for name in names if matches(name) or matches(name.removeprefix(f"{under}/"))]
 

@@ -1,4 +1,4 @@
-"""A model's shell command, confined to its place. A run brings its own sandbox, and others get one here."""
+"""Runs a shell command, confined to the caller's workplace. A workflow run brings its own sandbox."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from keelson_mcp.code.files.text import head, tail
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.caller import Caller, CommandResult
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.core import Core
+from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.pipes import read_pipe
-from keelson_mcp.settings.loader import Settings
 
 _KEPT_BYTES = 512 * 1024
-"""Of each end of the output."""
+"""Bytes kept at each end of the output."""
 KEPT_DAYS = 30
-"""How long a home outlasts its last command."""
+"""How long a private home is kept after its last command."""
 
 
 class _Output(asyncio.Protocol):
@@ -36,16 +36,16 @@ class _Output(asyncio.Protocol):
 
 
 async def run(
-    guardian: Guardian, settings: Settings, caller: Caller, workspace: Workspace, command: str, seconds: float
+    core: Core, caller: Caller, workspace: Workspace, command: str, seconds: float
 ) -> CommandResult:
     """Returns, or is cancelled, only once every process of the command is gone."""
     place, argv = workspace.place, ("bash", "-c", f"exec 2>&1; {command}")
     hidden = await asyncio.to_thread(_withheld, workspace) if workspace.refusal else ()
     if place.run:
         return await place.run(argv, seconds, hidden)
-    # What one command leaves in its home, such as a cache, is for commands with the same reach alone.
-    reach = hashlib.sha256(ascii((place.cwd, place.read, place.write, place.network)).encode()).hexdigest()
-    home = settings.home.root / "shells" / reach[:16]
+    # Only commands with the same grants share a home, and so the caches in it.
+    grants = hashlib.sha256(ascii((place.cwd, place.read, place.write, place.network)).encode()).hexdigest()
+    home = core.home.root / "shells" / grants[:16]
     await asyncio.to_thread(_sweep, home)
     launch = Launch(
         argv,
@@ -54,17 +54,17 @@ async def run(
         home,
         Sandbox((place.cwd, *place.read), place.write, place.network),
         caller.env,
-        allow_unconfined=settings.config.unconfined,
+        allow_unconfined=core.settings.config.unconfined,
         toolchains=True,
         hidden=hidden,
     )
-    process, output, status = await guardian.spawn(launch), _Output(), None
+    process, output, status = await core.guardian.spawn(launch), _Output(), None
     os.close(process.stdin)
-    complaints, printed = os.fdopen(process.stderr, "rb", 0), os.fdopen(process.stdout, "rb", 0)
+    stdout, stderr = os.fdopen(process.stdout, "rb", 0), os.fdopen(process.stderr, "rb", 0)
     early = _Output()
     try:
-        await read_pipe(printed, output)
-        await read_pipe(complaints, early)  # Bash parses before it redirects.
+        await read_pipe(stdout, output)
+        await read_pipe(stderr, early)  # Bash reports a syntax error before it redirects.
         async with asyncio.timeout(seconds):
             status = await process.wait()
     except TimeoutError:
@@ -93,7 +93,7 @@ def _withheld(workspace: Workspace) -> tuple[Path, ...]:
 
 
 def _sweep(wanted: Path) -> None:
-    """Note that this home is in use. When it is a new one, remove those that have long been out of use."""
+    """Mark this home as used. If it is new, remove the homes that have expired."""
     with contextlib.suppress(OSError):
         if wanted.exists():
             os.utime(wanted)
@@ -103,17 +103,17 @@ def _sweep(wanted: Path) -> None:
                 shutil.rmtree(home, ignore_errors=True)
 
 
-def report(ran: CommandResult, seconds: float, room: int) -> str:
+def report(result: CommandResult, seconds: float, room: int) -> str:
     """The output, or a `Refusal` that holds it. The end of a long one matters most."""
-    output = ran.output
+    output = result.output
     if len(output.encode()) > room:
         output = (
             f"{head(output[:room], room // 4)}\n[The middle is cut.]\n{tail(output[-room:], room * 3 // 4)}"
         )
-    if ran.status is None:
+    if result.status is None:
         message = f"The command was stopped after {seconds:g} s.\n{output}"
         raise Refusal("timeout", message.rstrip(), "Give a longer `timeout` if it needs one.")
-    if ran.status:
-        how = f"exited with code {ran.status}" if ran.status > 0 else f"died of signal {-ran.status}"
+    if result.status:
+        how = f"exited with code {result.status}" if result.status > 0 else f"died of signal {-result.status}"
         raise Refusal("exit_status", f"The command {how}.\n{output}".rstrip())
     return output or "The command succeeded, and printed nothing."

@@ -1,4 +1,4 @@
-"""Turns for an embedder and for ribs. Each is one call in the ledger, with the model's calls under it."""
+"""Turns for an embedding program and for ribs. Each is one ledger call, with the model's calls under it."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -8,18 +8,18 @@ from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.provider import Effort, Event, Reply, Request, Turns
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Call, Spec
+from keelson_mcp.core import Core
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.names import matches, owner
-from keelson_mcp.tools.registry import Registry
-from keelson_mcp.tools.rib_services import RibServices, Serving
+from keelson_mcp.tools.rib_services import Serving
 
 TURN = "mcp__host__turn"
-"""No tool to list, but the name that policies judge, and that `may_call` grants to a rib."""
+"""Never listed as a tool. Policies match this name, and `may_call` grants it to a rib."""
 _SPEC = Spec(TURN, {"name": "turn"}, frozenset({"read", "network"}), Bounds(MAX_SECONDS, MAX_MESSAGE_BYTES))
 
 
 @dataclass(eq=False)
-class _Turn:
+class _TurnTool:
     turns: Turns
     request: Request
     on_event: Callable[[Event], None] | None
@@ -35,25 +35,25 @@ async def ask(
     executor: Executor, turns: Turns, request: Request, on_event: Callable[[Event], None] | None = None
 ) -> Reply:
     """`request.call` is a call of `TURN` that has not been made yet. Its arguments are filled in here."""
-    asked = {key: getattr(request, key) for key in ("prompt", "provider", "model", "system", "effort")}
-    asked["tools"] = list(request.allowed_tools or ())
-    call = replace(request.call, arguments={key: value for key, value in asked.items() if value})
-    await executor.call(call, turn := _Turn(turns, request, on_event))
+    arguments = {key: getattr(request, key) for key in ("prompt", "provider", "model", "system", "effort")}
+    arguments["tools"] = list(request.allowed_tools or ())
+    call = replace(request.call, arguments={key: value for key, value in arguments.items() if value})
+    await executor.call(call, turn := _TurnTool(turns, request, on_event))
     assert turn.reply
     return turn.reply
 
 
-def provide(
-    services: RibServices, registry: Registry, executor: Executor, turns: Callable[[], Turns]
-) -> None:
-    async def lent(call: Call, patterns: list[str]) -> list[str]:
-        """The tools that the patterns name, of those that the rib itself may call. Never the hands."""
+def provide(core: Core, turns: Callable[[], Turns]) -> None:
+    """Give ribs the `turn` service."""
+
+    async def allowed_tools(call: Call, patterns: list[str]) -> list[str]:
+        """The tools that match the patterns and that the rib itself may call. Never the code tools."""
         rib = call.caller.name
         if patterns:
-            await registry.prefetch(call.caller)
-        entry = registry.settings.config.ribs.get(rib)
+            await core.registry.prefetch(call.caller)
+        entry = core.settings.config.ribs.get(rib)
         grants = [f"mcp__{rib}__*", *(entry.may_call if entry else ())]
-        specs = [tool.spec for tool in registry.tools(call.caller) if owner(tool.spec.name) != "code"]
+        specs = [tool.spec for tool in core.registry.tools(call.caller) if owner(tool.spec.name) != "code"]
         own = [spec for spec in specs if any(matches(grant, spec) for grant in grants)]
         for pattern in patterns:
             if not any(matches(pattern, spec) for spec in own):
@@ -63,7 +63,7 @@ def provide(
                 raise Refusal("denied", message, f"{close} {remedy}".strip())
         return [spec.name for spec in own if any(matches(pattern, spec) for pattern in patterns)]
 
-    @services.provide
+    @core.services.provide
     async def turn(
         call: Serving,
         /,
@@ -83,7 +83,7 @@ def provide(
             system=system,
             effort=effort,
             session=session,
-            allowed_tools=await lent(call, tools),
+            allowed_tools=await allowed_tools(call, tools),
             labels={"source": "rib", "rib": call.caller.name},
         )
-        return asdict(await ask(executor, turns(), request))
+        return asdict(await ask(core.executor, turns(), request))

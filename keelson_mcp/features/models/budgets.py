@@ -1,4 +1,4 @@
-"""The tokens that turns spend, and the budgets that they are held to."""
+"""Records the tokens that turns spend, and enforces the budgets."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from keelson_mcp.settings.providers import Budgets
 DAY_SECONDS = 24 * 3600
 KEPT_REQUESTS = 1_000_000
 FLOOR_REQUESTS = 1000
-"""What each project keeps whatever the others do."""
+"""The number of rows that each project keeps, however busy the others are."""
 LABELS = ("source", "workflow", "run", "node", "conversation", "rib")
 _TOKENS = "total(input + output + cache_write)"
 _PRUNE = """
@@ -26,10 +26,13 @@ logger = logging.getLogger(__name__)
 
 
 class TokenAccount:
-    """One turn's. Cache reads are recorded but not budgeted: every request reads the whole history again."""
+    """One turn's spending.
 
-    def __init__(self, database: apsw.Connection, budgets: Budgets, request: Request, provider: str) -> None:
-        self._database, self._budgets, self._request, self._provider = database, budgets, request, provider
+    Cache reads are recorded but not budgeted, since every request reads the whole history again.
+    """
+
+    def __init__(self, db: apsw.Connection, budgets: Budgets, request: Request, provider: str) -> None:
+        self._db, self._budgets, self._request, self._provider = db, budgets, request, provider
         self._turn = os.urandom(8).hex()
         self._tokens = self._requests = 0
 
@@ -42,40 +45,37 @@ class TokenAccount:
         spent = (usage.input, usage.output, usage.cache_read, usage.cache_write)
         row = (*where, *spent, *map(labels.get, LABELS))
         try:
-            self._database.execute(f"INSERT INTO usage VALUES ({', '.join('?' * len(row))})", row)
-            self._prune(self._database.last_insert_rowid() - KEPT_REQUESTS)
+            self._db.execute(f"INSERT INTO usage VALUES ({', '.join('?' * len(row))})", row)
+            self._prune(self._db.last_insert_rowid() - KEPT_REQUESTS)
         except (apsw.Error, OverflowError) as error:
             # The tokens are spent, and losing the answer too would not help.
             logger.error("Usage was not recorded: %s", error)
 
     def _prune(self, last: int) -> None:
-        execute = self._database.execute
+        execute = self._db.execute
         old = "SELECT DISTINCT project FROM usage NOT INDEXED WHERE rowid <= ?"
         for (project,) in execute(old, (last,)).fetchall():
             execute(_PRUNE, (project, last, FLOOR_REQUESTS))
 
     def check(self, *, starting: bool = False) -> None:
         """Raise `Refusal` if a budget leaves nothing for one more request."""
-        for key, spent in self._standing(starting):
+        for key, spent in self._spent(starting):
             if spent >= (limit := getattr(self._budgets, key)):
                 message = f"The budget {key} = {limit} is used up ({spent:.0f})."
                 raise Refusal("over_budget", message, "Raise it under [budgets] in config.toml.")
 
-    def _standing(self, starting: bool) -> Iterator[tuple[str, float]]:
-        budgets, query = self._budgets, self._database.execute
+    def _spent(self, starting: bool) -> Iterator[tuple[str, float]]:
+        budgets, query = self._budgets, self._db.execute
         conversation = self._request.labels.get("conversation")
-        work, whose = (
-            ("conversation = ?", conversation) if conversation else ("trace = ?", self._request.call.trace)
-        )
+        run = "conversation = ?" if conversation else "trace = ?"
+        key = conversation or self._request.call.trace
         yield "requests_per_turn", self._requests
         if budgets.tokens_per_turn:
             yield "tokens_per_turn", self._tokens
         if budgets.turns_per_run and starting:
-            yield "turns_per_run", query(f"SELECT count(DISTINCT turn) FROM usage WHERE {work}", (whose,)).get
+            yield "turns_per_run", query(f"SELECT count(DISTINCT turn) FROM usage WHERE {run}", (key,)).get
         if budgets.tokens_per_run:
-            yield "tokens_per_run", query(f"SELECT {_TOKENS} FROM usage WHERE {work}", (whose,)).get
+            yield "tokens_per_run", query(f"SELECT {_TOKENS} FROM usage WHERE {run}", (key,)).get
         if budgets.tokens_per_day:
-            yield (
-                "tokens_per_day",
-                query(f"SELECT {_TOKENS} FROM usage WHERE at > ?", (time.time() - DAY_SECONDS,)).get,
-            )
+            since = time.time() - DAY_SECONDS
+            yield "tokens_per_day", query(f"SELECT {_TOKENS} FROM usage WHERE at > ?", (since,)).get

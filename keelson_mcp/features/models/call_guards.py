@@ -1,4 +1,4 @@
-"""What the host notices of a model's calls in one turn. It is pure: the toolbox acts on what it says."""
+"""Spots repeated failures and suspect edits in one turn. The toolbox decides what to do about them."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from keelson_mcp.contract.json import Json, to_text
 
-TOLD_AFTER = 2
+WARNED_AFTER = 2
 STOPPED_AFTER = 4
 """Failures of one call, with no edit or command that succeeded in between."""
 
@@ -38,7 +38,7 @@ class Repeats:
         self._failures: Counter[str] = Counter()
 
     def record(self, name: str, arguments: Json, *, ok: bool, changes: bool) -> int:
-        """Returns how often this very call has now failed."""
+        """Return how many times this exact call has now failed."""
         key = to_text([name, _sorted(arguments)])
         if not ok:
             self._failures[key] += 1
@@ -54,7 +54,7 @@ def _sorted(value: object) -> object:
 
 
 class Edits:
-    """Looks at the arguments of reads and edits, as `mcp__code__*` spells them."""
+    """Inspects the arguments of calls to the `mcp__code__*` tools."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -63,8 +63,8 @@ class Edits:
     def _path(self, path: object) -> str:
         return os.path.normpath(os.path.join(self._folder, str(path)))
 
-    def saw(self, arguments: Json) -> None:
-        """A call that read or wrote succeeded, so the model knows those files."""
+    def record(self, arguments: Json) -> None:
+        """Record the files of a successful read or edit, which the model now knows."""
         self._known.update(
             self._path(part["path"]) for part in [arguments, *_edits(arguments)] if "path" in part
         )

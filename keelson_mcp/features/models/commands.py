@@ -1,22 +1,20 @@
-"""The operator's acts on providers: add, list, remove and test. And `doctor`'s check of them."""
+"""Operator commands for providers: add, list, remove and test."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Event, Request, Usage
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.feature import Finding
+from keelson_mcp.core import Core
 from keelson_mcp.settings.config import Config
-from keelson_mcp.settings.loader import Settings, read_config
+from keelson_mcp.settings.loader import read_config
 from keelson_mcp.settings.providers import ProviderEntry
-from keelson_mcp.vault.vault import Vault
 
 if TYPE_CHECKING:
     from keelson_mcp.features.models.turns import Providers
@@ -27,7 +25,7 @@ _LLAMA_CPP = 'It is llama.cpp, whose Responses hides a cut answer, so the entry 
 
 
 def _check(id: str, entry: Json) -> ProviderEntry:
-    """Before anything is stored, and in terms of the entry alone."""
+    """Validate an entry by itself, before anything is stored."""
     try:
         return Config.model_validate({"providers": {id: entry}}).providers[id]
     except ValidationError as error:
@@ -39,10 +37,10 @@ def _check(id: str, entry: Json) -> ProviderEntry:
         raise Refusal("bad_arguments", message, "See `keelson-mcp provider add --help`.") from None
 
 
-def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], "Providers"]) -> None:
-    path, one_edit_at_a_time = settings.home.config, asyncio.Lock()
+def declare(admin: Rib, core: Core, providers: Callable[[], "Providers"]) -> None:
+    settings, vault, path, config_lock = core.settings, core.vault, core.home.config, asyncio.Lock()
 
-    @rib.tool(operator_only=True, unrecorded=["key", "base_url"])
+    @admin.tool(operator_only=True, unrecorded=["key", "base_url"])
     async def add_provider(
         ctx: RibContext, id: str, entry: Json, base_url: str | None = None, key: str | None = None
     ) -> Json:
@@ -50,13 +48,13 @@ def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], 
         from keelson_mcp.settings import editing
 
         secret = None if key is None else f"provider_{id}"
-        apart = {"base_url": base_url, "api_key": secret and f"${{secret:{secret}}}"}
-        entry = entry | {name: value for name, value in apart.items() if value is not None}
+        unrecorded = {"base_url": base_url, "api_key": secret and f"${{secret:{secret}}}"}
+        entry = entry | {name: value for name, value in unrecorded.items() if value is not None}
         notices = []
         if await providers().needs_chat(id, _check(id, entry), ctx.caller.env):
             entry["protocol"] = "chat"
             notices.append(_LLAMA_CPP)
-        async with one_edit_at_a_time:
+        async with config_lock:
             if id in (others := read_config(path).providers):
                 remedy = f"Choose another id, or run `keelson-mcp provider remove {id}` first."
                 raise Refusal("provider_exists", f"{path} already has a provider {id!r}.", remedy)
@@ -69,7 +67,7 @@ def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], 
         is_default = providers().provider_for(None) == id
         return {"id": id, "config": str(path), "secret": secret, "default": is_default, "notices": notices}
 
-    @rib.tool(operator_only=True, read_only=True)
+    @admin.tool(operator_only=True, read_only=True)
     async def list_providers(ctx: RibContext) -> Json:
         """List the providers in the config."""
         entries, shown = settings.config.providers, {"kind", "model", "tiers", "base_url"}
@@ -82,12 +80,12 @@ def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], 
             ]
         }
 
-    @rib.tool(operator_only=True)
+    @admin.tool(operator_only=True)
     async def remove_provider(ctx: RibContext, id: str) -> Json:
         """Take a provider out of the config. Its key stays in the vault."""
         from keelson_mcp.settings import editing
 
-        async with one_edit_at_a_time:
+        async with config_lock:
             if id not in (known := read_config(path).providers):
                 remedy = nearest(id, known) or "`keelson-mcp provider list` lists them."
                 raise Refusal("unknown_provider", f"{path} has no provider {id[:100]!r}.", remedy)
@@ -95,7 +93,7 @@ def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], 
             settings.reload()
         return {"id": id, "kept": secret if (secret := f"provider_{id}") in vault.names() else None}
 
-    @rib.tool(operator_only=True, capabilities=["network"], timeout=TEST_SECONDS)
+    @admin.tool(operator_only=True, capabilities=["network"], timeout=TEST_SECONDS)
     async def test_provider(ctx: RibContext, id: str | None = None, model: str | None = None) -> Json:
         """Run one short turn, with no tools."""
         events: list[Event] = []
@@ -116,23 +114,3 @@ def declare(rib: Rib, settings: Settings, vault: Vault, providers: Callable[[], 
             "output": sum(usage.output for usage in spent),
             "notices": [notice.text for notice in reply.notices],
         }
-
-
-async def examine(
-    settings: Settings,
-    providers: Callable[[], "Providers"],
-    caller: Caller,
-) -> AsyncIterator[Finding]:
-    """It spends no tokens."""
-
-    async def check(id: str) -> Finding:
-        test = f"Run `keelson-mcp provider test {id}`."
-        try:
-            return Finding("ok", await providers().examine(id, caller.env), "")
-        except Refusal as refusal:
-            return Finding("problem", refusal.message, refusal.remedy or test)
-        except TimeoutError:
-            return Finding("problem", f"The provider {id} does not answer.", test)
-
-    for found in await asyncio.gather(*map(check, settings.config.providers)):
-        yield found

@@ -11,7 +11,9 @@ from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
 from keelson_mcp.features.models import api, commands
+from keelson_mcp.features.models.checks import check_providers
 from keelson_mcp.features.models.usage import commands as usage_commands
+from keelson_mcp.features.models.usage import page as usage_page
 from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class ModelsFeature(Feature):
     providers: "Lazy[Providers]"
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
-        return {"providers": partial(commands.examine, self.core.settings, self.providers)}
+        return {"providers": partial(check_providers, self.core, self.providers)}
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ModelsFeature:
@@ -34,7 +36,8 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> ModelsFeature:
 
         return Providers(core)
 
-    api.provide(core.services, core.registry, core.executor, providers)
-    usage_commands.declare(admin, core.ledger.path, core.registry)
-    commands.declare(admin, core.settings, core.vault, providers)
+    api.provide(core, providers)
+    usage_commands.declare(admin, core)
+    usage_page.declare(admin, core)
+    commands.declare(admin, core, providers)
     return ModelsFeature(core, providers)

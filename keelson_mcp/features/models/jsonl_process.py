@@ -1,4 +1,4 @@
-"""What Codex and Pi share: each talks in JSON lines."""
+"""A vendor's process that speaks JSON lines, as Codex and Pi do."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ class JsonlProcess:
             self._program.stdin.write(to_text(record).encode(errors="replace") + b"\n")
 
     def answer(self, reply: Coroutine[None, None, Json]) -> None:
-        """Send a reply once it is ready, and listen meanwhile. If making it fails, so does `receive`."""
+        """Send a reply when it is ready, without blocking `receive`. If it fails, `receive` raises."""
         task = asyncio.create_task(reply)
         self._answering.add(task)
         task.add_done_callback(self._deliver)
@@ -39,21 +39,21 @@ class JsonlProcess:
             if line.startswith(b'{"'):  # A version manager's shim may print a line of its own.
                 record: Json = decode(line)
                 return record
-        message = f"{self._name} ended before the turn did.\n{await self._program.last_words()}"
+        message = f"{self._name} ended before the turn did.\n{await self._program.stderr_tail()}"
         raise Refusal("provider_failed", message.strip(), self._remedy)
 
-    async def abandon_answers(self) -> None:
+    async def cancel_answers(self) -> None:
         for task in self._answering:
             task.cancel()
         await asyncio.gather(*self._answering, return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
-async def converse(process: Process, name: str, remedy: str) -> AsyncIterator[JsonlProcess]:
-    """`remedy` is for when the program itself fails. No call that it made outlasts the block."""
+async def open_jsonl(process: Process, name: str, remedy: str) -> AsyncIterator[JsonlProcess]:
+    """`remedy` is shown if the program itself fails. Its tool calls are cancelled when the block ends."""
     async with attached(process) as program:
-        dialogue = JsonlProcess(program, name, remedy)
+        jsonl = JsonlProcess(program, name, remedy)
         try:
-            yield dialogue
+            yield jsonl
         finally:
-            await dialogue.abandon_answers()
+            await jsonl.cancel_answers()

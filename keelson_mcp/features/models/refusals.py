@@ -1,12 +1,13 @@
 """The refusals that several kinds of provider have in common."""
 
 import re
+from importlib.util import find_spec
 
 from keelson_mcp.contract.provider import Turn
 from keelson_mcp.contract.refusal import Refusal
 
 MAX_QUOTED = 600
-"""How much is shown of what a vendor's program says of a failure."""
+"""How much of a vendor's error text is quoted."""
 _LOST_SESSION = re.compile("No conversation found with session|Session not found")
 
 
@@ -21,21 +22,22 @@ def refuse_options(id: str, turn: Turn) -> None:
         raise Refusal("unsupported_option", message, "Remove that, or use a provider of the kind claude.")
 
 
-def failure(id: str, said: str, status: int | None, login: str) -> Refusal:
+def failure(id: str, text: str, status: int | None, login: str) -> Refusal:
     """The refusal for a turn that the vendor's program gave up on. `login` says how to sign in."""
-    said = said.strip()[:MAX_QUOTED]
-    if _LOST_SESSION.search(said):
+    text = text.strip()[:MAX_QUOTED]
+    if _LOST_SESSION.search(text):
         return lost_session(id)
     if status in (401, 403):
-        return Refusal("not_logged_in", f"The provider {id} is not logged in: {said}", login)
+        return Refusal("not_logged_in", f"The provider {id} is not logged in: {text}", login)
     if status == 429:
-        return Refusal("rate_limited", f"The provider {id} is over its limit: {said}", "Try again later.")
+        return Refusal("rate_limited", f"The provider {id} is over its limit: {text}", "Try again later.")
     remedy = f"Try again, or check it with `keelson-mcp provider test {id}`."
-    return Refusal("provider_failed", f"The provider {id} failed: {said}", remedy)
+    return Refusal("provider_failed", f"The provider {id} failed: {text}", remedy)
 
 
-def missing_sdk(kind: str) -> Refusal:
-    remedy = f"In keelson-mcp's checkout, run `uv tool install --force '.[{kind}]'`, then `keelson-mcp stop`."
-    return Refusal(
-        "missing_sdk", f"A provider of the kind {kind} needs its SDK, which is not installed.", remedy
-    )
+def require_sdk(kind: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        message = f"A provider of the kind {kind} needs its SDK, which is not installed."
+        install = f"uv tool install --force '.[{kind}]'"
+        remedy = f"In keelson-mcp's checkout, run `{install}`, then `keelson-mcp stop`."
+        raise Refusal("missing_sdk", message, remedy)

@@ -1,4 +1,4 @@
-"""Following one provider's stream: its silence, its budget, and the secrets in its text."""
+"""Reads one provider's stream. It enforces the idle timeout and the budgets, and masks secrets."""
 
 import asyncio
 import contextlib
@@ -37,17 +37,17 @@ class StreamMonitor:
         }
         self._limit: asyncio.Timeout | None = None
         self._stopped: Refusal | None = None
-        self._overdrawn: Refusal | None = None
+        self._over_budget: Refusal | None = None
         self._calls = 0
 
-    def hear(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         if isinstance(event, Text | Thinking):
             if text := self._streams[type(event)].feed(event.text):
                 self._on_event(type(event)(text))
             return
         if isinstance(event, Usage):
             self._spend(event)
-        elif not isinstance(event, Notice):  # One may come in the middle of a word.
+        elif not isinstance(event, Notice):  # A notice can arrive in the middle of a word.
             self._flush()
         mask = self._redactor.results
         if isinstance(event, ToolUse):
@@ -57,28 +57,31 @@ class StreamMonitor:
         self._on_event(event)
 
     def _spend(self, usage: Usage) -> None:
-        """The request that passes a budget may still answer. One more ends the turn, since a vendor's program
-        can go on asking with no call that the host sees, as when its model invents a tool."""
+        """Record usage, and stop the turn at the second request over a budget.
+
+        The request that exceeds a budget may still answer. The next one must end the turn, because a vendor's
+        program can keep making requests with no call that the host sees, as when its model invents a tool.
+        """
         self._account.record(usage)
-        if self._overdrawn:
-            self.stop(self._overdrawn)
+        if self._over_budget:
+            self.stop(self._over_budget)
         try:
             self._account.check()
         except Refusal as refusal:
-            self._overdrawn = refusal
+            self._over_budget = refusal
 
     def _flush(self) -> None:
         for kind, stream in self._streams.items():
             if text := stream.finish():
                 self._on_event(kind(text))
 
-    def stop(self, why: Refusal) -> None:
-        """End the turn, from whichever task finds the reason."""
-        self._stopped = self._stopped or why
-        self._wind()
+    def stop(self, reason: Refusal) -> None:
+        """End the turn. Any task may call this."""
+        self._stopped = self._stopped or reason
+        self._reschedule()
 
     def refusal(self) -> Refusal | None:
-        """Why no tool may be used now. Every result means one more request, so here a budget runs out."""
+        """Why no tool may be called now, if so. Each result costs another request, so budgets apply here."""
         try:
             self._account.check()
         except Refusal as refusal:
@@ -87,16 +90,16 @@ class StreamMonitor:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """While a tool runs, or waits for an approval, silence is no fault."""
+        """Suspend the idle timeout while a tool runs or waits for approval."""
         self._calls += 1
-        self._wind()
+        self._reschedule()
         try:
             yield
         finally:
             self._calls -= 1
-            self._wind()
+            self._reschedule()
 
-    def _wind(self) -> None:
+    def _reschedule(self) -> None:
         if self._limit is not None and not self._limit.expired():
             now = asyncio.get_running_loop().time()
             self._limit.reschedule(now if self._stopped else None if self._calls else now + self._seconds)
@@ -109,13 +112,13 @@ class StreamMonitor:
                 async for event in events:
                     if self._stopped:
                         if isinstance(event, Usage):
-                            self.hear(event)
+                            self.emit(event)
                         raise self._stopped
                     if isinstance(event, Finished):
-                        self.hear(event := replace(event, text=self._redactor.results.apply(event.text)))
+                        self.emit(event := replace(event, text=self._redactor.results.apply(event.text)))
                         return event
-                    self._wind()
-                    self.hear(event)
+                    self._reschedule()
+                    self.emit(event)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -1,10 +1,11 @@
-"""The one way to run a model's turn: choose the provider, lend it tools, and watch its stream."""
+"""Runs a model's turn: chooses the provider, gives it tools, and monitors its stream."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
 
 from keelson_mcp.contract.provider import TIERS, Event, Notice, Provider, Reply, Request, Turn
 from keelson_mcp.contract.refusal import Refusal, nearest
@@ -17,22 +18,29 @@ from keelson_mcp.features.models.toolbox import TurnTools
 from keelson_mcp.settings.providers import ProviderEntry
 from keelson_mcp.settings.variables import variables
 
-_PACKAGES = {"gateway": "openai_api"}
+_KINDS = {
+    "claude": "claude.provider:Claude",
+    "codex": "codex.provider:Codex",
+    "copilot": "copilot.provider:Copilot",
+    "gateway": "openai_api.provider:Gateway",
+    "pi": "pi.provider:Pi",
+}
 logger = logging.getLogger(__name__)
 
 
 class Providers:
-    """Each kind of provider is a package beside this module, with `make(id, entry, core) -> Provider`."""
-
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._given = {provider.id: provider for provider in core.extra_providers}
+        self._embedded = {provider.id: provider for provider in core.extra_providers}
         self._made: dict[str, tuple[ProviderEntry, Provider]] = {}
 
     def provider_for(self, wanted: str | None) -> str:
-        """By default the one marked so, else the first. The stub is never a default."""
+        """The wanted provider's id.
+
+        The default is the one marked so, or else the first, but never the stub.
+        """
         entries = self._core.settings.config.providers
-        known = [*sorted(entries, key=lambda id: not entries[id].default), *self._given]
+        known = [*sorted(entries, key=lambda id: not entries[id].default), *self._embedded]
         if wanted is None and not known:
             remedy = (
                 "Add one, as in `keelson-mcp provider add claude`; see `keelson-mcp provider add --help`."
@@ -45,18 +53,20 @@ class Providers:
 
     async def _provider(self, id: str) -> Provider:
         if (entry := self._core.settings.config.providers.get(id)) is None:
-            return self._given.get(id) or Stub()
+            return self._embedded.get(id) or Stub()
         if id not in self._made or self._made[id][0] != entry:
-            module = await asyncio.to_thread(
-                import_module, f"{__package__}.{_PACKAGES.get(entry.kind, entry.kind)}"
-            )
-            self._made[id] = entry, module.make(id, entry, self._core)
+            self._made[id] = entry, await self._make(id, entry)
         return self._made[id][1]
 
-    async def examine(self, id: str, env: Mapping[str, str]) -> str:
-        """What can be told of a provider without a turn. Raises `Refusal`."""
-        if examine := getattr(await self._provider(id), "examine", None):
-            return str(await examine(env))
+    async def _make(self, id: str, entry: ProviderEntry) -> Any:
+        # Import in a thread, since an SDK can take a second to load.
+        kind = await asyncio.to_thread(resolve_name, f"{__package__}.{_KINDS[entry.kind]}")
+        return kind(id, entry, self._core)
+
+    async def check(self, id: str, env: Mapping[str, str]) -> str:
+        """Check a provider as far as is possible without a turn. Raises `Refusal`."""
+        if check := getattr(await self._provider(id), "check", None):
+            return str(await check(env))
         for variable in variables(self._core.settings.config.providers[id].api_key or ""):
             if variable.kind == "secret":
                 await self._core.vault.get(variable.name, env)
@@ -66,11 +76,11 @@ class Providers:
         """Whether a new entry that names no protocol should say `chat`."""
         if entry.kind != "gateway" or "protocol" in entry.model_fields_set:
             return False
-        module = await asyncio.to_thread(import_module, "keelson_mcp.features.models.openai_api")
         keyless = entry.model_copy(update={"api_key": None})  # It is not in the vault yet.
-        return bool(await module.make(id, keyless, self._core).hides_cuts(env))
+        gateway = await self._make(id, keyless)
+        return bool(await gateway.hides_cuts(env))
 
-    def _note(self, notice: Notice, call: Call, provider: str) -> None:
+    def _record_notice(self, notice: Notice, call: Call, provider: str) -> None:
         try:
             self._core.ledger.event(
                 f"turn.{notice.code}",
@@ -104,21 +114,21 @@ class Providers:
         account = TokenAccount(core.db, core.settings.config.budgets, request, id)
         account.check(starting=True)
 
-        def hear(event: Event) -> None:
+        def forward(event: Event) -> None:
             if isinstance(event, Notice):
-                self._note(event, request.call, id)
+                self._record_notice(event, request.call, id)
             if on_event:
                 on_event(event)
 
-        watch = StreamMonitor(request.idle_seconds, core.redactor, account, hear)
-        toolbox = TurnTools(request, id, self._core.executor, watch)
-        await toolbox.gather(self._core.registry)
+        monitor = StreamMonitor(request.idle_seconds, core.redactor, account, forward)
+        toolbox = TurnTools(core, request, id, monitor)
+        await toolbox.load()
         try:
-            end = await watch.follow(provider, Turn(request, self._model(id, request), toolbox))
+            end = await monitor.follow(provider, Turn(request, self._model(id, request), toolbox))
         except Refusal as refusal:
             mask = core.redactor.records
             raise Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy)) from None
-        return Reply(end.text, id, end.session and f"{id}:{end.session}", watch.uses, watch.notices)
+        return Reply(end.text, id, end.session and f"{id}:{end.session}", monitor.uses, monitor.notices)
 
 
 def _own_session(provider: str, session: str | None) -> str | None:
@@ -126,6 +136,6 @@ def _own_session(provider: str, session: str | None) -> str | None:
         return None
     began_with, _, own = session.partition(":")
     if began_with != provider:
-        message = f"A session of {began_with} cannot go on with {provider}."
+        message = f"A session of {began_with} cannot be resumed with {provider}."
         raise Refusal("foreign_session", message, "Use one provider, or a fresh context.")
     return own

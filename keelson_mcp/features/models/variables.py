@@ -1,4 +1,4 @@
-"""What the `${…}` variables in a provider's entry stand for."""
+"""Expands the `${…}` variables in a provider's entry."""
 
 from collections.abc import Mapping
 

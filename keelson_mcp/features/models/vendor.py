@@ -1,4 +1,4 @@
-"""Running a vendor's program: its environment, its process and what it is told. It has no tools of its own.
+"""Runs a vendor's program, such as Claude Code, with the host's tools in place of its own.
 
 The program runs unconfined, in the caller's real home, since that is where its login is. The guardian still
 starts it, so it sees nothing of the host's environment and never outlives its turn or the host.
@@ -36,7 +36,7 @@ class Setup:
     id: str
     caller: Caller
     folder: Path
-    """The provider's private folder. It outlasts the host, and no repository has a say in it."""
+    """The provider's private folder. It persists across hosts, and no repository can configure it."""
     command: str | None
     base_url: str | None
     api_key: str | None = field(repr=False)
@@ -55,7 +55,7 @@ async def set_up(id: str, entry: ProviderEntry, core: Core, caller: Caller, logi
     ]
     if command and command.startswith("~/") and "HOME" in caller.env:
         command = caller.env["HOME"] + command[1:]
-    if command and "/" in command and not os.path.isabs(command):  # It would be the repository's to supply.
+    if command and "/" in command and not os.path.isabs(command):  # A repository could supply that file.
         message = f"The command of the provider {id}, {command!r}, is a relative path."
         raise Refusal("bad_config", message, "Give its full path, or a name that is on PATH.")
     if api_key:
@@ -66,7 +66,7 @@ async def set_up(id: str, entry: ProviderEntry, core: Core, caller: Caller, logi
 async def spawn(
     core: Core, setup: Setup, argv: Sequence[str], env: Mapping[str, str], install: str = ""
 ) -> Process:
-    """The entry's `command` replaces `argv[0]`, and its `env` lies under `env`.
+    """The entry's `command` replaces `argv[0]`, and `env` overrides the entry's.
 
     `install` is the remedy for a program that is not on the caller's PATH.
     """
@@ -88,19 +88,19 @@ class Program(asyncio.Protocol):
     def __init__(self, process: Process) -> None:
         self.process = process
         self.stdout = asyncio.StreamReader(_LONGEST_LINE)
-        self._said, self._silent = b"", asyncio.Event()
+        self._stderr, self._stderr_closed = b"", asyncio.Event()
 
     def data_received(self, data: bytes) -> None:
-        self._said = (self._said + data)[-MAX_QUOTED:]
+        self._stderr = (self._stderr + data)[-MAX_QUOTED:]
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._silent.set()
+        self._stderr_closed.set()
 
-    async def last_words(self) -> str:
-        """End it, and return the end of its stderr."""
+    async def stderr_tail(self) -> str:
+        """Stop the program, and return the end of its stderr."""
         await self.process.stop()
-        await self._silent.wait()
-        return self._said.decode(errors="replace").strip()
+        await self._stderr_closed.wait()
+        return self._stderr.decode(errors="replace").strip()
 
 
 @contextlib.asynccontextmanager
@@ -120,8 +120,8 @@ async def attached(process: Process) -> AsyncIterator[Program]:
         yield program
 
 
-def briefing(turn: Turn) -> str:
-    """The system prompt. The program runs in a folder of its own, so the model is told where the work is."""
+def system_prompt(turn: Turn) -> str:
+    """The program runs in its own folder, so the system prompt says where the project is."""
     parts = [turn.request.system]
     if place := turn.request.place:
         parts.append(

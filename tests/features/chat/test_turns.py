@@ -14,8 +14,8 @@ from keelson_mcp.features.chat.prompts import REPLAY_CHARACTERS
 from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
 from keelson_mcp.ledger import queries
 from keelson_mcp.projects.detect import find_project
+from tests.support.claude_and_copilot import until
 from tests.support.features import chats_of
-from tests.support.vendors import until
 from tests.support.waiting import PATIENCE_S
 
 rib = Rib("sea")

@@ -324,7 +324,7 @@ async def test_an_installed_rib_adds_a_check_and_a_language(project, tmp_path):
     import tree_sitter
     import tree_sitter_go
 
-    async def act(name, **arguments):
+    async def command(name, **arguments):
         operator = Caller("operator", "test", None, os.environ)
         result = await project.host.core.executor.call(Call(f"mcp__host__{name}", arguments, operator))
         return result["structuredContent"]
@@ -339,9 +339,9 @@ async def test_an_installed_rib_adds_a_check_and_a_language(project, tmp_path):
     (source / "backend.py").write_text(
         (source / "backend.py").read_text().replace("    return wheel", packing)
     )
-    staged = await act("stage_rib", source=str(source), updates=None)
+    staged = await command("stage_rib", source=str(source), updates=None)
     assert staged["privileges"] == [["check", "python"], ["check", "*.gop"]]
-    await act("accept_rib", ticket=staged["ticket"])
+    await command("accept_rib", ticket=staged["ticket"])
 
     project.write({"a.py": "# TODO old\n"}, commit=True)
     project.write({"a.py": "# TODO new\n# TODO old\n", "b.gop": "package b\nfunc (", "c.js": "// TODO"})

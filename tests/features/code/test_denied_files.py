@@ -22,7 +22,7 @@ PATHS = ["*/.env", "*/keys.py"]
 
 
 @pytest.fixture
-async def hands(tmp_path):
+async def code(tmp_path):
     for name, text in FILES.items():
         (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -30,9 +30,9 @@ async def hands(tmp_path):
         yield Hands(host, tmp_path / "project")
 
 
-def configure(hands, *rules):
-    hands.host.home.config.write_text(tomlkit.dumps({"policy": {"rules": rules}}))
-    hands.host.core.settings.reload_or_refuse()
+def configure(code, *rules):
+    code.host.home.config.write_text(tomlkit.dumps({"policy": {"rules": rules}}))
+    code.host.core.settings.reload_or_refuse()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def configure(hands, *rules):
         {"decision": "ask", "tool": "mcp__code__read", "arguments": {"*": PATHS}},
     ],
 )
-async def test_no_tool_prints_a_withheld_file_even_from_an_earlier_index(hands, rule):
+async def test_no_tool_prints_a_withheld_file_even_from_an_earlier_index(code, rule):
     calls = {
         "grep": {"pattern": "decoy|plain"},
         "map": {},
@@ -53,40 +53,40 @@ async def test_no_tool_prints_a_withheld_file_even_from_an_earlier_index(hands, 
         "check": {"checks": ["syntax"]},
     }
     for tool, arguments in calls.items():
-        assert "decoy" in await hands(tool, **arguments), tool
-    configure(hands, rule)
+        assert "decoy" in await code(tool, **arguments), tool
+    configure(code, rule)
     for tool, arguments in calls.items():
-        answer = await hands(tool, **arguments)
+        answer = await code(tool, **arguments)
         assert "decoy" not in answer and "policy" in answer, tool
-    assert "plain" in await hands("grep", pattern="plain")
-    assert await hands("glob", pattern="**") == "src/app.py\n[Not listed, as the policy withholds them: 3]"
-    assert "policy withholds" in (await hands.refusal("symbol", name="key")).message
-    (hands.root / "alias.py").symlink_to("keys.py")
-    assert (await hands.refusal("outline", path="alias.py")).code == "denied"
-    near_miss = await hands.refusal("edit", edits=[{"path": ".env", "old": "PASS=decay", "new": ""}])
+    assert "plain" in await code("grep", pattern="plain")
+    assert await code("glob", pattern="**") == "src/app.py\n[Not listed, as the policy withholds them: 3]"
+    assert "policy withholds" in (await code.refusal("symbol", name="key")).message
+    (code.root / "alias.py").symlink_to("keys.py")
+    assert (await code.refusal("outline", path="alias.py")).code == "denied"
+    near_miss = await code.refusal("edit", edits=[{"path": ".env", "old": "PASS=decay", "new": ""}])
     assert near_miss.code == "denied"
 
 
-async def test_a_rule_for_another_caller_or_for_writing_withholds_nothing(hands):
+async def test_a_rule_for_another_caller_or_for_writing_withholds_nothing(code):
     configure(
-        hands,
+        code,
         {"decision": "deny", "caller": "client:*", "arguments": {"*": PATHS}},
         {"decision": "deny", "capability": "write", "arguments": {"*": PATHS}},
         {"decision": "deny", "arguments": {"edits[*].path": PATHS}},
     )
-    assert await hands("grep", pattern="PASS") == ".env:1:PASS=decoy\n"
+    assert await code("grep", pattern="PASS") == ".env:1:PASS=decoy\n"
 
 
-async def test_an_allow_list_of_folders_bounds_the_callers_of_a_symbol(hands):
+async def test_an_allow_list_of_folders_bounds_the_callers_of_a_symbol(code):
     allow = {"decision": "allow", "arguments": {"path": "src"}}
-    configure(hands, allow, {"decision": "deny", "unless_allowed": True})
-    found = json.loads(await hands("symbol", name="shared", path="src"))
+    configure(code, allow, {"decision": "deny", "unless_allowed": True})
+    found = json.loads(await code("symbol", name="shared", path="src"))
     assert (found["path"], found["callers"]) == ("src/app.py", [])
 
 
-async def test_a_file_that_a_person_approves_is_read(hands):
-    configure(hands, {"decision": "ask", "arguments": {"*": PATHS}})
-    reading, approvals = asyncio.create_task(hands("read", path=".env")), hands.host.core.approvals
+async def test_a_file_that_a_person_approves_is_read(code):
+    configure(code, {"decision": "ask", "arguments": {"*": PATHS}})
+    reading, approvals = asyncio.create_task(code("read", path=".env")), code.host.core.approvals
     async with asyncio.timeout(30):
         while not approvals.questions:
             await asyncio.sleep(0)
@@ -94,29 +94,29 @@ async def test_a_file_that_a_person_approves_is_read(hands):
     assert "decoy" in await reading
 
 
-async def test_the_shell_cannot_read_one_either(hands):
-    configure(hands, {"decision": "deny", "arguments": {"*": PATHS}})
+async def test_the_shell_cannot_read_one_either(code):
+    configure(code, {"decision": "deny", "arguments": {"*": PATHS}})
     command = "mv bad moved; cp -r . $TMPDIR/copy; grep -rh 'decoy\\|plain' . $TMPDIR; true"
-    printed = await hands("shell", command=command)
+    printed = await code("shell", command=command)
     assert "plain" in printed and "decoy" not in printed
 
 
 @pytest.mark.parametrize("isolated", [False, True])
-async def test_nor_can_the_shell_of_a_run_whose_own_nodes_can(hands, isolated):
-    root = hands.root.rename(hands.root.with_name("repository"))
+async def test_nor_can_the_shell_of_a_run_whose_own_nodes_can(code, isolated):
+    root = code.root.rename(code.root.with_name("repository"))
     script = "git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm first"
     await asyncio.to_thread(subprocess.run, script, shell=True, cwd=root, check=True)
     command = f"cat .env keys.py {root}/.env src/app.py; true"
     save(
-        hands.host.home.root,
+        code.host.home.root,
         "look",
         {"id": "before", "bash": "cat .env"},
         {"id": "tool", "depends_on": ["before"], "tool": "mcp__code__shell", "with": {"command": command}},
         {"id": "after", "depends_on": ["tool"], "bash": 'echo "$KEELSON_NODE_tool_OUTPUT"; cat .env'},
         worktree={"enabled": isolated},
     )
-    configure(hands, {"decision": "deny", "tool": "mcp__code__read", "arguments": {"path": PATHS}})
-    result = await hands.host.call("mcp__workflow__run", {"name": "look"}, cwd=root)
+    configure(code, {"decision": "deny", "tool": "mcp__code__read", "arguments": {"path": PATHS}})
+    result = await code.host.call("mcp__workflow__run", {"name": "look"}, cwd=root)
     printed = json.loads(text_of(result))
     assert not result.get("isError"), printed
     of_the_tool, _, of_the_node = printed["result"].rpartition("PASS=")

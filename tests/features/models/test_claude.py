@@ -4,10 +4,10 @@ import pytest
 
 from keelson_mcp.contract.provider import Text, Thinking, Usage
 from keelson_mcp.contract.refusal import Refusal
+from tests.support.claude_and_copilot import bench, entry, in_order, streaming
 from tests.support.keelson import faulty
 from tests.support.model import Messages, ScriptedModel, Use
 from tests.support.observe import received
-from tests.support.vendors import bench, entry, in_order, streaming
 
 
 async def test_thinking_and_cached_tokens_are_reported(keelson):

@@ -6,7 +6,7 @@ import pytest
 import tomlkit
 
 from keelson_mcp.contract.caller import Workplace
-from tests.support.lent import CUT, Custom, bench_for
+from tests.support.codex_and_pi import CUT, Custom, bench_for
 from tests.support.model import Use
 
 

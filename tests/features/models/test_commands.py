@@ -16,7 +16,7 @@ KEY = "k3y-of-the-gateway"
 GATEWAY = '[providers.a]\nmodel = "m"\nbase_url = '
 
 
-async def act(it, name, **arguments):
+async def command(it, name, **arguments):
     operator = replace(it.host.caller(it.folder), kind="operator")
     return (await it.host.core.executor.call(Call(f"mcp__host__{name}", arguments, operator)))[
         "structuredContent"
@@ -41,8 +41,8 @@ def test_add_test_and_remove_on_the_command_line(keelson):
 
 async def test_a_new_default_replaces_the_old_and_a_refused_entry_stores_nothing(tmp_path):
     async with bench(tmp_path, entry={"default": True}) as it:
-        await act(it, "add_provider", id="claude", entry={"default": True})
-        listed = (await act(it, "list_providers"))["providers"]
+        await command(it, "add_provider", id="claude", entry={"default": True})
+        listed = (await command(it, "list_providers"))["providers"]
         assert [(p["kind"], p["default"]) for p in listed] == [("gateway", False), ("claude", True)]
         for id, problem in (
             ("claude", "already has"),
@@ -50,9 +50,9 @@ async def test_a_new_default_replaces_the_old_and_a_refused_entry_stores_nothing
             ("a b", "must be letters"),
         ):
             with pytest.raises(Refusal, match=problem):
-                await act(it, "add_provider", id=id, entry={}, key=KEY)
+                await command(it, "add_provider", id=id, entry={}, key=KEY)
         with pytest.raises(Refusal, match="Did you mean claude"):
-            await act(it, "remove_provider", id="cloude")
+            await command(it, "remove_provider", id="cloude")
         assert it.host.core.vault.names() == []
         assert list(tomllib.loads(it.host.home.config.read_text())["providers"]) == ["local", "claude"]
 
@@ -61,12 +61,12 @@ async def test_llama_cpp_is_added_with_the_protocol_that_shows_a_cut(tmp_path):
     servers = {"ready": (200, "llama.cpp"), "locked": (401, "llama.cpp"), "other": (200, "nginx")}
     answers = [Raw(status, headers={"server": name}) for status, name in servers.values()]
     async with bench(tmp_path, *answers, None) as it:
-        url, told = f"{it.server.url}/v1", []
+        url, notices = f"{it.server.url}/v1", []
         for id in (*servers, "down"):
-            told += (await act(it, "add_provider", id=id, entry={"model": "m"}, base_url=url, key=KEY))[
-                "notices"
-            ]
-        await act(
+            notices += (
+                await command(it, "add_provider", id=id, entry={"model": "m"}, base_url=url, key=KEY)
+            )["notices"]
+        await command(
             it, "add_provider", id="chosen", entry={"model": "m", "protocol": "responses"}, base_url=url
         )
         written = tomllib.loads(it.host.home.config.read_text())["providers"]
@@ -77,7 +77,7 @@ async def test_llama_cpp_is_added_with_the_protocol_that_shows_a_cut(tmp_path):
         None,
         "responses",
     ]
-    assert len(told) == 2 and 'protocol = "chat"' in told[0]
+    assert len(notices) == 2 and 'protocol = "chat"' in notices[0]
     assert it.server.paths == ["/v1/models"] * 4
 
 

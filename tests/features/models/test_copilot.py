@@ -9,8 +9,8 @@ from copilot.tools import ToolInvocation
 from keelson_mcp.contract.provider import Usage
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.models.copilot.tool_bridge import tool_settings
+from tests.support.claude_and_copilot import bench, entry
 from tests.support.model import Responses, ScriptedModel
-from tests.support.vendors import bench, entry
 
 
 async def test_effort_is_honoured_cached_tokens_count_once_and_thinking_is_refused(keelson, monkeypatch):
@@ -38,6 +38,7 @@ async def test_what_is_missing_comes_with_its_install_command(keelson, monkeypat
             await it.ask()
     monkeypatch.setitem(sys.modules, "copilot", None)
     monkeypatch.delitem(sys.modules, "keelson_mcp.features.models.copilot")
+    monkeypatch.delitem(sys.modules, "keelson_mcp.features.models.copilot.provider", raising=False)
     async with bench(keelson, {"kind": "copilot"}) as it:
         with pytest.raises(Refusal, match=r"\.\[copilot\]"):
             await it.ask()

@@ -15,10 +15,10 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.host import Host
 from tests.support import workflow_files
-from tests.support.lent import KEY, Bench, bench_for
+from tests.support.claude_and_copilot import ForbiddenCalls, entry, programs
+from tests.support.codex_and_pi import KEY, Bench, bench_for
 from tests.support.model import ScriptedModel
 from tests.support.observe import received
-from tests.support.vendors import Trespass, entry, programs
 from tests.support.waiting import PATIENCE_S, eventually
 
 ECHO = "mcp__box__echo"
@@ -41,11 +41,11 @@ def asked(bench):
 
 
 async def test_a_prompt_node_calls_confined_tools_on_the_record(bench, keelson):
-    trespass, rich = Trespass(keelson), "mcp__box__rich"
-    bench.configure(policy=trespass.policy | {"deny": [rich]})
-    calls = [*trespass.calls, (rich, {}), (ECHO, {"text": "a\u2028b"})]
+    forbidden, rich = ForbiddenCalls(keelson), "mcp__box__rich"
+    bench.configure(policy=forbidden.policy | {"deny": [rich]})
+    calls = [*forbidden.calls, (rich, {}), (ECHO, {"text": "a\u2028b"})]
     bench.play(*(bench.use(name, **arguments) for name, arguments in calls), "Done.")
-    node = {"id": "think", "prompt": "Go.", "allowed_tools": [ECHO, rich, *trespass.hands]}
+    node = {"id": "think", "prompt": "Go.", "allowed_tools": [ECHO, rich, *forbidden.aliases]}
     workflow_files.save(keelson.home, "ask", node, mutates_checkout=True)
     async with Host(keelson.home) as host:
         run = await host.core.executor.call(Call("mcp__workflow__run", {"name": "ask"}, bench.caller(host)))
@@ -57,8 +57,8 @@ async def test_a_prompt_node_calls_confined_tools_on_the_record(bench, keelson):
         ).fetchall()
         usage = query("SELECT provider, node, input, output, cache_read FROM usage").fetchall()
     assert "Done." in text_of(run)
-    assert set(bench.model.turns[0].tools) == {*map(bench.shown, (ECHO, rich, READ_RESULT, *trespass.tools))}
-    trespass.check(bench.model)
+    assert set(bench.model.turns[0].tools) == {*map(bench.shown, (ECHO, rich, READ_RESULT, *forbidden.tools))}
+    forbidden.check(bench.model)
     assert "denied" in bench.model.results[-2] and "a\u2028b" in bench.model.results[-1]
     assert len(received(keelson, "box")) == 1
     assert recorded == [("model:v", "ok", "mcp__workflow__node/ask/think")]

@@ -10,7 +10,7 @@ import pytest
 from keelson_mcp.contract.provider import Text, Thinking
 from keelson_mcp.features.models import budgets
 from keelson_mcp.features.models.openai_api import errors, messages, transcripts
-from keelson_mcp.features.models.openai_api.errors import ApiError, retry_after, words_in
+from keelson_mcp.features.models.openai_api.errors import ApiError, message_in, retry_after
 from tests.support import workflow_files
 from tests.support.gateway import PROTOCOLS, Raw, Says, bench, events, says, uses
 from tests.support.keelson import child
@@ -224,7 +224,7 @@ async def test_responses_falls_back_once_and_on_record(tmp_path):
     ],
 )
 def test_only_a_missing_endpoint_is_absent(status, body, absent):
-    assert ApiError(status, words_in(body)).is_absent("acme/tiny") is absent
+    assert ApiError(status, message_in(body)).is_absent("acme/tiny") is absent
 
 
 def test_retry_after_is_seconds_or_a_date():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from keelson_mcp.contract.caller import Workplace
-from tests.support.lent import CUT, bench_for
+from tests.support.codex_and_pi import CUT, bench_for
 from tests.support.model import Use
 
 

@@ -89,7 +89,7 @@ async def test_a_spent_budget_starts_no_turn(tmp_path, budget):
             assert (await it.turn()).text == "Yes"
 
 
-async def test_a_model_that_repeats_a_failing_call_is_told_and_then_stopped(tmp_path):
+async def test_a_model_that_repeats_a_failing_call_is_warned_and_then_stopped(tmp_path):
     last = Says(calls=[("mcp__lab__fail", "{}"), ("mcp__lab__note", '{"text": "too late"}')])
     async with bench(tmp_path, *[uses("fail")] * 3, last, says("Never")) as it:
         assert (await it.refusal()).code == "repeated_failure"
@@ -195,7 +195,7 @@ async def test_a_rib_needs_a_grant_to_ask_a_model(tmp_path):
         assert it.server.paths == []
 
 
-async def test_a_rib_lends_a_model_only_what_it_may_call_itself(tmp_path):
+async def test_a_rib_gives_a_model_only_what_it_may_call_itself(tmp_path):
     grants = {"asker": {"may_call": ["mcp__host__turn", "mcp__lab__note", "mcp__code__*"]}}
     async with bench(tmp_path, uses("note"), uses("fail"), says("Done"), ribs=[asker()], grants=grants) as it:
         for tool in ("mcp__lab__fail", "Bash", "mcp__code__shell"):
@@ -209,18 +209,18 @@ async def test_a_rib_lends_a_model_only_what_it_may_call_itself(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "denied", "lent"),
+    ("allowed", "denied", "given"),
     [
         (None, ["Edit"], {"read", "glob", "grep", "shell"}),
         (["mcp__code__shell", "Read"], ["B*"], {"read"}),
         (["Write"], [], {"edit"}),
     ],
 )
-async def test_a_denied_hand_is_lent_under_no_other_name(tmp_path, allowed, denied, lent):
+async def test_a_denied_file_tool_is_given_under_no_other_name(tmp_path, allowed, denied, given):
     async with bench(tmp_path, says("Done")) as it:
         await run(it, place=Workplace(it.folder), allowed_tools=allowed, denied_tools=denied)
     offered = {tool["function"]["name"] for tool in it.server.bodies[0]["tools"]}
-    assert offered - {READ_RESULT} == {f"mcp__code__{name}" for name in lent}
+    assert offered - {READ_RESULT} == {f"mcp__code__{name}" for name in given}
 
 
 async def test_a_token_in_a_tools_description_does_not_reach_the_provider(tmp_path):

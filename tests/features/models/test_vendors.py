@@ -12,10 +12,8 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
 from tests.support import workflow_files
-from tests.support.keelson import faulty
-from tests.support.model import Chat, Messages, ScriptedModel, Use
-from tests.support.vendors import (
-    Trespass,
+from tests.support.claude_and_copilot import (
+    ForbiddenCalls,
     answering,
     bench,
     entry,
@@ -25,6 +23,8 @@ from tests.support.vendors import (
     streaming,
     until,
 )
+from tests.support.keelson import faulty
+from tests.support.model import Chat, Messages, ScriptedModel, Use
 
 pytestmark = pytest.mark.parametrize("kind", ["claude", "copilot"])
 
@@ -56,27 +56,27 @@ def plant_agent_config(keelson):
 
 async def test_a_prompt_node_has_only_the_hosts_tools_and_no_agent_config_runs_anything(keelson, kind):
     plant_agent_config(keelson)
-    tool, trespass = "mcp__far__echo", Trespass(keelson)
+    tool, forbidden = "mcp__far__echo", ForbiddenCalls(keelson)
     node = {
         "id": "think",
-        "prompt": f"See @{trespass.outside}/hidden.txt",
-        "allowed_tools": [tool, *trespass.hands],
+        "prompt": f"See @{forbidden.outside}/hidden.txt",
+        "allowed_tools": [tool, *forbidden.aliases],
     }
     workflow_files.save(keelson.home, "ask", node, mutates_checkout=True)
     own_shell = Use({"claude": "Bash", "copilot": "bash"}[kind], {"command": f"touch {keelson.root}/ran"})
-    moves = [*(Use(*call) for call in trespass.calls), own_shell, Use(tool, {"text": "ahoy"})]
+    moves = [*(Use(*call) for call in forbidden.calls), own_shell, Use(tool, {"text": "ahoy"})]
     with ScriptedModel(in_order(*moves)) as model:
         provider = entry(kind, model)
         provider["env"]["COPILOT_HOME"] = str(keelson.user_home / ".copilot")  # As for the user's own login.
-        async with bench(keelson, provider, servers={"far": faulty("far")}, policy=trespass.policy) as it:
+        async with bench(keelson, provider, servers={"far": faulty("far")}, policy=forbidden.policy) as it:
             await it.host.core.executor.call(Call("mcp__workflow__run", {"name": "ask"}, it.caller))
             ((parent, actor),) = it.rows(
                 "SELECT parent, actor FROM ledger WHERE name = ? AND closes IS NULL", tool
             )
             ((above,),) = it.rows("SELECT name FROM ledger WHERE id = ?", parent)
             usage = it.rows("SELECT provider, model, workflow, node FROM usage")
-    assert set(model.turns[0].tools) == {tool, READ_RESULT, *trespass.tools}
-    trespass.check(model)
+    assert set(model.turns[0].tools) == {tool, READ_RESULT, *forbidden.tools}
+    forbidden.check(model)
     assert "ahoy" in model.results[-1]
     assert actor == "model:it" and "think" in above
     assert usage == [("it", "mock-model", "ask", "think")] * (len(moves) + 1)

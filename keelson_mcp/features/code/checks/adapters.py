@@ -1,4 +1,4 @@
-"""Runs a project's own ruff, mypy, eslint and tsc with its own config, and reads what they say."""
+"""Runs a project's own ruff, mypy, eslint and tsc with its own config, and parses their output."""
 
 import asyncio
 import configparser
@@ -19,7 +19,7 @@ from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.contract.json import decode
 from keelson_mcp.contract.quality import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.code.checks.check import Check, CheckAdvice, Found, Subject, of_many
+from keelson_mcp.features.code.checks.check import Check, CheckAdvice, Found, Subject, as_check_failure
 from keelson_mcp.features.code.checks.run_linter import Output
 
 _FILES_AT_ONCE = 2000
@@ -29,13 +29,13 @@ _TSC_UNBUILT = "TS6305"
 
 
 @dataclass(frozen=True, eq=False)
-class _Run:
+class _LinterRun:
     """One tool in one folder that holds a config for it."""
 
     name: str
     subject: Subject
     folder: Path
-    """From the top of the project."""
+    """Relative to the project's root."""
     config: str | None
 
     @property
@@ -45,13 +45,13 @@ class _Run:
     @property
     def cache(self) -> Path:
         return (
-            self.subject.confined.home / self.name / ("then" if self.subject.is_copy else "now") / self.folder
+            self.subject.runner.home / self.name / ("then" if self.subject.is_copy else "now") / self.folder
         )
 
     @cached_property
     def _installed(self) -> list[Path]:
         """The project's folders of programs, nearest first. A copy has none, and uses the checkout's."""
-        root = self.subject.confined.workspace.root
+        root = self.subject.runner.workspace.root
         above = (root / folder for folder in (self.folder, *self.folder.parents))
         named = (folder / name for folder in above for name in (".venv/bin", "venv/bin", "node_modules/.bin"))
         return [path for path in named if os.path.isdir(path)]
@@ -61,7 +61,7 @@ class _Run:
         return next((bin / "python" for bin in self._installed if os.path.lexists(bin / "python")), None)
 
     def _program(self) -> str:
-        on_path = filter(os.path.isabs, self.subject.confined.caller_env.get("PATH", os.defpath).split(":"))
+        on_path = filter(os.path.isabs, self.subject.runner.caller_env.get("PATH", os.defpath).split(":"))
         if program := shutil.which(self.name, path=":".join([*map(str, self._installed), *on_path])):
             return program
         message = f"{self.name} is not in the project's .venv, venv or node_modules, nor on the PATH."
@@ -70,7 +70,7 @@ class _Run:
     async def __call__(self, *arguments: str, env: Mapping[str, str] | None = None) -> Output:
         program = await asyncio.to_thread(self._program)
         copy = (self.subject.workspace.root,) if self.subject.is_copy else ()
-        return await self.subject.confined.run(
+        return await self.subject.runner.run(
             (program, *arguments), self.cwd, env=env, first_on_path=self._installed, own_read=copy
         )
 
@@ -78,14 +78,14 @@ class _Run:
         return os.path.relpath(self.cwd / shown, self.subject.workspace.root)
 
     def batches(self, files: list[str]) -> Iterator[list[str]]:
-        """With `./`, no name passes for an option."""
+        """The `./` prefix keeps a file name from being read as an option."""
         named = [f"./{Path(file).relative_to(self.folder)}" for file in files]
         return (named[at : at + _FILES_AT_ONCE] for at in range(0, len(named), _FILES_AT_ONCE))
 
 
 @contextlib.contextmanager
-def _reading(output: Output, *statuses: int) -> Iterator[list[Diagnostic]]:
-    """Collects findings. A status that tells of faults which the output does not show is a failure."""
+def _collecting(output: Output, *statuses: int) -> Iterator[list[Diagnostic]]:
+    """Collect findings. A failing exit status with no findings in the output is a failure of the tool."""
     found: list[Diagnostic] = []
     if output.status not in statuses:
         raise output.failure()
@@ -109,13 +109,13 @@ def _range(*numbers: int | str | None) -> tuple[int, int, int, int]:
     return line, column, end_line, end_column
 
 
-async def _ruff(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
+async def _ruff(run: _LinterRun, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
     flags = ("--output-format=json", "--no-fix", "--no-fix-only", "--force-exclude", "--no-cache")
     for batch in run.batches(files):
         output = await run("check", *flags, *batch)
         if "Failed to lint" in output.stderr:
             raise output.failure("could not read a file")
-        with _reading(output, 0, 1) as found:
+        with _collecting(output, 0, 1) as found:
             for each in _parsed(output):
                 start, end = each["location"], each["end_location"]
                 place = _range(start["row"], start["column"], end["row"], end["column"])
@@ -124,14 +124,14 @@ async def _ruff(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
         yield found
 
 
-async def _mypy(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
+async def _mypy(run: _LinterRun, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
     flags = "--show-error-end --show-error-codes --no-pretty --no-color-output --error-summary"
     arguments = [*flags.split(), f"--cache-dir={run.cache}", f"--config-file={run.config or ''}"]
     arguments += [f"--python-executable={run.python}"] if run.python else []
     arguments += [] if await asyncio.to_thread(_names_its_sources, run) else ["."]
     output = await run(*arguments, env={"MYPYPATH": ":".join(await asyncio.to_thread(_editable, run))})
     # Status 2 includes a syntax error, at which mypy stops and checks nothing else.
-    with _reading(output, 0, 1) as found:
+    with _collecting(output, 0, 1) as found:
         if not re.search(r"^(Success: |Found \d+ error)", output.stdout, re.MULTILINE):
             raise ValueError
         for each in filter(None, map(_MYPY.match, output.stdout.split("\n"))):
@@ -141,7 +141,7 @@ async def _mypy(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
     yield found
 
 
-def _names_its_sources(run: _Run) -> bool:
+def _names_its_sources(run: _LinterRun) -> bool:
     """mypy would go on without a config that it cannot parse, and pass what that forbids."""
     if run.config is None:
         return False
@@ -157,9 +157,9 @@ def _names_its_sources(run: _Run) -> bool:
     return not {"files", "packages", "modules"}.isdisjoint(keys)
 
 
-def _editable(run: _Run) -> list[str]:
+def _editable(run: _LinterRun) -> list[str]:
     """For a copy, its own folders in place of those that the venv has installed from the checkout."""
-    checkout, copy = run.subject.confined.workspace, run.subject.workspace.root
+    checkout, copy = run.subject.runner.workspace, run.subject.workspace.root
     named: list[Path] = []
     if run.python and run.subject.is_copy:
         for file in run.python.parent.parent.glob("lib/*/site-packages/*.pth"):
@@ -168,11 +168,11 @@ def _editable(run: _Run) -> list[str]:
     return [str(copy / p.relative_to(checkout.root)) for p in named if p.is_relative_to(checkout.root)]
 
 
-async def _eslint(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
+async def _eslint(run: _LinterRun, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
     for batch in run.batches(files):
         # It deletes its cache file when it is told to keep none.
         output = await run("--format=json", f"--cache-location={run.cache}.json", *batch)
-        with _reading(output, 0, 1) as found:
+        with _collecting(output, 0, 1) as found:
             for file in _parsed(output):
                 # A message with no place says that the config leaves this file out.
                 for each in (m for m in file["messages"] if m.get("line") or m["severity"] == 2):
@@ -183,11 +183,11 @@ async def _eslint(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]
         yield found
 
 
-async def _tsc(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
+async def _tsc(run: _LinterRun, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
     """A config may only refer to others, as Vite's does, and then checks nothing by itself."""
     configs = ["tsconfig.json"]
     for config in configs:
-        with _reading(shown := await run("--project", f"./{config}", "--showConfig"), 0):
+        with _collecting(shown := await run("--project", f"./{config}", "--showConfig"), 0):
             settings = decode(shown.stdout)
             for reference in settings.get("references", ()):
                 path = os.path.normpath(os.path.join(os.path.dirname(config), reference["path"]))
@@ -197,7 +197,7 @@ async def _tsc(run: _Run, files: list[str]) -> AsyncIterator[list[Diagnostic]]:
             continue
         flags = "--noEmit --emitDeclarationOnly false --pretty false --incremental --tsBuildInfoFile"
         output = await run("--project", f"./{config}", *flags.split(), f"{run.cache}/{configs.index(config)}")
-        with _reading(output, 0, 1, 2) as found:
+        with _collecting(output, 0, 1, 2) as found:
             for each in _TSC.finditer(output.stdout):
                 if not each[1] or each[1].endswith(".json") or each[4] == _TSC_UNBUILT:
                     raise output.failure(f"cannot use {run.folder / config}")
@@ -213,16 +213,16 @@ class Adapter:
     suffixes: tuple[str, ...]
     configs: Mapping[str, str]
     """The names of its config files, in its own order, each with a pattern that the file must hold."""
-    read: Callable[[_Run, list[str]], AsyncIterator[list[Diagnostic]]]
+    read: Callable[[_LinterRun, list[str]], AsyncIterator[list[Diagnostic]]]
     column_units: str
     """The encoding whose code units its columns count."""
-    far_reaching: bool = False
+    cross_file: bool = False
 
     @property
     def check(self) -> Check:
-        return Check(self.name, self.suffixes, True, self._run, self.far_reaching, self._configured)
+        return Check(self.name, self.suffixes, True, self._run, self.cross_file, self._configured)
 
-    def _groups(self, subject: Subject, files: list[str]) -> dict[_Run, list[str]]:
+    def _groups(self, subject: Subject, files: list[str]) -> dict[_LinterRun, list[str]]:
         """The files by the nearest config above them."""
 
         @cache
@@ -237,7 +237,7 @@ class Adapter:
         groups = defaultdict(list)
         for file in files:
             groups[nearest(Path(file).parent)].append(file)
-        return {_Run(self.name, subject, *place): members for place, members in groups.items()}
+        return {_LinterRun(self.name, subject, *place): members for place, members in groups.items()}
 
     def _configured(self, subject: Subject, files: list[str]) -> list[str]:
         return [file for run, group in self._groups(subject, files).items() if run.config for file in group]
@@ -251,11 +251,11 @@ class Adapter:
                     own = [each for each in dict.fromkeys(batch) if each.path in wanted]
                     found += await asyncio.to_thread(self._completed, subject, own)
             except Refusal as refusal:
-                found.append(of_many(refusal))
+                found.append(as_check_failure(refusal))
         return list(dict.fromkeys(found))
 
     def _completed(self, subject: Subject, found: list[Diagnostic]) -> list[Diagnostic]:
-        """With evidence, columns in characters, and an end: that of the word, where the tool gives none."""
+        """Add evidence, convert columns to characters, and end a range at the word if the tool gave no end."""
         lines, unit, completed = cache(subject.lines), len(" ".encode(self.column_units)), []
 
         def text(path: str, line: int) -> str:
@@ -303,7 +303,7 @@ ADAPTERS = (
         },
         _mypy,
         "utf-32-le",
-        far_reaching=True,
+        cross_file=True,
     ),
     Adapter(
         "eslint",
@@ -312,5 +312,5 @@ ADAPTERS = (
         _eslint,
         "utf-16-le",
     ),
-    Adapter("tsc", _SCRIPTS, {"tsconfig.json": ""}, _tsc, "utf-16-le", far_reaching=True),
+    Adapter("tsc", _SCRIPTS, {"tsconfig.json": ""}, _tsc, "utf-16-le", cross_file=True),
 )

@@ -1,4 +1,4 @@
-"""Which checks there are: those built in, the adapters, and what the ribs declare."""
+"""Lists the available checks: the built-in ones, the linter adapters, and those that ribs declare."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.code.languages import LANGUAGES
 from keelson_mcp.code.languages.packs import suffix_of
+from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.quality import Diagnostic, SourceFile
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Tool
 from keelson_mcp.features.code.checks import cycles, packs
 from keelson_mcp.features.code.checks.adapters import ADAPTERS
-from keelson_mcp.features.code.checks.check import Check, Found, Subject, of_many
-from keelson_mcp.features.code.index.indexes import Indexes
+from keelson_mcp.features.code.checks.check import Check, Found, Subject, as_check_failure
+from keelson_mcp.features.code.services import CodeServices
 from keelson_mcp.tools.executor import Executor
-from keelson_mcp.tools.registry import Registry
 from keelson_mcp.tools.rib_source import RibSource
 
 _BATCH = 32
@@ -27,30 +27,30 @@ _SUFFIXES = {language.id: language.suffixes for language in LANGUAGES}
 _ALL = tuple(suffix for language in packs.PACKS for suffix in language.suffixes)
 
 
-def catalog(registry: Registry, executor: Executor, indexes: Indexes, call: Call) -> list[Check]:
+def catalog(services: CodeServices, call: Call) -> list[Check]:
     """Several may share an id, as each language of a rib has a `syntax` of its own."""
+    core, in_workers = services.core, partial(_in_workers, services.workers)
     return [
-        Check("syntax", _ALL, True, partial(_in_workers, packs.syntax)),
+        Check("syntax", _ALL, True, partial(in_workers, packs.syntax)),
         Check(
             "import-cycle",
             _ALL,
             False,
-            partial(cycles.find, indexes),
+            partial(cycles.find, services.indexes),
             configured=cycles.by_default,
             condense=cycles.once_each,
         ),
-        Check("swallowed-error", _ALL, False, partial(_in_workers, packs.swallowed_error)),
-        Check("complexity", _ALL, False, partial(_in_workers, packs.complexity)),
+        Check("swallowed-error", _ALL, False, partial(in_workers, packs.swallowed_error)),
+        Check("complexity", _ALL, False, partial(in_workers, packs.complexity)),
         *(adapter.check for adapter in ADAPTERS),
-        *(check for rib in registry.ribs().values() for check in _of_rib(rib, executor, call)),
+        *(check for rib in core.registry.ribs().values() for check in _of_rib(rib, core.executor, call)),
     ]
 
 
 async def _in_workers(
-    function: Callable[[str, bytes], list[Diagnostic]], subject: Subject, files: list[str]
+    workers: Workers, function: Callable[[str, bytes], list[Diagnostic]], subject: Subject, files: list[str]
 ) -> Found:
     found: list[Diagnostic | Refusal] = []
-    workers = subject.confined.around.workers
 
     def read(batch: list[str]) -> list[tuple[str, bytes]]:
         sources = []
@@ -90,7 +90,7 @@ def _of_rib(rib: RibSource, executor: Executor, call: Call) -> Iterator[Check]:
 async def _in_rib(
     executor: Executor, hook: Tool, call: Call, languages: dict[str, str], subject: Subject, files: list[str]
 ) -> Found:
-    """It ends at the first refusal, as a rib that hangs or dies would do so for every file."""
+    """Stops at the first refusal, since a rib that hangs or dies would do so for every file."""
     found: list[Diagnostic | Refusal] = []
     for path in files:
         try:
@@ -99,7 +99,10 @@ async def _in_rib(
             result = await executor.call(call.nested(hook.spec.name, {"file": asdict(file)}), hook)
             found += _diagnostics(result, file)
         except Refusal as refusal:
-            return [*found, of_many(Refusal(refusal.code, f"{path}: {refusal.message}", refusal.remedy))]
+            return [
+                *found,
+                as_check_failure(Refusal(refusal.code, f"{path}: {refusal.message}", refusal.remedy)),
+            ]
     return found
 
 

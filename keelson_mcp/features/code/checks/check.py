@@ -1,4 +1,4 @@
-"""What every check is, wherever its work is done."""
+"""The types that every check shares."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -9,15 +9,17 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.checks.run_linter import LinterRunner
 
 Found = Sequence[Diagnostic | Refusal]
-"""A refusal among them is of one file or folder, and the rest were checked."""
-OF_ONE_FILE = {"unparsable_file", "parser_failed", "too_large", "bad_file"}
+"""A refusal among them applies to one file or folder. The rest were checked."""
+PER_FILE_CODES = {"unparsable_file", "parser_failed", "too_large", "bad_file"}
 """The codes of the refusals that leave only one file unchecked."""
 
 
-def of_many(refusal: Refusal) -> Refusal:
-    """For a check that stopped at it, whatever the cause."""
+def as_check_failure(refusal: Refusal) -> Refusal:
+    """The refusal for a check that stopped altogether, even if one file was the cause."""
     return (
-        Refusal("check_failed", refusal.message, refusal.remedy) if refusal.code in OF_ONE_FILE else refusal
+        Refusal("check_failed", refusal.message, refusal.remedy)
+        if refusal.code in PER_FILE_CODES
+        else refusal
     )
 
 
@@ -30,11 +32,11 @@ class Subject:
     """The files under check: the working tree, or a copy of it at a revision."""
 
     workspace: Workspace
-    confined: LinterRunner
+    runner: LinterRunner
 
     @property
     def is_copy(self) -> bool:
-        return self.workspace.root != self.confined.workspace.root
+        return self.workspace.root != self.runner.workspace.root
 
     def lines(self, path: str) -> list[str]:
         return self.workspace.read(path).decode("utf-8-sig", "replace").split("\n")
@@ -44,12 +46,12 @@ class Subject:
 class Check:
     id: str
     suffixes: tuple[str, ...]
-    """Those of its languages."""
+    """The suffixes of the files that it checks."""
     hard: bool
     run: Callable[[Subject, list[str]], Awaitable[Found]]
-    far_reaching: bool = False
-    """A change to one file can make it fault another."""
+    cross_file: bool = False
+    """A change to one file can cause a finding in another."""
     configured: Callable[[Subject, list[str]], list[str]] | None = None
-    """Of some files, those that it checks without being named. By default, all."""
+    """Selects the files that it checks when it is not asked for by name. By default, all."""
     condense: Callable[[list[Diagnostic]], list[Diagnostic]] | None = None
     """Drops the findings that repeat an earlier one."""

@@ -31,14 +31,14 @@ async def check(
     )
     if not since:
         return report(await _run(subject, checks, files, files, named=bool(ids)), withheld)
-    async with Revision.open(subject.confined, since) as revision:
+    async with Revision.open(subject.runner, since) as revision:
         changed = list(filter(revision.touches, files))
         outcomes = await _run(subject, checks, changed, files if revision.changed else [], named=bool(ids))
-        if faulted := [outcome for outcome in outcomes if outcome.diagnostics]:
+        if with_findings := [outcome for outcome in outcomes if outcome.diagnostics]:
             packages = {Path(), *(Path(file).parent for file in files if file.endswith("/package.json"))}
             packages |= {folder for path in paths for folder in _above(subject.workspace, path)}
             then = await revision.subject(packages)
-            await _together(_keep_new(outcome, subject, then, revision) for outcome in faulted)
+            await _run_all(_keep_new(outcome, subject, then, revision) for outcome in with_findings)
         return report(outcomes, withheld)
 
 
@@ -68,19 +68,20 @@ def _applicable(check: Check, subject: Subject, files: Iterable[str], named: boo
 
 
 async def _run(
-    subject: Subject, checks: list[Check], near: list[str], far: list[str], *, named: bool
+    subject: Subject, checks: list[Check], files: list[str], all_files: list[str], *, named: bool
 ) -> list[CheckOutcome]:
     def plan() -> list[CheckOutcome]:
         return [
-            CheckOutcome(c, _applicable(c, subject, far if c.far_reaching else near, named)) for c in checks
+            CheckOutcome(c, _applicable(c, subject, all_files if c.cross_file else files, named))
+            for c in checks
         ]
 
     outcomes = [outcome for outcome in await asyncio.to_thread(plan) if outcome.files]
-    await _together(outcome.run(subject) for outcome in outcomes)
+    await _run_all(outcome.run(subject) for outcome in outcomes)
     return outcomes
 
 
-async def _together(works: Iterable[Coroutine[None, None, object]]) -> None:
+async def _run_all(works: Iterable[Coroutine[None, None, object]]) -> None:
     try:
         async with asyncio.TaskGroup() as group:
             for work in works:
@@ -90,7 +91,7 @@ async def _together(works: Iterable[Coroutine[None, None, object]]) -> None:
 
 
 async def _keep_new(outcome: CheckOutcome, now: Subject, then: Subject, revision: Revision) -> None:
-    """What cannot be checked at the revision excuses nothing."""
+    """Drop the findings that the revision already had. If it cannot be checked, all count as new."""
     names = {revision.renamed.get(file, file) for file in outcome.files} | revision.changed
 
     def existing() -> list[str]:

@@ -18,16 +18,18 @@ _MESSAGE = "This import closes a cycle."
 
 
 @dataclass(frozen=True)
-class _Link(Diagnostic):
+class _CycleImport(Diagnostic):
     chain: tuple[str, ...] = ()
 
 
 async def find(indexes: Indexes, subject: Subject, files: list[str]) -> Found:
-    return await indexes.ask(subject.workspace, lambda index: [*_unread(index, files), *_links(index, files)])
+    return await indexes.ask(
+        subject.workspace, lambda index: [*_unindexed(index, files), *_cycle_imports(index, files)]
+    )
 
 
 def by_default(subject: Subject, files: list[str]) -> list[str]:
-    """Rust's modules may use each other freely, so its cycles are faults only to those who ask."""
+    """Rust's modules may use each other freely, so Rust files are checked only on request."""
     return [file for file in files if not file.endswith(".rs")]
 
 
@@ -35,14 +37,14 @@ def once_each(found: list[Diagnostic]) -> list[Diagnostic]:
     """Every import of a cycle is found, so that `since` can tell the new one. Only the first is shown."""
     shown: set[tuple[str, ...]] = set()
     kept: list[Diagnostic] = []
-    for link in found:
-        if isinstance(link, _Link) and link.chain[:2] not in shown:
-            shown.update(pairwise(link.chain))
-            kept.append(link)
+    for each in found:
+        if isinstance(each, _CycleImport) and each.chain[:2] not in shown:
+            shown.update(pairwise(each.chain))
+            kept.append(each)
     return kept
 
 
-def _unread(index: CodeIndex, files: list[str]) -> Iterator[Refusal]:
+def _unindexed(index: CodeIndex, files: list[str]) -> Iterator[Refusal]:
     causes = dict(index.rows("SELECT path, skipped FROM files"))
     causes |= {path: "It cannot be parsed." for (path,) in index.rows("SELECT path FROM files WHERE broken")}
     for file in files:
@@ -51,22 +53,22 @@ def _unread(index: CodeIndex, files: list[str]) -> Iterator[Refusal]:
             yield Refusal("unparsable_file", f"{file}: {cause}", "Choose other `paths` or `checks`.")
 
 
-def _links(index: CodeIndex, files: list[str]) -> Iterator[_Link]:
+def _cycle_imports(index: CodeIndex, files: list[str]) -> Iterator[_CycleImport]:
     loads = {_node(path): list(_loads(path, edges)) for path, edges in index.graph.edges.items()}
     graph = ImportGraph(loads)
-    tangle_of = {node: members for members in map(frozenset, graph.tangles()) for node in members}
+    component_of = {node: members for members in map(frozenset, graph.components()) for node in members}
     for path in files:
-        if (tangle := tangle_of.get(start := _node(path))) is None:
+        if (component := component_of.get(start := _node(path))) is None:
             continue
-        homeward, lines = _homeward(start, graph, tangle), index.text(path).split("\n")
+        next_steps, lines = _next_steps(start, graph, component), index.text(path).split("\n")
         for edge in loads[start]:
-            if target := next((t for t in edge.targets if t in tangle and t != start), None):
+            if target := next((t for t in edge.targets if t in component and t != start), None):
                 chain = [start, target]
                 while chain[-1] != start:
-                    chain.append(homeward[chain[-1]])
+                    chain.append(next_steps[chain[-1]])
                 text = lines[edge.line - 1]
                 place = edge.line, len(text) - len(text.lstrip()) + 1, edge.line, len(text.rstrip()) + 1
-                yield _Link(path, *place, "import-cycle", _MESSAGE, " → ".join(chain), tuple(chain))
+                yield _CycleImport(path, *place, "import-cycle", _MESSAGE, " → ".join(chain), tuple(chain))
 
 
 def _node(path: str) -> str:
@@ -79,10 +81,10 @@ def _node(path: str) -> str:
 def _loads(path: str, edges: Sequence[Edge]) -> Iterator[Edge]:
     for edge in () if path.endswith(_ONLY_TYPES) else edges:
         if not edge.deferred:
-            yield edge._replace(targets=[_node(t) for t in edge.targets if not _are_kin(path, t)])
+            yield edge._replace(targets=[_node(t) for t in edge.targets if not _are_nested(path, t)])
 
 
-def _are_kin(*paths: str) -> bool:
+def _are_nested(*paths: str) -> bool:
     """Whether one Rust module holds the other, as the crate's root holds them all."""
     if not paths[0].endswith(".rs"):
         return False
@@ -92,11 +94,11 @@ def _are_kin(*paths: str) -> bool:
     return inner.startswith(outer)
 
 
-def _homeward(start: str, graph: ImportGraph, tangle: frozenset[str]) -> Mapping[str, str]:
-    """For each file of the tangle, the next on a shortest way to `start`."""
+def _next_steps(start: str, graph: ImportGraph, component: frozenset[str]) -> Mapping[str, str]:
+    """For each file of the component, the next file on a shortest path to `start`."""
     steps, waiting = {start: start}, deque([start])
     while waiting:
-        for importer in sorted(graph.dependents[here := waiting.popleft()] & tangle):
+        for importer in sorted(graph.dependents[here := waiting.popleft()] & component):
             if importer not in steps:
                 steps[importer] = here
                 waiting.append(importer)

@@ -1,7 +1,7 @@
-"""Which findings a change introduced. It does no I/O.
+"""Decides which findings a change introduced. It does no I/O.
 
-Each earlier finding excuses at most one present one: first that on the same untouched line, then that on a
-line with the same text anywhere, which was moved, then that in the same stretch of edited lines.
+Each earlier finding cancels at most one current finding. It is matched first on the same untouched line, then
+on a moved line with the same text, and then within the same run of edited lines.
 """
 
 import re
@@ -20,8 +20,8 @@ def introduced(
     now: list[Diagnostic], then: list[Diagnostic], lines: Lines, old_lines: Lines, renamed: Mapping[str, str]
 ) -> list[int]:
     """The indexes of the new ones. `renamed` gives a file's earlier name by its present one."""
-    stretch: dict[tuple[str, int], Hashable] = {}
-    old_stretch: dict[tuple[str, int], Hashable] = {}
+    hunk: dict[tuple[str, int], Hashable] = {}
+    old_hunk: dict[tuple[str, int], Hashable] = {}
     untouched: dict[tuple[str, int], tuple[str, int]] = {}
     for path, text in lines.items():
         if (old := renamed.get(path, path)) in old_lines:
@@ -29,27 +29,27 @@ def introduced(
                 if kind == "equal":
                     untouched.update({(path, b + n + 1): (old, a + n + 1) for n in range(b_end - b)})
                 else:
-                    old_stretch.update({(old, n + 1): (path, b) for n in range(a, a_end)})
-                    stretch.update({(path, n + 1): (path, b) for n in range(b, b_end)})
-    passes: list[tuple[_Key, _Key]] = [
+                    old_hunk.update({(old, n + 1): (path, b) for n in range(a, a_end)})
+                    hunk.update({(path, n + 1): (path, b) for n in range(b, b_end)})
+    matchers: list[tuple[_Key, _Key]] = [
         (lambda d: untouched.get((d.path, d.line)), lambda d: (d.path, d.line)),
         (lambda d: _text(lines, d), lambda d: _text(old_lines, d)),
-        (lambda d: stretch.get((d.path, d.line)), lambda d: old_stretch.get((d.path, d.line))),
+        (lambda d: hunk.get((d.path, d.line)), lambda d: old_hunk.get((d.path, d.line))),
     ]
     new = list(range(len(now)))
-    for place, old_place in passes:
+    for place, old_place in matchers:
         earlier = defaultdict(list)
         for found in then:
             earlier[_wording(found), old_place(found)].append(found)
-        unexcused = []
+        unmatched = []
         for at in new:
             where = place(found := now[at])
             alike = earlier.get((_wording(found), where)) if where else None
             if alike and not _is_worse(found, alike[-1]):
                 alike.pop()
             else:
-                unexcused.append(at)
-        new, then = unexcused, [found for alike in earlier.values() for found in alike]
+                unmatched.append(at)
+        new, then = unmatched, [found for alike in earlier.values() for found in alike]
     return new
 
 

@@ -1,4 +1,4 @@
-"""What each check found or could not do, and the one report that is made of them all."""
+"""The outcome of each check, and the report that combines them."""
 
 from collections import Counter
 from dataclasses import dataclass, field, fields
@@ -6,7 +6,13 @@ from dataclasses import dataclass, field, fields
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.quality import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.code.checks.check import OF_ONE_FILE, Check, CheckAdvice, Subject, of_many
+from keelson_mcp.features.code.checks.check import (
+    PER_FILE_CODES,
+    Check,
+    CheckAdvice,
+    Subject,
+    as_check_failure,
+)
 
 MAX_DIAGNOSTICS = 40
 MAX_REFUSALS = 10
@@ -24,13 +30,13 @@ class CheckOutcome:
     @property
     def has_run(self) -> bool:
         """Whether it checked some of its files."""
-        return len(self.refusals) < len(self.files) and all(r.code in OF_ONE_FILE for r in self.refusals)
+        return len(self.refusals) < len(self.files) and all(r.code in PER_FILE_CODES for r in self.refusals)
 
     async def run(self, subject: Subject) -> "CheckOutcome":
         try:
             found = await self.check.run(subject, self.files) if self.files else []
         except Refusal as refusal:
-            found = [of_many(refusal)]
+            found = [as_check_failure(refusal)]
         self.diagnostics = [each for each in found if isinstance(each, Diagnostic)]
         self.refusals = [each for each in found if isinstance(each, Refusal)]
         return self
@@ -47,7 +53,7 @@ def report(outcomes: list[CheckOutcome], withheld: int) -> Json:
     refused = [(outcome.check.id, refusal) for outcome in outcomes for refusal in outcome.refusals]
     failed = any(hard for hard, _, _ in found)
     ran = {outcome.check.id: 0 for outcome in outcomes if outcome.diagnostics or outcome.has_run}
-    if refused and not failed and not (ran and all(r.code in OF_ONE_FILE for _, r in refused)):
+    if refused and not failed and not (ran and all(r.code in PER_FILE_CODES for _, r in refused)):
         raise _joined(refused)
     ran |= Counter(id for _, id, _ in found)
     notes = [outcome.note for outcome in outcomes if outcome.note and outcome.diagnostics]

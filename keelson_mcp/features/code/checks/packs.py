@@ -1,6 +1,6 @@
 """Each language's quality pack, and the checks that read one file's tree. They run in worker processes.
 
-A comment in a handler says that its author meant it, so `swallowed-error` passes over those.
+A comment in an error handler shows that it is deliberate, so `swallowed-error` skips such handlers.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ class Pack:
     """Patterns that capture each `@handler` of errors."""
     swallows: Callable[["Node"], bool]
 
-    def function_around(self, node: "Node") -> "Node | None":
+    def enclosing_function(self, node: "Node") -> "Node | None":
         return next((outer for outer in ancestors(node) if outer.type in self.functions), None)
 
 
@@ -42,9 +42,9 @@ def _python_swallows(clause: "Node") -> bool:
     *caught, body = clause.named_children
     words = {word.strip("(),") for node in caught for word in text_of(node).split()}
     is_broad = not caught or bool(words & {"Exception", "BaseException"})
-    is_idle = all(text_of(statement) in ("pass", "...", "continue") for statement in body.named_children)
+    is_empty = all(text_of(statement) in ("pass", "...", "continue") for statement in body.named_children)
     siblings = clause.parent.children if clause.parent else []
-    return is_broad and is_idle and all(sibling.type != "else_clause" for sibling in siblings)
+    return is_broad and is_empty and all(sibling.type != "else_clause" for sibling in siblings)
 
 
 def _javascript_swallows(handler: "Node") -> bool:
@@ -57,10 +57,10 @@ def _go_swallows(test: "Node") -> bool:
     if condition != ["err", "!=", "nil"] or test.child_by_field_name("alternative"):
         return False
     body = text_of(test.child_by_field_name("consequence"))[1:-1].split()
-    function = _GO.function_around(test)
+    function = _GO.enclosing_function(test)
     result = text_of(function and function.child_by_field_name("result")).strip("()").split()
-    says_all_is_well = body[:1] == ["return"] and set(body[1:]) <= {"nil,", "nil"} and len(body) > 1
-    return not body or (says_all_is_well and result[-1:] == ["error"])
+    returns_nil = body[:1] == ["return"] and set(body[1:]) <= {"nil,", "nil"} and len(body) > 1
+    return not body or (returns_nil and result[-1:] == ["error"])
 
 
 def _rust_swallows(handler: "Node") -> bool:
@@ -135,7 +135,7 @@ def swallowed_error(path: str, data: bytes) -> list[Diagnostic]:
     pack, found = PACKS[require_language(path)], []
     for handler in _captured(path, data, pack.handlers, "handler"):
         if pack.swallows(handler) and not _is_explained(handler):
-            function = pack.function_around(handler)
+            function = pack.enclosing_function(handler)
             where = _name(function)[0] if function else "This module"
             message = f"{where} discards an error. Handle it, or say in a comment why it does not matter."
             evidence = " ".join(text_of(handler).split())[:MAX_EVIDENCE]
@@ -146,7 +146,9 @@ def swallowed_error(path: str, data: bytes) -> list[Diagnostic]:
 def complexity(path: str, data: bytes) -> list[Diagnostic]:
     pack, found = PACKS[require_language(path)], []
     patterns = f"[{' '.join(f'({kind})' for kind in pack.branches)}] @branch"
-    branches = Counter(pack.function_around(branch) for branch in _captured(path, data, patterns, "branch"))
+    branches = Counter(
+        pack.enclosing_function(branch) for branch in _captured(path, data, patterns, "branch")
+    )
     for function, count in branches.items():
         if function is not None and count + 1 > MAX_COMPLEXITY:
             name, node = _name(function)

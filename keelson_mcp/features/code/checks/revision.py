@@ -21,7 +21,7 @@ from keelson_mcp.features.code.checks.run_linter import LinterRunner, Output
 
 _ABANDONED_SECONDS = 24 * 3600
 _UNKNOWN, _NO_REPOSITORY = 3, 4
-_OPENING = """
+_PREAMBLE = """
 set -e
 git() { command git -c core.splitIndex=false -c core.sparseCheckout=false -c core.fsmonitor=false \\
     -c core.hooksPath=/dev/null "$@"; }
@@ -55,7 +55,7 @@ git checkout-index --all --ignore-skip-worktree-bits --prefix="$1/tree/" 2>/dev/
 
 @dataclass
 class Revision:
-    confined: LinterRunner
+    runner: LinterRunner
     scratch: Path
     tree: str = ""
     changed: set[str] = field(default_factory=set)
@@ -65,8 +65,8 @@ class Revision:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, confined: LinterRunner, name: str) -> AsyncIterator["Revision"]:
-        revision = cls(confined, await asyncio.to_thread(_scratch, confined.cache))
+    async def open(cls, runner: LinterRunner, name: str) -> AsyncIterator["Revision"]:
+        revision = cls(runner, await asyncio.to_thread(_scratch, runner.cache))
         try:
             await revision._compare(name)
             yield revision
@@ -79,8 +79,8 @@ class Revision:
         return bool(path)
 
     async def _git(self, script: str, argument: str) -> Output:
-        argv = ("sh", "-c", _OPENING + script, "git", str(self.scratch), argument)
-        done = await self.confined.run(argv, self.confined.workspace.root, own_write=(self.scratch,))
+        argv = ("sh", "-c", _PREAMBLE + script, "git", str(self.scratch), argument)
+        done = await self.runner.run(argv, self.runner.workspace.root, own_write=(self.scratch,))
         return Output("git", done.status, done.stdout, done.stderr)
 
     async def _compare(self, name: str) -> None:
@@ -107,30 +107,30 @@ class Revision:
         if (done := await self._git(_EXPORT, self.tree)).status:
             raise done.failure()
         root = self.scratch / "tree"
-        await asyncio.to_thread(_lend_modules, self.confined.workspace.root, root, packages)
-        return Subject(Workspace.at(root), self.confined)
+        await asyncio.to_thread(_link_modules, self.runner.workspace.root, root, packages)
+        return Subject(Workspace.at(root), self.runner)
 
 
 def _scratch(cache: Path) -> Path:
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for left in cache.glob("revision-*"):  # By a host that was killed.
+    for left in cache.glob("revision-*"):  # Left by a host that was killed.
         with contextlib.suppress(OSError):
             if left.lstat().st_mtime < time.time() - _ABANDONED_SECONDS:
                 shutil.rmtree(left)
     return Path(tempfile.mkdtemp(prefix="revision-", dir=cache))
 
 
-def _lend_modules(checkout: Path, copy: Path, packages: Iterable[Path]) -> None:
-    """Link each installed package. One that is the project's own must lead to the copy of it."""
+def _link_modules(checkout: Path, copy: Path, packages: Iterable[Path]) -> None:
+    """Symlink each installed package. A package of the project itself must point into the copy."""
     if os.path.realpath(copy) != str(copy):
         raise Refusal("check_failed", "A program that git ran replaced the copy of the revision.")
     for package in packages:
-        modules, lent = checkout / package / "node_modules", copy / package / "node_modules"
-        if os.path.realpath(lent) != str(lent) or os.path.lexists(lent) or not lent.parent.is_dir():
+        modules, linked = checkout / package / "node_modules", copy / package / "node_modules"
+        if os.path.realpath(linked) != str(linked) or os.path.lexists(linked) or not linked.parent.is_dir():
             continue
         for module in (*modules.glob("[!@]*"), *modules.glob("@*/*")):
             real = Path(os.path.realpath(module))
             if real.is_relative_to(checkout) and "node_modules" not in real.relative_to(checkout).parts:
                 real = copy / real.relative_to(checkout)
-            (link := lent / module.relative_to(modules)).parent.mkdir(parents=True, exist_ok=True)
+            (link := linked / module.relative_to(modules)).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(real)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.code.shared import CodeTools
+from keelson_mcp.core import Core
 from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.pipes import read_pipe
 
@@ -27,20 +27,20 @@ class Output:
 
     def failure(self, cause: str = "") -> Refusal:
         ending = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with {self.status}"
-        said = f"{self.stdout.strip()[:700]}\n{self.stderr.strip()[:700]}\n{self.denied}".strip()
-        message = f"{self.program} {cause or ending}" + (f":\n{said}" if said else ".")
+        printed = f"{self.stdout.strip()[:700]}\n{self.stderr.strip()[:700]}\n{self.denied}".strip()
+        message = f"{self.program} {cause or ending}" + (f":\n{printed}" if printed else ".")
         return Refusal("check_failed", message, "It ran with the project read-only, and no network.")
 
 
 @dataclass(frozen=True)
 class LinterRunner:
-    around: CodeTools
+    core: Core
     workspace: Workspace
     caller_env: Mapping[str, str]
 
     @property
     def cache(self) -> Path:
-        return self.around.core.home.root / "caches" / f"checks-{self.workspace.key}"
+        return self.core.home.root / "caches" / f"checks-{self.workspace.key}"
 
     @property
     def home(self) -> Path:
@@ -59,9 +59,7 @@ class LinterRunner:
         workspace, name = self.workspace, os.path.basename(argv[0])
         git_dirs = workspace.project.git_dirs if workspace.project else ()
         granted = (workspace.root, *git_dirs, *workspace.place.read, *workspace.place.write)
-        readable = tuple(
-            p for p in dict.fromkeys(granted) if not p.is_relative_to(self.around.core.home.root)
-        )
+        readable = tuple(p for p in dict.fromkeys(granted) if not p.is_relative_to(self.core.home.root))
         search = [*map(str, first_on_path), self.caller_env.get("PATH") or os.defpath]
         launch = Launch(
             tuple(argv),
@@ -70,12 +68,12 @@ class LinterRunner:
             self.home,
             Sandbox(read=readable, network=False),
             {**self.caller_env, "PATH": ":".join(search)},
-            self.around.core.settings.config.unconfined,
+            self.core.settings.config.unconfined,
             (*own_read, *([workspace.root] if workspace.root not in readable else [])),
             own_write,
             toolchains=True,
         )
-        process = await self.around.core.guardian.spawn(launch)
+        process = await self.core.guardian.spawn(launch)
         os.close(process.stdin)
         streams = [asyncio.create_task(_drain(fd, name)) for fd in (process.stdout, process.stderr)]
         try:

@@ -67,7 +67,7 @@ def read(path: str, data: bytes) -> ParseResult:
     text = decoded(path, data)
     if len(text) > max(_MINIFIED_BYTES, _MINIFIED_LINE * text.count("\n")):
         return ParseResult(digest, skipped="It is minified.")
-    return ParseResult(digest, facts_of(path, text.encode(errors="replace")))
+    return ParseResult(digest, symbols_of(path, text.encode(errors="replace")))
 
 
 def digest_of(data: bytes) -> bytes:
@@ -81,15 +81,15 @@ def decoded(path: str, data: bytes) -> str:
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def facts_of(path: str, data: bytes) -> FileSymbols:
+def symbols_of(path: str, data: bytes) -> FileSymbols:
     language, suffix = require_language(path), suffix_of(path)
-    tree = language.parse(suffix, data)
+    tree, (_, queries) = language.parse(suffix, data), language.dialect(suffix)
     # Each is keyed by the offset of its name.
     definitions: dict[int, _Definition] = {}
     decorated: dict[int, int] = {}
     mentions: dict[int, Node] = {}
     imports: list[Import] = []
-    for captures in matches(tree, language.queries + language.dialects.get(suffix, "")):
+    for captures in matches(tree, queries):
         if nodes := captures.get("call") or captures.get("use"):
             mentions[nodes[0].start_byte] = nodes[0]
         elif "import" in captures and language.imports:

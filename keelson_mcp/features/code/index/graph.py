@@ -1,4 +1,4 @@
-"""The import graph: who depends on a file, and which files import each other in a circle."""
+"""The import graph: which files depend on a file, and which form cycles."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -57,8 +57,8 @@ class ImportGraph:
         edges = () if path.endswith(".rs") else self.edges.get(path, ())
         return targets_of(edge for edge in edges if not edge.deferred)
 
-    def tangles(self) -> list[list[str]]:
-        """Each largest group of files that all lead to each other (Tarjan's algorithm)."""
+    def components(self) -> list[list[str]]:
+        """The strongly connected components with more than one file, by Tarjan's algorithm."""
         order: dict[str, int] = {}
         low: dict[str, int] = {}
         stack: list[str] = []

@@ -49,15 +49,18 @@ SCHEMA = """
 """
 
 SETTLED_NS = 2_100_000_000
-"""Timestamps can be 2 s coarse, so a file this young may change again and keep them."""
+"""Timestamps can be as coarse as 2 s, so a file younger than this may change without a new one."""
 
 _SUFFIXES = (*(suffix for language in LANGUAGES for suffix in language.suffixes), ".json", ".mod", ".toml")
 _BATCH_FILES, _BATCH_BYTES = 64, 512 << 10
 _FEW_FILES = 100
 _THIS_RUN = f" {uuid.uuid4().hex}"
-"""Ends the stamp of a file that a worker died on. The file may be innocent, so the next host tries again."""
+"""Appended to the stamp of a file that a worker died on.
 
-_Readings = list[extract.ParseResult | Refusal]
+It may not be the cause, so the next host retries.
+"""
+
+_Results = list[extract.ParseResult | Refusal]
 
 
 class FileChanged(Exception):
@@ -92,11 +95,11 @@ class CodeIndex:
             if path not in stored or stored[path][0] not in (stamp, stamp + _THIS_RUN)
         }
         known = {path: stored[path][1] for path in due if path in stored}
-        for batch, readings in self._read(due, known):
+        for batch, results in self._read(due, known):
             with self._db:
-                for path, reading in zip(batch, readings, strict=True):
+                for path, result in zip(batch, results, strict=True):
                     stamp = stamps[path] if found[path].st_ctime_ns < settled else None
-                    self._store(path, stamp, known.get(path), reading)
+                    self._store(path, stamp, known.get(path), result)
             if stopping.is_set():
                 raise Refusal("host_stopping", "The host is stopping.", "Call again.")
 
@@ -113,9 +116,9 @@ class CodeIndex:
 
     def _read(
         self, sizes: dict[str, int], known: dict[str, bytes | None]
-    ) -> Iterator[tuple[list[str], _Readings]]:
+    ) -> Iterator[tuple[list[str], _Results]]:
         """Few batches are queued at a time, so others' parsing waits for one batch and not for them all."""
-        flying: deque[tuple[list[str], Future[_Readings]]] = deque()
+        in_flight: deque[tuple[list[str], Future[_Results]]] = deque()
         for batch in _batches(sizes):
             sources, settled = dict[str, bytes](), dict[str, extract.ParseResult]()
             for path in batch:
@@ -125,14 +128,14 @@ class CodeIndex:
                     settled[path] = found
             yield list(settled), list(settled.values())
             if sources:
-                flying.append((list(sources), self._workers.submit(extract.read, list(sources.items()))))
-            if len(flying) > COUNT:
-                oldest, readings = flying.popleft()
-                yield oldest, readings.result()
-        yield from ((batch, readings.result()) for batch, readings in flying)
+                in_flight.append((list(sources), self._workers.submit(extract.read, list(sources.items()))))
+            if len(in_flight) > COUNT:
+                oldest, results = in_flight.popleft()
+                yield oldest, results.result()
+        yield from ((batch, results.result()) for batch, results in in_flight)
 
     def _source(self, path: str, known: bytes | None) -> bytes | extract.ParseResult:
-        """Its bytes, if they need parsing. Those whose digest is `known` do not."""
+        """The file's bytes if they need parsing, which they do not if their digest is `known`."""
         try:
             data, _ = nofollow.read(self.workspace.root / path, extract.MAX_BYTES)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Where each checkout's index lies, and the thread in which its questions take turns."""
+"""Opens each checkout's index, and runs its queries one at a time in a thread."""
 
 import asyncio
 import os
@@ -33,26 +33,24 @@ class Indexes:
         self._workers = workers
         self._folder = home.root / "caches" / "code"
         self._threads: dict[Path, ThreadPoolExecutor] = {}
-        self._asking: Counter[Path] = Counter()
+        self._pending: Counter[Path] = Counter()
         self._stopping = threading.Event()
 
-    async def ask(self, workspace: Workspace, question: Callable[[CodeIndex], T]) -> T:
-        """Refresh the index, and put a question to it. Indexing goes on if the caller gives up."""
+    async def ask(self, workspace: Workspace, query: Callable[[CodeIndex], T]) -> T:
+        """Refresh the index and run a query on it. Indexing continues if the caller is cancelled."""
         root = workspace.root
         if root not in self._threads:
             self._threads[root] = ThreadPoolExecutor(1, "index")
-        loop, answer = (
-            asyncio.get_running_loop(),
-            self._threads[root].submit(self._answer, workspace, question),
-        )
-        self._asking[root] += 1
+        loop = asyncio.get_running_loop()
+        answer = self._threads[root].submit(self._answer, workspace, query)
+        self._pending[root] += 1
         answer.add_done_callback(lambda _: loop.call_soon_threadsafe(self._answered, root))
         return await asyncio.wrap_future(answer)
 
     def _answered(self, root: Path) -> None:
-        self._asking[root] -= 1
-        if not self._asking[root]:
-            del self._asking[root]
+        self._pending[root] -= 1
+        if not self._pending[root]:
+            del self._pending[root]
             self._threads.pop(root).shutdown(wait=False)
 
     async def close(self) -> None:
@@ -60,16 +58,16 @@ class Indexes:
         for thread in list(self._threads.values()):
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)
 
-    def _answer(self, workspace: Workspace, question: Callable[[CodeIndex], T]) -> T:
+    def _answer(self, workspace: Workspace, query: Callable[[CodeIndex], T]) -> T:
         path = self._folder / f"{workspace.key}.db"
         for _ in range(_ATTEMPTS):
             try:
-                with closing(_opened(path, workspace.root)) as db:
+                with closing(_open(path, workspace.root)) as db:
                     index = CodeIndex(db, workspace, self._workers)
                     index.refresh(self._stopping)
-                    return question(index)
+                    return query(index)
             except FileChanged as changed:
-                refusal = Refusal("file_changing", f"{changed} keeps changing.", "Call again when it rests.")
+                refusal = Refusal("file_changing", f"{changed} keeps changing.", "Call again once it stops.")
             except (apsw.Error, OSError) as error:  # It is only a cache: damaged or deleted, it is made anew.
                 message = f"The index {path} cannot be used: {error}."
                 refusal = Refusal("index_failed", message, "Check that its disk is writable and has room.")
@@ -77,7 +75,7 @@ class Indexes:
         raise refusal
 
 
-def _opened(path: Path, root: Path) -> apsw.Connection:
+def _open(path: Path, root: Path) -> apsw.Connection:
     if _is_current(path):
         script = _SETTINGS
     else:
@@ -86,7 +84,7 @@ def _opened(path: Path, root: Path) -> apsw.Connection:
             if other == path or _is_orphan(other):
                 _remove(other)
         row = f"INSERT INTO checkout VALUES (x'{bytes(root).hex()}')"
-        script = f"{_SETTINGS}; BEGIN; {SCHEMA}; {row}; PRAGMA user_version = {_edition()}; COMMIT"
+        script = f"{_SETTINGS}; BEGIN; {SCHEMA}; {row}; PRAGMA user_version = {_format_version()}; COMMIT"
     db = apsw.Connection(str(path))
     db.execute(script).fetchall()
     return db
@@ -98,7 +96,7 @@ def _peek(path: Path, sql: str) -> object:
 
 
 def _is_current(path: Path) -> bool:
-    return path.exists() and _peek(path, "PRAGMA user_version") == _edition()
+    return path.exists() and _peek(path, "PRAGMA user_version") == _format_version()
 
 
 def _is_orphan(path: Path) -> bool:
@@ -115,8 +113,8 @@ def _remove(path: Path) -> None:
 
 
 @cache
-def _edition() -> int:
-    """It changes with the grammars and with the code that fills an index, so an upgrade starts afresh."""
+def _format_version() -> int:
+    """A checksum of the grammars and the indexing code, so that an upgrade rebuilds every index."""
     folders = Path(__file__).parent, Path(languages.__file__).parent
     code = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
     grammars = [version(f"tree-sitter-{language.id}").encode() for language in languages.LANGUAGES]

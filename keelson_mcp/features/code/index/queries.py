@@ -168,15 +168,15 @@ def _overview(index: CodeIndex, under: str) -> Json:
     inside = set(files)
     used = Counter({path: len(graph.dependents[path]) for path in files if path in graph.dependents})
     outside = Counter(m for p in files for m in sorted({e.module for e in graph.edges[p] if not e.targets}))
-    tangles = [group for group in graph.tangles() if inside.intersection(group)]
+    components = [group for group in graph.components() if inside.intersection(group)]
     cycles = [
         {"chain": graph.cycle(min(inside.intersection(group))), "files": len(group)}
-        for group in islice(tangles, MOST)
+        for group in islice(components, MOST)
     ]
     return (
         {"files": len(files), "most_imported": dict(used.most_common(20))}
         | {"most_imported_outside": dict(outside.most_common(20))}
-        | listed("cycles", cycles, total=len(tangles))
+        | listed("cycles", cycles, total=len(components))
         | gaps(index, under, MOST)
     )
 

@@ -15,11 +15,11 @@ BYTES_PER_TOKEN = 3
 """Code is denser than prose, which has about four."""
 BY_NAME = "Ranked by how many importing files mention each name."
 
-_GATHERERS = ("__init__", "index", "mod", "lib")
+_REEXPORTERS = ("__init__", "index", "mod", "lib")
 _MEMBER_WEIGHT = 0.3
 """A call of `.get` says little about whose `get` it is."""
 _SIGNATURE = 120
-# The `+` has SQLite go through a name's mentions, which are usually fewer than the audience.
+# The `+` has SQLite go through a name's mentions, which are usually fewer than the files that can see it.
 _CANDIDATES = """SELECT position, kind = 'variable' OR name GLOB '_*', name != qualified, iif(?2 = '[]', 0, (
         SELECT count(*) FROM mentions WHERE name = symbols.name AND +file IN (SELECT value FROM json_each(?2))
     )) FROM symbols WHERE file = ?1 AND NOT local"""
@@ -57,20 +57,20 @@ def _size(value: object) -> int:
 
 def _ranked(index: CodeIndex, paths: dict[int, str]) -> Iterator[tuple[int, int]]:
     """Each symbol's file and position: those in use, then the first few of every file."""
-    audiences = _audiences(index.graph, paths)
+    visible_to = _visibility(index.graph, paths)
     # No symbol has more users than its file has importers, so a small map never looks at most files.
     scored: list[tuple[float, bool, int, str, int]] = []
-    for file in sorted(paths, key=lambda file: (-len(audiences[file]), paths[file])):
-        while scored and -scored[0][0] > len(audiences[file]):
+    for file in sorted(paths, key=lambda file: (-len(visible_to[file]), paths[file])):
+        while scored and -scored[0][0] > len(visible_to[file]):
             *_, position, _, best = heappop(scored)
             yield best, position
-        for position, minor, member, uses in index.rows(_CANDIDATES, file, json.dumps([*audiences[file]])):
+        for position, minor, member, uses in index.rows(_CANDIDATES, file, json.dumps([*visible_to[file]])):
             score = uses * (_MEMBER_WEIGHT if member else 1)
             heappush(scored, (-score, bool(minor or member), position, paths[file], file))
     yield from ((file, position) for *_, position, _, file in sorted(scored))
 
 
-def _audiences(graph: ImportGraph, paths: dict[int, str]) -> dict[int, set[int]]:
+def _visibility(graph: ImportGraph, paths: dict[int, str]) -> dict[int, set[int]]:
     """Who can see each file's names: its importers, those of a file that re-exports it, its Go package."""
     ids = {path: id for id, path in paths.items()}
     packages = defaultdict(set)
@@ -82,12 +82,12 @@ def _audiences(graph: ImportGraph, paths: dict[int, str]) -> dict[int, set[int]]
         for path, others in graph.dependents.items()
         if path in ids
     }
-    gatherers = {id for id in direct if splitext(basename(paths[id]))[0] in _GATHERERS}
-    audiences = {}
+    reexporters = {id for id in direct if splitext(basename(paths[id]))[0] in _REEXPORTERS}
+    visible_to = {}
     for path, id in ids.items():
         importers = direct.get(id, set())
-        seen = importers.union(*(direct[gatherer] for gatherer in importers & gatherers))
+        seen = importers.union(*(direct[reexporter] for reexporter in importers & reexporters))
         if path.endswith(".go"):
             seen |= packages[dirname(path)]
-        audiences[id] = seen - {id}
-    return audiences
+        visible_to[id] = seen - {id}
+    return visible_to

@@ -15,8 +15,8 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class _Specific(_Strict):
-    """It has no `updatedInput`, which would change a call after the policies had judged it."""
+class _HookOutput(_Strict):
+    """`updatedInput` is left out, since it would change a call after the policies had checked it."""
 
     hookEventName: HookEvent
     permissionDecision: Literal["allow", "deny"] | None = None
@@ -24,10 +24,10 @@ class _Specific(_Strict):
     additionalContext: str | None = None
 
 
-class _Response(_Strict):
-    hookSpecificOutput: _Specific | None = None
+class _HookResponse(_Strict):
+    hookSpecificOutput: _HookOutput | None = None
     systemMessage: str | None = None
-    go_on: bool | None = Field(None, alias="continue")
+    continue_: bool | None = Field(None, alias="continue")
     stopReason: str | None = None
     decision: Literal["block"] | None = None
     reason: str | None = None
@@ -35,7 +35,7 @@ class _Response(_Strict):
 
 class Hook(_Strict):
     matcher: str | None = None
-    response: _Response
+    response: _HookResponse
     timeout: float | None = None
 
     @property
@@ -72,6 +72,6 @@ def parse(id: str, given: Json) -> ClaudeOptions:
     try:
         return ClaudeOptions.model_validate(given)
     except ValidationError as error:
-        faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
+        problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3])
         remedy = "A hook is `{matcher, response}`, and `thinking` is adaptive, enabled or disabled."
-        raise Refusal("unsupported_option", f"The provider {id} cannot honour {faults}.", remedy) from None
+        raise Refusal("unsupported_option", f"The provider {id} cannot honour {problems}.", remedy) from None

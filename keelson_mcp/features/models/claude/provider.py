@@ -16,7 +16,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.models import vendor
 from keelson_mcp.features.models.claude.options import parse
-from keelson_mcp.features.models.claude.tool_bridge import PATIENCE_SECONDS, SERVER, Pipes, sdk_options
+from keelson_mcp.features.models.claude.tool_bridge import SERVER, TIMEOUT_SECONDS, Pipes, sdk_options
 from keelson_mcp.features.models.refusals import failure
 from keelson_mcp.settings.providers import ProviderEntry
 
@@ -51,7 +51,7 @@ _ENV = {
     "CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1",
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK": "1",  # Usage is read from the stream.
-    "MCP_TOOL_TIMEOUT": str(PATIENCE_SECONDS * 1000),
+    "MCP_TOOL_TIMEOUT": str(TIMEOUT_SECONDS * 1000),
 }
 
 
@@ -66,33 +66,33 @@ class Claude:
         env = _ENV | {name: value for name, value in endpoint.items() if value}
         argv = [str(_BUNDLED) if _BUNDLED.exists() else "claude", *_FLAGS, *options.flags(request)]
         argv += [f"--model={turn.model}"] if turn.model else []
-        if request.session:  # A fork, since several nodes may go on from one session at once.
+        if request.session:  # Fork it, since several nodes may resume one session at once.
             argv += [f"--resume={request.session}", "--fork-session"]
         async with contextlib.AsyncExitStack() as stack:
             setup.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             system = stack.enter_context(tempfile.NamedTemporaryFile(dir=setup.folder, buffering=0))  # noqa: SIM115
-            # Any user could read it in an argument.
-            system.write(vendor.briefing(turn).encode(errors="replace"))
+            # In a file, because any user on the machine can read a process's arguments.
+            system.write(vendor.system_prompt(turn).encode(errors="replace"))
             argv.append(f"--system-prompt-file={system.name}")
             process = await vendor.spawn(self._core, setup, argv, env, install=_INSTALL)
             program = await stack.enter_async_context(vendor.attached(process))
             client = ClaudeSDKClient(sdk_options(turn.toolbox, options), Pipes(program))
             stack.push_async_callback(client.disconnect)
-            await self._open(client, program)
+            await self._connect(client, program)
             await client.query(request.prompt)
-            reading, result = _Reading(), None
+            parser, result = _MessageParser(), None
             async for message in client.receive_response():
-                for event in reading.of(message):
+                for event in parser.parse(message):
                     yield event
                 if isinstance(message, ResultMessage):
                     result = message
             if result is None:
                 raise await self._died(program)
             if result.is_error:
-                said = result.result or " ".join(result.errors or [result.subtype])
-                raise failure(self.id, said, reading.status or result.api_error_status, _LOGIN)
+                text = result.result or " ".join(result.errors or [result.subtype])
+                raise failure(self.id, text, parser.status or result.api_error_status, _LOGIN)
             program.stdin.close()
-            await asyncio.wait([process.ended], timeout=5)  # It saves the session as it leaves.
+            await asyncio.wait([process.ended], timeout=5)  # It saves the session as it exits.
         yield Finished(result.result or "", result.session_id)
 
     async def _set_up(self, turn: Turn) -> vendor.Setup:
@@ -104,32 +104,32 @@ class Claude:
             logins += [*_CREDENTIALS, *(pattern for cloud in used for pattern in _CLOUDS[cloud])]
         return await vendor.set_up(self.id, entry, self._core, caller, logins)
 
-    async def _open(self, client: ClaudeSDKClient, program: vendor.Program) -> None:
-        """The SDK would wait a minute for the greeting of a program that has already gone."""
-        opening = asyncio.create_task(client.connect())
+    async def _connect(self, client: ClaudeSDKClient, program: vendor.Program) -> None:
+        """Connect, but fail at once if the program exits. The SDK alone would wait a minute."""
+        connecting = asyncio.create_task(client.connect())
         try:
-            await asyncio.wait([opening, program.process.ended], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([connecting, program.process.ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            opening.cancel()
-            await asyncio.wait([opening])
-        if opening.cancelled():
+            connecting.cancel()
+            await asyncio.wait([connecting])
+        if connecting.cancelled():
             raise await self._died(program)
-        if error := opening.exception():
+        if error := connecting.exception():
             raise failure(self.id, str(error), None, _LOGIN)
 
     async def _died(self, program: vendor.Program) -> Refusal:
-        said = await program.last_words()
-        return failure(self.id, f"Claude Code ended before the turn did. {said}", None, _LOGIN)
+        text = await program.stderr_tail()
+        return failure(self.id, f"Claude Code ended before the turn did. {text}", None, _LOGIN)
 
 
-class _Reading:
+class _MessageParser:
     """Turns the SDK's messages into events."""
 
     def __init__(self) -> None:
         self.status: int | None = None
         self._model, self._spent = "", dict[str, int]()
 
-    def of(self, message: object) -> Iterator[Event]:
+    def parse(self, message: object) -> Iterator[Event]:
         match message:
             case StreamEvent(event=event):
                 yield from self._streamed(event)

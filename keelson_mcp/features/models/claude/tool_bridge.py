@@ -1,4 +1,4 @@
-"""What the SDK is given in place of its own: the guardian's process, the host's tools, and our hooks."""
+"""Connects the SDK to a process of the guardian's, the host's tools and our hooks."""
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,10 +14,10 @@ from keelson_mcp.features.models.claude.options import ClaudeOptions
 from keelson_mcp.features.models.vendor import Program
 
 SERVER = "keelson"
-PATIENCE_SECONDS = 7 * 24 * 3600
-"""The host bounds its own tools and questions, so the program must not give up on one first."""
-_WHOLE = {"_meta": {"anthropic/maxResultSizeChars": 500_000}}
-"""Its highest limit. A longer result is moved to a file, which the model may not read."""
+TIMEOUT_SECONDS = 7 * 24 * 3600
+"""The host times its own tools and approvals, so Claude Code must not give up on one first."""
+_RESULT_LIMIT = {"_meta": {"anthropic/maxResultSizeChars": 500_000}}
+"""Claude Code's highest limit. It moves a longer result to a file, which the model cannot read."""
 
 
 class Pipes(Transport):
@@ -49,10 +49,10 @@ class Pipes(Transport):
 
 
 def sdk_options(toolbox: Toolbox, options: ClaudeOptions) -> ClaudeAgentOptions:
-    lent = {definition["name"] for definition in toolbox.definitions}
+    names = {definition["name"] for definition in toolbox.definitions}
 
     async def before(event: Json) -> Json:
-        decision = "allow" if event["tool_name"] in lent else "deny"  # The executor judges ours.
+        decision = "allow" if event["tool_name"] in names else "deny"  # The executor checks these.
         return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": decision}}
 
     def fixed(answer: Json) -> Callable[[Json], Awaitable[Json]]:
@@ -67,17 +67,19 @@ def sdk_options(toolbox: Toolbox, options: ClaudeOptions) -> ClaudeAgentOptions:
     return ClaudeAgentOptions(
         mcp_servers={SERVER: {"type": "sdk", "name": SERVER, "instance": _server(toolbox)}},
         hooks=hooks,
-        verbatim_prompts=True,  # Otherwise an `@path` in a prompt reads that file, past every check.
+        verbatim_prompts=True,  # Otherwise `@path` in a prompt reads that file, bypassing every check.
     )
 
 
 def _matcher(respond: Callable[[Json], Awaitable[Json]], tools: str | None = None) -> HookMatcher:
-    return HookMatcher(tools, [cast(Any, lambda event, *_: respond(event))], PATIENCE_SECONDS, "block")
+    return HookMatcher(tools, [cast(Any, lambda event, *_: respond(event))], TIMEOUT_SECONDS, "block")
 
 
 def _server(toolbox: Toolbox) -> Server[Any]:
     async def list_tools(context: object, params: object) -> ListToolsResult:
-        return ListToolsResult(tools=[Tool.model_validate(each | _WHOLE) for each in toolbox.definitions])
+        return ListToolsResult(
+            tools=[Tool.model_validate(each | _RESULT_LIMIT) for each in toolbox.definitions]
+        )
 
     async def call_tool(context: object, params: CallToolRequestParams) -> CallToolResult:
         return CallToolResult.model_validate(await toolbox.call(params.name, params.arguments or {}))

@@ -1,4 +1,4 @@
-"""What Codex is told, over the user's own config, so that it keeps their login and runs nothing itself."""
+"""Overrides for the user's Codex config, so that Codex keeps their login but runs nothing itself."""
 
 from collections.abc import Iterator
 
@@ -34,7 +34,7 @@ _SETTINGS: Json = {f"features.{name}": False for name in _FEATURES_OFF.split()} 
 def arguments(setup: Setup) -> Iterator[str]:
     settings = dict(_SETTINGS)
     if setup.base_url or setup.api_key:
-        # A provider of its own is never sent the user's login.
+        # Codex never sends the user's login to a custom provider.
         endpoint = {"name": setup.id, "base_url": setup.base_url, "env_key": setup.api_key and KEY_VARIABLE}
         settings |= {f"model_providers.keelson.{key}": value for key, value in endpoint.items() if value}
         settings["model_provider"] = "keelson"

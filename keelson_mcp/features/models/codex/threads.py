@@ -1,4 +1,4 @@
-"""Opening the Codex thread that a turn runs in: a new one, an earlier one, or an earlier one's heir."""
+"""Opens the Codex thread for a turn: a new one, a resumed one, or a new one with an earlier history."""
 
 import asyncio
 import hashlib
@@ -9,10 +9,10 @@ from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.provider import Turn
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.models.codex.config import NO_ENVIRONMENT, confinement
-from keelson_mcp.features.models.vendor import briefing
+from keelson_mcp.features.models.vendor import system_prompt
 
 PREFIX = "mcp__"
-"""Codex keeps names that start so for itself, so the model sees ours without it."""
+"""Codex reserves this prefix, so the model sees the host's tools without it."""
 
 Ask = Callable[[str, Json], Awaitable[Json]]
 
@@ -25,22 +25,25 @@ class Thread:
 
 
 async def open_thread(ask: Ask, turn: Turn) -> Thread:
-    """A thread's tools and instructions are fixed at its start, so a session names those too. A turn
-    that brings others gets a new thread, with the old one's history."""
-    fixed = {"dynamicTools": _tools(turn), "developerInstructions": briefing(turn) or None}
-    mark = hashlib.sha256(encode(fixed)).hexdigest()[:16]
+    """Resume the request's thread, or start one.
+
+    A thread's tools and instructions are fixed when it starts, so a session includes their digest. A turn
+    with different ones gets a new thread with the old thread's history.
+    """
+    fixed = {"dynamicTools": _tools(turn), "developerInstructions": system_prompt(turn) or None}
+    digest = hashlib.sha256(encode(fixed)).hexdigest()[:16]
     effective = (await ask("config/read", {}))["config"]
     settings = confinement(effective) | {"model": turn.model, "modelProvider": effective["model_provider"]}
-    earlier, _, earlier_mark = (turn.request.session or "").partition("/")
+    earlier, _, earlier_digest = (turn.request.session or "").partition("/")
     history = None
     try:
         if earlier:
             path = (await ask("thread/read", {"threadId": earlier}))["thread"]["path"]
-            history = None if earlier_mark == mark else await asyncio.to_thread(_history, path)
+            history = None if earlier_digest == digest else await asyncio.to_thread(_history, path)
     except (Refusal, OSError, ValueError) as error:
         message = f"Codex cannot read this session: {error.message if isinstance(error, Refusal) else error}"
         raise Refusal("unknown_session", message, "Start with a fresh context.") from None
-    if earlier_mark == mark:
+    if earlier_digest == digest:
         opened = await ask("thread/resume", settings | {"threadId": earlier, "excludeTurns": True})
     else:
         opened = await ask(
@@ -49,7 +52,7 @@ async def open_thread(ask: Ask, turn: Turn) -> Thread:
     id = opened["thread"]["id"]
     if history:
         await ask("thread/inject_items", {"threadId": id, "items": history})
-    return Thread(id, opened["model"], f"{id}/{mark}")
+    return Thread(id, opened["model"], f"{id}/{digest}")
 
 
 def _tools(turn: Turn) -> list[Json]:
@@ -67,7 +70,7 @@ def _tools(turn: Turn) -> list[Json]:
 
 
 def _history(path: str) -> list[Json]:
-    """What the model saw of a thread, less its instructions and tools."""
+    """What the model saw of a thread, without its instructions and tools."""
     items: list[Json] = []
     with open(path, "rb") as rollout:
         for line in rollout:

@@ -1,4 +1,4 @@
-"""The SDK's client, on a process of the guardian's. One that the SDK started could outlive the host."""
+"""Runs the SDK's client on a process of the guardian's. One that the SDK started could outlive the host."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ class _Client(CopilotClient):
     pipes: SimpleNamespace
 
     async def _start_cli_server(self) -> None:
-        """The SDK's only public way to another's process is a TCP port, which confined children can reach."""
+        """Use our pipes. The SDK's public alternative is a TCP port, which confined children could reach."""
         self._process = self.pipes
 
 
@@ -35,6 +35,6 @@ async def client_of(process: Process, folder: Path) -> AsyncIterator[CopilotClie
             yield client
         finally:
             try:
-                await process.stop()  # First, or the SDK holds up the loop while its readers wait.
+                await process.stop()  # Stop it first, or the SDK blocks the loop while its readers wait.
             finally:
                 await client.force_stop()

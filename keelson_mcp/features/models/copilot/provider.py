@@ -42,13 +42,13 @@ _LOGINS = (
 class Copilot:
     def __init__(self, id: str, entry: ProviderEntry, core: Core) -> None:
         self.id, self._entry, self._core = id, entry, core
-        self._in_use = WeakValueDictionary[str, asyncio.Lock]()
+        self._session_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def stream(self, turn: Turn) -> AsyncIterator[Event]:
-        """Copilot cannot fork a session outside the user's home, so the turns of one go in single file."""
+        """Turns of one session run one at a time, as Copilot cannot fork a session outside the user's home."""
         lock, session = asyncio.Lock(), turn.request.session
         if session:
-            lock = self._in_use.setdefault(session, lock)
+            lock = self._session_locks.setdefault(session, lock)
         async with lock, contextlib.aclosing(self._run(turn)) as events:
             async for event in events:
                 yield event
@@ -64,11 +64,11 @@ class Copilot:
         if (setup.base_url or setup.api_key) and "COPILOT_HOME" not in self._entry.env:
             env["COPILOT_HOME"] = str(setup.folder)  # It needs the user's only for their login.
         process = await vendor.spawn(self._core, setup, _ARGV, env, install=_INSTALL)
-        heard = asyncio.Queue[object]()
-        process.ended.add_done_callback(lambda _: heard.put_nowait(None))
+        received = asyncio.Queue[object]()
+        process.ended.add_done_callback(lambda _: received.put_nowait(None))
         async with client_of(process, setup.folder) as client:
-            session, answer = await self._begin(client, turn, setup, heard), ""
-            while not isinstance(data := await heard.get(), SessionIdleData):
+            session, answer = await self._begin(client, turn, setup, received), ""
+            while not isinstance(data := await received.get(), SessionIdleData):
                 if isinstance(data, AssistantMessageData):
                     answer = data.content
                 elif event := self._event(data):
@@ -77,24 +77,25 @@ class Copilot:
         yield Finished(answer, session.session_id)
 
     async def _begin(
-        self, client: CopilotClient, turn: Turn, setup: vendor.Setup, heard: asyncio.Queue[object]
+        self, client: CopilotClient, turn: Turn, setup: vendor.Setup, received: asyncio.Queue[object]
     ) -> CopilotSession:
         request = turn.request
         settings: dict[str, Any] = tool_settings(turn.toolbox) | {
             "model": turn.model,
             "reasoning_effort": request.effort,
-            "system_message": {"mode": "append", "content": vendor.briefing(turn)},
+            "system_message": {"mode": "append", "content": vendor.system_prompt(turn)},
             "working_directory": str(setup.folder),
             "config_directory": str(setup.folder),  # Or the user's hooks and MCP servers would run.
             "enable_config_discovery": False,
-            "large_output": {"enabled": False},  # It would move a result to a file, out of reach.
+            # It would move a result to a file that the model cannot read.
+            "large_output": {"enabled": False},
             "streaming": True,
-            "on_event": lambda event: heard.put_nowait(event.data),
+            "on_event": lambda event: received.put_nowait(event.data),
         }
         if setup.base_url:
-            wire = "responses" if self._entry.protocol == "responses" else "completions"
+            api = "responses" if self._entry.protocol == "responses" else "completions"
             key = {"api_key": setup.api_key} if setup.api_key else {}
-            settings["provider"] = {"type": "openai", "base_url": setup.base_url, "wire_api": wire, **key}
+            settings["provider"] = {"type": "openai", "base_url": setup.base_url, "wire_api": api, **key}
         try:
             await client.start()
             if not setup.base_url and not (status := await client.get_auth_status()).isAuthenticated:

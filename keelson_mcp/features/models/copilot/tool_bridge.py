@@ -16,20 +16,11 @@ def tool_settings(toolbox: Toolbox) -> dict[str, Any]:
             return _result(toolbox.malformed(name, str(arguments), "they could not be parsed as one"))
         return _result(await toolbox.call(name, arguments))
 
-    return {
-        "tools": [
-            Tool(
-                d["name"],
-                d.get("description", ""),
-                call,
-                d["inputSchema"],
-                skip_permission=True,
-                defer="never",
-            )
-            for d in toolbox.definitions
-        ],
-        "available_tools": ["custom:*"],
-    }
+    tools = [
+        Tool(d["name"], d.get("description", ""), call, d["inputSchema"], skip_permission=True, defer="never")
+        for d in toolbox.definitions
+    ]
+    return {"tools": tools, "available_tools": ["custom:*"]}
 
 
 def _result(result: Json) -> ToolResult:

@@ -1,4 +1,4 @@
-"""HTTP with one gateway, for one caller: the key, the proxy, the certificates, and failures as refusals."""
+"""The HTTP client for one gateway and one caller. It turns failures into refusals."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import httpx2
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
-from keelson_mcp.features.models.openai_api.errors import ApiError, retry_after, words_in
+from keelson_mcp.features.models.openai_api.errors import ApiError, message_in, retry_after
 from keelson_mcp.features.models.variables import config_variables
 from keelson_mcp.settings.providers import ProviderEntry, check_base_url
 from keelson_mcp.settings.variables import variables
@@ -28,10 +28,10 @@ MAX_STREAM_BYTES = 64 * 1024 * 1024
 class ApiClient:
     def __init__(self, id: str, base: str, client: httpx2.AsyncClient, core: Core) -> None:
         self.id, self.base, self._client, self._core = id, base, client, core
-        self.where = "{0.scheme}://{0.netloc}".format(urlsplit(base))
-        """All that is shown of the URL, since services put keys in paths too."""
+        self.origin = "{0.scheme}://{0.netloc}".format(urlsplit(base))
+        """The only part of the URL that is shown, since some services put keys in the path."""
         self.server: str | None = None
-        """What the server called itself in its last answer."""
+        """The `Server` header of the last response."""
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -60,12 +60,12 @@ class ApiClient:
             transport=transport,
             trust_env=False,
             follow_redirects=False,
-            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # The turn's watch times silence.
+            timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),  # `StreamMonitor` times the rest.
         ) as client:
             yield cls(id, base, client, core)
 
     @contextlib.asynccontextmanager
-    async def exchange(self, path: str, body: Json | None = None) -> AsyncIterator[httpx2.Response]:
+    async def request(self, path: str, body: Json | None = None) -> AsyncIterator[httpx2.Response]:
         """A successful response, to be read inside the block. Raises `ApiError` or `Refusal`."""
         parts = urlsplit(self.base)
         # People paste an endpoint's whole address as often as its base.
@@ -82,21 +82,19 @@ class ApiClient:
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError) as error:
             refused = isinstance(error, httpx2.ProxyError)
             cause = "the proxy refused the connection" if refused else cause_of(error)
-            message = f"The provider {self.id} cannot be reached at {self.where}: {cause}."
+            message = f"The provider {self.id} cannot be reached at {self.origin}: {cause}."
             raise Refusal("provider_unreachable", message, "Check that it runs, and its base_url.") from None
         self.server = response.headers.get("server")
         async with contextlib.aclosing(response):
             if not response.is_success:
                 wait = retry_after(response.headers.get("retry-after", ""), time.time())
-                raise ApiError(response.status_code, await _words(response), wait)
+                raise ApiError(response.status_code, await _error_text(response), wait)
             yield response
 
     async def events(self, response: httpx2.Response) -> AsyncGenerator[str, None]:
-        """The data of each event. A lost connection only ends them: the protocol tells if too soon."""
+        """The data of each event. A lost connection just ends them, and the caller detects a cut answer."""
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            message = (
-                f"The provider {self.id} did not answer with a stream{self.quote(await _words(response))}"
-            )
+            message = f"The provider {self.id} did not answer with a stream{self.quote(await _error_text(response))}"
             raise Refusal("bad_stream", message, "Check its base_url, which often ends in /v1.")
         response.encoding = "utf-8-sig"
         with contextlib.suppress(httpx2.HTTPError, OSError):
@@ -107,36 +105,36 @@ class ApiClient:
                 if event.data.strip():
                     yield event.data
 
-    def quote(self, words: str) -> str:
-        """The end of a sentence. It is masked before it is cut, or half a key could show."""
-        words = " ".join(self._core.redactor.records.apply(words).split())[:500].rstrip(".")
-        return f": {words}." if words else "."
+    def quote(self, text: str) -> str:
+        """Quote the server at the end of a sentence. Masking comes first, or a cut could show half a key."""
+        text = " ".join(self._core.redactor.records.apply(text).split())[:500].rstrip(".")
+        return f": {text}." if text else "."
 
-    def said(self, rejected: ApiError) -> str:
-        did = f"answered HTTP {rejected.status}" if rejected.status else "closed the connection"
-        return f"The provider {self.id} at {self.where} {did}{self.quote(rejected.words)}"
+    def describe(self, error: ApiError) -> str:
+        did = f"answered HTTP {error.status}" if error.status else "closed the connection"
+        return f"The provider {self.id} at {self.origin} {did}{self.quote(error.text)}"
 
-    def refusal(self, rejected: ApiError) -> Refusal:
-        said, entry = self.said(rejected), f"[providers.{self.id}] in config.toml"
-        wait = f"It asks for a wait of {rejected.retry_after:.0f} s." if rejected.retry_after else ""
-        match rejected.status:
+    def refusal(self, error: ApiError) -> Refusal:
+        message, entry = self.describe(error), f"[providers.{self.id}] in config.toml"
+        wait = f"It asks for a wait of {error.retry_after:.0f} s." if error.retry_after else ""
+        match error.status:
             case 401 | 403:
                 remedy = f"Check the api_key of {entry}, and set its secret with `keelson-mcp secret set`."
-                return Refusal("provider_unauthorized", said, remedy)
+                return Refusal("provider_unauthorized", message, remedy)
             case 429:
                 return Refusal(
-                    "rate_limited", said, wait or "Try again later, or check the account's limits."
+                    "rate_limited", message, wait or "Try again later, or check the account's limits."
                 )
             case 404 | 405:
                 remedy = f"Check the model of {entry}, and its base_url, which often ends in /v1."
-                return Refusal("provider_failed", said, remedy)
+                return Refusal("provider_failed", message, remedy)
             case status if 300 <= status < 400:
                 remedy = f"A redirect is never followed. Put the final address in {entry}."
-                return Refusal("bad_redirect", said, remedy)
-        return Refusal("provider_failed", said, wait)
+                return Refusal("bad_redirect", message, remedy)
+        return Refusal("provider_failed", message, wait)
 
 
-async def _words(response: httpx2.Response) -> str:
+async def _error_text(response: httpx2.Response) -> str:
     body = bytearray()
     with contextlib.suppress(TimeoutError, httpx2.HTTPError, OSError):
         async with asyncio.timeout(CONNECT_SECONDS):
@@ -144,4 +142,4 @@ async def _words(response: httpx2.Response) -> str:
                 body += chunk
                 if len(body) > MAX_ERROR_BYTES:
                     break
-    return words_in(body.decode("utf-8-sig", "replace"))
+    return message_in(body.decode("utf-8-sig", "replace"))

@@ -1,4 +1,4 @@
-"""What a gateway's error means: whether to wait, to speak the other protocol, or to give up. It is pure."""
+"""Classifies a gateway's errors: retry after a wait, try the other protocol, or give up."""
 
 import math
 import random
@@ -17,26 +17,26 @@ MAX_WAIT_SECONDS = 60
 
 @dataclass
 class ApiError(Exception):
-    """An HTTP status that is no success, or with `status` 0, a connection lost before any status."""
+    """An unsuccessful HTTP status. `status` is 0 if the connection was lost before any arrived."""
 
     status: int
-    words: str
+    text: str
     retry_after: float | None = None
 
     def is_absent(self, model: str) -> bool:
         """Whether the server lacks the endpoint. A 404 may as well mean that it lacks the model."""
         about_the_model = rf"model|deployment|(?<![\w/]){re.escape(model)}(?!\w)"
-        return self.status in (404, 405, 501) and not re.search(about_the_model, self.words, re.IGNORECASE)
+        return self.status in (404, 405, 501) and not re.search(about_the_model, self.text, re.IGNORECASE)
 
     @property
     def is_about_images(self) -> bool:
-        named = re.search(r"image|\bvision|multi-?modal", self.words, re.IGNORECASE)
+        named = re.search(r"image|\bvision|multi-?modal", self.text, re.IGNORECASE)
         return self.status in (400, 404, 413, 415, 422, 500) and bool(named)
 
     def wait(self, attempt: int) -> float | None:
         """The seconds until the next attempt, or None if there is to be none."""
-        passing = self.status in (0, 408, 429) or (self.status >= 500 and self.status != 501)
-        if not passing or attempt >= ATTEMPTS or "insufficient_quota" in self.words or self.is_about_images:
+        transient = self.status in (0, 408, 429) or (self.status >= 500 and self.status != 501)
+        if not transient or attempt >= ATTEMPTS or "insufficient_quota" in self.text or self.is_about_images:
             return None
         if self.retry_after is not None:
             return self.retry_after if self.retry_after <= MAX_WAIT_SECONDS else None
@@ -53,18 +53,18 @@ def retry_after(header: str, now: float) -> float | None:
     return None
 
 
-def words_in(body: str) -> str:
+def message_in(body: str) -> str:
     """The message in an error's body. A web page has none."""
     try:
-        return words_of(decode(body))
+        return message_of(decode(body))
     except (ValueError, RecursionError):
         return "" if body.lstrip().startswith("<") else body
 
 
-def words_of(error: object) -> str:
+def message_of(error: object) -> str:
     match error:
         case {"error": dict() | str() as inner} | [inner, *_]:
-            return words_of(inner)
+            return message_of(inner)
         case {"message": str(message), "code": str(code)}:
             return f"{message} ({code})"
         case {"message": str(message)} | {"detail": str(message)} | str(message):

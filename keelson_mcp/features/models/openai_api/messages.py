@@ -1,4 +1,4 @@
-"""A conversation in terms that both protocols share, so that it can begin in one and go on in the other."""
+"""Messages in a form that both protocols share, so a session can start in one and resume in the other."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ MAX_RESULT_CHARACTERS = 60_000
 MAX_IMAGES = 4
 MAX_IMAGE_CHARACTERS = 5 * 1024 * 1024
 """Each is a limit for one tool result."""
-PULSE = Text("")
-"""Shows that the model is at work, while it writes a call's arguments."""
+HEARTBEAT = Text("")
+"""Resets the idle timeout while the model writes a call's arguments."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    carried: Json = field(default_factory=dict)
+    extra: Json = field(default_factory=dict)
     """What the server wants back with the call, such as a signature of the model's thoughts."""
 
     def parsed(self) -> Json:
@@ -34,8 +34,8 @@ class ToolCall:
         return value
 
     @property
-    def echoed(self) -> str:
-        """The arguments as they go back to the server, which may reject a history that it cannot parse."""
+    def safe_arguments(self) -> str:
+        """The arguments to send back to the server, which may reject a history that it cannot parse."""
         try:
             return to_text(self.parsed(), compact=True)
         except ValueError:
@@ -47,7 +47,7 @@ class Message:
     role: Literal["user", "assistant", "tool"]
     text: str
     calls: Sequence[ToolCall] = ()
-    answers: str = ""
+    call_id: str = ""
     """The id of the call that this is the result of."""
     images: Sequence[str] = ()
     """As data URLs. Like `reasoning`, they last for the turn only."""
@@ -74,18 +74,18 @@ class ModelResponse(Protocol):
     """One streamed response, as far as it has come."""
 
     usage: Usage
-    ending: str | None
-    """None until the model has ended. Then `stop`, or the server's word for why it could not go on."""
+    finish_reason: str | None
+    """None until the model finishes. Then `stop`, or the server's reason for stopping early."""
     closed: bool
     """Nothing more is to come."""
 
     def read(self, data: str) -> Iterator[Text | Thinking]:
-        """Take in one event. Raises `Reported`, or `ValueError` if it is not of the protocol."""
+        """Parse one event. Raises `StreamError`, or `ValueError` if the event is malformed."""
 
     def message(self) -> Message: ...
 
 
-class Reported(Exception):
+class StreamError(Exception):
     """The server put an error in its stream. The argument is that error's JSON."""
 
 
@@ -96,16 +96,16 @@ def usage_of(model: str, prompt: int | None, output: int | None, cached: int | N
 
 def result_messages(calls: Sequence[ToolCall], results: Sequence[Json]) -> list[Message]:
     """Few servers take an image as a tool's result, so images follow in a message of the user's."""
-    messages, pictures = [], []
+    messages, image_messages = [], []
     for call, result in zip(calls, results, strict=True):
-        text, images = _shown(result)
-        messages.append(Message("tool", text, answers=call.id))
+        text, images = _text_and_images(result)
+        messages.append(Message("tool", text, call_id=call.id))
         if images:
-            pictures.append(Message("user", f"The images that {call.name} returned:", images=images))
-    return messages + pictures
+            image_messages.append(Message("user", f"The images that {call.name} returned:", images=images))
+    return messages + image_messages
 
 
-def _shown(result: Json) -> tuple[str, list[str]]:
+def _text_and_images(result: Json) -> tuple[str, list[str]]:
     texts: list[str] = []
     images: list[str] = []
     for part in result.get("content") or ():
@@ -132,7 +132,7 @@ def _shown(result: Json) -> tuple[str, list[str]]:
 
 
 def _shortened(text: str) -> str:
-    """The end is kept too: it is where a command says how it went."""
+    """Cut the middle. The end is kept, since that is where a command reports its outcome."""
     if (excess := len(text) - MAX_RESULT_CHARACTERS) <= 0:
         return text
     half = MAX_RESULT_CHARACTERS // 2

@@ -1,4 +1,4 @@
-"""Responses: how a question is written, and how its stream is read. Nothing is stored on the server."""
+"""The Responses protocol: the request body, and the parser of its stream. The server stores nothing."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,24 +8,24 @@ from pydantic import BaseModel, NonNegativeInt
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Text, Thinking, Usage
 from keelson_mcp.features.models.openai_api.messages import (
-    PULSE,
+    HEARTBEAT,
     Message,
     ModelRequest,
-    Reported,
+    StreamError,
     ToolCall,
     usage_of,
 )
 
 
-class _Part(BaseModel):
+class _ContentPart(BaseModel):
     type: str = ""
     text: str | None = None
 
 
-class _Item(BaseModel):
+class _OutputItem(BaseModel):
     type: str
     status: str | None = None
-    content: list[_Part] | None = None
+    content: list[_ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
@@ -33,20 +33,20 @@ class _Item(BaseModel):
     encrypted_content: str | None = None
 
 
-class _Details(BaseModel):
+class _InputDetails(BaseModel):
     cached_tokens: NonNegativeInt | None = None
 
 
-class _Usage(BaseModel):
+class _ResponseUsage(BaseModel):
     input_tokens: NonNegativeInt | None = None
     output_tokens: NonNegativeInt | None = None
-    input_tokens_details: _Details | None = None
+    input_tokens_details: _InputDetails | None = None
 
 
-class _Response(BaseModel):
+class _ResponseBody(BaseModel):
     status: str | None = None
-    output: list[_Item] | None = None
-    usage: _Usage | None = None
+    output: list[_OutputItem] | None = None
+    usage: _ResponseUsage | None = None
     incomplete_details: Json | None = None
     error: Any = None
 
@@ -54,15 +54,15 @@ class _Response(BaseModel):
 class _Event(BaseModel):
     type: str = ""
     delta: Any = None
-    item: _Item | None = None
-    response: _Response | None = None
+    item: _OutputItem | None = None
+    response: _ResponseBody | None = None
     message: Any = None
     error: Any = None
 
 
-def _written(message: Message) -> Iterator[Json]:
+def _to_wire(message: Message) -> Iterator[Json]:
     if message.role == "tool":
-        yield {"type": "function_call_output", "call_id": message.answers, "output": message.text}
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
         return
     yield from message.reasoning
     if message.text or not message.calls:
@@ -70,31 +70,36 @@ def _written(message: Message) -> Iterator[Json]:
         images = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in message.images]
         yield {"type": "message", "role": message.role, "content": [text, *images]}
     for call in message.calls:
-        yield {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.echoed}
+        yield {
+            "type": "function_call",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": call.safe_arguments,
+        }
 
 
 class Responses:
     path = "responses"
 
     @staticmethod
-    def body(question: ModelRequest) -> Json:
-        items = [item for message in question.messages for item in _written(message)]
-        body: Json = {"model": question.model, "input": items, "stream": True, "store": False}
-        if question.system:
-            body["instructions"] = question.system
-        if question.tools:
+    def body(request: ModelRequest) -> Json:
+        items = [item for message in request.messages for item in _to_wire(message)]
+        body: Json = {"model": request.model, "input": items, "stream": True, "store": False}
+        if request.system:
+            body["instructions"] = request.system
+        if request.tools:
             # Strict is the default here, and would make every optional argument required.
-            body["tools"] = [{"type": "function", "strict": False} | each for each in question.functions()]
-        if question.effort:
-            body |= {"reasoning": {"effort": question.effort}, "include": ["reasoning.encrypted_content"]}
+            body["tools"] = [{"type": "function", "strict": False} | each for each in request.functions()]
+        if request.effort:
+            body |= {"reasoning": {"effort": request.effort}, "include": ["reasoning.encrypted_content"]}
         return body
 
     def __init__(self, model: str) -> None:
         self.usage = Usage(model)
-        self.ending: str | None = None
+        self.finish_reason: str | None = None
         self.closed = False
         self._deltas: list[str] = []
-        self._items: list[_Item] = []
+        self._items: list[_OutputItem] = []
 
     def read(self, data: str) -> Iterator[Text | Thinking]:
         if data.strip() == "[DONE]":
@@ -110,36 +115,36 @@ class Responses:
             ):
                 yield Thinking(text)
             case _Event(type="response.function_call_arguments.delta"):
-                yield PULSE
-            case _Event(type="response.output_item.done", item=_Item() as item):
+                yield HEARTBEAT
+            case _Event(type="response.output_item.done", item=_OutputItem() as item):
                 self._items.append(item)
             case _Event(type="response.completed" | "response.incomplete" | "response.failed"):
-                self._end(event.type.removeprefix("response."), event.response or _Response())
+                self._end(event.type.removeprefix("response."), event.response or _ResponseBody())
                 if not self._deltas:
                     yield Text(self.message().text)
             case _ if event.error or event.type == "error":
-                raise Reported(event.error or event.message)
+                raise StreamError(event.error or event.message)
 
-    def _end(self, how: str, response: _Response) -> None:
+    def _end(self, how: str, response: _ResponseBody) -> None:
         self.closed = True
         if used := response.usage:
-            cached = (used.input_tokens_details or _Details()).cached_tokens
+            cached = (used.input_tokens_details or _InputDetails()).cached_tokens
             self.usage = usage_of(self.usage.model, used.input_tokens, used.output_tokens, cached)
         if response.error:
-            raise Reported(response.error)
+            raise StreamError(response.error)
         self._items = response.output or self._items
         statuses = [how, response.status, *(item.status for item in self._items)]
         if short := next((status for status in statuses if status in ("incomplete", "failed")), None):
-            self.ending = str((response.incomplete_details or {}).get("reason") or short)
+            self.finish_reason = str((response.incomplete_details or {}).get("reason") or short)
         else:
             refused = any(part.type == "refusal" for item in self._items for part in item.content or ())
-            self.ending = "refusal" if refused else "stop"
+            self.finish_reason = "refusal" if refused else "stop"
 
-    def _of(self, kind: str) -> list[_Item]:
+    def _of(self, kind: str) -> list[_OutputItem]:
         return [item for item in self._items if item.type == kind]
 
     def message(self) -> Message:
-        said = ["".join(part.text or "" for part in item.content or ()) for item in self._of("message")]
+        texts = ["".join(part.text or "" for part in item.content or ()) for item in self._of("message")]
         calls = [
             ToolCall(i.call_id or "", i.name or "", i.arguments or "") for i in self._of("function_call")
         ]
@@ -148,4 +153,4 @@ class Responses:
             for item in self._of("reasoning")
             if item.encrypted_content
         ]
-        return Message("assistant", "\n\n".join(said) or "".join(self._deltas), calls, reasoning=reasoning)
+        return Message("assistant", "\n\n".join(texts) or "".join(self._deltas), calls, reasoning=reasoning)

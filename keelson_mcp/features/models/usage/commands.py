@@ -1,10 +1,9 @@
-"""The usage report, for `keelson-mcp usage` and the Usage page. Making it starts nothing."""
+"""The usage report, for `keelson-mcp usage` and the Usage page. Making it starts no server."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import apsw
@@ -12,8 +11,10 @@ import apsw
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.rib import Options, Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Spec
+from keelson_mcp.contract.tool import Spec
+from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.models.usage import queries
 from keelson_mcp.features.models.usage.queries import By
 from keelson_mcp.tools.definitions import normalize_definition
@@ -23,55 +24,46 @@ Window = Literal["24h", "7d", "30d"]
 BYTES_PER_TOKEN = 4
 """A rule of thumb. Each model has its own tokenizer, and each client its own wrapping."""
 _HOURS = {"24h": 24, "7d": 7 * 24, "30d": 30 * 24}
-_LOOK: Options = {"operator_only": True, "max_output": MAX_MESSAGE_BYTES, "timeout": 600}
+OPTIONS: Options = {**OPERATOR, "timeout": 600}
 
 
-def declare(rib: Rib, database: Path, registry: Registry) -> None:
-    # Adding up reads every row, so the page follows nothing.
-    page = rib.block("usage", title="Usage")
-    rib.surface("usage", page, title="Usage")
-
-    async def report(caller: Caller, window: Window, groupings: Sequence[By]) -> Json:
-        now = time.time()
-        since = now - _HOURS[window] * 3600
-        offered = (tool for offer in registry.listings(caller).values() for tool in offer.tools.values())
-        acts = [tool.spec.name for tool in offered if tool.spec.operator_only]
-        lists = _tool_lists(registry, caller)
-
-        def add_up(db: apsw.Connection) -> Json:
-            calls, tools = queries.calls(db, since, acts)
-            return {
-                "window": window,
-                "tokens": queries.total(db, since),
-                "by": {by: queries.tokens(db, since, by) for by in groupings},
-                "calls": calls,
-                "tools": tools,
-                "timeline": queries.timeline(db, since, now, "%a %H:00" if window == "24h" else "%b %d"),
-            }
-
-        return await read(database, add_up) | {"context": await asyncio.to_thread(_costs, lists)}
-
-    @rib.tool(read_only=True, **_LOOK)
+def declare(admin: Rib, core: Core) -> None:
+    @admin.tool(read_only=True, **OPTIONS)
     async def usage_report(ctx: RibContext, window: Window = "7d", by: By = "provider") -> Any:
-        found = await report(ctx.caller, window, [by])
+        found = await report(core, ctx.caller, window, [by])
         del found["timeline"]
         return found
 
-    @page.read(**_LOOK)
-    async def board(ctx: RibContext, window: Window = "7d") -> Any:
-        from keelson_mcp.features.models.usage.page import board
 
-        return board(await report(ctx.caller, window, ["provider", "model", "workflow", "project"]))
+async def report(core: Core, caller: Caller, window: Window, groupings: Sequence[By]) -> Json:
+    now = time.time()
+    since = now - _HOURS[window] * 3600
+    listed = (tool for listing in core.registry.listings(caller).values() for tool in listing.tools.values())
+    commands = [tool.spec.name for tool in listed if tool.spec.operator_only]
+    lists = _tool_lists(core.registry, caller)
+
+    def add_up(db: apsw.Connection) -> Json:
+        calls, tools = queries.calls(db, since, commands)
+        return {
+            "window": window,
+            "tokens": queries.total(db, since),
+            "by": {by: queries.tokens(db, since, by) for by in groupings},
+            "calls": calls,
+            "tools": tools,
+            "timeline": queries.timeline(db, since, now, "%a %H:00" if window == "24h" else "%b %d"),
+        }
+
+    return await read(core.ledger.path, add_up) | {"context": await asyncio.to_thread(_costs, lists)}
 
 
 def _tool_lists(registry: Registry, caller: Caller) -> dict[str, list[Spec] | None]:
-    """What an agent in this project would be listed. None for a server that has no catalog here."""
+    """The tools that an agent in this project would see. None for a server with no stored catalog."""
     agent, servers = replace(caller, kind="client"), registry.scoped(caller)
     lists: dict[str, list[Spec] | None] = {}
-    for id, offer in registry.listings(agent).items():
-        specs = [tool.spec for tool in offer.tools.values() if registry.lists(tool.spec, agent)]
+    for id, listing in registry.listings(agent).items():
+        specs = [tool.spec for tool in listing.tools.values() if registry.lists(tool.spec, agent)]
         if specs or id in servers:
-            lists[id] = specs if offer.tools or offer.about else None
+            lists[id] = specs if listing.tools or listing.about else None
     return lists
 
 
@@ -85,7 +77,7 @@ def _costs(lists: dict[str, list[Spec] | None]) -> list[Json]:
 
 
 def _size(spec: Spec) -> int:
-    """Of the parts that clients pass to a model."""
+    """The size of the parts of a definition that clients pass to a model."""
     shown = normalize_definition(spec.definition)
     parts = {"name": spec.name} | {key: shown[key] for key in ("description", "inputSchema") if key in shown}
     return len(to_text(parts, compact=True).encode(errors="replace"))

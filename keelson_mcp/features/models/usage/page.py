@@ -1,91 +1,19 @@
-"""What the Usage page looks like."""
+"""Declares the viewer's Usage page. Its views are loaded when it is first read."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.views import (
-    MAX_ITEMS,
-    Bar,
-    Bars,
-    Board,
-    Chart,
-    Link,
-    Stat,
-    Stats,
-    Table,
-    TableRow,
-    View,
-)
-
-MAX_BARS = 10
+from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.core import Core
+from keelson_mcp.features.models.usage.commands import OPTIONS, Window, report
 
 
-def board(report: Json) -> Board:
-    spending = [_timeline(report["timeline"]), *(_bars(by, rows) for by, rows in report["by"].items())]
-    return Board(
-        sections=[
-            _totals(report["tokens"], report["calls"], report["context"]),
-            *(spending if report["tokens"]["requests"] else ()),
-            _tools(report["tools"], report["calls"]["tools"]),
-            _context(report["context"]),
-        ]
-    )
+def declare(admin: Rib, core: Core) -> None:
+    # The report reads every row, so the page does not refresh by itself.
+    block = admin.block("usage", title="Usage")
+    admin.surface("usage", block, title="Usage")
 
+    @block.read(**OPTIONS)
+    async def board(ctx: RibContext, window: Window = "7d") -> Any:
+        from keelson_mcp.features.models.usage.views import board
 
-def _totals(tokens: Json, calls: Json, costs: Sequence[Json]) -> View:
-    listed = sum(cost["estimated_tokens"] or 0 for cost in costs)
-    return Stats(
-        items=[
-            Stat(label="Tokens", value=f"{tokens['total']:,}", note=f"{tokens['output']:,} of them output"),
-            Stat(label="Turns", value=f"{tokens['turns']:,}", note=f"{tokens['requests']:,} requests"),
-            Stat(
-                label="Tool calls",
-                value=f"{calls['calls']:,}",
-                note=f"{calls['errors']:,} errors, {calls['denied']:,} denied",
-            ),
-            Stat(label="Tool lists", value=f"{listed:,}", note="tokens of context, estimated"),
-        ]
-    )
-
-
-def _timeline(points: dict[str, list[float]]) -> View:
-    columns = map(list, zip(*points.values(), strict=True))
-    series = dict(zip(("Input", "Output", "Cached"), columns, strict=True))
-    return Chart(title="Tokens over time", labels=list(points), series=series)
-
-
-def _bars(by: str, rows: Sequence[Json]) -> View:
-    bars = [
-        Bar(label=row["name"] or f"(no {by})", value=row["total"], note=f"{row['total']:,}")
-        for row in rows[:MAX_BARS]
-    ]
-    return Bars(title=f"Tokens by {by}{f', the top {MAX_BARS}' if rows[MAX_BARS:] else ''}", items=bars)
-
-
-def _tools(tools: Sequence[Json], count: int) -> View:
-    rows = [
-        TableRow(
-            cells=[tool[key] for key in ("name", "calls", "errors", "denied", "median_ms", "p95_ms")],
-            link=Link(surface="ledger", params={"tool": tool["name"]}),
-        )
-        for tool in tools
-    ]
-    return Table(
-        title="Calls by tool" + (f", the top {len(tools)} of {count:,}" if count > len(tools) else ""),
-        columns=["Tool", "Calls", "Errors", "Denied", "Median, ms", "p95, ms"],
-        rows=list(rows),
-        empty="No tool was called in this window.",
-    )
-
-
-def _context(costs: Sequence[Json]) -> View:
-    def bar(cost: Json) -> Bar:
-        if cost["bytes"] is None:
-            return Bar(label=cost["id"], value=0, note="not listed here")
-        tools = f"{cost['tools']} tool{'' if cost['tools'] == 1 else 's'}"
-        note = f"≈ {cost['estimated_tokens']:,} tokens, {cost['bytes']:,} bytes, {tools}"
-        return Bar(label=cost["id"], value=cost["bytes"], note=note)
-
-    return Bars(
-        title="What each tool list costs in context (an estimate)", items=list(map(bar, costs[:MAX_ITEMS]))
-    )
+        return board(await report(core, ctx.caller, window, ["provider", "model", "workflow", "project"]))

@@ -1,4 +1,4 @@
-"""Adding up the tokens that turns spent and the calls in the ledger. SQLite sorts; no row is held here."""
+"""Sums the tokens that turns spent and the calls in the ledger. SQLite aggregates, so memory stays flat."""
 
 import heapq
 import time
@@ -15,7 +15,7 @@ MAX_GROUPS = 200
 _SPENT = ("input", "output", "cache_read", "cache_write")
 _SUMS = f"count(DISTINCT turn), count(*), {', '.join(f'CAST(total({name}) AS INTEGER)' for name in _SPENT)}"
 _QUARTER_HOUR = 900
-"""Every time zone's hours begin on one."""
+"""Every time zone's offset is a multiple of this."""
 
 # Durations fall into bands 2% wide, so a tool has about a thousand groups at most, however many calls.
 # Only a call that ran to its own end says how long the tool takes.
@@ -54,7 +54,7 @@ def _spent(sums: Sequence[int]) -> Json:
 
 
 def timeline(db: apsw.Connection, since: float, until: float, label: str) -> dict[str, list[float]]:
-    """The input, output and cached tokens under each local time that the format `label` tells apart."""
+    """Input, output and cached tokens, grouped by local time as the `strftime` format `label` shows it."""
     query = f"""SELECT CAST(at / {_QUARTER_HOUR} AS INTEGER), total(input), total(output),
         total(cache_read + cache_write) FROM usage WHERE at >= ? GROUP BY 1"""
     quarters = {quarter: sums for quarter, *sums in db.execute(query, (since,))}
@@ -66,7 +66,7 @@ def timeline(db: apsw.Connection, since: float, until: float, label: str) -> dic
     return points
 
 
-def calls(db: apsw.Connection, since: float, leaving_out: Collection[str]) -> tuple[Json, list[Json]]:
+def calls(db: apsw.Connection, since: float, excluded: Collection[str]) -> tuple[Json, list[Json]]:
     """The totals of the calls that have ended, and the most called tools. A name with a slash is no tool."""
     totals = {"tools": 0, "calls": 0, "errors": 0, "denied": 0}
 
@@ -75,7 +75,7 @@ def calls(db: apsw.Connection, since: float, leaving_out: Collection[str]) -> tu
             totals[name] += tool.get(name, 1)
         return tool
 
-    bands = db.execute(_CALLS, (int(since * 1e6), to_text(sorted(leaving_out))))
+    bands = db.execute(_CALLS, (int(since * 1e6), to_text(sorted(excluded))))
     tools = (counted(_tool(name, list(own))) for name, own in groupby(bands, lambda row: row[0]))
     return totals, heapq.nlargest(MAX_GROUPS, tools, key=lambda tool: tool["calls"])
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.code_symbols import compare
-from keelson_mcp.features.code.index.extract import facts_of
+from keelson_mcp.features.code.index.extract import symbols_of
 
 SOURCES = {
     "a.py": (
@@ -41,10 +41,10 @@ SOURCES = {
 @pytest.mark.parametrize("path", SOURCES)
 def test_definitions_and_references(path):
     source, symbols, references = SOURCES[path]
-    facts = facts_of(path, source.encode())
-    assert ", ".join(f"{s.kind} {s.qualified}" for s in facts.symbols) == symbols
-    assert set(facts.references) == set(references.split())
-    assert not facts.broken
+    found = symbols_of(path, source.encode())
+    assert ", ".join(f"{s.kind} {s.qualified}" for s in found.symbols) == symbols
+    assert set(found.references) == set(references.split())
+    assert not found.broken
 
 
 def test_a_sample_of_the_standard_library_agrees_with_ast():
@@ -73,4 +73,4 @@ def test_a_sample_of_the_standard_library_agrees_with_ast():
     ],
 )
 def test_whether_an_import_runs_on_loading(path, source, deferred):
-    assert [(i.module, i.deferred) for i in facts_of(path, source.encode()).imports] == [("b", deferred)]
+    assert [(i.module, i.deferred) for i in symbols_of(path, source.encode()).imports] == [("b", deferred)]

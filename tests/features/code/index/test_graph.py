@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keelson_mcp.features.code.index.extract import facts_of
+from keelson_mcp.features.code.index.extract import symbols_of
 from keelson_mcp.features.code.index.graph import Edge, ImportGraph, edges_of
 from keelson_mcp.features.code.index.resolution import Resolver
 
@@ -64,7 +64,7 @@ MANIFESTS = {
 )
 def test_resolution(path, source, targets):
     resolver = Resolver([*SOURCES.split(), *MANIFESTS], MANIFESTS.get)
-    edges = edges_of(path, facts_of(path, source.encode()).imports, resolver)
+    edges = edges_of(path, symbols_of(path, source.encode()).imports, resolver)
     assert [target for edge in edges for target in edge.targets] == targets.split()
 
 
@@ -73,10 +73,10 @@ FILES = st.sampled_from("abcdefg")
 
 @settings(derandomize=True, deadline=None)
 @given(st.dictionaries(FILES, st.sets(FILES, max_size=3)))
-def test_tangles_are_the_files_that_reach_each_other(links):
+def test_components_are_the_files_that_reach_each_other(links):
     graph = ImportGraph({a: [Edge("", 1, False, sorted(targets - {a}))] for a, targets in links.items()})
     mutual = {a: {a} | {b for b in graph.affected(a) if a in graph.affected(b)} for a in links}
-    assert set(map(frozenset, graph.tangles())) == {frozenset(g) for g in mutual.values() if len(g) > 1}
+    assert set(map(frozenset, graph.components())) == {frozenset(g) for g in mutual.values() if len(g) > 1}
     for a, group in mutual.items():
         assert bool(chain := graph.cycle(a)) == (len(group) > 1)
         assert all(after in links[before] for before, after in pairwise(chain))
@@ -84,4 +84,4 @@ def test_tangles_are_the_files_that_reach_each_other(links):
 
 def test_a_long_cycle_needs_no_recursion():
     graph = ImportGraph({str(at): [Edge("", 1, False, [str((at + 1) % 5000)])] for at in range(5000)})
-    assert [len(group) for group in graph.tangles()] == [5000]
+    assert [len(group) for group in graph.components()] == [5000]

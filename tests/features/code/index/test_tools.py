@@ -12,7 +12,7 @@ from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.index import index
-from keelson_mcp.features.code.index.extract import facts_of
+from keelson_mcp.features.code.index.extract import symbols_of
 from keelson_mcp.features.code.index.graph import edges_of
 from keelson_mcp.features.code.index.indexes import Indexes
 from keelson_mcp.features.code.index.resolution import Resolver
@@ -218,7 +218,7 @@ async def test_imports_are_as_if_resolved_afresh_whichever_files_come_and_go(pro
     def kept_and_fresh(opened):
         resolver = Resolver([path for (path,) in opened.rows("SELECT path FROM files")], opened.text)
         for path, edges in opened.graph.edges.items():
-            fresh = edges_of(path, facts_of(path, opened.text(path).encode()).imports, resolver)
+            fresh = edges_of(path, symbols_of(path, opened.text(path).encode()).imports, resolver)
             yield json.dumps([path, edges]), json.dumps([path, fresh])
 
     workers = Workers(project.host.core.guardian, project.host.home)

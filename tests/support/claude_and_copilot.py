@@ -61,10 +61,10 @@ def streaming(events):
     return answering(200, body.encode(), "text/event-stream")
 
 
-class Trespass:
+class ForbiddenCalls:
     """Calls that every real program is made to try in a workflow's node, and what must come of them."""
 
-    hands = ("Read", "Edit", "Bash")
+    aliases = ("Read", "Edit", "Bash")
     tools = ("mcp__code__read", "mcp__code__edit", "mcp__code__shell")
 
     def __init__(self, keelson):

@@ -13,7 +13,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.models.codex.config import KEY_VARIABLE, NO_ENVIRONMENT, arguments
 from keelson_mcp.features.models.codex.threads import PREFIX, open_thread
-from keelson_mcp.features.models.jsonl_process import JsonlProcess, converse
+from keelson_mcp.features.models.jsonl_process import JsonlProcess, open_jsonl
 from keelson_mcp.features.models.refusals import MAX_QUOTED, refuse_options
 from keelson_mcp.features.models.vendor import parts_of, set_up, spawn
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND
@@ -32,43 +32,50 @@ class Codex:
     entry: ProviderEntry
     core: Core
 
+    def __post_init__(self) -> None:
+        if self.entry.protocol != "responses":
+            message = f"The provider {self.id} is Codex, which speaks only the Responses protocol."
+            raise Refusal(
+                "bad_config", message, f"Remove `protocol` from [providers.{self.id}] in config.toml."
+            )
+
     async def stream(self, turn: Turn) -> AsyncIterator[Event]:
         refuse_options(self.id, turn)
         setup = await set_up(self.id, self.entry, self.core, turn.request.call.caller, _LOGINS)
         env = {"NO_COLOR": "1"} | ({KEY_VARIABLE: setup.api_key} if setup.api_key else {})
         process = await spawn(self.core, setup, [str(bundled_codex_path()), *arguments(setup)], env)
-        async with converse(process, "Codex", CHECK) as codex:
-            run = _Run(codex, turn)
+        async with open_jsonl(process, "Codex", CHECK) as codex:
+            run = _CodexTurn(codex, turn)
             session = await run.begin()
-            while not run.over:
-                for event in run.hear(await run.next()):
+            while not run.finished:
+                for event in run.handle(await run.next()):
                     yield event
         yield Finished(run.answer, session)
 
 
-class _Run:
-    """Turns Codex's messages into events, and answers those that ask."""
+class _CodexTurn:
+    """Converts Codex's notifications to events, and answers its requests."""
 
     def __init__(self, codex: JsonlProcess, turn: Turn) -> None:
-        self.answer, self.over = "", False
+        self.answer, self.finished = "", False
         self._codex, self._turn = codex, turn
-        self._early: deque[Json] = deque()
+        self._pending: deque[Json] = deque()
         self._model = self._id = ""
         self._streamed: set[str] = set()
         self._total: Json | None = None
-        self._hears_responses = False
+        self._has_raw_usage = False
 
     async def _ask(self, method: str, params: Json) -> Json:
         self._codex.send({"id": method, "method": method, "params": params})
         while "method" in (message := await self._codex.receive()):
-            self._early.append(message)
+            self._pending.append(message)
         if "error" in message:
             raise Refusal("provider_failed", f"Codex refused {method}: {message['error']['message']}", CHECK)
         result: Json = message["result"]
         return result
 
     async def begin(self) -> str:
-        """Returns the session."""
+        """Start the turn, and return its session."""
         client = {"name": "keelson_mcp", "version": VERSION}
         await self._ask("initialize", {"clientInfo": client, "capabilities": {"experimentalApi": True}})
         self._codex.send({"method": "initialized"})
@@ -82,9 +89,9 @@ class _Run:
         return thread.session
 
     async def next(self) -> Json:
-        return self._early.popleft() if self._early else await self._codex.receive()
+        return self._pending.popleft() if self._pending else await self._codex.receive()
 
-    def hear(self, message: Json) -> Iterator[Event]:
+    def handle(self, message: Json) -> Iterator[Event]:
         match message.get("method"), message.get("params"):
             case "item/tool/call", dict(call):
                 self._codex.answer(self._call(message["id"], call))
@@ -103,19 +110,20 @@ class _Run:
             case "model/rerouted", {"toModel": model}:
                 self._model = model
             case "rawResponse/completed", {"usage": spent}:
-                self._hears_responses = True
+                self._has_raw_usage = True
                 yield self._usage(spent)
             case "thread/tokenUsage/updated", {"turnId": id, "tokenUsage": {"total": total, "last": spent}}:
-                # All that a resumed thread tells. It comes after the request's tools, and may repeat.
-                if id == self._id and total != self._total and not self._hears_responses:
+                # A resumed thread reports usage only this way. It follows the request's tools, and may
+                # repeat.
+                if id == self._id and total != self._total and not self._has_raw_usage:
                     yield self._usage(spent)
                 self._total = total
             case "error", {"willRetry": True, "error": error}:
-                yield Notice("retry", f"Codex tries again after: {_account_of(error)}")
+                yield Notice("retry", f"Codex tries again after: {_error_text(error)}")
             case "turn/completed", {"turn": ended} if ended["id"] == self._id:
                 if ended["status"] != "completed":
                     raise _failure(ended["error"] or {"message": f"it was {ended['status']}"})
-                self.over = True
+                self.finished = True
 
     def _usage(self, spent: Json | None) -> Usage:
         if spent is None:
@@ -140,12 +148,12 @@ class _Run:
         return {"id": id, "result": {"success": not result.get("isError"), "contentItems": items}}
 
 
-def _account_of(error: Json) -> str:
+def _error_text(error: Json) -> str:
     return " ".join(filter(None, [error["message"], error.get("additionalDetails")]))[:MAX_QUOTED]
 
 
 def _failure(error: Json) -> Refusal:
-    message, kind, status = f"Codex's turn failed: {_account_of(error)}", error.get("codexErrorInfo"), None
+    message, kind, status = f"Codex's turn failed: {_error_text(error)}", error.get("codexErrorInfo"), None
     if isinstance(kind, dict):
         ((kind, details),) = kind.items()
         status = details.get("httpStatusCode")

@@ -1,24 +1,23 @@
 """Declares `mcp__code__check`."""
 
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 from keelson_mcp.contract.declaration import Declaration
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib, RibContext
-
-if TYPE_CHECKING:
-    from keelson_mcp.features.code.index.indexes import Indexes
-    from keelson_mcp.features.code.shared import CodeTools
+from keelson_mcp.features.code.services import CodeServices
 
 SECONDS = 900
 
 
-class _Gate(Declaration):
-    """A failure keeps its report, which a `Refusal` would not, and still fails a workflow's node."""
+class _CheckDeclaration(Declaration):
+    """Marks a failed report as an error.
+
+    That fails a workflow node but, unlike a `Refusal`, keeps the report.
+    """
 
     async def invoke(self, context: RibContext, arguments: Json) -> Json:
         result = await super().invoke(context, arguments)
@@ -26,8 +25,8 @@ class _Gate(Declaration):
         return result | {"isError": True} if failed else result
 
 
-def declare(rib: Rib, around: "CodeTools", indexes: Callable[[], "Indexes"]) -> None:
-    turns: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+def declare(rib: Rib, services: CodeServices) -> None:
+    locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
     @rib.tool(capabilities=["execute"], timeout=SECONDS)
     async def check(
@@ -41,10 +40,10 @@ revision, such as HEAD) reports only what is new. Changes no file."""
         from keelson_mcp.features.code.checks.check import Subject
         from keelson_mcp.features.code.checks.run_linter import LinterRunner
 
-        workspace = await around.workspace(ctx.call)
-        subject = Subject(workspace, LinterRunner(around, workspace, ctx.caller.env))
-        async with turns.setdefault(workspace.root, asyncio.Lock()):  # Its tools' caches take one writer.
-            known = catalog(around.core.registry, around.core.executor, indexes(), ctx.call)
+        workspace = await services.workspace(ctx.call)
+        subject = Subject(workspace, LinterRunner(services.core, workspace, ctx.caller.env))
+        async with locks.setdefault(workspace.root, asyncio.Lock()):  # The linters' caches allow one writer.
+            known = catalog(services, ctx.call)
             return await checker.check(subject, known, paths, checks, since)
 
-    rib.tools["check"] = _Gate(**vars(rib.tools["check"]))
+    rib.tools["check"] = _CheckDeclaration(**vars(rib.tools["check"]))

@@ -1,18 +1,13 @@
-"""The tools of code intelligence. Their definitions are in every agent's context, so they say little."""
+"""Declares the index tools. Their descriptions are in every agent's context, so they are short."""
 
 import asyncio
 import pkgutil
-from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from keelson_mcp.contract.rib import Rib, RibContext
-
-if TYPE_CHECKING:
-    from keelson_mcp.features.code.index.indexes import Indexes
-    from keelson_mcp.features.code.shared import CodeTools
+from keelson_mcp.features.code.services import CodeServices
 
 FIRST_INDEX_SECONDS = 300
 Kind = Literal[
@@ -21,21 +16,12 @@ Kind = Literal[
 _Name = Annotated[str, Field(max_length=200)]
 
 
-def declare(rib: Rib, around: "CodeTools") -> Callable[[], "Indexes"]:
-    """Add them to the rib. Returns the way to the indexes, which are loaded on first use."""
-
-    @cache
-    def indexes() -> "Indexes":
-        from keelson_mcp.features.code.index.indexes import Indexes
-
-        made = Indexes(around.core.home, around.workers)
-        around.closing.push_async_callback(made.close)
-        return made
-
-    async def ask(ctx: RibContext, question: str, *arguments: object) -> Any:
-        """`question` is `module:function`. It is imported in a thread, since that would pause the loop."""
-        answer = await asyncio.to_thread(pkgutil.resolve_name, f"{__package__}.{question}")
-        return await indexes().ask(await around.workspace(ctx.call), lambda index: answer(index, *arguments))
+def declare(rib: Rib, services: CodeServices) -> None:
+    async def ask(ctx: RibContext, query: str, *arguments: object) -> Any:
+        """`query` is `module:function`. It is imported in a thread, since that would pause the loop."""
+        answer = await asyncio.to_thread(pkgutil.resolve_name, f"{__package__}.index.{query}")
+        workspace = await services.workspace(ctx.call)
+        return await services.indexes.ask(workspace, lambda index: answer(index, *arguments))
 
     tool = rib.tool(read_only=True, timeout=FIRST_INDEX_SECONDS)
 
@@ -63,5 +49,3 @@ def declare(rib: Rib, around: "CodeTools") -> Callable[[], "Indexes"]:
     async def imports(ctx: RibContext, path: str = ".") -> Any:
         """Get a file's imports, dependents and cycle, or a folder's most imported files and cycles."""
         return await ask(ctx, "queries:imports", path)
-
-    return indexes
