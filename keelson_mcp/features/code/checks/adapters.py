@@ -255,7 +255,7 @@ class Adapter:
         return list(dict.fromkeys(found))
 
     def _completed(self, subject: Subject, found: list[Diagnostic]) -> list[Diagnostic]:
-        """Add evidence, convert columns to characters, and end a range at the word if the tool gave no end."""
+        """Add evidence, count columns in characters, and end an open range at the end of its word."""
         lines, unit, completed = cache(subject.lines), len(" ".encode(self.column_units)), []
 
         def text(path: str, line: int) -> str:

@@ -45,7 +45,7 @@ class Copilot:
         self._session_locks = WeakValueDictionary[str, asyncio.Lock]()
 
     async def stream(self, turn: Turn) -> AsyncIterator[Event]:
-        """Turns of one session run one at a time, as Copilot cannot fork a session outside the user's home."""
+        """A session's turns run one at a time, as Copilot cannot fork one outside the user's home."""
         lock, session = asyncio.Lock(), turn.request.session
         if session:
             lock = self._session_locks.setdefault(session, lock)

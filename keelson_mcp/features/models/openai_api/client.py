@@ -94,7 +94,8 @@ class ApiClient:
     async def events(self, response: httpx2.Response) -> AsyncGenerator[str, None]:
         """The data of each event. A lost connection just ends them, and the caller detects a cut answer."""
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            message = f"The provider {self.id} did not answer with a stream{self.quote(await _error_text(response))}"
+            quoted = self.quote(await _error_text(response))
+            message = f"The provider {self.id} did not answer with a stream{quoted}"
             raise Refusal("bad_stream", message, "Check its base_url, which often ends in /v1.")
         response.encoding = "utf-8-sig"
         with contextlib.suppress(httpx2.HTTPError, OSError):
