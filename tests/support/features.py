@@ -41,9 +41,5 @@ def ribs_of(host):
     return host.core.features[RibsFeature].ribs
 
 
-def workspaces_of(host):
-    return host.core.features[WorkflowsFeature].workflows.workspaces
-
-
 def memory_of(host):
     return host.core.features[MemoryFeature].service()

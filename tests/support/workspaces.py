@@ -1,4 +1,4 @@
-"""Real sites in a scratch home, driven without the engine."""
+"""Real workspaces in a scratch home, used without the engine."""
 
 import contextlib
 import os
@@ -9,9 +9,9 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.features.workflows.format.definition import Workflow
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import NodeContext
+from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
 from keelson_mcp.host import Host
 from keelson_mcp.projects.detect import find_project
-from tests.support.features import workspaces_of
 
 
 def workflow(*nodes, **top):
@@ -21,13 +21,13 @@ def workflow(*nodes, **top):
 
 class WorkspaceHarness:
     def __init__(self, root, host):
-        self.root, self.host, self.said, self.opened = root, host, [], []
+        self.root, self.host, self.reported, self.opened = root, host, [], []
         self.user, self.project = root / "user", root / "my project"
         self.user.mkdir()
         self.project.mkdir()
         (self.user / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
         self.env = {"HOME": str(self.user), "PATH": "/usr/bin:/bin", "API_KEY": "the-callers-key"}
-        self.sites = workspaces_of(host)
+        self.factory = WorkspaceFactory(host.core)
 
     def configure(self, text):
         self.host.home.config.write_text(f'vault.backend = "file"\n{text}')
@@ -50,30 +50,39 @@ class WorkspaceHarness:
         return Caller("client", "test", find_project(cwd or self.project), self.env)
 
     async def open(self, definition=None, cwd=None, id=None, **options):
-        site = await self.sites.open(
+        workspace = await self.factory.open(
             id or secrets.token_hex(8), definition or workflow(), self.caller(cwd), **options
         )
-        self.opened.append(site)
-        return site
+        self.opened.append(workspace)
+        return workspace
 
-    def step(self, site, definition, **values):
-        def say(kind, text):
-            self.said.append((kind, text))
+    def context(self, workspace, definition, **values):
+        def report(kind, text):
+            self.reported.append((kind, text))
 
-        return NodeContext("run", definition, definition.nodes[-1], TemplateValues(**values), site, None, say)
+        return NodeContext(
+            self.host.core,
+            "run",
+            definition,
+            definition.nodes[-1],
+            TemplateValues(**values),
+            workspace,
+            None,
+            report,
+        )
 
-    async def bash(self, source, site=None, seconds=60, **values):
+    async def bash(self, source, workspace=None, seconds=60, **values):
         """Run it as a node that depends on each of `outputs`."""
         ids = list(values.get("outputs", ()))
         nodes = [{"id": id, "bash": "true"} for id in ids]
         definition = workflow(*nodes, {"id": "last", "bash": source, "depends_on": ids})
-        site = site or await self.open(definition)
-        return (await site.bash(self.step(site, definition, **values), source, seconds)).output
+        workspace = workspace or await self.open(definition)
+        return (await workspace.bash(self.context(workspace, definition, **values), source, seconds)).output
 
     async def script(self, script, runtime, files=None, **values):
         definition = workflow({"id": "n", "script": script, "runtime": runtime}, files=files or {})
-        site = await self.open(definition)
-        return (await site.script(self.step(site, definition, **values))).output
+        workspace = await self.open(definition)
+        return (await workspace.script(self.context(workspace, definition, **values))).output
 
 
 @contextlib.asynccontextmanager
@@ -84,8 +93,8 @@ async def open_harness(root):
         try:
             yield bench
         finally:
-            for site in bench.opened:
-                await site.close(False)
+            for workspace in bench.opened:
+                await workspace.close(False)
 
 
 def executable(path, text):

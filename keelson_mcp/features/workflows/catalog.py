@@ -1,7 +1,7 @@
-"""Which workflows a caller has: a trusted project's, the home's, the ribs', the bundled ones and agents'.
+"""Finds a caller's workflows: in a trusted project, the home, ribs, the bundled set and agents' saves.
 
-Every question looks at the files again, at the cost of a `stat` each. The parser is imported only when a
-text has to be understood, since every `tools/list` comes through here.
+Every lookup checks the files again, at the cost of one `stat` each. The parser is imported only when a file
+must be parsed, because every `tools/list` calls this module.
 """
 
 import hashlib
@@ -28,8 +28,8 @@ Scope = Literal["project", "home", "rib", "bundled", "agent"]
 STARTERS = Path(__file__).with_name("starters")
 SAVED = "saved"
 """In the keelson home, where neither agents nor nodes can write."""
-MAX_REMEMBERED = 128
-"""Folders whose files are kept parsed. Checkouts come and go."""
+MAX_CACHED_FOLDERS = 128
+"""How many folders keep their parsed files cached."""
 
 
 @dataclass(frozen=True)
@@ -74,60 +74,59 @@ class WorkflowCatalog:
         self, home: Home, trust: Trust, rib_workflows: Callable[[], Mapping[str, Mapping[str, str]]] = dict
     ) -> None:
         self.replaced = SearchPath(home.root / SAVED / "replaced", home.root)
-        """The texts that saving has replaced."""
+        """Backups of the files that saving has overwritten."""
         self._home = home
         self._trust = trust
         self._rib_workflows = rib_workflows
-        self._seen: dict[Path | None, dict[str, _Source]] = {}
+        self._cache: dict[Path | None, dict[str, _Source]] = {}
 
     def entries(self, project: Project | None) -> list[WorkflowEntry]:
-        """By name: the workflows in force, and every broken file."""
-        return self._in_force(self._sources(project), project)
+        """The effective workflows and every broken file, sorted by name."""
+        return self._effective(self._sources(project), project)
 
     def exposed(self, project: Project | None) -> list[WorkflowEntry]:
-        """Those that are tools. Unless some file says `expose:`, this parses nothing."""
+        """The workflows that are exposed as tools. Nothing is parsed unless some file has `expose:`."""
         sources = self._sources(project)
         if not any(source.may_expose for source in sources):
             return []
-        return [
-            entry for entry in self._in_force(sources, project) if entry.workflow and entry.workflow.expose
-        ]
+        entries = self._effective(sources, project)
+        return [entry for entry in entries if entry.workflow and entry.workflow.expose]
 
     def find(self, name: str, project: Project | None) -> WorkflowEntry:
-        """A valid entry. If a file that may have been meant is passed over, a warning says so."""
+        """Find a valid workflow. It has a warning for each broken or untrusted file of the same name."""
         entries = self.entries(project)
-        alike = [entry for entry in entries if entry.workflow and _fold(entry.name) == _fold(name)]
+        matches = [entry for entry in entries if entry.workflow and _fold(entry.name) == _fold(name)]
         broken = [e for e in entries if e.errors and _fold(name) in (_fold(e.name), _fold(Path(e.path).stem))]
-        distrust, unread = self._unread(project)
+        refusal, unread = self._untrusted_files(project)
         unread = [path for path in unread if _fold(path.stem) == _fold(name)]
-        match [entry for entry in alike if entry.name == name] or alike:
+        match [entry for entry in matches if entry.name == name] or matches:
             case [entry]:
-                passed = [(e.path, "It is broken", str(e.errors[0])) for e in broken]
-                passed += [(str(path), "It is not trusted", distrust.remedy) for path in unread if distrust]
+                skipped = [(e.path, "It is broken", str(e.errors[0])) for e in broken]
+                skipped += [(str(path), "It is not trusted", refusal.remedy) for path in unread if refusal]
                 notes = (
-                    Problem(path, 1, f"{why}, so {entry.path} is used.", fix) for path, why, fix in passed
+                    Problem(path, 1, f"{why}, so {entry.path} is used.", fix) for path, why, fix in skipped
                 )
                 return replace(entry, warnings=(*entry.warnings, *notes))
             case [_, *_]:
-                names = " or ".join(entry.name for entry in alike)
+                names = " or ".join(entry.name for entry in matches)
                 raise Refusal("bad_arguments", f"`{name}` could be {names}.", "Give the exact name.")
         if broken:
             raise invalid([error for entry in broken for error in entry.errors])
-        if distrust and unread:
-            raise distrust
+        if refusal and unread:
+            raise refusal
         hint = nearest(name, (entry.name for entry in entries)) or "Run `keelson-mcp workflow list`."
         raise Refusal(
-            "unknown_workflow", f"There is no workflow `{name}`.", f"{hint} {distrust or ''}".strip()
+            "unknown_workflow", f"There is no workflow `{name}`.", f"{hint} {refusal or ''}".strip()
         )
 
     def of_rib(self, id: str, name: str) -> WorkflowEntry | None:
         """A rib's own workflow, even if it is broken or another takes its name."""
-        entries = (source.entry for source in self._of_ribs() if source.path.startswith(f"rib:{id}/"))
+        entries = (source.entry for source in self._rib_sources() if source.path.startswith(f"rib:{id}/"))
         return next((entry for entry in entries if entry.name == name), None)
 
     def ignored(self, project: Project | None) -> Refusal | None:
-        """Why the project's workflows do not count, if it has some that do not."""
-        return self._unread(project)[0]
+        """Why the project's workflow files are ignored, if it has any and they are."""
+        return self._untrusted_files(project)[0]
 
     def check(self, text: str, origin: str, project: Project | None) -> "Loaded":
         """Load a text together with the commands and scripts that it names, as they are now."""
@@ -149,67 +148,79 @@ class WorkflowCatalog:
         )
         return replace(loaded, workflow=None if errors else loaded.workflow, errors=errors, warnings=warnings)
 
-    def holder(self, name: str, project: Project | None) -> str | None:
-        """The file that keeps an agent's workflow from having this name."""
-        return self._taken(self._sources(project), project).get(_letters(name))
+    def with_files(
+        self, entry: WorkflowEntry, project: Project | None
+    ) -> tuple["Workflow", Sequence[Problem]]:
+        """Return the workflow with its commands and named scripts loaded, and all their warnings."""
+        if entry.workflow is None:
+            raise invalid(entry.errors)
+        if not any(node.kind in ("command", "script") for node in entry.workflow.nodes):
+            return entry.workflow, entry.warnings
+        loaded = self.check(entry.text, entry.path, project)
+        if loaded.workflow is None:
+            raise invalid(loaded.errors)
+        return loaded.workflow, (*entry.warnings, *loaded.warnings)
 
-    def files_on(self, scope: Scope, shelf: SearchPath) -> dict[str, WorkflowEntry]:
-        return {Path(source.path).name: source.entry for source in self._scan(scope, shelf)}
+    def holder(self, name: str, project: Project | None) -> str | None:
+        """The file that already uses this name, so that an agent cannot."""
+        return self._taken(self._sources(project), project).get(_reserved_form(name))
+
+    def entries_in(self, scope: Scope, search_path: SearchPath) -> dict[str, WorkflowEntry]:
+        return {Path(source.path).name: source.entry for source in self._scan(scope, search_path)}
 
     def destination(self, scope: str, project: Project | None) -> tuple[Scope, SearchPath]:
         if scope == "agent":
             if project is None:
                 message = "What an agent saves counts in its own project only, and this connection has none."
                 raise Refusal("no_project", message, "Connect from a project.")
-            return "agent", self._of_agents(project)
-        shelves = dict(self._shelves("workflows", project))
+            return "agent", self._agent_path(project)
+        search_paths = dict(self._search_paths("workflows", project))
         if scope == "home":
-            return "home", shelves["home"]
+            return "home", search_paths["home"]
         if scope != "project":
             raise Refusal("bad_arguments", f"Nothing can be saved to `{scope}`.", "Use `project` or `home`.")
-        if "project" in shelves:
-            return "project", shelves["project"]
+        if "project" in search_paths:
+            return "project", search_paths["project"]
         if project is None or self._is_home(project):
             raise Refusal("no_project", "The caller has no project to save to.", "Use the scope `home`.")
         raise self._trust.state(project).problem or untrusted(project)
 
-    def _of_agents(self, project: Project) -> SearchPath:
-        return SearchPath(
-            self._home.root / SAVED / hashlib.sha256(project.key).hexdigest()[:16], self._home.root
-        )
+    def _agent_path(self, project: Project) -> SearchPath:
+        name = hashlib.sha256(project.key).hexdigest()[:16]
+        return SearchPath(self._home.root / SAVED / name, self._home.root)
 
     def _taken(self, sources: Sequence[_Source], project: Project | None) -> dict[str, str]:
-        """The names of all but agents' workflows, each with its file. A broken or untrusted one counts."""
-        taken = {_letters(path.stem): str(path) for path in self._unread(project)[1]}
+        """Map each name that agents cannot use to its file. Broken and untrusted files count too."""
+        taken = {_reserved_form(path.stem): str(path) for path in self._untrusted_files(project)[1]}
         for entry in (source.entry for source in reversed(sources) if source.scope != "agent"):
             names = [entry.name] if entry.workflow else [entry.name, Path(entry.path).stem]
-            taken |= dict.fromkeys(map(_letters, names), entry.path)
+            taken |= dict.fromkeys(map(_reserved_form, names), entry.path)
         return taken
 
-    def _in_force(self, sources: Sequence[_Source], project: Project | None) -> list[WorkflowEntry]:
-        """An agent's workflow gives way to any other, even to one that came later."""
+    def _effective(self, sources: Sequence[_Source], project: Project | None) -> list[WorkflowEntry]:
+        """Any other workflow takes precedence over an agent's, even one that was added later."""
         entries = [source.entry for source in sources]
         if any(entry.scope == "agent" for entry in entries):
             taken = self._taken(sources, project)
             for index, entry in enumerate(entries):
-                if entry.scope == "agent" and (holder := taken.get(_letters(entry.name))):
+                if entry.scope == "agent" and (holder := taken.get(_reserved_form(entry.name))):
                     entries[index] = _clashing(entry, holder)
-        return _settle(entries)
+        return _resolve_duplicates(entries)
 
     def _is_home(self, project: Project) -> bool:
         """In the user's home folder, `.keelson` is the keelson home itself."""
         return (project.checkout / FOLDER).resolve() == self._home.root
 
-    def _shelves(self, kind: str, project: Project | None) -> Iterator[tuple[Scope, SearchPath]]:
+    def _search_paths(self, kind: str, project: Project | None) -> Iterator[tuple[Scope, SearchPath]]:
         if project and self._trust.state(project).trusted and not self._is_home(project):
-            yield "project", SearchPath(project.checkout / FOLDER / kind, project.checkout, fenced=True)
+            yield "project", SearchPath(project.checkout / FOLDER / kind, project.checkout, contained=True)
         yield "home", SearchPath(self._home.root / kind, self._home.root)
 
-    def _unread(self, project: Project | None) -> tuple[Refusal | None, list[Path]]:
+    def _untrusted_files(self, project: Project | None) -> tuple[Refusal | None, list[Path]]:
         if project is None or (standing := self._trust.state(project)).trusted or self._is_home(project):
             return None, []
-        shelf = SearchPath(project.checkout / FOLDER / "workflows", project.checkout)
-        paths = [shelf.folder / name for name in shelf.workflow_files()]
+        search_path = SearchPath(project.checkout / FOLDER / "workflows", project.checkout)
+        paths = [search_path.folder / name for name in search_path.workflow_files()]
         return (standing.problem or untrusted(project)) if paths else None, paths
 
     def _files(
@@ -223,39 +234,45 @@ class WorkflowCatalog:
         for kind, ending, choices in (("commands", ".md", wanted), ("scripts", "", scripts)):
             for keys in dict.fromkeys(choices):
                 places = (
-                    (key, str(shelf.folder / place), shelf.read(place))
-                    for _, shelf in self._shelves(kind, project)
+                    (key, str(search_path.folder / place), search_path.read(place))
+                    for _, search_path in self._search_paths(kind, project)
                     for key in keys
-                    if (place := shelf.locate(key.removeprefix(f"{kind}/") + ending))
+                    if (place := search_path.locate(key.removeprefix(f"{kind}/") + ending))
                 )
                 if first := next(places, None):
                     yield first
 
     def _sources(self, project: Project | None) -> list[_Source]:
-        """Best scope first."""
-        sources = [
-            s for scope, shelf in self._shelves("workflows", project) for s in self._scan(scope, shelf)
+        """Highest precedence first."""
+        folders = self._search_paths("workflows", project)
+        sources = [source for scope, folder in folders for source in self._scan(scope, folder)]
+        saved = self._scan("agent", self._agent_path(project)) if project else []
+        return [
+            *sources,
+            *self._rib_sources(),
+            *self._scan("bundled", SearchPath(STARTERS, STARTERS)),
+            *saved,
         ]
-        saved = self._scan("agent", self._of_agents(project)) if project else []
-        return [*sources, *self._of_ribs(), *self._scan("bundled", SearchPath(STARTERS, STARTERS)), *saved]
 
-    def _of_ribs(self) -> list[_Source]:
-        known, now = self._seen.get(None, {}), {}
+    def _rib_sources(self) -> list[_Source]:
+        known, now = self._cache.get(None, {}), {}
         for rib, texts in self._rib_workflows().items():
             for name, text in texts.items():
                 old = known.get(path := f"rib:{rib}/{name}")
                 now[path] = old if old and old.content == text else _Source("rib", path, None, text)
-        self._seen[None] = now
+        self._cache[None] = now
         return list(now.values())
 
-    def _scan(self, scope: Scope, shelf: SearchPath) -> list[_Source]:
-        known, now = self._seen.pop(shelf.folder, {}), {}
-        for name in shelf.workflow_files():
-            stamp, old = stamp_of(path := f"{shelf.folder}/{name}"), known.get(name)
-            now[name] = old if old and old.stamp == stamp else _Source(scope, path, stamp, shelf.read(name))
-        self._seen[shelf.folder] = now
-        for folder in list(self._seen)[:-MAX_REMEMBERED]:
-            self._seen.pop(folder, None)
+    def _scan(self, scope: Scope, search_path: SearchPath) -> list[_Source]:
+        known, now = self._cache.pop(search_path.folder, {}), {}
+        for name in search_path.workflow_files():
+            stamp, old = stamp_of(path := f"{search_path.folder}/{name}"), known.get(name)
+            now[name] = (
+                old if old and old.stamp == stamp else _Source(scope, path, stamp, search_path.read(name))
+            )
+        self._cache[search_path.folder] = now
+        for folder in list(self._cache)[:-MAX_CACHED_FOLDERS]:
+            self._cache.pop(folder, None)
         return list(now.values())
 
 
@@ -263,27 +280,27 @@ def _fold(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.casefold())
 
 
-def _letters(name: str) -> str:
-    """What is left of a name both when it is asked for and when it names a tool."""
+def _reserved_form(name: str) -> str:
+    """Normalize a name so that names which match in lookups or as tool names are equal."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _settle(found: Sequence[WorkflowEntry]) -> list[WorkflowEntry]:
-    rivals: dict[tuple[Scope, str], list[WorkflowEntry]] = {}
+def _resolve_duplicates(found: Sequence[WorkflowEntry]) -> list[WorkflowEntry]:
+    groups: dict[tuple[Scope, str], list[WorkflowEntry]] = {}
     broken: list[WorkflowEntry] = []
     for entry in found:
-        (rivals.setdefault((entry.scope, entry.name), []) if entry.workflow else broken).append(entry)
+        (groups.setdefault((entry.scope, entry.name), []) if entry.workflow else broken).append(entry)
     chosen: dict[str, WorkflowEntry] = {}
-    for entries in rivals.values():
-        # A copy made to start a new workflow from must not break the file that bears the name.
+    for entries in groups.values():
+        # Copying a file to start a new workflow must not break the original.
         namesakes = [entry for entry in entries if Path(entry.path).stem == entry.name]
         winners = entries if len(entries) == 1 else namesakes if len(namesakes) == 1 else []
         for entry in entries:
             if entry in winners:
                 chosen.setdefault(entry.name, entry)
             else:
-                rival = next(other for other in (*winners, *entries) if other is not entry)
-                broken.append(_clashing(entry, rival.path))
+                duplicate = next(other for other in (*winners, *entries) if other is not entry)
+                broken.append(_clashing(entry, duplicate.path))
     return sorted((*chosen.values(), *broken), key=lambda entry: entry.name)
 
 

@@ -10,7 +10,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
-from keelson_mcp.features.workflows import commands, page, tools
+from keelson_mcp.features.workflows import checks, commands, page, tools
 from keelson_mcp.features.workflows.api.exposed_workflows import ExposedWorkflows
 from keelson_mcp.features.workflows.api.ribs import RibRuns
 from keelson_mcp.features.workflows.service import WorkflowService
@@ -30,7 +30,7 @@ class WorkflowsFeature(Feature):
         return runs is not None and runs.busy
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
-        return {"workflows": partial(commands.examine, self.workflows)}
+        return {"workflows": partial(checks.check_workflows, self.workflows)}
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
         return {"runs": await self.workflows.runs.erase(passage, traces)}
@@ -43,8 +43,11 @@ class WorkflowsFeature(Feature):
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> WorkflowsFeature:
     workflows = WorkflowService(core)
-    core.registry.add(tools.source(workflows, core.services))
+    core.registry.add(tools.source(workflows))
     core.registry.add(stack.enter_context(closing(ExposedWorkflows(workflows))))
     page.declare(admin, workflows)
     commands.declare(admin, workflows)
-    return WorkflowsFeature(workflows, RibRuns(workflows, core.snapshots, core.services))
+    rib_runs = RibRuns(workflows)
+    workflows.listeners.append(rib_runs.on_event)
+    core.services.provide(rib_runs.run_workflow)
+    return WorkflowsFeature(workflows, rib_runs)

@@ -1,19 +1,19 @@
-"""What the engine and the kinds of node know of each other.
+"""The interface between the engine and the kinds of node.
 
-A node's runner is `async def run(step) -> Done`. It fails by raising `Refusal`, or `Failed` if it has
-output to keep. It pauses by raising `Pause`, and is run again with the answer: nothing of it stays in
-memory meanwhile, so a pause is the same before and after a restart of the host.
+A node is run by `async def run(ctx) -> Done`. It fails by raising `Refusal`, or `Failed` if it has output to
+keep. It pauses by raising `Pause`, and is later run again with the answer. Nothing stays in memory between
+the two, so a pause survives a restart of the host.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, Protocol
 
 from keelson_mcp.contract.caller import Workplace
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.core import Core
 from keelson_mcp.features.workflows.format.definition import Node, Workflow
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 
@@ -49,21 +49,17 @@ class Answer:
 
 
 class NodeWorkspace(Protocol):
-    """One run's folders and its sandbox, which is worked out once."""
+    """One run's folders and sandbox."""
 
     @property
     def place(self) -> Workplace: ...
 
-    @property
-    def artifacts(self) -> Path: ...
-
     async def bash(
-        self, step: "NodeContext", source: str, seconds: float, env: Mapping[str, str] | None = None
+        self, ctx: "NodeContext", source: str, seconds: float, env: Mapping[str, str] | None = None
     ) -> Done:
-        """Run shell source with the step's environment channel. A status other than 0 raises `Failed`
-        with the code `exit_status`."""
+        """Run shell source with the node's variables. A non-zero status raises `Failed('exit_status')`."""
 
-    async def script(self, step: "NodeContext") -> Done:
+    async def script(self, ctx: "NodeContext") -> Done:
         """Run a script node."""
 
 
@@ -71,18 +67,19 @@ class NodeWorkspace(Protocol):
 class NodeContext:
     """One attempt at one node."""
 
+    core: Core
     run_id: str
     workflow: Workflow
     node: Node
     values: TemplateValues
     """The inputs, and the outputs of the nodes that this one waits for."""
-    site: NodeWorkspace
+    workspace: NodeWorkspace
     call: Call
-    """The node's own call in the ledger. What it calls is `call.nested(...)`."""
-    say: Callable[[Literal["chunk", "log", "warning"], str], None]
+    """The node's call in the ledger. Make further calls with `call.nested(...)`."""
+    report: Callable[[Literal["chunk", "log", "warning"], str], None]
     """Adds to the run's events."""
     provider: str | None = None
-    """The run's override."""
+    """The provider that the run was started with. It overrides the workflow's."""
     session: str | None = None
-    """That of the nearest model node upstream."""
+    """The session of the nearest model node upstream."""
     answer: Answer | None = None

@@ -80,7 +80,7 @@ def workflows(entries: Sequence[WorkflowEntry]) -> Rows:
     return Rows(items=rows)
 
 
-def starter(entry: WorkflowEntry, checkout: str | None) -> Board:
+def start_form(entry: WorkflowEntry, checkout: str | None) -> Board:
     assert entry.workflow
     fields: dict[str, Cell] = {"File": code(entry.path), "Runs in": code(checkout)}
     about = Card(title=entry.name, body=_fit(entry.workflow.description), fields=fields)
@@ -90,11 +90,11 @@ def starter(entry: WorkflowEntry, checkout: str | None) -> Board:
     return Board(sections=[Cards(items=[about]), Actions(items=[start]), _log("Definition", entry.text)])
 
 
-def chosen(run: RunView, node: str) -> NodeView:
-    """The node that was asked for, else the one that most wants looking at."""
+def selected_node(run: RunView, node: str) -> NodeView:
+    """Return the requested node, or else a failed one, a running one, or the last with output."""
     wanted = [n for n in run.nodes if n.id == node]
-    telling = [n for status in ("failed", "running") for n in run.nodes if n.status == status]
-    return next(iter(wanted or telling), max(run.nodes, key=lambda n: (bool(n.output), n.ended or 0)))
+    notable = [n for status in ("failed", "running") for n in run.nodes if n.status == status]
+    return next(iter(wanted or notable), max(run.nodes, key=lambda n: (bool(n.output), n.ended or 0)))
 
 
 def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -> Board:

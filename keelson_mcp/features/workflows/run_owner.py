@@ -1,11 +1,11 @@
-"""How a call is known to come from inside a run. It is apart, so that asking does not load the engine."""
+"""Identifies calls made inside a run. It is a separate module so that using it does not load the engine."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, eq=False)
 class RunOwner:
-    """Owns the servers that a run's nodes start, and tells whose node a caller is."""
+    """The session key of a run's nodes. It owns the servers that they start."""
 
     run: str
     root: str

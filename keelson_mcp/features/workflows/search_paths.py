@@ -1,7 +1,7 @@
 """The folders that workflows, commands and scripts are read from and saved to.
 
-The host does this unconfined, while confined code can write to a project. So a project's file is read only
-if it really lies in the checkout, and nothing is ever written through a link.
+The host is unconfined, and confined code can write to a project. So a project's file is read only if its
+real path is inside the checkout, and nothing is ever written through a link.
 """
 
 import errno
@@ -23,7 +23,7 @@ class SearchPath:
     folder: Path
     root: Path
     """The home or the checkout that the folder is in."""
-    fenced: bool = False
+    contained: bool = False
     """Whether links must stay within the root. In the home they may lead to the user's dotfiles."""
 
     def workflow_files(self) -> list[str]:
@@ -36,7 +36,7 @@ class SearchPath:
             return []
 
     def locate(self, name: str) -> str | None:
-        """A file's place in the folder, or one level below it."""
+        """Find a file in the folder or one level below it, and return its relative path."""
         places = (name, *(f"{folder}/{name}" for folder in self._names()))
         return next((place for place in places if os.path.isfile(self.folder / place)), None)
 
@@ -44,7 +44,7 @@ class SearchPath:
         path = self.folder / name
         try:
             real = Path(os.path.realpath(path, strict=True))
-            root = self.root.resolve() if self.fenced else real.parent
+            root = self.root.resolve() if self.contained else real.parent
             if not real.parent.is_relative_to(root):
                 return Problem(str(path), 1, "It is a link that leaves the project.", "Copy the file in.")
             with nofollow.folder(real.parent, root) as folder:
@@ -59,29 +59,29 @@ class SearchPath:
             return Problem(str(path), line, "The file is not UTF-8.", "Save it as UTF-8.")
 
     def write(self, name: str, text: str, *, replaced: "SearchPath | None", umask: int | None) -> Path | None:
-        """A file is overwritten only once the shelf `replaced` has a copy of it, whose path is returned."""
+        """Write a file. Overwriting needs `replaced`, which gets a backup whose path is returned."""
         path, copy = self.folder / name, None
         try:
             with nofollow.folder(self.folder, self.root, create=True, umask=umask) as folder:
                 if replaced:
                     with suppress(FileNotFoundError):
-                        copy = replaced._keep(Path(name), nofollow.read_in(folder, name, MAX_BYTES)[0])
+                        copy = replaced._back_up(Path(name), nofollow.read_in(folder, name, MAX_BYTES)[0])
                 _write(name, text.encode(), folder, copy is not None, umask)
         except FileExistsError:
-            raise Refusal(
-                "workflow_exists", f"{path} exists.", "Overwrite it, or choose another name."
-            ) from None
+            remedy = "Overwrite it, or choose another name."
+            raise Refusal("workflow_exists", f"{path} exists.", remedy) from None
         except OSError as error:
-            linked = any(
-                part.is_symlink() for part in (path, *path.parents) if part.parent.is_relative_to(self.root)
+            parts = (part for part in (path, *path.parents) if part.parent.is_relative_to(self.root))
+            cause = (
+                "it is reached through a symbolic link"
+                if any(map(Path.is_symlink, parts))
+                else error.strerror
             )
-            cause = "it is reached through a symbolic link" if linked else error.strerror
-            raise Refusal(
-                "cannot_save", f"{path} cannot be saved: {cause}.", "Write the file yourself."
-            ) from None
+            message = f"{path} cannot be saved: {cause}."
+            raise Refusal("cannot_save", message, "Write the file yourself.") from None
         return copy
 
-    def _keep(self, name: Path, data: bytes) -> Path:
+    def _back_up(self, name: Path, data: bytes) -> Path:
         path = self.folder / f"{name.stem}.{hashlib.sha256(data).hexdigest()[:12]}{name.suffix}"
         with nofollow.folder(self.folder, self.root, create=True, umask=0o077) as folder:
             _write(path.name, data, folder, overwrite=True, umask=0o077)

@@ -1,61 +1,44 @@
-"""What every surface works with. The engine is behind a function, so that it loads only when it is used."""
+"""The workflow service, shared by tools, commands, pages and ribs. It loads the engine on first use."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.rib import Options
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.workflows.catalog import WorkflowCatalog
 from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
     from keelson_mcp.features.workflows.engine.runs import Runs
     from keelson_mcp.features.workflows.engine.views import Event
-    from keelson_mcp.features.workflows.workspace import Leases, WorkspaceFactory
 
-ACT: Options = {"operator_only": True, "timeout": MAX_SECONDS, "max_output": MAX_MESSAGE_BYTES}
+COMMAND: Options = {**OPERATOR, "timeout": MAX_SECONDS}
+"""An operator command may wait for a run, which can take days."""
 
 
 class WorkflowService:
     def __init__(self, core: Core) -> None:
         self.core = core
-        self.catalog = WorkflowCatalog(core.home, core.trust, self._of_ribs)
+        self.catalog = WorkflowCatalog(core.home, core.trust, self._rib_workflows)
         self.engine = Lazy(self._load_engine)
         self.listeners: list[Callable[[Event], None]] = []
         """They are subscribed to the engine when it loads."""
 
-    def _of_ribs(self) -> dict[str, dict[str, str]]:
+    def _rib_workflows(self) -> dict[str, dict[str, str]]:
         return {id: rib.manifest.workflows for id, rib in self.core.registry.ribs().items()}
 
     def _load_engine(self) -> "Runs":
         from keelson_mcp.features.workflows.engine.runs import Runs
-        from keelson_mcp.features.workflows.nodes import Nodes
 
-        core = self.core
-        runs = Runs(self.catalog, core.ledger, core.executor, core.registry, Nodes(core), self.workspaces)
-        for listener in self.listeners:
-            runs.subscribe(listener)
-        return runs
-
-    @cached_property
-    def workspaces(self) -> "WorkspaceFactory":
-        from keelson_mcp.features.workflows.workspace import WorkspaceFactory
-
-        core = self.core
-        return WorkspaceFactory(core.home, core.settings, core.guardian, core.vault, core.redactor, core.db)
+        return Runs(self.core, self.catalog, self.listeners)
 
     @property
     def runs(self) -> "Runs":
         return self.engine()
-
-    @property
-    def leases(self) -> "Leases":
-        return self.runs.leases
 
     def listing(self, project: Project | None) -> Json:
         """The workflows that can be run, and why any others cannot."""

@@ -1,1 +1,1 @@
-"""How workflows are reached: by agents' tools, as tools themselves, by the CLI, the viewer and ribs."""
+"""What the tools, commands and pages share, and the access that ribs and exposed workflows have to runs."""

@@ -35,8 +35,8 @@ def uri_of(run: "RunView", path: str = "") -> str:
     return f"{_SCHEME}{run.id}/{quote(path, errors='surrogateescape')}"
 
 
-def shown(uri: str) -> str:
-    """As a client must spell it."""
+def client_uri(uri: str) -> str:
+    """The URI as clients see it."""
     return uris.qualify(SOURCE, uri)
 
 
@@ -59,7 +59,7 @@ def _is_file(folder: str, path: str) -> bool:
     return False
 
 
-def named(run: "RunView", message: str) -> list[str]:
+def mentioned_in(run: "RunView", message: str) -> list[str]:
     """The files that a message names as `$ARTIFACTS_DIR/…`. A name may hold spaces, or end a sentence."""
     if not (folder := run.artifacts):
         return []
@@ -71,12 +71,12 @@ def named(run: "RunView", message: str) -> list[str]:
 
 
 def read(run: "RunView", path: str) -> bytes:
-    """A file, or a folder's URIs, a line each."""
+    """Return a file's content, or for a folder the URIs of its entries, one per line."""
     with contextlib.suppress(OSError, ValueError), _opened(run.artifacts or "", path) as descriptor:
         mode = os.fstat(descriptor).st_mode
         if stat.S_ISDIR(mode):
             paths = (os.path.join(path, name) for name in sorted(os.listdir(descriptor)))
-            return "\n".join(shown(uri_of(run, each)) for each in paths).encode()
+            return "\n".join(client_uri(uri_of(run, each)) for each in paths).encode()
         if stat.S_ISREG(mode):
             with open(descriptor, "rb", closefd=False) as file:
                 if len(data := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
@@ -84,11 +84,13 @@ def read(run: "RunView", path: str) -> bytes:
             message = f"The artifact {path} is over the limit of {MAX_BYTES >> 20} MiB."
             raise Refusal("output_too_large", message, f"It is in {run.artifacts}.")
     message = f"The run {run.id} has no artifact {path[:200]!r}."
-    raise Refusal("unknown_resource", message, f"{shown(uri_of(run))} lists them. Links are not followed.")
+    raise Refusal(
+        "unknown_resource", message, f"{client_uri(uri_of(run))} lists them. Links are not followed."
+    )
 
 
 class ArtifactResources:
-    """`find` gives a run only to a caller of its project. Nothing is listed: results link to what matters."""
+    """`find` limits callers to their project's runs. No resources are listed, as results link to them."""
 
     def __init__(self, find: Callable[[str, Caller], "RunView"]) -> None:
         self._find = find

@@ -1,4 +1,4 @@
-"""Workflows as tools: each that says `expose: true` is `mcp__flow__<name>`, for the callers who have it."""
+"""Serves each workflow that has `expose: true` as the tool `mcp__flow__<name>`."""
 
 import asyncio
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import ALL_CAPABILITIES, MAX_MESSAGE_BYTES, Bounds, Call, Listing, Spec
 from keelson_mcp.features.workflows.api import reports
-from keelson_mcp.features.workflows.api.follow import PROGRAMS, attend
+from keelson_mcp.features.workflows.api.follow import PROGRAMS, follow_run
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
 from keelson_mcp.features.workflows.service import WorkflowService
 from keelson_mcp.tools.names import namespace
@@ -22,70 +22,72 @@ BOUNDS = Bounds(MAX_SECONDS, MAX_MESSAGE_BYTES)
 class ExposedWorkflow:
     spec: Spec
     entry: WorkflowEntry
-    desk: WorkflowService
+    service: WorkflowService
 
     @classmethod
-    def of(cls, name: str, entry: WorkflowEntry, desk: WorkflowService) -> "ExposedWorkflow":
+    def of(cls, name: str, entry: WorkflowEntry, service: WorkflowService) -> "ExposedWorkflow":
         workflow = entry.workflow
         assert workflow
         definition = {"name": entry.name, "description": workflow.description}
         schemas = {"inputSchema": workflow.input_schema(), "outputSchema": workflow.output_schema()}
         spec = Spec(name, definition | {k: v for k, v in schemas.items() if v}, ALL_CAPABILITIES, BOUNDS)
-        return cls(spec, entry, desk)
+        return cls(spec, entry, service)
 
     async def run(self, call: Call) -> Json:
-        runs = self.desk.runs
-        run = await attend(runs, runs.start(self.entry, call, inputs=call.arguments), call, own=True)
+        runs = self.service.runs
+        run = await follow_run(runs, runs.start(self.entry, call, inputs=call.arguments), call, own=True)
         if run.status == "succeeded":
             result = reports.result_of(runs.result_for(run, call.caller))
             return text_result(result) if isinstance(result, str) else structured_result(result)
         if run.over and call.caller.kind in PROGRAMS:
-            raise Refusal(f"run_{run.status}", reports.why_not(run))
+            raise Refusal(f"run_{run.status}", reports.failure_message(run))
         if run.over:
             return reports.for_model(run, failure=True)
-        # Under one key, since clients check a result against `returns`.
+        # Nest it under one key, because clients validate the result against `returns`.
         return reports.for_model(run, under="unfinished_run")
 
 
 class ExposedWorkflows:
     id = "flow"
 
-    def __init__(self, desk: WorkflowService) -> None:
-        self._desk = desk
-        self._offers: dict[Project | None, tuple[list[tuple[str, str]], Listing]] = {}
-        self._seats: dict[object, Project | None] = {}
-        """Who may want to hear of a change."""
+    def __init__(self, service: WorkflowService) -> None:
+        self._service = service
+        self._listings: dict[Project | None, tuple[list[tuple[str, str]], Listing]] = {}
+        self._sessions: dict[object, Project | None] = {}
+        """The project of each client session. These projects are polled for changes."""
         self._timer: asyncio.TimerHandle | None = None
 
     def close(self) -> None:
-        self._seats.clear()
+        self._sessions.clear()
         if self._timer:
             self._timer.cancel()
 
     def listing(self, caller: Caller) -> Listing:
         if caller.kind == "client":
-            self._seats[caller.session_key] = caller.project
+            self._sessions[caller.session_key] = caller.project
         self._timer = self._timer or asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll)
-        return self._look(caller.project)
+        return self._refresh(caller.project)
 
-    def _look(self, project: Project | None) -> Listing:
-        entries = self._desk.catalog.exposed(project)
-        texts, known = [(entry.path, entry.text) for entry in entries], self._offers.get(project)
+    def _refresh(self, project: Project | None) -> Listing:
+        entries = self._service.catalog.exposed(project)
+        texts, known = [(entry.path, entry.text) for entry in entries], self._listings.get(project)
         if known and known[0] == texts:
             return known[1]
         names = namespace(self.id, (entry.name for entry in entries))
-        offer = Listing({names[e.name]: ExposedWorkflow.of(names[e.name], e, self._desk) for e in entries})
-        self._offers[project] = texts, offer
+        listing = Listing(
+            {names[e.name]: ExposedWorkflow.of(names[e.name], e, self._service) for e in entries}
+        )
+        self._listings[project] = texts, listing
         if known:
-            asyncio.get_running_loop().call_soon(self._desk.core.registry.changed.fire)
-        return offer
+            asyncio.get_running_loop().call_soon(self._service.core.registry.changed.fire)
+        return listing
 
     def _poll(self) -> None:
-        watched = set(self._seats.values())
-        self._offers = {project: known for project, known in self._offers.items() if project in watched}
+        watched = set(self._sessions.values())
+        self._listings = {project: known for project, known in self._listings.items() if project in watched}
         self._timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll) if watched else None
         for project in watched:
-            self._look(project)
+            self._refresh(project)
 
     def prefetch(self, caller: Caller) -> None:
         return None
@@ -97,4 +99,4 @@ class ExposedWorkflows:
         pass
 
     def release(self, caller: Caller) -> None:
-        self._seats.pop(caller.session_key, None)
+        self._sessions.pop(caller.session_key, None)

@@ -1,4 +1,4 @@
-"""Staying with a run for the caller who wants it: progress, questions to the human, and when to let go."""
+"""Follows a run for a caller: reports progress, asks the user for approvals, and decides when to return."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from keelson_mcp.features.workflows.node_context import Decision
 
 PROGRAMS = ("workflow", "rib")
-"""The callers that want only a run's end, however long it takes."""
+"""The kinds of caller that wait for a run to end, however long it takes."""
 PATIENCE_SECONDS = 50.0
 """The shortest limit that clients commonly put on a call is a minute."""
 AFTER_ANSWER_SECONDS = 5.0
 HUMAN_SECONDS = 600.0
-# With no default, so that a client which accepts forms unseen has approved nothing.
+# `decision` has no default, so a client that accepts forms automatically approves nothing.
 _FORM: Json = {
     "type": "object",
     "properties": {
@@ -33,37 +33,39 @@ _FORM: Json = {
 }
 
 
-def narrator(call: Call, run: "RunView") -> Callable[["Event"], None]:
-    """Tells the caller of each node that starts, is held or ends, beginning with those that are running."""
-    steps = count(1)
+def progress_reporter(call: Call, run: "RunView") -> Callable[["Event"], None]:
+    """Report the running nodes to the caller, and return a listener that reports later changes."""
+    counter = count(1)
 
-    def tell(node: str | None, state: str) -> None:
-        call.channel.notify("notifications/progress", {"progress": next(steps), "message": f"{node} {state}"})
+    def notify(node: str | None, state: str) -> None:
+        call.channel.notify(
+            "notifications/progress", {"progress": next(counter), "message": f"{node} {state}"}
+        )
 
-    def hear(event: "Event") -> None:
+    def on_event(event: "Event") -> None:
         if event.type in ("node_started", "node_done"):
-            tell(event.node, event.data.get("status", "running"))
+            notify(event.node, event.data.get("status", "running"))
         elif event.type == "node_held":
             call.channel.notify("notifications/progress", {"message": event.data["text"]})
 
     for node in run.nodes:
         if node.status == "running":
-            tell(node.id, node.status)
-    return hear
+            notify(node.id, node.status)
+    return on_event
 
 
-async def attend(
+async def follow_run(
     runs: "Runs", run: "RunView", call: Call, *, ask: bool = True, own: bool = False
 ) -> "RunView":
-    """A program gets the run at its end. Anyone else gets it at a pause too, or before they time out.
+    """Wait for a run. A program waits for its end; other callers return at a pause, or before they time out.
 
-    A run is the call's `own` if the call set it going. A program has no handle on that, so takes it along
-    when it stops waiting.
+    `own` means that this call started the run. A program has no id to come back with, so its own run is
+    cancelled when it stops waiting.
     """
-    hear = narrator(call, run)
+    on_event = progress_reporter(call, run)
     if call.caller.kind in PROGRAMS:
         try:
-            while not (run := await runs.wait(run.id, None, hear)).over:
+            while not (run := await runs.wait(run.id, None, on_event)).over:
                 await _until(runs, run.id, call, lambda now: now.status != "paused")
         except asyncio.CancelledError:
             if own:
@@ -73,8 +75,8 @@ async def attend(
     clock = asyncio.get_running_loop().time
     deadline = clock() + PATIENCE_SECONDS
     while True:
-        run = await runs.wait(run.id, max(deadline - clock(), 0), hear)
-        if not (ask and run.pauses and _shows_forms(call)):
+        run = await runs.wait(run.id, max(deadline - clock(), 0), on_event)
+        if not (ask and run.pauses and _can_elicit(call)):
             return run
         if not await _elicit(runs, run, run.pauses[0], call):
             return runs.get(run.id, call.caller)
@@ -82,12 +84,12 @@ async def attend(
 
 
 async def answer(
-    desk: WorkflowService, id: str, call: Call, decision: "Decision", text: str, pause_id: str | None
+    service: WorkflowService, id: str, call: Call, decision: "Decision", text: str, pause_id: str | None
 ) -> "RunView":
-    """Give the caller's answer. Where only a person's counts, ask for that, or say where it can be given."""
+    """Submit the caller's answer. If a person must answer, ask the user or say where they can."""
     from keelson_mcp.features.workflows.engine.approvers import NEEDS_PERSON
 
-    runs = desk.runs
+    runs = service.runs
     try:
         return runs.respond(id, call, decision, text, None, pause_id)
     except Refusal as refusal:
@@ -95,37 +97,34 @@ async def answer(
             raise
         run = runs.get(id, call.caller)
         pause = next(pause for pause in run.pauses if pause_id in (None, pause.pause_id))
-        if _shows_forms(call) and await _elicit(runs, run, pause, call):
+        if _can_elicit(call) and await _elicit(runs, run, pause, call):
             return runs.get(id, call.caller)
-        # With no ticket, as that would let the agent in.
-        page = f"{url}/#/host.runs-one?id={run.id}" if (url := desk.core.http.url) else None
+        # The link has no sign-in ticket, because the agent could use one.
+        page = f"{url}/#/host.runs-one?id={run.id}" if (url := service.core.http.url) else None
         link = f" Or they can answer at {page}, once `keelson-mcp ui` has signed them in." if page else ""
         raise Refusal(refusal.code, refusal.message, refusal.remedy + link) from None
 
 
-def _shows_forms(call: Call) -> bool:
+def _can_elicit(call: Call) -> bool:
     """Only a client has a person behind it."""
     return call.caller.kind == "client" and "elicitation" in call.channel.capabilities
 
 
 async def _until(runs: "Runs", id: str, call: Call, holds: Callable[["RunView"], bool]) -> None:
-    stirred = asyncio.Event()
+    changed = asyncio.Event()
 
-    def hear(event: "Event") -> None:
+    def on_event(event: "Event") -> None:
         if event.run == id and event.type in ("approval_resolved", "run_done"):
-            stirred.set()
+            changed.set()
 
-    stop = runs.subscribe(hear)
-    try:
+    with runs.subscribed(on_event):
         while not holds(runs.get(id, call.caller)):
-            await stirred.wait()
-            stirred.clear()
-    finally:
-        stop()
+            await changed.wait()
+            changed.clear()
 
 
 async def _elicit(runs: "Runs", run: "RunView", pause: "PauseView", call: Call) -> bool:
-    """Returns whether the pause has had its answer, from this human or from elsewhere."""
+    """Ask the user. Return whether the pause was answered, by them or from elsewhere."""
     message = f"The workflow {run.workflow} asks, at {pause.node}:\n\n{pause.message}"
     params = {"message": message, "requestedSchema": _FORM}
     asking = asyncio.ensure_future(call.channel.ask("elicitation/create", params))
@@ -140,7 +139,7 @@ async def _elicit(runs: "Runs", run: "RunView", pause: "PauseView", call: Call) 
                 runs.respond(run.id, call, decision, text, pause_id=pause.pause_id, answered_by=by)
                 return True
     except (Refusal, RpcError):
-        pass  # The run shows for itself whether it still waits.
+        pass  # The caller reads the run again to see whether it still waits.
     finally:
         asking.cancel()
         settled.cancel()

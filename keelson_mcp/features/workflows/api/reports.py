@@ -1,4 +1,4 @@
-"""A run as its readers get it: whole for a program, and within a budget for a model."""
+"""Formats a run: in full for programs, and within a size budget for models."""
 
 import os
 from collections import Counter
@@ -16,7 +16,7 @@ PAGE = 10_000
 MAX_NODES = 60
 RESULT = "$result"
 """What `status` takes in place of a node's id, for the run's result."""
-_TELLING = ("failed", "paused", "running", "cancelled")
+_NOTABLE = ("failed", "paused", "running", "cancelled")
 
 
 def result_of(run: "RunView") -> Any:
@@ -28,18 +28,18 @@ def result_of(run: "RunView") -> Any:
     return next((node.output for node in reversed(done) if node.id not in used), "")
 
 
-def why_not(run: "RunView") -> str:
-    """In place of the result of a run that failed or was cancelled."""
+def failure_message(run: "RunView") -> str:
+    """Describe why a run failed or was cancelled."""
     return f"The run {run.id} of {run.workflow}: {run.error}"
 
 
-def whole(run: "RunView") -> Json:
+def in_full(run: "RunView") -> Json:
     parts = {"pauses": [vars(pause) for pause in run.pauses], "nodes": [vars(node) for node in run.nodes]}
     return vars(run) | parts | {"result": result_of(run)}
 
 
 def shortened(text: str, room: int, node: str) -> str:
-    """The start and the end, with the way to the rest between them."""
+    """Keep the start and the end of a long text, with a note on how to read the rest."""
     if len(text) <= room + 150:
         return text
     head, tail = text[: room // 2], text[len(text) - room // 2 :]
@@ -63,14 +63,14 @@ def for_model(run: "RunView", *, failure: bool = False, under: str | None = None
     value: Json = {"id": run.id, "workflow": run.workflow, "status": run.status}
     links = []
     for pause in run.pauses:
-        files = {path: artifacts.uri_of(run, path) for path in artifacts.named(run, pause.message)}
+        files = {path: artifacts.uri_of(run, path) for path in artifacts.mentioned_in(run, pause.message)}
         links += [{"type": "resource_link", "name": path, "uri": uri} for path, uri in files.items()]
         asked = vars(pause) | {"message": shortened(pause.message, PAGE // 2, pause.node)}
-        named = {"artifacts": [*map(artifacts.shown, files.values())]} if files else {}
+        named = {"artifacts": [*map(artifacts.client_uri, files.values())]} if files else {}
         value.setdefault("pauses", []).append(asked | named)
     if len(text := _text(result := result_of(run))) > PAGE // 2:
         result = shortened(text, PAGE // 2, RESULT)
-    listed = run.nodes if len(run.nodes) <= MAX_NODES else [n for n in run.nodes if n.status in _TELLING]
+    listed = run.nodes if len(run.nodes) <= MAX_NODES else [n for n in run.nodes if n.status in _NOTABLE]
     room = PAGE // 2 // max(sum(bool(node.output) for node in listed[:MAX_NODES]), 1)
     rest = {
         "result": result,
@@ -79,7 +79,7 @@ def for_model(run: "RunView", *, failure: bool = False, under: str | None = None
         "notes": list(run.notes),
         "nodes": [_node(node, room) for node in listed[:MAX_NODES]],
         "too_many_to_list": run.nodes[MAX_NODES:] and dict(Counter(node.status for node in run.nodes)),
-        "artifacts": os.path.isdir(run.artifacts or "") and artifacts.shown(artifacts.uri_of(run)),
+        "artifacts": os.path.isdir(run.artifacts or "") and artifacts.client_uri(artifacts.uri_of(run)),
         "next": next_step(run),
     }
     value |= {key: part for key, part in rest.items() if part}

@@ -1,1 +1,1 @@
-"""A run's life: which node goes next, what is committed when, and how a run pauses, resumes and ends."""
+"""Executes runs: scheduling, storage, pauses, resumption and cancellation."""

@@ -1,42 +1,54 @@
-"""Who may take a run past an approval: a person, unless the workflow or the config lets agents."""
+"""Rules for approvals. Only a person may answer one, unless the workflow or the config lets agents."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.scheduler import reusable
-from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView, RunView
-from keelson_mcp.features.workflows.format.definition import Workflow
+from keelson_mcp.features.workflows.engine.views import Event, NodeStatus, PauseView, RunView
+from keelson_mcp.features.workflows.format.blocks import EXHAUST
+from keelson_mcp.features.workflows.format.definition import Workflow, reachable
 
 NEEDS_PERSON = "needs_person"
 
 
-def unanswerable(run: RunView, pause: PauseView) -> Refusal:
+def choose_pause(run: RunView, node: str | None, pause_id: str | None) -> PauseView:
+    """Return the one pause that an answer is meant for."""
+    if not run.pauses:
+        raise Refusal("not_paused", f"The run {run.id} is {run.status}, and waits for no answer.")
+    matches = [
+        pause
+        for pause in run.pauses
+        if node in (None, pause.node, pause.node.removesuffix(EXHAUST)) and pause_id in (None, pause.pause_id)
+    ]
+    waiting = ", ".join(f"{pause.node} (pause {pause.pause_id})" for pause in run.pauses)
+    if not matches:
+        message = f"The run {run.id} is not asking that, or has had its answer. It waits at {waiting}."
+        raise Refusal("stale_answer", message, f"Read the question: `keelson-mcp workflow status {run.id}`.")
+    if matches[1:]:
+        raise Refusal("bad_arguments", f"The run {run.id} waits at {waiting}.", "Name the node to answer.")
+    return matches[0]
+
+
+def needs_person(run: RunView, pause: PauseView) -> Refusal:
     message = f"Only a person may answer {pause.node} in the run {run.id} of {run.workflow}. It still waits."
     return Refusal(NEEDS_PERSON, message, f"The user can run {pause.command(run)}.")
 
 
 def check_resume(
-    run: RunView, workflow: Workflow, statuses: Mapping[str, NodeStatus], approved: Collection[str]
+    run: RunView, workflow: Workflow, statuses: Mapping[str, NodeStatus], events: Iterable[Event]
 ) -> None:
-    """Refuse an agent's resume that would go on under an approval which no longer holds."""
+    """Refuse an agent's resume if it would rely on an approval that is no longer valid."""
+    answers = (event for event in events if event.type == "approval_resolved")
+    approved = {(e.node or "").removesuffix(EXHAUST) for e in answers if e.data["decision"] == "approve"}
     kept = reusable(workflow, statuses)
     again = {id for id, status in statuses.items() if id not in kept and status != "skipped"}
-    passed = _with_ancestors(workflow, kept)
+    passed = reachable(kept, workflow.waits_for)
     for gate in sorted(passed.intersection(approved)):
         if run.status == "cancelled":
             why = f"was cancelled after {gate} was approved"
-        elif changing := again & _with_ancestors(workflow, [gate]):
+        elif changing := again & reachable([gate], workflow.waits_for):
             why = f"would run {min(changing)} again, and go on as {gate} was approved before"
         else:
             continue
         remedy = f"The user can run `keelson-mcp workflow resume {run.id}`. A new run asks again."
         raise Refusal(NEEDS_PERSON, f"Only a person may resume the run {run.id}: it {why}.", remedy)
-
-
-def _with_ancestors(workflow: Workflow, ids: Collection[str]) -> set[str]:
-    found, pending = set[str](), list(ids)
-    while pending:
-        if (id := pending.pop()) not in found:
-            found.add(id)
-            pending += workflow.waits_for[id]
-    return found

@@ -1,8 +1,7 @@
-"""One attempt at a node, as a call that the policies judge and the ledger records; and whether to retry."""
+"""Runs one attempt at a node as a tool call, so that policies check it and the ledger records it."""
 
 import re
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from keelson_mcp.contract.json import Json, text_result
@@ -16,16 +15,15 @@ from keelson_mcp.features.workflows.format.definition import (
     ModelNode,
     Node,
     ScriptNode,
-    Workflow,
 )
-from keelson_mcp.features.workflows.node_context import Done, Failed, Pause
-from keelson_mcp.tools.executor import Executor
+from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
+from keelson_mcp.features.workflows.nodes.kinds import run_node
 
 Outcome = Done | Pause | Failed
 
-# A node has limits of its own, on its time and on its output.
+# Nodes enforce their own time and output limits.
 _BOUNDS = Bounds(seconds=365 * 86_400, output_bytes=2**40)
-_FINAL = frozenset({"output_schema", "run_cancelled", "child_cancelled", "rejected"})
+_NEVER_RETRIED = frozenset({"output_schema", "run_cancelled", "child_cancelled", "rejected"})
 _TRANSIENT = re.compile(
     r"time-?out|timed ?out|network|econnreset|econnrefused|connection (reset|refused)|socket hang up"
     r"|rate.?limit|too many requests|overloaded|server error|\b(429|50[234])\b",
@@ -34,10 +32,10 @@ _TRANSIENT = re.compile(
 
 
 def retry_delay(retry: Retry | None, attempts: int, failure: Refusal) -> float | None:
-    """The seconds to wait before another try, or None if there is to be none."""
+    """Return the seconds to wait before the next attempt, or None to give up."""
     if retry is None or attempts > retry.max_attempts:
         return None
-    if failure.code in _FINAL or "abort" in failure.message.lower():
+    if failure.code in _NEVER_RETRIED or "abort" in failure.message.lower():
         return None
     if retry.on_error == "all" or failure.code == "timeout" or _TRANSIENT.search(failure.message):
         return retry.delay_ms / 1000 * 2.0 ** (attempts - 1)
@@ -45,7 +43,7 @@ def retry_delay(retry: Retry | None, attempts: int, failure: Refusal) -> float |
 
 
 def capabilities(node: Node) -> frozenset[Capability]:
-    """What a node does itself. The tools that it calls are judged as calls of their own."""
+    """The capabilities that the node itself uses. Each tool that it calls is checked separately."""
     match node:
         case BashNode() | ScriptNode():
             return ALL_CAPABILITIES
@@ -61,21 +59,21 @@ def capabilities(node: Node) -> frozenset[Capability]:
     return frozenset({"read"})
 
 
-def _allows_tool(node: ModelNode, hand: str) -> bool:
-    allowed = node.allowed_tools is None or any(fnmatchcase(hand, p) for p in node.allowed_tools)
-    return allowed and not any(fnmatchcase(hand, p) for p in node.denied_tools)
+def _allows_tool(node: ModelNode, tool: str) -> bool:
+    allowed = node.allowed_tools is None or any(fnmatchcase(tool, p) for p in node.allowed_tools)
+    return allowed and not any(fnmatchcase(tool, p) for p in node.denied_tools)
 
 
 @dataclass(eq=False)
 class _NodeTool:
     spec: Spec
-    work: Callable[[Call], Awaitable[Done]]
+    ctx: NodeContext
     outcome: Outcome | None = None
-    """Kept aside, since the executor passes on neither a pause nor a failure's output."""
+    """Stored here because the executor passes on neither a pause nor a failure's output."""
 
     async def run(self, call: Call) -> Json:
         try:
-            self.outcome = done = await self.work(call)
+            self.outcome = done = await run_node(replace(self.ctx, call=call))
         except Pause as pause:
             self.outcome = pause
             return text_result(f"Paused: {pause.message}")
@@ -85,23 +83,17 @@ class _NodeTool:
         return text_result(done.output)
 
 
-async def attempt(
-    executor: Executor,
-    origin: Call,
-    run_id: str,
-    workflow: Workflow,
-    node: Node,
-    work: Callable[[Call], Awaitable[Done]],
-) -> Outcome:
-    """Do a node's `work` under `origin`, the call that started the run."""
+async def attempt(ctx: NodeContext) -> Outcome:
+    """Run the node in a new call, nested in `ctx.call`."""
+    workflow, node = ctx.workflow, ctx.node
     name = f"node/{workflow.name}/{node.id}"
     spec = Spec(f"mcp__workflow__{name}", {"name": name}, capabilities(node), _BOUNDS)
-    arguments = {"run": run_id, "kind": node.kind}
+    arguments = {"run": ctx.run_id, "kind": node.kind}
     for _, source in node.sources(workflow.files):
         arguments["source"] = source
-    tool = _NodeTool(spec, work)
+    tool = _NodeTool(spec, ctx)
     try:
-        await executor.call(origin.nested(spec.name, arguments), tool)
+        await ctx.core.executor.call(ctx.call.nested(spec.name, arguments), tool)
     except Refusal as refusal:
         output = tool.outcome.output if isinstance(tool.outcome, Failed) else ""
         return Failed(refusal.code, refusal.message, refusal.remedy, output=output)

@@ -1,37 +1,53 @@
-"""Erasing a forgotten memory's text from runs: their rows, and the files that they keep in the home."""
+"""Erases a forgotten memory's text from the rows of runs, and from their files in the home."""
 
+import asyncio
 import contextlib
 import os
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import replace
-from pathlib import Path
 
-import apsw
-
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.core import Core
+from keelson_mcp.database.connection import read
 from keelson_mcp.features.memory.passage import Passage
 from keelson_mcp.features.workflows.engine.secret_values import FORGOTTEN
 from keelson_mcp.features.workflows.engine.store import INPUTS, RunRecord, RunStore
+from keelson_mcp.features.workflows.workspace.folders import Folders
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
 
-def holders(db: apsw.Connection, passage: Passage) -> set[int]:
-    """The keys of the runs whose rows hold a copy."""
-    return {key for key, body in RunStore(db).bodies() if passage.is_in(body)}
+async def erase(core: Core, passage: Passage, traces: Collection[str], active: Container[str]) -> int:
+    """Erase the text from every project's runs, and return how many held it. `active` runs are not edited."""
+    keys = await read(core.ledger.path, lambda db: {k for k, b in RunStore(db).bodies() if passage.is_in(b)})
+    store, erased = RunStore(core.db), set[str]()
+    records = store.latest(None, True, -1)
+    for record in records:
+        id = record.view.id
+        if record.key in keys or record.view.trace in traces:
+            if id in active:
+                message = f"The memory is hidden, but not erased: the run {id} is still using it."
+                remedy = f"Let it end, or run `keelson-mcp workflow cancel {id}`. Then forget again."
+                raise Refusal("run_busy", message, remedy)
+            if _erase_rows(store, record, passage):
+                erased.add(id)
+    for id in (record.view.id for record in records):
+        if id not in active and await asyncio.to_thread(_erase_files, Folders.of(core.home, id), passage):
+            erased.add(id)
+    return len(erased)
 
 
-def erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
-    """Whether there was any. No node may be given a value that has lost part of its text."""
-    view, keeping, key = record.view, record.keeping, record.key
+def _erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
+    """Return whether anything was erased. Edited values are marked, so that no node is given them."""
+    view, state, key = record.view, record.state, record.key
     fields = ("arguments", "inputs", "error", "warnings", "result")
     pauses = tuple(replace(pause, message=passage.erase(pause.message)) for pause in view.pauses)
-    record.view = replace(
-        view, pauses=pauses, **{name: passage.erase(getattr(view, name)) for name in fields}
-    )
-    keeping.states, found = passage.erase(keeping.states), record.view != view
+    changes = {name: passage.erase(getattr(view, name)) for name in fields}
+    record.view = replace(view, pauses=pauses, **changes)
+    state.pause_states, found = passage.erase(state.pause_states), record.view != view
     if (record.view.arguments, record.view.inputs) != (view.arguments, view.inputs):
-        keeping.withheld[INPUTS] = [FORGOTTEN]
+        state.withheld[INPUTS] = [FORGOTTEN]
     with store.commit():
         for position, node in enumerate(store.nodes(key)):
             erased = replace(node, output=passage.erase(node.output), error=passage.erase(node.error))
@@ -39,26 +55,25 @@ def erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
                 store.save_node(key, position, erased)
                 found = True
             if erased.output != node.output:
-                keeping.withheld[node.id] = [FORGOTTEN]
+                state.withheld[node.id] = [FORGOTTEN]
         weights = dict(store.weights(key))
         for event in store.events(record, 0, -1):
             if (data := passage.erase(event.data, ("text", "error", "message"))) != event.data:
                 store.drop_event(key, event.seq)
                 store.add_event(key, replace(event, data=data), weights[event.seq])
                 found = True
-        if view.status == "succeeded":  # Any other may go on, and needs its workflow as it was.
+        if view.status == "succeeded":  # Any other run can continue, and needs its workflow unchanged.
             origin = store.origin(key)
-            store.save_origin(
-                key, replace(origin, text=passage.erase(origin.text), files=passage.erase(origin.files))
-            )
+            text, files = passage.erase(origin.text), passage.erase(origin.files)
+            store.save_origin(key, replace(origin, text=text, files=files))
         store.save(record)
     return found
 
 
-def erase_files(folders: Collection[Path], passage: Passage) -> bool:
-    """From the text files in these folders. A node made them, so no link is followed."""
+def _erase_files(folders: Folders, passage: Passage) -> bool:
+    """Erase from text files only. Nodes wrote these folders, so links are not followed."""
     found = False
-    for top in filter(os.path.isdir, folders):
+    for top in filter(os.path.isdir, (folders.artifacts, folders.scratch, folders.home, folders.given)):
         for _, _, names, folder in os.fwalk(top):
             for name in names:
                 with contextlib.suppress(OSError, UnicodeDecodeError):

@@ -1,4 +1,4 @@
-"""One run's state and events: each change is masked, committed, and only then told to listeners."""
+"""Records one run's state and events. Each change is masked, then committed, then published."""
 
 import secrets
 import time
@@ -26,12 +26,12 @@ from keelson_mcp.tools.redaction.redactor import Redactor
 
 MAX_WARNINGS = 100
 MAX_STREAMED = 1024 * 1024
-"""How many characters of its latest chunks and logs a run keeps. A node's output is kept whole besides."""
+"""How many characters of recent chunks and logs a run keeps. Node outputs are stored whole, separately."""
 EVENT_OVERHEAD = 100
 _WITH_OUTPUT = frozenset({*ENDED, "paused"})
-"""A gate that has run out of rounds is paused with the output of its last."""
-_OWN_WORDS = frozenset({"attempt", "round", "status"})
-"""What the engine alone puts in an event holds no secret, and every node would pay for the search."""
+"""A gate that runs out of rounds is paused, and keeps the output of its last round."""
+_ENGINE_FIELDS = frozenset({"attempt", "round", "status"})
+"""Event fields that only the engine writes. They hold no secrets, and masking them would slow each node."""
 
 
 class RunJournal:
@@ -42,15 +42,15 @@ class RunJournal:
         self.nodes = {node.id: node for node in store.nodes(record.key)}
         self.outputs = {id: node.output for id, node in self.nodes.items() if node.status in _WITH_OUTPUT}
         self.inputs = {**record.view.inputs, "ARGUMENTS": record.view.arguments}
-        """These and the outputs are what nodes get. Once `restore` has run, nothing in them is masked."""
-        self._masked = set(record.keeping.withheld)
+        """Nodes read `inputs` and `outputs`. After `restore`, both are unmasked."""
+        self._masked = set(record.state.withheld)
         self._store, self._redactor, self._publish = store, redactor, publish
         self._positions = {id: position for position, id in enumerate(self.nodes)}
         weights = store.weights(record.key)
         self._seq = weights[-1][0] if weights else 0
         self._droppable = deque(entry for entry in weights if entry[1])
         self._weight = sum(weight for _, weight in self._droppable)
-        self._untold: list[Event] | None = None
+        self._unpublished: list[Event] | None = None
         self._streams: dict[str, MaskedStream] = {}
 
     @property
@@ -58,28 +58,28 @@ class RunJournal:
         return {id: node.status for id, node in self.nodes.items()}
 
     @contextmanager
-    def step(self) -> Iterator[list[Event]]:
-        """Make the changes inside one commit. If it fails, this journal is no longer to be trusted."""
-        if self._untold is not None:
-            yield self._untold
+    def transaction(self) -> Iterator[list[Event]]:
+        """Commit the enclosed changes together. If the commit fails, discard this journal."""
+        if self._unpublished is not None:
+            yield self._unpublished
             return
-        untold = self._untold = []
+        unpublished = self._unpublished = []
         try:
             with self._store.commit():
-                yield untold
+                yield unpublished
         finally:
-            self._untold = None
-        for event in untold:
+            self._unpublished = None
+        for event in unpublished:
             self._publish(event)
 
     def change(self, **changes: Any) -> None:
-        """Commit fields of the run's view, and its keeping."""
+        """Commit these fields of the run's view, along with the engine state."""
         for name in changes.keys() & {"error", "warnings", "notes"}:
             masked = self._redactor.runs.apply(changes[name])
             changes[name] = tuple(masked) if isinstance(changes[name], tuple) else masked
         if "result" in changes:
             changes["result"] = self._withhold(RESULT, changes["result"])
-        with self.step():
+        with self.transaction():
             self.record.view = replace(self.record.view, **changes)
             self._store.save(self.record)
 
@@ -90,73 +90,71 @@ class RunJournal:
         self.change(arguments=shown.pop("ARGUMENTS"), inputs=shown)
 
     def restore(self, others: Iterable[str]) -> None:
-        """Put the secrets back into the stored values. `others` may be among them. Raises `Refusal`."""
+        """Put secrets back into the stored values, trying the redactor's and `others`. Raises `Refusal`."""
         if not self._masked:
             return
         secrets = {*self._redactor.secrets, *others}
-        for place in sorted(self._masked):
-            if place == INPUTS:
-                self.inputs = self._restored(place, self.inputs, secrets, "An input")
-            elif place in self.outputs:
-                what = f"The output of {place}"
-                self.outputs[place] = self._restored(place, self.outputs[place], secrets, what)
-            self._masked.discard(place)
+        for key in sorted(self._masked):
+            if key == INPUTS:
+                self.inputs = self._restored(key, self.inputs, secrets, "An input")
+            elif key in self.outputs:
+                what = f"The output of {key}"
+                self.outputs[key] = self._restored(key, self.outputs[key], secrets, what)
+            self._masked.discard(key)
 
     def unmasked(self) -> RunView:
-        """The view of a run that has just ended, for the node of another run that waits for it."""
+        """Return the finished run with its secrets, for a node of another run that waited for it."""
         self.restore(())
         view = self.record.view
-        if RESULT in self.record.keeping.withheld:
-            view = replace(
-                view, result=self._restored(RESULT, view.result, self._redactor.secrets, "The result")
-            )
+        if RESULT in self.record.state.withheld:
+            result = self._restored(RESULT, view.result, self._redactor.secrets, "The result")
+            view = replace(view, result=result)
         nodes = (replace(node, output=self.outputs.get(id, "")) for id, node in self.nodes.items())
         return replace(view, nodes=tuple(nodes))
 
-    def _restored(self, place: str, masked: Any, secrets: Iterable[str], what: str) -> Any:
-        value, used = restore(masked, self.record.keeping.withheld[place], secrets, self.record.view.id, what)
+    def _restored(self, key: str, masked: Any, secrets: Iterable[str], what: str) -> Any:
+        value, used = restore(masked, self.record.state.withheld[key], secrets, self.record.view.id, what)
         for secret in used:
             self._redactor.suspect(secret)
         return value
 
-    def _withhold(self, place: str, value: Any) -> Any:
-        if place in self._masked and value == self.outputs.get(place):
-            return value  # A node is ended again with its stored output, whose marks stand.
-        self._masked.discard(place)
+    def _withhold(self, key: str, value: Any) -> Any:
+        if key in self._masked and value == self.outputs.get(key):
+            return value  # The node ends again with its stored output, so its marks still apply.
+        self._masked.discard(key)
+        self.record.state.withheld.pop(key, None)
         masked, marks = withhold(value, self._redactor.runs, self.record.view.id)
         if marks:
-            self.record.keeping.withheld[place] = marks
-        else:
-            self.record.keeping.withheld.pop(place, None)
+            self.record.state.withheld[key] = marks
         return masked
 
     def begin(self, actor: str, *, resumed: bool) -> None:
-        self.tell("run_started", None, workflow=self.record.view.workflow, actor=actor, resumed=resumed)
+        self.emit("run_started", None, workflow=self.record.view.workflow, actor=actor, resumed=resumed)
 
     def finish(self, error: Refusal | None) -> None:
         status = "succeeded" if error is None else "cancelled" if error.code == "run_cancelled" else "failed"
-        with self.step():
-            self.record.keeping.states.clear()
+        with self.transaction():
+            self.record.state.pause_states.clear()
             text, code = (str(error), error.code) if error else (None, None)
-            notes = tuple(self.record.keeping.left)
+            notes = tuple(self.record.state.leftovers)
             self.change(status=status, error=text, code=code, notes=notes, pauses=(), ended=time.time())
-            self.tell("run_done", None, status=status, error=text)
+            self.emit("run_done", None, status=status, error=text)
 
     def reset(self, id: str, attempts: int = 0) -> None:
         node = self.nodes[id]
-        with self.step():
+        with self.transaction():
             self._put(NodeView(id, node.kind, node.depends_on, attempts=attempts))
             self._masked.discard(id)
-            if self.record.keeping.withheld.pop(id, None):
+            if self.record.state.withheld.pop(id, None):
                 self.change()
 
     def start(self, id: str, *, continued: bool = False) -> None:
         """A node that is `continued` after an answer is still on the same attempt."""
         node = self.nodes[id]
         attempts = node.attempts + (not continued)
-        with self.step():
+        with self.transaction():
             self._put(replace(node, status="running", attempts=attempts, started=node.started or time.time()))
-            self.tell("node_started", id, attempt=attempts, round=self.record.view.round)
+            self.emit("node_started", id, attempt=attempts, round=self.record.view.round)
 
     def end(
         self,
@@ -177,61 +175,58 @@ class RunJournal:
             session=session,
             ended=time.time(),
         )
-        with self.step():
+        with self.transaction():
             self.flush(id)
             self._put(node)
             self.outputs[id] = output
-            if id in self.record.keeping.withheld:
+            if id in self.record.state.withheld:
                 self.change()
-            self.tell("node_done", id, status=status, error=text)
+            self.emit("node_done", id, status=status, error=text)
 
     def pause(self, id: str, name: str, message: str, state: Json) -> None:
         mask = self._redactor.runs.apply
         pause = PauseView(name, secrets.token_hex(4), mask(message))
-        with self.step():
+        with self.transaction():
             self.flush(id)
-            output = self.outputs.get(id, "")
             self._put(replace(self.nodes[id], status="paused", ended=None))
-            self.outputs[id] = output
-            self.record.keeping.states[pause.pause_id] = mask(state)
+            self.outputs.setdefault(id, "")
+            self.record.state.pause_states[pause.pause_id] = mask(state)
             self.change(pauses=(*self.record.view.pauses, pause))
-            self.tell("approval_awaiting", name, pause_id=pause.pause_id, message=pause.message)
+            self.emit("approval_awaiting", name, pause_id=pause.pause_id, message=pause.message)
 
     def resolve(self, pause: PauseView, **answer: str) -> Json:
-        """Close a pause. Returns the state that its node left."""
-        with self.step():
-            state = self.record.keeping.states.pop(pause.pause_id)
+        """Close a pause, and return the state that its node saved."""
+        with self.transaction():
+            state = self.record.state.pause_states.pop(pause.pause_id)
             self.change(status="running", pauses=tuple(p for p in self.record.view.pauses if p != pause))
-            self.tell("approval_resolved", pause.node, pause_id=pause.pause_id, **answer)
+            self.emit("approval_resolved", pause.node, pause_id=pause.pause_id, **answer)
         return state
 
-    def say(self, id: str | None, kind: Literal["chunk", "log", "warning"], text: str) -> None:
+    def report(self, id: str | None, kind: Literal["chunk", "log", "warning"], text: str) -> None:
         if kind == "chunk":
             self._chunk(id or "", text)
         elif kind == "log":
             self._stream("node_log", id, text)
         elif text not in (warnings := self.record.view.warnings) and len(warnings) < MAX_WARNINGS:
-            with self.step():
+            with self.transaction():
                 self.change(warnings=(*warnings, text))
-                self.tell("run_warning", id, text=text)
+                self.emit("run_warning", id, text=text)
 
     def flush(self, id: str) -> None:
         if id in self._streams and (rest := self._streams.pop(id).finish()):
             self._stream("node_chunk", id, rest)
 
-    def tell(self, type: EventType, node: str | None, weight: int = 0, /, **data: object) -> None:
-        with self.step() as untold:
+    def emit(self, type: EventType, node: str | None, weight: int = 0, /, **data: object) -> None:
+        with self.transaction() as unpublished:
             self._seq += 1
             mask = self._redactor.records.apply
-            masked = {key: value if key in _OWN_WORDS else mask(value) for key, value in data.items()}
-            untold.append(Event(self.record.view.id, self._seq, time.time(), type, node, masked))
-            self._store.add_event(self.record.key, untold[-1], weight)
+            masked = {key: value if key in _ENGINE_FIELDS else mask(value) for key, value in data.items()}
+            unpublished.append(Event(self.record.view.id, self._seq, time.time(), type, node, masked))
+            self._store.add_event(self.record.key, unpublished[-1], weight)
 
     def _put(self, node: NodeView) -> None:
         self.nodes[node.id] = node
-        if node.status in _WITH_OUTPUT:
-            self.outputs[node.id] = node.output
-        else:
+        if node.status not in _WITH_OUTPUT:
             self.outputs.pop(node.id, None)
         self._store.save_node(self.record.key, self._positions[node.id], node)
 
@@ -245,8 +240,8 @@ class RunJournal:
         if len(text) > MAX_STREAMED // 2:
             text = "[…]\n" + self._redactor.records.apply(text)[-MAX_STREAMED // 2 :]
         weight = len(text) + EVENT_OVERHEAD
-        with self.step():
-            self.tell(type, id, weight, text=text)
+        with self.transaction():
+            self.emit(type, id, weight, text=text)
             self._droppable.append((self._seq, weight))
             self._weight += weight
             while self._weight > MAX_STREAMED:

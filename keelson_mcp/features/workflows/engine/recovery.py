@@ -1,4 +1,4 @@
-"""Taking up a run that stopped: one that was cut off with its host, and one that is resumed."""
+"""Updates the stored state of a run that was interrupted with its host, or that is being resumed."""
 
 from collections.abc import Callable
 
@@ -9,16 +9,16 @@ from keelson_mcp.features.workflows.format.definition import Workflow
 
 
 def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
-    """Settle a run that was cut off. Nothing starts here, since no environment was kept to run it in.
+    """End or pause an interrupted run. No node starts here, because the run's environment was not stored.
 
-    A run with an open question stays paused. Its answer also sets off the cut-off nodes that have a retry.
+    A run with an open question stays paused. The answer also restarts interrupted nodes that have a retry.
     """
     view = journal.record.view
     remedy = f"Run `keelson-mcp workflow resume {view.id}` to go on."
-    cut_off = [node for node in journal.nodes.values() if node.status == "running"]
-    workflow = load() if view.pauses and cut_off else None
-    with journal.step():
-        for node in cut_off:
+    interrupted = [node for node in journal.nodes.values() if node.status == "running"]
+    workflow = load() if view.pauses and interrupted else None
+    with journal.transaction():
+        for node in interrupted:
             retry = workflow.by_id[node.id].retry if workflow else None
             if retry and node.attempts <= retry.max_attempts:
                 journal.reset(node.id, node.attempts)
@@ -27,17 +27,17 @@ def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
                 journal.end(node.id, "failed", error=Refusal("interrupted", message))
         if view.pauses:
             journal.change(status="paused")
-        elif journal.record.keeping.succeeded:
+        elif journal.record.state.succeeded:
             journal.finish(None)
         else:
-            during = f" during {', '.join(node.id for node in cut_off)}" if cut_off else ""
+            during = f" during {', '.join(node.id for node in interrupted)}" if interrupted else ""
             journal.finish(Refusal("interrupted", f"The run was interrupted{during}.", remedy))
 
 
 def prepare_resume(journal: RunJournal, workflow: Workflow, actor: str) -> None:
     kept = reusable(workflow, journal.statuses)
     passed = workflow.converge and workflow.converge.gate in kept
-    with journal.step():
+    with journal.transaction():
         for id in journal.nodes.keys() - kept:
             journal.reset(id)
         round = journal.record.view.round if passed else 1

@@ -1,10 +1,10 @@
-"""A run while something in it moves: from a start, an answer or a resume, until it ends or only waits."""
+"""Drives one run, from a start, an answer or a resume until it ends or pauses."""
 
 import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,43 +13,33 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.progress import capture_progress
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.inline_credentials import suspects
 from keelson_mcp.features.workflows.engine.attempt import attempt, retry_delay
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
 from keelson_mcp.features.workflows.engine.store import Origin
-from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView
+from keelson_mcp.features.workflows.engine.views import PauseView
 from keelson_mcp.features.workflows.format.blocks import EXHAUST
 from keelson_mcp.features.workflows.format.conditions import evaluate
 from keelson_mcp.features.workflows.format.definition import ModelNode, Node, Workflow
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import Answer, Decision, Done, NodeContext, Pause
-from keelson_mcp.features.workflows.nodes import Nodes
 from keelson_mcp.features.workflows.run_owner import RunOwner
-from keelson_mcp.features.workflows.workspace import Leases, RunWorkspace, WorkspaceFactory
-from keelson_mcp.tools.executor import Executor
-from keelson_mcp.tools.registry import Registry
+from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
+from keelson_mcp.features.workflows.workspace.leases import Leases
+from keelson_mcp.features.workflows.workspace.run import RunWorkspace
 
 MAX_PARALLEL = 32
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class EngineParts:
-    """What every run works with."""
-
-    executor: Executor
-    registry: Registry
-    nodes: Nodes
-    sites: WorkspaceFactory
-    leases: Leases
-    cancel_children: Callable[[str, Mapping[str, str]], Awaitable[None]]
-
-
-class Run:
+class ActiveRun:
     def __init__(
         self,
-        means: EngineParts,
+        core: Core,
+        leases: Leases,
+        cancel_children: Callable[[str, Mapping[str, str]], Awaitable[None]],
         journal: RunJournal,
         workflow: Workflow,
         origin: Origin,
@@ -59,29 +49,29 @@ class Run:
     ) -> None:
         view = journal.record.view
         self.id, self.journal, self.env = view.id, journal, env
-        self._means, self._workflow, self._origin = means, workflow, origin
-        self._resumed = resumed
+        self._core, self._leases, self._cancel_children = core, leases, cancel_children
+        self._workflow, self._origin, self._resumed = workflow, origin, resumed
         self._schedule = Schedule(workflow, journal.statuses, view.round)
         self._caller = Caller(
             "workflow",
             workflow.name,
             journal.record.project(origin),
             env,
-            session_key=RunOwner(view.id, journal.record.keeping.root),
-            origins=tuple(journal.record.keeping.callers or [view.actor]),
+            session_key=RunOwner(view.id, journal.record.state.root),
+            origins=tuple(journal.record.state.callers or [view.actor]),
         )
-        self._site: RunWorkspace | None = None
+        self._workspace: RunWorkspace | None = None
         self._call: Call | None = None
-        """Stands for the call that started the run, once the site is open."""
+        """The parent of every node's call. It is set while the workspace is open."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._answered: deque[tuple[str, Answer]] = deque()
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._halt: Refusal | None = None
 
     def halt(self, reason: Refusal) -> None:
-        """Have the run end early: as cancelled if the code is `run_cancelled`, else as failed."""
+        """End the run early: as cancelled if the code is `run_cancelled`, otherwise as failed."""
         self._halt = self._halt or reason
-        self._stirred.set()
+        self._wakeup.set()
 
     @property
     def halting(self) -> bool:
@@ -89,7 +79,7 @@ class Run:
 
     def answer(self, pause: PauseView, decision: Decision, text: str, answered_by: str) -> None:
         journal = self.journal
-        with journal.step():
+        with journal.transaction():
             state = journal.resolve(pause, decision=decision, text=text, answered_by=answered_by)
             if "exhausted" not in state:
                 journal.start(pause.node, continued=True)
@@ -100,29 +90,29 @@ class Run:
                 journal.end(pause.node.removesuffix(EXHAUST), "succeeded", text)
             else:
                 self._abandon(Refusal("rejected", f"{state['exhausted']} It was rejected. {text}".strip()))
-        self._stirred.set()
+        self._wakeup.set()
 
     async def drive(self) -> None:
-        """Go on until the run has ended or is paused, and has left no process behind.
+        """Run until the run ends or pauses. No process of the run is left on return.
 
-        If this is cancelled, as when the host stops, the store is left as a crash would leave it.
+        Cancelling this, as a stopping host does, leaves the store as a crash would.
         """
         try:
             while not await self._run_until_pause():
                 pass
         finally:
             await self._stop_tasks()
-            await self._leave(succeeded=False)
+            await self._close_workspace(succeeded=False)
 
     async def _run_until_pause(self) -> bool:
-        """Returns False if an answer or a cancellation came while the run was settling into a pause."""
+        """Return False if an answer or a cancellation arrived while the run was pausing."""
         journal = self.journal
-        await self._work()
+        await self._run_nodes()
         if error := self._halt:
-            await self._wind_down(error)
+            await self._cancel_nodes(error)
         elif journal.record.view.pauses:
-            await self._leave(succeeded=False)
-            if self._stirred.is_set():
+            await self._close_workspace(succeeded=False)
+            if self._wakeup.is_set():
                 return False
             journal.change(status="paused")
             return True
@@ -132,56 +122,60 @@ class Run:
             except Refusal as refusal:
                 error = refusal
             else:
-                journal.record.keeping.succeeded = True
+                journal.record.state.succeeded = True
                 journal.change(result=result)
-        await self._leave(succeeded=error is None)
+        await self._close_workspace(succeeded=error is None)
         if error and error.code == "run_cancelled":
-            keeping = journal.record.keeping
-            keeping.left = (*keeping.left, *await self._means.leases.withdraw(self.id, self._caller))
+            state = journal.record.state
+            state.leftovers = (*state.leftovers, *await self._leases.withdraw(self.id, self._caller))
         journal.finish(error)
         return True
 
-    async def _work(self) -> None:
+    async def _run_nodes(self) -> None:
         if not self._halt:
-            self._spawn(self._arrive())
+            self._spawn(self._open_workspace())
         while not self._halt:
-            self._stirred.clear()
-            if self._site and self._call:
+            self._wakeup.clear()
+            if self._workspace and self._call:
                 await self._advance()
-            if not self._tasks and not self._stirred.is_set():
+            if not self._tasks and not self._wakeup.is_set():
                 return
-            await self._stirred.wait()
+            await self._wakeup.wait()
 
-    async def _arrive(self) -> None:
-        keeping = self.journal.record.keeping
-        if self._resumed:  # The node that waited for such a run will start another.
-            await self._means.cancel_children(self.id, self.env)
+    async def _open_workspace(self) -> None:
+        state = self.journal.record.state
+        if self._resumed:  # A node that waited for a child run starts a new one.
+            await self._cancel_children(self.id, self.env)
             self._resumed = False
-        site = await self._means.sites.open(self.id, self._workflow, self._caller, record=keeping.site)
-        self._site, keeping.site = site, site.record
-        self.journal.change(artifacts=str(site.artifacts))
-        servers = self._means.sites.settings.config.servers.values()
+        workspace = await WorkspaceFactory(self._core).open(
+            self.id, self._workflow, self._caller, record=state.location
+        )
+        self._workspace, state.location = workspace, workspace.record
+        self.journal.change(artifacts=str(workspace.artifacts))
+        servers = self._core.settings.config.servers.values()
         self.journal.restore(chain(self.env.values(), *(suspects(entry, self.env) for entry in servers)))
-        for note in (*site.notes, *await self._means.leases.restore(self.id, self._caller)):
-            self.journal.say(None, "warning", note)
-        caller = replace(self._caller, project=site.project or self._caller.project, place=site.place)
+        for note in (*workspace.notes, *await self._leases.restore(self.id, self._caller)):
+            self.journal.report(None, "warning", note)
+        caller = replace(
+            self._caller, project=workspace.project or self._caller.project, place=workspace.place
+        )
         view, origin = self.journal.record.view, self._origin
         self._call = Call("", {}, caller, trace=view.trace, intent=origin.intent, depth=origin.depth)
 
-    async def _leave(self, *, succeeded: bool) -> None:
-        site, self._site, self._call = self._site, None, None
-        if site is not None:
-            self._means.registry.release(self._caller)
-            self.journal.record.keeping.left = await site.close(succeeded)
+    async def _close_workspace(self, *, succeeded: bool) -> None:
+        workspace, self._workspace, self._call = self._workspace, None, None
+        if workspace is not None:
+            self._core.registry.release(self._caller)
+            self.journal.record.state.leftovers = await workspace.close(succeeded)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._on_task_done)
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        self._stirred.set()
+        self._wakeup.set()
         if task.cancelled() or (error := task.exception()) is None:
             return
         if not isinstance(error, Refusal):
@@ -195,9 +189,9 @@ class Run:
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _wind_down(self, reason: Refusal) -> None:
+    async def _cancel_nodes(self, reason: Refusal) -> None:
         await self._stop_tasks()
-        with self.journal.step():
+        with self.journal.transaction():
             for id, status in self.journal.statuses.items():
                 if status in ("running", "paused"):
                     self.journal.end(id, "cancelled")
@@ -205,7 +199,7 @@ class Run:
                     self.journal.end(id, "skipped")
             self.journal.change(pauses=())
         if reason.code == "run_cancelled":
-            await self._means.cancel_children(self.id, self.env)
+            await self._cancel_children(self.id, self.env)
 
     async def _advance(self) -> None:
         journal, moves = self.journal, 0
@@ -219,76 +213,66 @@ class Run:
                 case Skip(id):
                     journal.end(id, "skipped")
                 case Again(ids):
-                    with journal.step():
+                    with journal.transaction():
                         for id in ids:
                             journal.reset(id)
                         journal.change(round=self._schedule.round)
                 case Exhausted():
                     self._exhaust()
             if (moves := moves + 1) % 100 == 0:
-                await asyncio.sleep(0)  # A long cascade of skips must not hold the host.
+                await asyncio.sleep(0)  # A long cascade of skips must not block the event loop.
 
     def _start(self, node: Node) -> None:
-        verdict = evaluate(node.when, self._values(node))
-        if verdict.warning:
-            self.journal.say(node.id, "warning", f"{node.id} was skipped. {verdict.warning}")
-        if verdict:
+        condition = evaluate(node.when, self._values(node))
+        if condition.warning:
+            self.journal.report(node.id, "warning", f"{node.id} was skipped. {condition.warning}")
+        if condition:
             self._spawn(self._run_node(node, None))
         else:
-            self._end(node.id, "skipped")
+            self.journal.end(node.id, "skipped")
+            self._schedule.end(node.id, "skipped")
 
     async def _run_node(self, node: Node, answer: Answer | None) -> None:
-        assert self._call is not None
-        journal, means = self.journal, self._means
-        work = partial(self._step, node, answer)
+        journal = self.journal
         if answer is None:
             journal.start(node.id)
         while True:
-            with capture_progress(lambda text: self.journal.tell("node_held", node.id, text=text)):
-                outcome = await attempt(means.executor, self._call, self.id, self._workflow, node, work)
+            with capture_progress(lambda text: self.journal.emit("node_held", node.id, text=text)):
+                outcome = await attempt(self._context(node, answer))
             if isinstance(outcome, Done):
-                return self._end(node.id, "succeeded", outcome.output, session=outcome.session)
+                journal.end(node.id, "succeeded", outcome.output, session=outcome.session)
+                return self._schedule.end(node.id, "succeeded")
             if isinstance(outcome, Pause):
                 return journal.pause(node.id, node.id, outcome.message, outcome.state)
             delay = retry_delay(node.retry, journal.nodes[node.id].attempts, outcome)
             if delay is None:
                 if outcome.code == "run_cancelled":
                     self.halt(outcome)
-                return self._end(node.id, "failed", outcome.output, outcome)
+                journal.end(node.id, "failed", outcome.output, outcome)
+                return self._schedule.end(node.id, "failed")
             journal.flush(node.id)
-            journal.say(node.id, "log", f"{outcome.message} Trying again in {delay:g} s.")
+            journal.report(node.id, "log", f"{outcome.message} Trying again in {delay:g} s.")
             await asyncio.sleep(delay)
             journal.start(node.id)
 
-    def _step(self, node: Node, answer: Answer | None, call: Call) -> Awaitable[Done]:
-        assert self._site is not None
-        step = NodeContext(
+    def _context(self, node: Node, answer: Answer | None) -> NodeContext:
+        assert self._workspace and self._call
+        return NodeContext(
+            self._core,
             self.id,
             self._workflow,
             node,
             self._values(node),
-            self._site,
-            call,
-            partial(self.journal.say, node.id),
+            self._workspace,
+            self._call,
+            partial(self.journal.report, node.id),
             self._origin.provider,
             self._session_before(node),
             answer,
         )
-        return self._means.nodes.run(step)
-
-    def _end(
-        self,
-        id: str,
-        status: NodeStatus,
-        output: str = "",
-        error: Refusal | None = None,
-        session: str | None = None,
-    ) -> None:
-        self.journal.end(id, status, output, error, session)
-        self._schedule.end(id, status)
 
     def _values(self, reader: Node | None = None) -> TemplateValues:
-        """A node gets only the outputs that it waits for. Whether any other exists is a matter of timing."""
+        """A node sees only the outputs that it waits for, because any other depends on timing."""
         view, outputs = self.journal.record.view, self.journal.outputs
         if reader:
             outputs = {id: outputs[id] for id in self._workflow.waits_for[reader.id] if id in outputs}
@@ -325,7 +309,7 @@ class Run:
         self.journal.end(gate, "failed", self.journal.outputs.get(gate, ""), error)
 
     def _result(self) -> object:
-        """What the workflow returns. Raises `Refusal` if the run has failed."""
+        """Return the workflow's result, or raise `Refusal` if the run failed."""
         if failed := [self.journal.nodes[id] for id in self._schedule.failures()]:
             first, others = failed[0], [node.id for node in failed[1:]]
             more = f"So did {', '.join(others[:10])}{' and more' if others[10:] else ''}." if others else ""

@@ -1,7 +1,7 @@
-"""Which node goes next: trigger rules, converge rounds and the run's outcome. It does no I/O.
+"""Decides which node runs next, from trigger rules and converge rounds. It does no I/O.
 
-A schedule is rebuilt from the nodes' statuses and the round alone, so it is the same after a restart. A
-whole run costs time in proportion to its nodes and edges.
+A schedule is rebuilt from only the node statuses and the round, so it is the same after a restart.
+Scheduling a whole run takes time linear in its nodes and edges.
 """
 
 from collections import deque
@@ -56,20 +56,20 @@ class Schedule:
         self._max_rounds = workflow.converge.max_rounds if workflow.converge else 1
         self._statuses = dict(statuses)
         self._abandoned = False
-        self._line_up()
+        self._reset_queue()
 
-    def _line_up(self) -> None:
+    def _reset_queue(self) -> None:
         self._waiting: dict[str, int] = {}
-        self._followers: dict[str, list[str]] = {id: [] for id in self._statuses}
+        self._dependents: dict[str, list[str]] = {id: [] for id in self._statuses}
         for id, waits in self._workflow.waits_for.items():
             if self._gate and id not in self._workflow.converging:
                 waits = (*waits, self._gate)
             self._waiting[id] = len(waits)
             for other in waits:
-                self._followers[other].append(id)
+                self._dependents[other].append(id)
         self._due = deque(id for id, count in self._waiting.items() if not count)
-        self._out = set[str]()
-        """The nodes whose turn has come, and which have not ended."""
+        self._in_progress = set[str]()
+        """The nodes that are due and have not ended."""
 
     def next(self) -> Move | None:
         """The next thing to do, or None until some node ends."""
@@ -82,29 +82,29 @@ class Schedule:
                     self._due.append(id)
                     return Skip(id)
                 self._statuses[id] = "running"
-                self._out.add(id)
+                self._in_progress.add(id)
                 return Start(id)
             if status not in ENDED:
-                self._out.add(id)
+                self._in_progress.add(id)
             elif id == self._gate and status != "succeeded" and not self._abandoned:
-                return self._missed()
+                return self._gate_failed()
             else:
-                # A reused node passes here in its turn, so what follows it also follows all before it.
+                # A reused node is released in order too, so its dependents wait for its ancestors.
                 self._release(id)
         return None
 
     def end(self, id: str, status: NodeStatus) -> None:
         self._statuses[id] = status
-        if id in self._out:
-            self._out.remove(id)
+        if id in self._in_progress:
+            self._in_progress.remove(id)
             self._due.append(id)
 
     def waive(self) -> list[str]:
         """Let an exhausted gate pass. Returns the failed ancestors, which now count as succeeded."""
         self.end(self._gate, "succeeded")
-        forgiven = [id for id in self._region() if self._statuses[id] == "failed"]
-        self._statuses.update((id, "succeeded") for id in forgiven)
-        return forgiven
+        waived = [id for id in self._converging() if self._statuses[id] == "failed"]
+        self._statuses.update((id, "succeeded") for id in waived)
+        return waived
 
     def abandon(self) -> None:
         """Fail an exhausted gate, and skip the rest."""
@@ -112,7 +112,7 @@ class Schedule:
         self.end(self._gate, "failed")
 
     def failures(self) -> list[str]:
-        """The failed nodes that fail the run: those that no direct dependent has dealt with."""
+        """The failed nodes that no direct dependent has handled. These fail the run."""
         if self._abandoned:
             return [self._gate]
         handled = {
@@ -123,24 +123,24 @@ class Schedule:
         }
         return [id for id, status in self._statuses.items() if status == "failed" and id not in handled]
 
-    def _region(self) -> list[str]:
+    def _converging(self) -> list[str]:
         return [id for id in self._statuses if id in self._workflow.converging]
 
     def _release(self, id: str) -> None:
-        for follower in self._followers[id]:
-            self._waiting[follower] -= 1
-            if not self._waiting[follower]:
-                self._due.append(follower)
+        for dependent in self._dependents[id]:
+            self._waiting[dependent] -= 1
+            if not self._waiting[dependent]:
+                self._due.append(dependent)
 
-    def _missed(self) -> Again | Exhausted:
+    def _gate_failed(self) -> Again | Exhausted:
         if self.round >= self._max_rounds:
-            self._out.add(self._gate)
+            self._in_progress.add(self._gate)
             return Exhausted()
         self.round += 1
-        region = self._region()
-        self._statuses.update((id, "pending") for id in region)
-        self._line_up()
-        return Again(region)
+        converging = self._converging()
+        self._statuses.update((id, "pending") for id in converging)
+        self._reset_queue()
+        return Again(converging)
 
     def _triggered(self, node: Node) -> bool:
         found = {self._statuses[id] for id in node.depends_on}

@@ -1,7 +1,7 @@
-"""Storing a run's values without their secrets, and putting those back for the nodes that come later.
+"""Removes secrets from a run's values before they are stored, and restores them for later nodes.
 
-A secret is stored as `MASK` and a mark: a short hash, salted with the run's id, by which it is found again
-among the secrets that the host has when the run goes on.
+Each secret is replaced by `MASK` and identified by a mark: a short hash, salted with the run's id. When the
+run continues, the mark is matched against the secrets that the host has then.
 """
 
 import re
@@ -14,13 +14,13 @@ from keelson_mcp.system.safe_regex import raw
 from keelson_mcp.tools.redaction.masks import MASK, Mask, spellings
 
 FORGOTTEN = "forgotten"
-"""In place of a value's marks, once `memory forget` has erased part of it."""
+"""Replaces a value's marks after `memory forget` has erased part of the value."""
 _LITERAL = ""
-"""The mark of a `MASK` that the value itself had."""
+"""The mark of a `MASK` that was already in the value."""
 
 
 def withhold(value: Any, mask: Mask, run: str) -> tuple[Any, list[str]]:
-    """The value masked, and a mark for each `MASK` in it. There are none if it holds no secret."""
+    """Return the masked value and a mark for each `MASK` in it, or no marks if it has no secret."""
     marks: list[str] = []
 
     def hide(text: str) -> str:
@@ -39,7 +39,7 @@ def withhold(value: Any, mask: Mask, run: str) -> tuple[Any, list[str]]:
 def restore(
     masked: Any, marks: Sequence[str], secrets: Iterable[str], run: str, what: str
 ) -> tuple[Any, set[str]]:
-    """The value as it was, and the secrets that it holds. Raises `Refusal`, which names it as `what`."""
+    """Return the original value and the secrets in it. `what` names the value in a `Refusal`."""
     if FORGOTTEN in marks:
         raise Refusal("value_forgotten", f"{what} held a memory that was forgotten.", "Start a new run.")
     known = {_mark(form, run): (form, secret) for secret in secrets for form in spellings(secret)}

@@ -4,6 +4,7 @@ Bodies are ASCII JSON, so that any text and any path survives. Callers mask what
 """
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,18 +15,24 @@ import apsw
 
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import Json, decode, encode, to_text
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import project_quota
 from keelson_mcp.database.connection import refusal_for, transaction
 from keelson_mcp.features.workflows.engine.views import Event, NodeView, PauseView, RunView
+from keelson_mcp.features.workflows.format.definition import Workflow
+from keelson_mcp.features.workflows.format.loader import prepare
 
 KEPT_PER_PROJECT = 200
 KEPT_IN_ALL = 2000
 INPUTS, RESULT = "$inputs", "$result"
+_STORED_KEYS = {"location": "site", "leftovers": "left", "pause_states": "states"}
+"""The fields of `EngineState` that are stored under another name."""
+_FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run started with, and keeps whatever becomes of the files."""
+    """What a run started with. Later changes to the files do not affect it."""
 
     text: str
     files: Mapping[str, str]
@@ -34,25 +41,28 @@ class Origin:
     intent: int | None
     depth: int
 
+    def load_workflow(self) -> Workflow:
+        return prepare(self.text, self.files)
+
 
 @dataclass
 class EngineState:
-    """The engine's own notes on a run."""
+    """The part of a run's state that only the engine reads. It is stored in the column `keeping`."""
 
     root: str
     """The outermost of the runs that started one another. They share their locks."""
     lock: str | None
-    site: Json | None = None
-    left: Sequence[str] = ()
-    """What the site said that it keeps, when it was last closed."""
+    location: Json | None = None
+    leftovers: Sequence[str] = ()
+    """Notes on what the workspace kept when it was last closed."""
     succeeded: bool = False
-    """Set before the site is tidied, after which there is nothing to resume."""
-    states: dict[str, Json] = field(default_factory=dict)
-    """What each paused node wants back, by the pause's id."""
+    """Set before the workspace is cleaned up, after which the run cannot be resumed."""
+    pause_states: dict[str, Json] = field(default_factory=dict)
+    """The state that each paused node saved, by pause id."""
     callers: Sequence[str] = ()
-    """The chain of whoever started the run, after those of any who resumed it."""
+    """The caller chains of those who resumed the run, then of the caller that started it."""
     withheld: dict[str, list[str]] = field(default_factory=dict)
-    """The marks of the secrets that were taken out of a value: by a node's id, `INPUTS` or `RESULT`."""
+    """The marks of the secrets removed from each value, by node id, `INPUTS` or `RESULT`."""
 
 
 @dataclass
@@ -60,7 +70,7 @@ class RunRecord:
     key: int
     view: RunView
     """Without its nodes."""
-    keeping: EngineState
+    state: EngineState
 
     def project(self, origin: Origin) -> Project | None:
         id, checkout = self.view.project, self.view.checkout
@@ -68,7 +78,7 @@ class RunRecord:
 
 
 class RunStore:
-    """Use it on the event loop. Every write belongs inside `commit`, and no ledger row does."""
+    """Use it on the event loop. Make every write inside `commit`, but write no ledger row there."""
 
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
@@ -82,12 +92,12 @@ class RunStore:
         except apsw.Error as error:
             raise refusal_for(Path(self._db.filename), error) from error
 
-    def add(self, view: RunView, keeping: EngineState, origin: Origin) -> RunRecord:
+    def add(self, view: RunView, state: EngineState, origin: Origin) -> RunRecord:
         self._execute(
             "INSERT INTO runs (id, project, workflow, status, view, keeping) VALUES (?, ?, ?, '', x'', x'')",
             (view.id, _blob(view.project), view.workflow),
         )
-        record = RunRecord(self._db.last_insert_rowid(), replace(view, nodes=()), keeping)
+        record = RunRecord(self._db.last_insert_rowid(), replace(view, nodes=()), state)
         self.save_origin(record.key, origin)
         self.save(record)
         for position, node in enumerate(view.nodes):
@@ -96,9 +106,10 @@ class RunStore:
 
     def save(self, record: RunRecord) -> None:
         view = vars(record.view) | {"pauses": [vars(pause) for pause in record.view.pauses]}
+        state = {_STORED_KEYS.get(name, name): value for name, value in vars(record.state).items()}
         self._execute(
             "UPDATE runs SET status = ?, ended = ?, view = ?, keeping = ? WHERE key = ?",
-            (record.view.status, record.view.ended, encode(view), encode(vars(record.keeping)), record.key),
+            (record.view.status, record.view.ended, encode(view), encode(state), record.key),
         )
 
     def save_origin(self, key: int, origin: Origin) -> None:
@@ -117,10 +128,19 @@ class RunStore:
     def drop(self, key: int) -> None:
         self._execute("DELETE FROM runs WHERE key = ?", (key,))
 
-    def find(self, prefix: str, project: str | None, everywhere: bool) -> list[RunRecord]:
-        """The first few runs whose id starts with `prefix`, which is ASCII."""
-        where = "id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3)"
-        return self._records(f"{where} LIMIT 3", prefix, everywhere, _blob(project))
+    def find(self, id: str, project: str | None, everywhere: bool) -> RunRecord:
+        """Return the only run whose id starts with `id`, or raise `Refusal`."""
+        prefix, found = id.strip().lower(), []
+        if re.fullmatch(r"[0-9a-f]+", prefix):
+            where = "id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3) LIMIT 3"
+            found = self._records(where, prefix, everywhere, _blob(project))
+        if not found:
+            message = f"There is no run {id[:100]!r}{'' if everywhere else ' in this project'}."
+            raise Refusal("unknown_run", message, "`keelson-mcp workflow runs` lists the runs.")
+        if found[1:]:
+            message = f"Several runs start with {prefix}: {', '.join(record.view.id for record in found)}."
+            raise Refusal("bad_arguments", message, "Give more of the id.")
+        return found[0]
 
     def latest(self, project: str | None, everywhere: bool, limit: int) -> list[RunRecord]:
         return self._records("? OR project IS ? ORDER BY key DESC LIMIT ?", everywhere, _blob(project), limit)
@@ -162,9 +182,11 @@ class RunStore:
 
     def _records(self, where: str, *values: str | int | bytes | None) -> list[RunRecord]:
         rows = self._db.execute(f"SELECT key, view, keeping FROM runs WHERE {where}", values)
-        return [
-            RunRecord(key, _view(decode(view)), EngineState(**decode(keeping))) for key, view, keeping in rows
-        ]
+        return [RunRecord(key, _view(decode(view)), _state(decode(state))) for key, view, state in rows]
+
+
+def _state(body: Json) -> EngineState:
+    return EngineState(**{_FIELDS.get(key, key): value for key, value in body.items()})
 
 
 def _view(body: Json) -> RunView:

@@ -1,4 +1,4 @@
-"""What a run looks like from outside. Times are seconds since the epoch, and strong secrets are masked."""
+"""Read-only views of runs. Times are seconds since the epoch, and strong secrets are masked."""
 
 import shlex
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class NodeView:
     output: str = ""
     error: str | None = None
     code: str | None = None
-    """The error's, for programs."""
+    """The error's refusal code."""
     attempts: int = 0
     started: float | None = None
     ended: float | None = None
@@ -44,11 +44,11 @@ class PauseView:
     node: str
     """A node's id, or `<gate>__converge_exhaust`."""
     pause_id: str
-    """New each time a node asks, so that an answer cannot land on a later question."""
+    """New each time a node asks, so that a late answer cannot apply to a later question."""
     message: str
 
     def command(self, run: "RunView") -> str:
-        """How a person answers it."""
+        """The command with which a person answers it."""
         which = f" --node {shlex.quote(self.node)}" if run.pauses[1:] else ""
         return f"`keelson-mcp workflow respond {run.id}{which} --approve`, or `--reject`"
 
@@ -117,6 +117,6 @@ class Event:
     data: Json
 
     @property
-    def spoken(self) -> bool:
+    def is_output(self) -> bool:
         """Whether its `text` belongs in its node's live output."""
         return self.type in ("node_chunk", "node_log", "node_held")

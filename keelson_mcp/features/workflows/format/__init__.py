@@ -1,1 +1,1 @@
-"""The workflow file: its types, its loader, its conditions and its substitution. All of it is pure."""
+"""The workflow file format: types, loading, conditions and substitution. Nothing here does I/O."""

@@ -1,14 +1,15 @@
-"""Text written for Archon that would run here without an error, and do the wrong thing.
+"""Detects text written for Archon that would run here without an error but do the wrong thing.
 
-Archon pastes values into shell and script source, and has variables of its own. Each check gives the
-rewrite. The same spellings are also ordinary shell, so a name that the text itself sets is left alone.
+Archon pastes values into shell and script source, and has its own variables. Each check suggests a rewrite.
+The same spellings are valid shell too, so names that the text itself assigns are ignored.
 """
 
 import re
 from bisect import bisect_right
 from collections.abc import Container, Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
 from keelson_mcp.features.workflows.format.substitution import env_name
 
 Language = Literal["bash", "uv", "bun", "template"]
@@ -48,29 +49,21 @@ _LOADS_VARIABLES = re.compile(r"(?:^|[;&|])[ \t]*(?:source|eval|\.)[ \t]", re.MU
 _RUNS_A_SHELL = re.compile(r"""expandvars|shell\s*=\s*True|os\.(?:system|popen)|execSync|\$`|["']-c["']""")
 
 
-class ArchonIncompatibility(NamedTuple):
-    start: int
-    end: int
-    message: str
-    fix: str
-    fatal: bool
-
-
-def misuses(text: str, language: Language, ids: Container[str]) -> Iterator[ArchonIncompatibility]:
+def misuses(keys: Keys, text: str, language: Language, ids: Container[str]) -> Iterator[FormatFinding]:
     uses = [use for use in _USE.finditer(text) if not use[0].startswith("\\")]
     if not uses:
         return
-    reading = _Reading(text, language, ids)
+    scanner = _Scanner(text, language, ids)
     for use in uses:
-        if (place := reading.place(use.start())) != "comment" and (found := reading.judge(use, place)):
-            yield ArchonIncompatibility(use.start(), use.end(), *found)
+        if (place := scanner.place(use.start())) != "comment" and (found := scanner.check(use, place)):
+            yield FormatFinding(keys, *found, (text, *use.span()))
 
 
-class _Reading:
+class _Scanner:
     def __init__(self, text: str, language: Language, ids: Container[str]) -> None:
         self._language = language
         self._ids = ids
-        self._set = _names_set(text)
+        self._assigned = _assigned_names(text)
         self._loads_variables = language == "bash" and bool(_LOADS_VARIABLES.search(text))
         self._runs_a_shell = bool(_RUNS_A_SHELL.search(text))
         self._portable = "KEELSON_ARGUMENTS" in text
@@ -85,12 +78,12 @@ class _Reading:
             return "comment"
         return "literal" if token["literal"] or token["quoted"] else "code"
 
-    def judge(self, use: re.Match[str], place: str) -> tuple[str, str, bool] | None:
+    def check(self, use: re.Match[str], place: str) -> tuple[str, str, bool] | None:
         language = self._language
         # Outside a shell, `${…}` is the language's own.
-        if (use["brace"] and language != "bash") or (
-            use["node"] or use["inputs"] or use["name"]
-        ) in self._set:
+        if use["brace"] and language != "bash":
+            return None
+        if (use["node"] or use["inputs"] or use["name"]) in self._assigned:
             return None
         if use["node"]:
             return self._output(use, place)
@@ -98,11 +91,8 @@ class _Reading:
             if language == "template" and use["inputs"] == "inputs":
                 return None
             written = f"${use['inputs']}.{use['input']}"
-            return (
-                f"`{written}` is not filled in here.",
-                f"Write {self._spell('inputs.' + use['input'])}.",
-                True,
-            )
+            rewrite = self._spell(f"inputs.{use['input']}")
+            return f"`{written}` is not filled in here.", f"Write {rewrite}.", True
         if use["read"] and (language in ("template", "bash") or self._portable):
             return None
         name = use["name"] or use["read"]
@@ -123,18 +113,20 @@ class _Reading:
             return None
         if node not in self._ids or node.isdigit():
             inherited = node.isupper() or node.isdigit() or node.startswith("KEELSON_")
-            if self._language != "bash" or place != "code" or inherited or node.split("-")[0] in self._set:
+            if (
+                self._language != "bash"
+                or place != "code"
+                or inherited
+                or node.split("-")[0] in self._assigned
+            ):
                 return None
         rewrite = self._spell(f"NODE_{env_name(node)}_OUTPUT")
         if use["field"] and self._language == "bash":
             rewrite = f'`"$(jq -r .{use["field"]} "$KEELSON_NODE_{env_name(node)}_OUTPUT_FILE")"`'
         elif use["field"]:
             rewrite += ", and parse it as JSON"
-        return (
-            f"`${node}.output` is not filled in here: outputs never become source.",
-            f"Write {rewrite}.",
-            True,
-        )
+        message = f"`${node}.output` is not filled in here: outputs never become source."
+        return message, f"Write {rewrite}.", True
 
     def _spell(self, reference: str) -> str:
         variable = "KEELSON_" + reference.replace("inputs.", "INPUTS_")
@@ -146,7 +138,7 @@ class _Reading:
         }[self._language]
 
 
-def _names_set(text: str) -> set[str]:
+def _assigned_names(text: str) -> set[str]:
     """The variables that the text gives a value. `plan=$plan.output` does not count."""
     names = {name for name, value in _ASSIGNMENT.findall(text) if not _reads(value, name)}
     for groups in _BINDING.findall(text):
@@ -155,8 +147,8 @@ def _names_set(text: str) -> set[str]:
 
 
 def _reads(value: str, name: str) -> bool:
-    """Whether the value is only right if the variable was set already. A fallback can make up for that,
-    though not for the user's own request."""
+    """Whether the value depends on the variable being set already. With a fallback it does not, except that
+    the user's request must fall back to a KEELSON_ variable."""
     fallback = r":?[-=]\$\{?KEELSON_" if name in ("ARGUMENTS", "USER_MESSAGE") else r":?[-=]"
     return "$" in value and any(
         used == name and not guard for used, guard in re.findall(rf"\$\{{?(\w+)({fallback})?", value)

@@ -58,16 +58,16 @@ def parse(when: str) -> Condition:
 
 
 def evaluate(when: str | None, values: TemplateValues) -> ConditionResult:
-    """Lazily, from the left. Ordering something that is no number ends it as a miss, with a warning."""
+    """Evaluate from the left, with short-circuiting. Ordering a non-number gives false and a warning."""
     if when is None:
         return ConditionResult(True)
     lookup = Lookup(values)
     for group in parse(when):
         for comparison in group:
-            verdict = _compare(comparison, lookup)
-            if verdict.warning:
-                return verdict
-            if not verdict:
+            result = _compare(comparison, lookup)
+            if result.warning:
+                return result
+            if not result:
                 break
         else:
             return ConditionResult(True)

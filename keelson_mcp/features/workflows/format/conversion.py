@@ -1,4 +1,4 @@
-"""Values between text and JSON: a node's output is text, and a schema says what type is wanted of it."""
+"""Converts between text and JSON. Node outputs are text, and a schema says which type is needed."""
 
 import json
 import math
@@ -34,8 +34,7 @@ def parse_json(text: str) -> Any:
 
 
 def convert(value: Any, schema: Json) -> Any:
-    """The value as the type that the schema wants, if it can be that. Otherwise it is left as it is, for
-    the schema's own check to refuse."""
+    """Convert the value to the schema's type if possible. Otherwise leave it for validation to refuse."""
     return convert_to(value, shapes_of([schema], schema))
 
 

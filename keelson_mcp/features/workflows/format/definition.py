@@ -4,7 +4,7 @@ The types check each value. How nodes refer to each other is checked by the load
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Annotated, Any, ClassVar, Literal
@@ -116,6 +116,16 @@ def strings(value: Any, path: Keys) -> Iterator[tuple[Keys, str]]:
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from strings(item, (*path, key))
+
+
+def reachable(ids: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+    """Return `ids` and every node that can be reached from them."""
+    found, pending = set[str](), list(ids)
+    while pending:
+        if (id := pending.pop()) not in found:
+            found.add(id)
+            pending += edges[id]
+    return found
 
 
 class ModelNode(BaseNode):
@@ -283,12 +293,8 @@ class Workflow(Part):
     @cached_property
     def converging(self) -> frozenset[str]:
         """The gate and its ancestors, which run in rounds before all the rest."""
-        found, pending = set(), [self.converge.gate] if self.converge else []
-        while pending:
-            if (node := pending.pop()) not in found:
-                found.add(node)
-                pending += self.by_id[node].depends_on
-        return frozenset(found)
+        edges = {node.id: node.depends_on for node in self.nodes}
+        return frozenset(reachable([self.converge.gate] if self.converge else [], edges))
 
     def precedes(self, first: str, second: str) -> bool:
         """Whether `second` may read the output of `first`."""
@@ -300,21 +306,16 @@ class Workflow(Part):
         """`depends_on`, then the earlier nodes whose output a node names. These are all the outputs that it
         can read. Only `depends_on` counts for its trigger rule."""
         return {
-            node.id: tuple(
-                dict.fromkeys(
-                    (*node.depends_on, *(n for n in self._named(node) if self.precedes(n, node.id)))
-                )
-            )
-            for node in self.nodes
+            node.id: tuple(dict.fromkeys((*node.depends_on, *self._read_by(node)))) for node in self.nodes
         }
 
-    def _named(self, node: Node) -> Iterator[str]:
+    def _read_by(self, node: Node) -> Iterator[str]:
         named = [atom.node for group in conditions.parse(node.when) for atom in group] if node.when else []
         for _, text in node.templates(self.files):
             named += (match["node"] for match in REFERENCE.finditer(text))
         for _, text in node.sources(self.files):
             named += (self.by_env_name.get(name, "") for name in VARIABLE.findall(text))
-        return (other for other in named if other in self.by_id)
+        return (other for other in named if other in self.by_id and self.precedes(other, node.id))
 
     def input_schema(self) -> Json:
         texts = (
@@ -327,9 +328,9 @@ class Workflow(Part):
         return signature.output_schema(self.returns) if isinstance(self.returns, Mapping) else None
 
     def bind(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's inputs, as their declared types and with defaults filled in. Or `bad_arguments`."""
+        """Convert inputs to their declared types and fill in defaults. Raises `bad_arguments`."""
         return signature.bind(self.name, self.inputs, given)
 
     def result(self, values: TemplateValues) -> str | Json | None:
-        """What `returns` comes to, or `bad_return` if a value is not of its type. None without `returns`."""
+        """Evaluate `returns`, if there is one. Raises `bad_return` if a value has the wrong type."""
         return None if self.returns is None else signature.result(self.returns, values)

@@ -12,11 +12,11 @@ from keelson_mcp.features.workflows.format.substitution import env_name
 
 RESERVED_IDS = ("inputs", "ARGUMENTS", "ARTIFACTS_DIR", "memory", "converge")
 MAX_SUGGESTIONS = 20
-"""Each one compares with every id."""
+"""Each suggestion compares the name with every id, which is slow."""
 
 
 class UnknownIds:
-    """Words what is wrong with an id that no node has, and suggests another for the first few."""
+    """Describes unknown node ids, with a suggestion for the first few."""
 
     def __init__(self, workflow: Workflow) -> None:
         self._ids, self._suggestions = workflow.by_id, MAX_SUGGESTIONS
@@ -28,7 +28,7 @@ class UnknownIds:
 
 
 def check_edges(workflow: Workflow) -> Iterator[FormatFinding]:
-    """Without any of these, the nodes have an order."""
+    """Check ids and dependencies. If this finds nothing, the nodes can be ordered."""
     seen: dict[str, str] = {}
     unknown = UnknownIds(workflow)
     for index, node in enumerate(workflow.nodes):

@@ -1,4 +1,4 @@
-"""From a file's text to a workflow, or to all that is wrong with it. Nothing here touches the disk."""
+"""Loads a workflow from its text, or reports all its problems. It does not read files."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, st
     root, errors = yaml_tree.read(text, origin)
     if root is None:
         return Loaded(None, tuple(errors))
-    shaper = Parser()
-    workflow, findings = shaper.workflow(root), shaper.findings
+    parser = Parser()
+    workflow, findings = parser.workflow(root), parser.findings
     if workflow:
         if files_for:
             workflow = workflow.model_copy(update={"files": dict(files_for(workflow))})
@@ -43,7 +43,7 @@ def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, st
 
 
 def prepare(text: str, files: Mapping[str, str]) -> Workflow:
-    """The definition that a run follows, from what was stored with it. Or `invalid_workflow`."""
+    """Load the workflow that was stored with a run. Raises `invalid_workflow`."""
     loaded = load(text, "workflow", lambda _: files)
     if loaded.workflow is None:
         raise invalid(loaded.errors)

@@ -1,6 +1,6 @@
-"""From the YAML tree to the typed workflow, finding each key and value that does not fit.
+"""Converts the YAML tree to a typed workflow, and reports each invalid key and value.
 
-What is faulty is left out or stood in for, so that the later checks still see the rest of the file.
+Invalid parts are dropped or replaced by placeholders, so that later checks still see the rest of the file.
 """
 
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ class Parser:
         self.findings: list[FormatFinding] = []
 
     def workflow(self, root: Item) -> Workflow | None:
-        """Its nodes stand at the same places as in the file."""
+        """Build the workflow. Each node keeps the index that it has in the file."""
         if not isinstance(root.value, dict):
             self._error((), "A workflow is a mapping.", "Give it `name`, `description` and `nodes`.")
             return None
@@ -86,7 +86,7 @@ class Parser:
         if not items and not steps:
             self._error(("nodes",), "`nodes` must list at least one node.", "Start each with `- id: NAME`.")
         nodes = [self._node(item, ("nodes", index)) for index, item in enumerate(items)]
-        data = self._settings(top) | {"nodes": nodes or [_stand_in(0, {})]}
+        data = self._settings(top) | {"nodes": nodes or [_placeholder(0, {})]}
         return self._build(Workflow, data, (), {"name": "?", "description": "?"})
 
     def _settings(self, top: dict[str, Item]) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Parser:
     def _node(self, item: Item, keys: Keys) -> Node:
         if not isinstance(item.value, dict):
             self._error(keys, "A node is a mapping.", "Write `- id: NAME`, with its kind on the next line.")
-            return _stand_in(keys[-1], {})
+            return _placeholder(keys[-1], {})
         kinds = [key for key in item.value if key in KINDS]
         foreign = [key for key in item.value if key in _ARCHON_KINDS]
         for key in foreign:
@@ -126,7 +126,7 @@ class Parser:
         elif not foreign:
             hint = next(filter(None, (nearest(key, KINDS, 1) for key in list(item.value)[:20])), "")
             self._error(keys, "The node has no kind.", f"{hint} Give it one of {', '.join(KINDS)}.".strip())
-        return _stand_in(keys[-1], item.value)
+        return _placeholder(keys[-1], item.value)
 
     def _fields(self, items: Mapping[str, Item], model: type[Part], keys: Keys) -> dict[str, Any]:
         known, data = _keys_of(model), {}
@@ -173,20 +173,20 @@ class Parser:
             else:
                 self._warn(keys, f"`{key}` is not a key, and has no effect.", fix)
 
-    def _build(self, model: type[P], data: dict[str, Any], keys: Keys, spare: dict[str, Any]) -> P | None:
+    def _build(self, model: type[P], data: dict[str, Any], keys: Keys, defaults: dict[str, Any]) -> P | None:
         try:
             return model.model_validate(data)
         except ValidationError as failure:
             errors = failure.errors()
         faulty = {error["loc"][0] for error in errors}
-        # Each side of a union complains. The one that got furthest knows best.
+        # Every member of a union reports an error. The deepest one is the most useful.
         located = [(_real_keys(data, error), error) for error in errors]
         inner = {where[:end] for where, _ in located for end in range(len(where))}
         for where, error in dict(reversed(located)).items():
             if where not in inner:
                 self._error((*keys, *where), *_explain(where, error))
         try:
-            return model.model_validate(spare | {key: data[key] for key in data if key not in faulty})
+            return model.model_validate(defaults | {key: data[key] for key in data if key not in faulty})
         except ValidationError:
             return None
 
@@ -197,7 +197,7 @@ class Parser:
         self.findings.append(FormatFinding(keys, message, fix, fatal=False))
 
 
-def _stand_in(index: str | int, items: Mapping[str, Item]) -> Node:
+def _placeholder(index: str | int, items: Mapping[str, Item]) -> Node:
     """Keeps a broken node's place in the graph."""
     named, needs = (items[key].value if key in items else "" for key in ("id", "depends_on"))
     others = [item.value for item in needs] if isinstance(needs, list) else [needs]

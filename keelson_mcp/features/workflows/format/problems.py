@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from keelson_mcp.contract.refusal import Refusal
 
 MAX_BYTES = 1024 * 1024
-"""Of a workflow file, a command or a script."""
+"""The size limit of a workflow file, a command or a script."""
 MAX_SHOWN = 100
 
 Keys = tuple[str | int, ...]
-"""The way to a value in the file."""
+"""The path to a value in the file."""
 
 
 @dataclass(frozen=True)

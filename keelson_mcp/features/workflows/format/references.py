@@ -16,15 +16,15 @@ from keelson_mcp.features.workflows.format.substitution import REFERENCE, VARIAB
 MAX_PER_TEXT = 20
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 _LOCAL_NAMES = {"LOOP_PREV_OUTPUT": "loop", "LOOP_USER_INPUT": "loop", "REJECTION_REASON": "on_reject"}
-_FORGIVING = {"approval", "systemPrompt", "command"}
-"""Keelson never checks these texts, so its files may hold anything there."""
+_LENIENT_KEYS = {"approval", "systemPrompt", "command"}
+"""Keelson does not check these texts, so a bad reference in them is only a warning."""
 
 
 class References:
     def __init__(self, workflow: Workflow, *, ordered: bool) -> None:
         self._workflow = workflow
         self._ordered = ordered
-        """False if the edges are broken, so that nothing can be said of what precedes what."""
+        """False if the edges are invalid, so the order of the nodes is unknown."""
         self._unknown = UnknownIds(workflow)
         self._input_variables = {env_name(name) for name in workflow.inputs} | {"ARGUMENTS"}
 
@@ -57,20 +57,14 @@ class References:
         if reader and name == reader.id:
             return f"`{name}` reads its own output, which does not exist yet.", "Name an earlier node."
         if reader and self._ordered and not self._workflow.precedes(name, reader.id):
-            return (
-                f"`{reader.id}` reads `{name}`, which does not run before it.",
-                f"Add {name} to `depends_on`.",
-            )
+            message = f"`{reader.id}` reads `{name}`, which does not run before it."
+            return message, f"Add {name} to `depends_on`."
         return None
-
-    def _archon(self, keys: Keys, text: str, language: archon.Language) -> Iterator[FormatFinding]:
-        for start, end, message, fix, fatal in archon.misuses(text, language, self._workflow.by_id):
-            yield FormatFinding(keys, message, fix, fatal, (text, start, end))
 
     def _template(self, node: Node | None, keys: Keys, text: str) -> Iterator[FormatFinding]:
         if "$" not in text:
             return
-        yield from self._archon(keys, text, "template")
+        yield from archon.misuses(keys, text, "template", self._workflow.by_id)
         workflow, code = self._workflow, [edge for match in _CODE.finditer(text) for edge in match.span()]
         afterwards = keys[0] == "notebook" or keys[:2] == ("memory", "writeback")
         for match in REFERENCE.finditer(text):
@@ -78,7 +72,7 @@ class References:
             if match["node"]:
                 own = afterwards and node and match["node"] == node.id
                 if not own and (fault := self._unreadable(match["node"], node)):
-                    fatal = keys[0] not in _FORGIVING and bisect_right(code, match.start()) % 2 == 0
+                    fatal = keys[0] not in _LENIENT_KEYS and bisect_right(code, match.start()) % 2 == 0
                     message = fault[0] if fatal else f"{fault[0]} The reference will be empty."
                     yield FormatFinding(
                         keys, message, f"{fault[1]} To keep it as text, write `\\$`.", fatal, span
@@ -99,7 +93,8 @@ class References:
 
     def _source(self, node: Node, keys: Keys, text: str) -> Iterator[FormatFinding]:
         workflow = self._workflow
-        yield from self._archon(keys, text, node.runtime if isinstance(node, ScriptNode) else "bash")
+        language: archon.Language = node.runtime if isinstance(node, ScriptNode) else "bash"
+        yield from archon.misuses(keys, text, language, workflow.by_id)
         for match in VARIABLE.finditer(text):
             name = workflow.by_env_name.get(match[1], match[1])
             if fault := self._unreadable(name, node):

@@ -42,7 +42,7 @@ class Typed(Part):
         return ArgumentValidator(self.json_schema())
 
     @model_validator(mode="after")
-    def _is_a_schema(self) -> Self:
+    def _check_pattern(self) -> Self:
         if self.pattern is not None:
             check_schema(self.json_schema())
         return self
@@ -60,7 +60,7 @@ class Input(Typed):
         return self.default is None and self.required is not False
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_default_and_enum(self) -> Self:
         for value in (*(self.enum or ()), *(() if self.default is None else (self.default,))):
             if fault := self.faults(value):
                 raise ValueError(f"its default or enum does not fit it: {fault}")
@@ -112,10 +112,8 @@ def _entries(returns: Mapping[str, str | Return]) -> dict[str, Return]:
 
 def output_schema(returns: Mapping[str, str | Return]) -> Json:
     """No key is required, since the node behind it may have been skipped."""
-    return {
-        "type": "object",
-        "properties": {k: entry.json_schema() for k, entry in _entries(returns).items()},
-    }
+    properties = {name: entry.json_schema() for name, entry in _entries(returns).items()}
+    return {"type": "object", "properties": properties}
 
 
 def result(returns: str | Mapping[str, str | Return], values: TemplateValues) -> str | Json:

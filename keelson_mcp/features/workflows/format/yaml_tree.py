@@ -7,7 +7,7 @@ A scalar stays the text that was typed until its key says what it is. So `until:
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -17,7 +17,7 @@ from keelson_mcp.features.workflows.format.problems import MAX_BYTES, Keys, Prob
 MAX_DEPTH = 40
 MAX_VALUES = 200_000
 MAX_CHARACTERS = 4 * MAX_BYTES
-"""These three count what an alias stands for each time it is used."""
+"""These three limits count an alias's content each time the alias is used."""
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(
@@ -73,9 +73,9 @@ def read(text: str, origin: str) -> tuple[Item | None, list[Problem]]:
     """The tree, unless the text is no YAML or past a limit."""
     if len(text) > MAX_BYTES or len(data := text.encode(errors="surrogatepass")) > MAX_BYTES:
         return None, [too_large(origin)]
-    reader = _Reader(data, origin)
+    builder = _TreeBuilder(data, origin)
     try:
-        return reader.document(), reader.problems
+        return builder.document(), builder.problems
     except _Unreadable as error:
         problem = Problem(origin, *error.args)
     except yaml.MarkedYAMLError as error:
@@ -83,7 +83,7 @@ def read(text: str, origin: str) -> tuple[Item | None, list[Problem]]:
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         problem = Problem(origin, line, "The text holds a character that YAML forbids.", "Remove it.")
-    return None, [*reader.problems, problem]
+    return None, [*builder.problems, problem]
 
 
 def _syntax(error: yaml.MarkedYAMLError, text: str, origin: str) -> Problem:
@@ -101,7 +101,7 @@ def _syntax(error: yaml.MarkedYAMLError, text: str, origin: str) -> Problem:
     return Problem(origin, index + 1, message, f"Check the indentation. {_QUOTE_IT}")
 
 
-class _Reader:
+class _TreeBuilder:
     """Builds from libyaml's events, so that a limit stops it at once and no alias is ever expanded."""
 
     def __init__(self, data: bytes, origin: str) -> None:
@@ -124,9 +124,7 @@ class _Reader:
         if isinstance(event, yaml.AliasEvent):
             if (known := self._anchors.get(event.anchor or "")) is None:
                 raise _Unreadable(line, f"No anchor &{event.anchor} ends above this alias.", _QUOTE_IT)
-            item = Item(
-                known.value, line, known.lines, known.plain, known.values, known.characters, known.height
-            )
+            item = replace(known, line=line)
         else:
             if event.tag not in (None, "tag:yaml.org,2002:str"):
                 message = f"YAML reads `{event.tag}` as a tag, and drops it from the text."

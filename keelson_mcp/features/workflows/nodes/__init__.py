@@ -1,5 +1,1 @@
-"""What each kind of node does, in one attempt. When and how often it runs is the engine's matter."""
-
-from keelson_mcp.features.workflows.nodes.kinds import Nodes
-
-__all__ = ["Nodes"]
+"""Runs one attempt at each kind of node. The engine decides when a node runs, and how often."""

@@ -1,4 +1,4 @@
-"""Reading a model's reply: the JSON in it, and whether it gives a loop's signal."""
+"""Finds the JSON, or a loop's stop signal, in a model's reply."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _HEDGE = re.compile(
 
 
 def json_in(reply: str) -> str | None:
-    """The whole reply, else its last fenced block, else its last embedded object or array, if it is JSON."""
+    """Return the first that is JSON: the whole reply, its last fenced block, or its last embedded value."""
     for candidate in (reply, *reversed(_FENCE.findall(reply)), _last_embedded(reply)):
         with suppress(ValueError, RecursionError):
             return to_text(decode(candidate), compact=True)
@@ -41,7 +41,7 @@ def _tagged(signal: str) -> re.Pattern[str]:
 
 
 def signals(reply: str, signal: str) -> bool:
-    """It counts in a tag, alone on a line, or ending a reply whose last clause does not take it back."""
+    """The signal counts in a tag, alone on a line, or at the end if the last clause is not hedged."""
     lines = [line.strip(" \t\r*_`").rstrip(".!*_`") for line in reply.split("\n")]
     if _tagged(signal).search(reply) or signal in lines or signal in map(str.strip, reply.split("\n")):
         return True

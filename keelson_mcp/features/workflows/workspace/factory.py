@@ -1,4 +1,4 @@
-"""Opens the site of a run: chooses its folders, and works out its sandbox from the operator's config."""
+"""Opens a run's workspace: chooses its folders and builds its sandbox from the operator's config."""
 
 import asyncio
 import hashlib
@@ -6,34 +6,22 @@ import os
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
-import apsw
-
-from keelson_mcp.contract.caller import Caller, Project, Workplace
+from keelson_mcp.contract.caller import Caller, Workplace
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.core import Core
 from keelson_mcp.features.servers.inline_credentials import suspects_among
 from keelson_mcp.features.workflows.format.definition import ModelNode, Workflow
-from keelson_mcp.features.workflows.workspace.base import (
-    Location,
-    WorkspaceBase,
-    gone,
-    is_repository,
-    project_of,
-)
+from keelson_mcp.features.workflows.workspace.area import Location, WorkArea, gone, project_of, repository_of
 from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.features.workflows.workspace.grants import grants_for
 from keelson_mcp.features.workflows.workspace.run import RunWorkspace
 from keelson_mcp.features.workflows.workspace.shell import SPAWNER, SPAWNER_COMMAND, Shell
 from keelson_mcp.features.workflows.workspace.worktree import GitWorktree, slug
-from keelson_mcp.guardian import Guardian, Launch, Sandbox
+from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
-from keelson_mcp.settings.home import Home
-from keelson_mcp.settings.loader import Settings
 from keelson_mcp.tools.config_variables import ConfigVariables
-from keelson_mcp.tools.redaction.redactor import Redactor
-from keelson_mcp.vault.vault import Vault
 
 _CACHES = {
     "XDG_CACHE_HOME": "xdg",
@@ -45,57 +33,36 @@ _CACHES = {
 }
 
 
-def lock_mode(workflow: Workflow) -> Literal["exclusive", "shared"] | None:
-    """How a run holds its checkout."""
-    if workflow.worktree.enabled:
-        return None
-    return workflow.locking or ("exclusive" if workflow.mutates_checkout else None)
-
-
-def repository_of(caller: Caller, who: str) -> Project:
-    if (project := project_of(caller)) is None or not is_repository(project):
-        where = f"{caller.project.checkout} is no project's" if caller.project else "this connection has none"
-        raise Refusal("no_project", f"{who} needs a git repository, and {where}.", "Start from inside one.")
-    return project
-
-
 @dataclass(frozen=True)
 class WorkspaceFactory:
-    home: Home
-    settings: Settings
-    guardian: Guardian
-    vault: Vault
-    redactor: Redactor
-    database: apsw.Connection
+    core: Core
 
     async def open(
         self, run_id: str, workflow: Workflow, caller: Caller, *, record: Json | None = None
     ) -> RunWorkspace:
-        """With the `record` of an earlier site, the same folders again, wherever the caller now is."""
+        """Given the `record` of an earlier workspace, reopen its folders, wherever the caller is now."""
         location = Location.from_record(record) if record else _locate(run_id, workflow, caller)
         tree = location.worktree
         if tree and record and not os.path.lexists(tree.path):
             raise gone(tree.path)
         if tree and not record:
-            if os.path.lexists(tree.path):  # The host died while it made this one.
-                await (await self.grounds(run_id, workflow, caller, location)).remove_worktree(unused=True)
+            if os.path.lexists(tree.path):  # The host died while it was creating this worktree.
+                await (await self.open_area(run_id, workflow, caller, location)).remove_worktree(unused=True)
             tree.make_folder(InheritedLimits.of(caller.env).umask)
-        grounds = None
+        area = None
         try:
-            grounds = await self.grounds(run_id, workflow, caller, location)
+            area = await self.open_area(run_id, workflow, caller, location)
             # A sandbox that would be refused stops the run before any node has had an effect.
             if any(any(node.sources(workflow.files)) for node in workflow.nodes):
-                await grounds.shell.plan()
+                await area.shell.plan()
             elif any(isinstance(node, ModelNode) for node in workflow.nodes):
-                await grounds.shell.vet()
-            return RunWorkspace(
-                grounds, await grounds.add_worktree(new_branch=True) if tree and not record else ()
-            )
+                await area.shell.vet()
+            return RunWorkspace(area, await area.add_worktree(new_branch=True) if tree and not record else ())
         except BaseException:
-            if grounds and not record:
+            if area and not record:
                 if tree and os.path.lexists(tree.path / ".git"):
-                    await grounds.remove_worktree(unused=True)
-                await grounds.clear()
+                    await area.remove_worktree(unused=True)
+                await area.clear()
             if tree and not record:
                 tree.remove_folder()
             raise
@@ -104,28 +71,28 @@ class WorkspaceFactory:
         """Remove what a run kept. A worktree that holds uncommitted work stays."""
         try:
             if record and record["worktree"] and (not succeeded or os.path.lexists(record["worktree"])):
-                grounds = await self.grounds(run_id, None, caller, Location.from_record(record))
-                await (grounds.prune_worktree() if succeeded else grounds.remove_worktree())
+                area = await self.open_area(run_id, None, caller, Location.from_record(record))
+                await (area.prune_worktree() if succeeded else area.remove_worktree())
         finally:
-            await asyncio.to_thread(Folders.of(self.home, run_id).remove)
+            await asyncio.to_thread(Folders.of(self.core.home, run_id).remove)
 
-    async def grounds(
+    async def open_area(
         self, id: str, workflow: Workflow | None, caller: Caller, location: Location
-    ) -> WorkspaceBase:
-        config, folders, project = self.settings.config, Folders.of(self.home, id), location.project
+    ) -> WorkArea:
+        config, folders, project = self.core.settings.config, Folders.of(self.core.home, id), location.project
         grants = grants_for(config.workflows, workflow, project)
         name, kind = (workflow.name, "workflow") if workflow else (id, "worktree")
         values = ConfigVariables(name, kind, folders.home, caller.env, project)
-        values = await values.with_secrets(self.vault, grants.templates())
+        values = await values.with_secrets(self.core.vault, grants.templates())
         env = {name: values.text(template) for name, template in grants.env.items()}
         for value in suspects_among(grants.env.items(), caller.env):
-            self.redactor.suspect(value)
+            self.core.redactor.suspect(value)
 
-        read, write = location.reach()
+        read, write = location.sandbox_paths()
         extra = values.sandbox(grants.sandbox) if grants.sandbox else Sandbox()
         sandbox = replace(extra, read=(*read, *extra.read), write=(*write, *extra.write))
         scope = os.fsencode(f"{project and project.id}\0{grants.scope}")
-        caches = self.home.root / "caches" / hashlib.sha256(scope).hexdigest()[:16]
+        caches = self.core.home.root / "caches" / hashlib.sha256(scope).hexdigest()[:16]
         uv = await asyncio.to_thread(_create, folders, caches)
         if grants.sandbox:
             env = {name: str(caches / folder) for name, folder in _CACHES.items()} | env
@@ -141,16 +108,11 @@ class WorkspaceFactory:
             own_write=(folders.artifacts, folders.scratch, caches),
             toolchains=True,
         )
-        cwd = workspace.checkout if (workspace := location.workspace) else folders.scratch
+        cwd = location.node_project.checkout if location.node_project else folders.scratch
         writable = tuple(dict.fromkeys((cwd, *sandbox.write, folders.artifacts)))
-        return WorkspaceBase(
-            location,
-            folders,
-            Workplace(cwd, sandbox.read, writable, sandbox.network),
-            Shell(self.guardian, launch, folders.programs),
-            mask_log=lambda text: self.redactor.records.apply(text),
-            log_stream=self.redactor.records.stream,
-        )
+        place = Workplace(cwd, sandbox.read, writable, sandbox.network)
+        shell = Shell(self.core.guardian, launch, folders.programs)
+        return WorkArea(location, folders, place, shell, self.core.redactor)
 
 
 def _locate(run_id: str, workflow: Workflow, caller: Caller) -> Location:
@@ -162,9 +124,8 @@ def _locate(run_id: str, workflow: Workflow, caller: Caller) -> Location:
         return Location(project)
     name, short = slug(workflow.name), run_id[:8]
     branch = workflow.worktree.branch.replace("{workflow}", name).replace("{run_id_short}", short)
-    return Location(
-        project, GitWorktree(project.checkout, f"{name}-{short}", branch.replace("{run_id}", run_id))
-    )
+    branch = branch.replace("{run_id}", run_id)
+    return Location(project, GitWorktree(project.checkout, f"{name}-{short}", branch))
 
 
 def _create(folders: Folders, caches: Path) -> Path:

@@ -47,7 +47,7 @@ class Folders:
 
     @property
     def given(self) -> Path:
-        """What the host hands to nodes, which can only read it: values, scripts and programs."""
+        """Values, scripts and programs that the host writes for nodes. Nodes can only read them."""
         return self.root / "given"
 
     @property
@@ -57,17 +57,17 @@ class Folders:
     def create(self, uv: Path) -> None:
         for folder in (self.home, self.artifacts, self.scratch, self.programs):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.give({"bin/forge": _FORGE})
+        self.write_given({"bin/forge": _FORGE})
         (self.programs / "forge").chmod(0o700)
         (self.programs / "uv").unlink(missing_ok=True)
         (self.programs / "uv").symlink_to(uv)
 
-    def give(self, files: Mapping[str, str]) -> None:
+    def write_given(self, files: Mapping[str, str]) -> None:
         for name, text in files.items():
             with open(f"{self.given}/{name}", "wb") as file:
                 file.write(text.encode(errors="replace"))
 
-    def take_back(self) -> None:
+    def delete_given(self) -> None:
         """Delete the values and scripts that nodes were given, which may hold secrets."""
         for path in self.given.glob("*.*"):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What the operator's config gives a workflow beyond its own folders."""
+"""The extra access and environment that the operator's config grants to a workflow."""
 
 import hashlib
 import json
@@ -27,13 +27,13 @@ class Grants:
 
 
 def digest(workflow: Workflow) -> str:
-    """Of all that it does, its commands and named scripts included. Comments and layout do not count."""
+    """Hash the workflow with its commands and named scripts, ignoring comments and layout."""
     meaning = workflow.model_dump(mode="json", by_alias=True, exclude_defaults=True), dict(workflow.files)
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 
 
 def grants_for(settings: WorkflowSettings, workflow: Workflow | None, project: Project | None) -> Grants:
-    """A lease has no workflow. A name alone earns nothing, as an agent or a node can save under any name."""
+    """`workflow` is None for a lease. Named grants need a matching hash, as agents can use any name."""
     named = settings.named.get(workflow.name) if workflow else None
     if not (workflow and named and _applies(named.projects, project)):
         return Grants(settings.env, settings.sandbox)

@@ -1,10 +1,9 @@
-"""What a command prints, as events: whole lines, masked before they are cut, and only so many."""
+"""Turns a command's output into run events: whole lines, masked before truncation, and limited in number."""
 
 import asyncio
 from collections.abc import Callable
 
 from keelson_mcp.features.workflows.node_context import NodeContext
-from keelson_mcp.tools.redaction.masks import MaskedStream
 
 MAX_LOG_LINES, MAX_LOG_LINE = 1000, 2000
 STREAM_SECONDS = 0.25
@@ -12,13 +11,11 @@ _MAX_PARTIAL = 64 * 1024
 
 
 class OutputLog:
-    """Each event is a commit, so stdout goes in batches, and not at all if the command ends before one."""
+    """Each event costs a commit, so stdout is sent in batches. A quick command sends none."""
 
-    def __init__(
-        self, step: NodeContext, mask: Callable[[str], str], stream: Callable[[], MaskedStream]
-    ) -> None:
-        self._say, self._mask, self._stream, self._begun = step.say, mask, stream(), ""
-        self._chunks = stream()
+    def __init__(self, ctx: NodeContext, mask: Callable[[str], str]) -> None:
+        self._report, self._mask, self._open_line = ctx.report, mask, ""
+        self._stdout, self._stderr = ctx.core.redactor.records.stream(), ctx.core.redactor.records.stream()
         self._partial, self._lines = b"", 0
         self._unsent, self._streaming = bytearray(), False
         self._timer: asyncio.TimerHandle | None = None
@@ -35,26 +32,30 @@ class OutputLog:
         if size or last:
             text, self._streaming = self._unsent[:size].decode(errors="replace"), True
             del self._unsent[:size]
-            self._say("chunk", self._mask(self._chunks.feed(text) + (self._chunks.finish() if last else "")))
+            self._report(
+                "chunk", self._mask(self._stdout.feed(text) + (self._stdout.finish() if last else ""))
+            )
 
     def stderr(self, data: bytes) -> None:
         if self._lines <= MAX_LOG_LINES:
             *lines, rest = (self._partial + data).split(b"\n")
             self._partial = rest[:_MAX_PARTIAL]
-            self._tell(self._stream.feed("".join(f"{line.decode(errors='replace')}\n" for line in lines)))
+            self._log_lines(
+                self._stderr.feed("".join(f"{line.decode(errors='replace')}\n" for line in lines))
+            )
 
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
         if self._streaming:
             self._send(len(self._unsent), last=True)
-        rest = self._stream.feed(self._partial.decode(errors="replace")) if self._partial else ""
-        self._tell(rest + self._stream.finish())
-        if self._begun:
-            self._line(self._begun)
+        rest = self._stderr.feed(self._partial.decode(errors="replace")) if self._partial else ""
+        self._log_lines(rest + self._stderr.finish())
+        if self._open_line:
+            self._line(self._open_line)
 
-    def _tell(self, text: str) -> None:
-        *lines, self._begun = (self._begun + text).split("\n")
+    def _log_lines(self, text: str) -> None:
+        *lines, self._open_line = (self._open_line + text).split("\n")
         for line in lines:
             self._line(line)
 
@@ -62,6 +63,6 @@ class OutputLog:
         self._lines += 1
         if self._lines <= MAX_LOG_LINES:
             text = self._mask(line.removesuffix("\r"))
-            self._say("log", text if len(text) <= MAX_LOG_LINE else f"{text[:MAX_LOG_LINE]} [cut]")
+            self._report("log", text if len(text) <= MAX_LOG_LINE else f"{text[:MAX_LOG_LINE]} [cut]")
         elif self._lines == MAX_LOG_LINES + 1:
-            self._say("warning", f"Only the first {MAX_LOG_LINES:,} lines of stderr are logged.")
+            self._report("warning", f"Only the first {MAX_LOG_LINES:,} lines of stderr are logged.")

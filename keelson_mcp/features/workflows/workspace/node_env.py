@@ -1,4 +1,4 @@
-"""How inputs and outputs reach a shell or script node: as variables and files, never as source. Pure."""
+"""Passes inputs and outputs to shell and script nodes as variables and files, never as source. No I/O."""
 
 import hashlib
 import re
@@ -21,11 +21,11 @@ class NodeEnv:
     files: dict[str, str] = field(default_factory=dict)
     """What the host must write, by file name."""
     prelude: str = ""
-    """Bash that reads what no environment could hold into variables of the shell. It holds only names."""
+    """Bash that loads values too large for the environment into shell variables. It holds only names."""
     warnings: list[str] = field(default_factory=list)
 
 
-def offered(values: TemplateValues, readable: Sequence[str]) -> dict[str, str]:
+def node_variables(values: TemplateValues, readable: Sequence[str]) -> dict[str, str]:
     """Each value that a node may read, by the name of its variable."""
     inputs = {name: as_text(value) for name, value in values.inputs.items() if value is not None}
     return {
@@ -35,8 +35,8 @@ def offered(values: TemplateValues, readable: Sequence[str]) -> dict[str, str]:
     }
 
 
-def channel(texts: Mapping[str, str], source: str, folder: str, *, bash: bool) -> NodeEnv:
-    """Raises `Refusal` rather than give a node part of a value that it takes for the whole."""
+def build_env(texts: Mapping[str, str], source: str, folder: str, *, bash: bool) -> NodeEnv:
+    """Raises `Refusal` if the source uses a value that would be truncated."""
     result, room = NodeEnv(), MAX_TOTAL_BYTES
     named = set(re.findall(r"\w+", source, re.ASCII))
     expanded = set(re.findall(r"\$\{?#?(\w+)", source, re.ASCII)) if bash else set()

@@ -1,4 +1,4 @@
-"""One run's site: what a shell or script node is given, and what is made of its ending."""
+"""One run's workspace. It runs shell and script nodes, and turns their exits into outputs or failures."""
 
 import asyncio
 import hashlib
@@ -12,9 +12,14 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.format.definition import ScriptNode
 from keelson_mcp.features.workflows.format.substitution import substitute_round
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext
-from keelson_mcp.features.workflows.workspace.base import WorkspaceBase
+from keelson_mcp.features.workflows.workspace.area import WorkArea
 from keelson_mcp.features.workflows.workspace.log import OutputLog
-from keelson_mcp.features.workflows.workspace.node_env import MAX_VALUE_BYTES, NodeEnv, channel, offered
+from keelson_mcp.features.workflows.workspace.node_env import (
+    MAX_VALUE_BYTES,
+    NodeEnv,
+    build_env,
+    node_variables,
+)
 from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
 from keelson_mcp.guardian.denials.advice import summary
 
@@ -23,49 +28,48 @@ _SMALL = 64 * 1024
 
 
 class RunWorkspace:
-    """`notes` says what went wrong while it was opened without stopping it, such as a failed install."""
+    """`notes` lists the problems that did not prevent opening it, such as a failed install."""
 
-    def __init__(self, grounds: WorkspaceBase, notes: Sequence[str] = ()) -> None:
-        self._grounds, self.notes = grounds, list(notes)
+    def __init__(self, area: WorkArea, notes: Sequence[str] = ()) -> None:
+        self._area, self.notes = area, list(notes)
         self._written: dict[str, str] = {}
         self._writing = asyncio.Lock()
-        self._given, self._closed = str(grounds.folders.given), False
+        self._given, self._closed = str(area.folders.given), False
         artifacts = str(self.artifacts)
         self._env = {"ARTIFACTS_DIR": artifacts, "KEELSON_ARTIFACTS_DIR": artifacts}
 
     @property
     def record(self) -> Json:
-        return self._grounds.location.record
+        return self._area.location.record
 
     @property
     def project(self) -> Project | None:
-        return self._grounds.location.workspace
+        return self._area.location.node_project
 
     @property
     def place(self) -> Workplace:
-        return replace(self._grounds.place, run=self._command)
+        return replace(self._area.place, run=self._command)
 
     @property
     def artifacts(self) -> Path:
-        return self._grounds.folders.artifacts
+        return self._area.folders.artifacts
 
     async def bash(
-        self, step: NodeContext, source: str, seconds: float, env: Mapping[str, str] | None = None
+        self, ctx: NodeContext, source: str, seconds: float, env: Mapping[str, str] | None = None
     ) -> Done:
-        texts = offered(step.values, step.workflow.waits_for[step.node.id]) | dict(env or {})
-        given = channel(texts, source, self._given, bash=True)
-        source = given.prelude + substitute_round(source, step.values)
+        texts = node_variables(ctx.values, ctx.workflow.waits_for[ctx.node.id]) | dict(env or {})
+        given = build_env(texts, source, self._given, bash=True)
+        source = given.prelude + substitute_round(source, ctx.values)
         program = ("-c", source) if _is_short(source) else (self._as_file(given, source, ".sh"),)
-        return Done(await self._run(step, ("bash", *program), seconds, given))
+        return Done(await self._run(ctx, ("bash", *program), seconds, given))
 
-    async def script(self, step: NodeContext) -> Done:
-        node = step.node
+    async def script(self, ctx: NodeContext) -> Done:
+        node = ctx.node
         assert isinstance(node, ScriptNode)
-        key = node.file(files := step.workflow.files)
-        source = substitute_round(files[key] if key else node.script, step.values)
-        given = channel(
-            offered(step.values, step.workflow.waits_for[node.id]), source, self._given, bash=False
-        )
+        key = node.file(files := ctx.workflow.files)
+        source = substitute_round(files[key] if key else node.script, ctx.values)
+        texts = node_variables(ctx.values, ctx.workflow.waits_for[node.id])
+        given = build_env(texts, source, self._given, bash=False)
         program: tuple[str, ...]
         if node.runtime == "uv":
             inline = key is None and _is_short(source)  # A file may list its own dependencies.
@@ -74,13 +78,13 @@ class RunWorkspace:
         else:  # Only source that is given inline can import the project's packages.
             program = ("-e", source) if _is_short(source) else (self._as_file(given, source, ".ts"),)
             argv = ("bun", "--no-env-file", *program)
-        return Done((await self._run(step, argv, node.timeout / 1000, given)).removesuffix("\n"))
+        return Done((await self._run(ctx, argv, node.timeout / 1000, given)).removesuffix("\n"))
 
     async def _command(self, argv: Sequence[str], seconds: float, hidden: tuple[Path, ...]) -> CommandResult:
-        """For the tools that a model or a tool node calls."""
+        """Run a command for a tool that a model node or a tool node calls."""
         if self._closed:
             raise Refusal("run_ended", "The run has ended.")
-        outcome = await self._grounds.shell.run(argv, self.place.cwd, seconds, self._env, hidden=hidden)
+        outcome = await self._area.shell.run(argv, self.place.cwd, seconds, self._env, hidden=hidden)
         output = (outcome.stdout + outcome.stderr).decode(errors="replace")
         if outcome.ending in ("overflowed", "lost"):
             failed = self._failure(argv[0], outcome, seconds, output)
@@ -90,36 +94,35 @@ class RunWorkspace:
         return CommandResult(outcome.status if outcome.ending == "exited" else None, output)
 
     async def _denied(self, outcome: CommandOutcome) -> str:
-        failed, plan = outcome.ending != "exited" or bool(outcome.status), await self._grounds.shell.plan()
-        return self._grounds.mask_log(
-            summary(outcome.denials, plan, failed=failed, table="[workflows.sandbox]")
-        )
+        plan = await self._area.shell.plan()
+        advice = summary(outcome.denials, plan, failed=not outcome.succeeded, table="[workflows.sandbox]")
+        return self._area.mask_log(advice)
 
     def _as_file(self, given: NodeEnv, source: str, suffix: str) -> str:
         name = f"script_{hashlib.sha256(source.encode(errors='replace')).hexdigest()[:16]}{suffix}"
         given.files[name] = source
         return f"{self._given}/{name}"
 
-    async def _run(self, step: NodeContext, argv: Sequence[str], seconds: float, given: NodeEnv) -> str:
-        grounds = self._grounds
+    async def _run(self, ctx: NodeContext, argv: Sequence[str], seconds: float, given: NodeEnv) -> str:
+        area = self._area
         if self._closed:
-            raise Refusal("run_ended", f"The run {step.run_id} has ended.")
+            raise Refusal("run_ended", f"The run {ctx.run_id} has ended.")
         await self._write(given.files)
         for warning in given.warnings:
-            step.say("warning", warning)
-        log = OutputLog(step, grounds.mask_log, grounds.log_stream)
+            ctx.report("warning", warning)
+        log = OutputLog(ctx, area.mask_log)
         try:
-            outcome = await grounds.shell.run(argv, grounds.place.cwd, seconds, self._env | given.env, log)
+            outcome = await area.shell.run(argv, area.place.cwd, seconds, self._env | given.env, log)
         finally:
             log.flush()
         output = outcome.stdout.decode(errors="replace")
         if outcome.ending == "exited" and "\ufffd" in output and output.encode() != outcome.stdout:
-            step.say("warning", "The output is not UTF-8, so it has U+FFFD. Put bytes in $ARTIFACTS_DIR.")
+            ctx.report("warning", "The output is not UTF-8, so it has U+FFFD. Put bytes in $ARTIFACTS_DIR.")
         denied = await self._denied(outcome)
-        if outcome.ending != "exited" or outcome.status:
+        if not outcome.succeeded:
             raise self._failure(argv[0], outcome, seconds, output, denied)
         if denied:
-            step.say("warning", denied)
+            ctx.report("warning", denied)
         return output
 
     async def _write(self, files: Mapping[str, str]) -> None:
@@ -127,9 +130,9 @@ class RunWorkspace:
             new = {name: text for name, text in files.items() if self._written.get(name) != text}
             try:
                 if len(new) <= 4 and sum(map(len, new.values())) <= _SMALL:  # Quicker than a thread's start.
-                    self._grounds.folders.give(new)
+                    self._area.folders.write_given(new)
                 else:
-                    await asyncio.to_thread(self._grounds.folders.give, new)
+                    await asyncio.to_thread(self._area.folders.write_given, new)
             except OSError as error:
                 raise Refusal("bad_home", f"A node's files cannot be written: {error}.") from error
             self._written |= new
@@ -137,39 +140,34 @@ class RunWorkspace:
     def _failure(
         self, program: str, outcome: CommandOutcome, seconds: float, output: str, denied: str = ""
     ) -> Failed:
-        tail = self._grounds.mask_log(outcome.stderr.decode(errors="replace")).strip()[-_ERROR_TAIL:]
-        said = f": {tail}" if tail else "."
+        tail = self._area.mask_log(outcome.stderr.decode(errors="replace")).strip()[-_ERROR_TAIL:]
+        detail = f": {tail}" if tail else "."
         match outcome.ending:
             case "overflowed":
                 message = f"{program} printed more than the limit of {MAX_OUTPUT_BYTES >> 20} MiB."
                 return Failed("output_too_large", message, "Write it to a file in $ARTIFACTS_DIR instead.")
             case "timed_out":
-                return Failed(
-                    "timeout", f"{program} timed out after {seconds:g} s{said}", denied, output=output
-                )
+                code, message = "timeout", f"{program} timed out after {seconds:g} s{detail}"
             case "lost":
-                return Failed(
-                    "process_lost", f"The process that started {program} was killed.", output=output
-                )
-        how = (
-            f"exited with code {outcome.status}"
-            if outcome.status > 0
-            else f"died of signal {-outcome.status}"
-        )
-        return Failed("exit_status", f"{program} {how}{said}", denied, output=output)
+                code, message, denied = "process_lost", f"The process that started {program} was killed.", ""
+            case _ if outcome.status > 0:
+                code, message = "exit_status", f"{program} exited with code {outcome.status}{detail}"
+            case _:
+                code, message = "exit_status", f"{program} died of signal {-outcome.status}{detail}"
+        return Failed(code, message, denied, output=output)
 
     async def close(self, succeeded: bool) -> list[str]:
-        """End every process, and say what is kept. Only success removes anything, and never work."""
+        """End every process, and say what is kept. Only a successful run is cleaned up."""
         if self._closed:
             return []
-        self._closed, grounds = True, self._grounds
-        grounds.folders.take_back()
+        self._closed, area = True, self._area
+        area.folders.delete_given()
         if not succeeded:
-            await grounds.shell.close()
-            worktree = grounds.location.worktree
+            await area.shell.close()
+            worktree = area.location.worktree
             return [f"The worktree {worktree.path} is kept for `resume`."] if worktree else []
-        _, notes = await grounds.remove_worktree(keep_ignored=True)
-        return notes + await grounds.tidy()
+        _, notes = await area.remove_worktree(keep_ignored=True)
+        return notes + await area.tidy()
 
 
 def _is_short(source: str) -> bool:

@@ -1,7 +1,7 @@
 """Runs commands in one sandbox, and leaves none of their processes behind.
 
-Commands that follow each other share a spawner. Those that overlap have one each, so that ending a
-spawner's family ends exactly one command. So has a command from which files are hidden.
+Consecutive commands share a spawner. Overlapping commands get one each, so that stopping a spawner's process
+tree stops exactly one command. A command with hidden files also gets its own.
 """
 
 import asyncio
@@ -12,20 +12,21 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.workspace import spawner
+from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.guardian import Guardian, Launch, Plan, Process
 from keelson_mcp.guardian.denials.log import DenialMatch
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 
 MAX_OUTPUT_BYTES = 8 * 1024 * 1024
 SPAWNER = Path(spawner.__file__)
-# Not a venv's link to it: the venv may lie in the project, where a node could change it.
+# Not a venv's worker to it: the venv may lie in the project, where a node could change it.
 SPAWNER_COMMAND = (os.path.realpath(sys.executable), "-I", "-S", str(SPAWNER))
 _LINGER_SECONDS = 0.25
-"""Time for what a command leaves running to finish by itself, as the `tee` of `exec > >(tee log)` does."""
+"""How long a command's background processes get to finish, such as the `tee` of `exec > >(tee log)`."""
 _TAIL_BYTES = 64 * 1024
 _MAX_IDLE = 4
 
@@ -37,26 +38,22 @@ class CommandOutcome:
     """The exit code, or minus the signal."""
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytes = b""
-    """Its end."""
+    """The end of stderr."""
     denials: DenialMatch = field(default_factory=DenialMatch)
 
-
-class OutputListener(Protocol):
-    """Is told what a command prints, as it comes."""
-
-    def stdout(self, data: bytes) -> None: ...
-
-    def stderr(self, data: bytes) -> None: ...
+    @property
+    def succeeded(self) -> bool:
+        return self.ending == "exited" and self.status == 0
 
 
 class _Spawner(asyncio.Protocol):
-    """The host's end of one. Its frames come from inside the sandbox, so any bytes must be harmless."""
+    """The host's connection to a spawner. Frames come from the sandbox, so they are untrusted."""
 
     def __init__(self, process: Process) -> None:
         self._process = process
         self._buffer = bytearray()
         self._outcome = CommandOutcome()
-        self._hear: OutputListener | None = None
+        self._log: OutputLog | None = None
         self._errno = 0
         self._decided, self._quiet, self._closed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -71,9 +68,9 @@ class _Spawner(asyncio.Protocol):
         self._requests = await write_pipe(requests)
         await read_pipe(frames, self)
 
-    async def run(self, request: bytes, seconds: float, hear: OutputListener | None) -> CommandOutcome:
+    async def run(self, request: bytes, seconds: float, log: OutputLog | None) -> CommandOutcome:
         outcome = self._outcome = CommandOutcome()
-        self._hear = hear
+        self._log = log
         if self._closed.is_set():
             return outcome
         self._decided.clear()
@@ -118,12 +115,12 @@ class _Spawner(asyncio.Protocol):
                 self._decided.set()
             case spawner.OUT:
                 outcome.stdout += data
-                if self._hear:
-                    self._hear.stdout(data)
+                if self._log:
+                    self._log.stdout(data)
             case spawner.ERR:
                 outcome.stderr = (outcome.stderr + data)[-_TAIL_BYTES:]
-                if self._hear:
-                    self._hear.stderr(data)
+                if self._log:
+                    self._log.stderr(data)
             case spawner.EXIT:
                 outcome.status = int.from_bytes(data[:4], sys.byteorder, signed=True)
                 self._decide("exited")
@@ -177,7 +174,7 @@ class Shell:
         cwd: Path,
         seconds: float,
         env: Mapping[str, str] | None = None,
-        hear: OutputListener | None = None,
+        log: OutputLog | None = None,
         hidden: tuple[Path, ...] = (),
     ) -> CommandOutcome:
         """Returns, or is cancelled, only once every process of the command is gone."""
@@ -186,18 +183,18 @@ class Shell:
             raise Refusal("bad_command", f"The command for {argv[0]} holds a NUL.", "Remove it.")
         variables = {name.encode(): value.encode(errors="replace") for name, value in (env or {}).items()}
         request = marshal.dumps((words, variables, os.fsencode(cwd)))
-        link, reusable = await self._spawner(hidden), False
+        worker, reusable = await self._spawner(hidden), False
         try:
-            outcome = await link.run(request, seconds, hear)
-            reusable = outcome.ending == "exited" and link.usable and len(self._idle) < _MAX_IDLE
+            outcome = await worker.run(request, seconds, log)
+            reusable = outcome.ending == "exited" and worker.usable and len(self._idle) < _MAX_IDLE
             return outcome
         except OSError as error:
             raise Refusal("spawn_failed", f"{argv[0]} could not start in {cwd}: {error.strerror}.") from error
         finally:
             if reusable and not hidden:
-                self._idle.append(link)
+                self._idle.append(worker)
             else:
-                await self._stop(link)
+                await self._stop(worker)
 
     async def _find(self, name: str) -> str:
         if name not in self._programs:
@@ -209,24 +206,24 @@ class Shell:
 
     async def _spawner(self, hidden: tuple[Path, ...]) -> _Spawner:
         while self._idle and not hidden:
-            if (link := self._idle.pop()).usable:
-                return link
-            await self._stop(link)
+            if (worker := self._idle.pop()).usable:
+                return worker
+            await self._stop(worker)
         plan = await (self._new_plan(hidden) if hidden else self.plan())
-        link = _Spawner(await self._guardian.spawn(plan))
-        attaching = asyncio.create_task(link.attach())
+        worker = _Spawner(await self._guardian.spawn(plan))
+        attaching = asyncio.create_task(worker.attach())
         try:
             await asyncio.shield(attaching)
         except asyncio.CancelledError:
             await attaching
-            await link.stop()
+            await worker.stop()
             raise
-        self._all.add(link)
-        return link
+        self._all.add(worker)
+        return worker
 
-    async def _stop(self, link: _Spawner) -> None:
-        await link.stop()
-        self._all.discard(link)
+    async def _stop(self, worker: _Spawner) -> None:
+        await worker.stop()
+        self._all.discard(worker)
 
     async def close(self) -> None:
         self._idle.clear()

@@ -1,7 +1,7 @@
 """Starts one command after another inside a sandbox, so that the sandbox is built only once.
 
 It is run confined, as a script under `python -I -S`, and kills nothing. It adopts its command's orphans,
-and so knows when all are gone. If they linger, the host has the warden end it together with them.
+so it knows when all have exited. If any linger, the supervisor stops them and the spawner together.
 
     stdin    a length, then the marshalled (argv, variables, cwd)
     stdout   frames: OUT and ERR as they come, EXIT or FAILED, and IDLE once nothing of the command is left
@@ -38,7 +38,7 @@ def _start(argv: list[bytes], env: dict[bytes, bytes], cwd: bytes, out: int, err
         (os.POSIX_SPAWN_DUP2, err, 2),
     ]
     ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-    # Its own group keeps `kill 0` from us. Without Linux, the warden finds it only in ours.
+    # Its own group keeps `kill 0` from us. Without Linux, the supervisor finds it only in ours.
     # Pythons built for an old libc, such as conda's, have no `setsid` here.
     group = 0 if _LINUX else os.getpgrp()
     return os.posix_spawn(

@@ -30,7 +30,7 @@ _INSTALLERS = (
     {"uv.lock": "uv sync --frozen"},
 )
 _REBUILT = ("node_modules", ".venv", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
-"""Ignored folders that hold nobody's work, since tools make them again."""
+"""Ignored folders that are safe to delete, because tools recreate them."""
 _IGNORE_MODULES = (
     "[ ! -d node_modules ] || git check-ignore -q node_modules || echo '*' >node_modules/.gitignore"
 )
@@ -44,7 +44,7 @@ def slug(text: str) -> str:
 @dataclass(frozen=True)
 class GitWorktree:
     checkout: Path
-    """The one that it was made from, and lies in."""
+    """The checkout that it was created from, and is inside."""
     name: str
     branch: str
 
@@ -63,40 +63,40 @@ class GitWorktree:
                 nofollow.make_folder(parent, self.name, umask)
         except OSError as error:
             remedy = f"Check that {self.path.parent} is a folder that you can write, and no link."
-            raise self._unmade(error.strerror or "", remedy) from error
+            raise self._creation_failed(error.strerror or "", remedy) from error
 
     def remove_folder(self) -> None:
-        """Only if it is empty."""
+        """Remove the folder if it is empty."""
         if os.path.realpath(self.path) == str(self.path):
             with contextlib.suppress(OSError):
                 os.rmdir(self.path)
 
     async def has_branch(self, shell: Shell) -> bool:
-        return _succeeded(await self._git(shell, "show-ref", "--verify", f"refs/heads/{self.branch}"))
+        return (await self._git(shell, "show-ref", "--verify", f"refs/heads/{self.branch}")).succeeded
 
     async def add(self, shell: Shell, *, new_branch: bool) -> None:
         """Check it out, from the checkout's HEAD if the branch is new."""
         valid = await self._git(shell, "check-ref-format", f"refs/heads/{self.branch}")
-        if self.branch.startswith("-") or not _succeeded(valid):
-            raise self._unmade(f"{self.branch!r} cannot be a branch's name", "Choose another.")
+        if self.branch.startswith("-") or not valid.succeeded:
+            raise self._creation_failed(f"{self.branch!r} cannot be a branch's name", "Choose another.")
         if new_branch and await self.has_branch(shell):
-            raise self._unmade(f"the branch {self.branch} exists", "Put {run_id_short} in `worktree.branch`.")
+            raise self._creation_failed(
+                f"the branch {self.branch} exists", "Put {run_id_short} in `worktree.branch`."
+            )
         where = ("-b", self.branch, str(self.path), "HEAD") if new_branch else (str(self.path), self.branch)
-        if not _succeeded(added := await self._git(shell, "worktree", "add", "--quiet", *where)):
+        if not (added := await self._git(shell, "worktree", "add", "--quiet", *where)).succeeded:
             await self.remove(shell, own_branch=new_branch)  # A hook fails only after the checkout.
-            raise self._unmade(_cause(added), "Correct that; a new repository needs a first commit.")
+            raise self._creation_failed(_cause(added), "Correct that; a new repository needs a first commit.")
 
     async def install(self, shell: Shell) -> list[str]:
         """Install what its lock files name, and say what could not be."""
         notes = []
         for installers in _INSTALLERS:
-            if command := next(
-                (c for lock, c in installers.items() if os.path.exists(self.path / lock)), None
-            ):
+            commands = (command for lock, command in installers.items() if os.path.exists(self.path / lock))
+            if command := next(commands, None):
                 script = f"{command} >&2; status=$?; {_IGNORE_MODULES}; exit $status"
-                if not _succeeded(
-                    done := await shell.run(("bash", "-c", script), self.path, _INSTALL_SECONDS)
-                ):
+                done = await shell.run(("bash", "-c", script), self.path, _INSTALL_SECONDS)
+                if not done.succeeded:
                     notes.append(
                         f"Dependencies are missing in {self.path}: `{command}` failed: {_cause(done)}."
                     )
@@ -111,14 +111,14 @@ class GitWorktree:
     async def remove(
         self, shell: Shell, *, own_branch: bool, keep_ignored: bool = False
     ) -> tuple[bool, list[str]]:
-        """Whether it is given up, and what was kept.
+        """Return whether the worktree was released, and notes on what was kept.
 
-        With `keep_ignored`, one that holds files which git ignores stays at its path, but frees its branch.
+        With `keep_ignored`, a worktree that has git-ignored files stays in place, detached from its branch.
         """
         checked_out, notes = os.path.lexists(self.path / ".git"), []
-        if checked_out and (reason := await self._held_back(shell)):
+        if checked_out and (reason := await self._reason_to_keep(shell)):
             return False, [f"The worktree {self.path} is kept: {reason}."]
-        if checked_out and keep_ignored and (made := await self._shed_rebuilt(shell)):
+        if checked_out and keep_ignored and (made := await self._delete_rebuilt(shell)):
             await self._inside(shell, "update-ref", "--no-deref", "HEAD", "HEAD")
             listed = ", ".join(made[:5]) + (f" and {len(made) - 5} more" if made[5:] else "")
             notes.append(f"The worktree {self.path} is kept until it is pruned, as git ignores {listed}.")
@@ -135,15 +135,15 @@ class GitWorktree:
         return head.ending == "exited" and head.status == 1
 
     async def attach(self, shell: Shell) -> None:
-        """Put one that stayed for its ignored files on its branch again."""
+        """Switch a worktree that was kept for its ignored files back to its branch."""
         new = () if await self.has_branch(shell) else ("--create",)
-        if not _succeeded(switched := await self._inside(shell, "switch", "--quiet", *new, self.branch)):
-            raise self._unmade(_cause(switched), "Correct that, and resume again.")
+        if not (switched := await self._inside(shell, "switch", "--quiet", *new, self.branch)).succeeded:
+            raise self._creation_failed(_cause(switched), "Correct that, and resume again.")
 
-    async def _shed_rebuilt(self, shell: Shell) -> list[str]:
+    async def _delete_rebuilt(self, shell: Shell) -> list[str]:
         """Delete the ignored folders that tools make again, and return the other ignored paths."""
         how = ("--porcelain", "-z", "--ignored=matching", "--untracked-files=normal")
-        if not _succeeded(status := await self._inside(shell, "status", *how)):
+        if not (status := await self._inside(shell, "status", *how)).succeeded:
             raise Refusal("worktree_failed", f"Its ignored files cannot be listed: {_cause(status)}.")
         made, rebuilt = [], set()
         lines = os.fsdecode(bytes(status.stdout)).split("\0")
@@ -162,12 +162,12 @@ class GitWorktree:
             return []
         others = ("--not", f"--exclude={self.branch}", "--branches", "--")
         own = await self._git(shell, "rev-list", "-1", f"refs/heads/{self.branch}", *others)
-        if own.stdout or not _succeeded(own):
+        if own.stdout or not own.succeeded:
             return [f"The branch {self.branch} is kept: it has commits that are not merged."]
         deleted = await self._git(shell, "branch", "-D", self.branch)
-        return [] if _succeeded(deleted) else [f"The branch {self.branch} is kept: {_cause(deleted)}."]
+        return [] if deleted.succeeded else [f"The branch {self.branch} is kept: {_cause(deleted)}."]
 
-    async def _held_back(self, shell: Shell) -> str | None:
+    async def _reason_to_keep(self, shell: Shell) -> str | None:
         see = f"git -C {shlex.quote(str(self.path))}"
         if any((self.path / FOLDER).glob("*/.git")):
             return f"other worktrees lie in its {FOLDER}"
@@ -175,10 +175,12 @@ class GitWorktree:
         status = await self._inside(shell, "status", *thorough)
         if status.stdout:
             return f"it has uncommitted work; see `{see} status`"
-        adrift = await self._inside(shell, "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--")
-        if adrift.stdout:
+        unbranched = await self._inside(
+            shell, "rev-list", "-1", "HEAD", "--not", "--branches", "--remotes", "--"
+        )
+        if unbranched.stdout:
             return f"it has commits that are on no branch; see `{see} log`"
-        return next((_cause(step) for step in (status, adrift) if not _succeeded(step)), None)
+        return next((_cause(done) for done in (status, unbranched) if not done.succeeded), None)
 
     async def _git(self, shell: Shell, *words: str) -> CommandOutcome:
         return await shell.run(("git", *words), self.checkout, _GIT_SECONDS)
@@ -186,12 +188,8 @@ class GitWorktree:
     async def _inside(self, shell: Shell, *words: str) -> CommandOutcome:
         return await self._git(shell, "-C", str(self.path), *words)
 
-    def _unmade(self, cause: str, remedy: str) -> Refusal:
+    def _creation_failed(self, cause: str, remedy: str) -> Refusal:
         return Refusal("worktree_failed", f"The worktree {self.path} could not be made: {cause}.", remedy)
-
-
-def _succeeded(outcome: CommandOutcome) -> bool:
-    return outcome.ending == "exited" and outcome.status == 0
 
 
 def _cause(outcome: CommandOutcome) -> str:

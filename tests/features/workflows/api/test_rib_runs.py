@@ -14,7 +14,7 @@ from tests.support.workflow_files import bash, save, text
 def tides(tmp_path):
     """A rib with two workflows, whose `on_run` is stuck until `tides.free` is set."""
     rib = Rib("tides")
-    rib.folder, rib.heard, rib.free = tmp_path / "rib", asyncio.Queue(), asyncio.Event()
+    rib.folder, rib.events, rib.free = tmp_path / "rib", asyncio.Queue(), asyncio.Event()
     save(rib.folder, "fetch", bash("a", """[ -n "$KEELSON_INPUTS_port" ] && echo '{"high": 6}'"""))
     save(rib.folder, "peek", {"id": "a", "tool": "mcp__host__status"})
     save(tmp_path / "home", "theirs", bash("a", "echo theirs"), expose=True)
@@ -26,14 +26,14 @@ def tides(tmp_path):
         return await ctx.run_workflow(name, {"port": port})
 
     @rib.on_run
-    async def hear(ctx: RibContext, event: RunEvent) -> None:
+    async def on_run(ctx: RibContext, event: RunEvent) -> None:
         await rib.free.wait()
-        rib.heard.put_nowait((event.workflow, event.type))
+        rib.events.put_nowait((event.workflow, event.type))
 
     return rib
 
 
-async def test_a_rib_runs_feeds_and_hears_without_holding_anything_up(tmp_path, tides):
+async def test_a_rib_runs_workflows_and_gets_events_without_blocking_them(tmp_path, tides):
     cwd = tmp_path / "project"
     async with Host(tmp_path / "home", ribs=[tides]) as host, asyncio.timeout(30):
         await host.call("mcp__flow__theirs", cwd=cwd)
@@ -45,11 +45,11 @@ async def test_a_rib_runs_feeds_and_hears_without_holding_anything_up(tmp_path, 
         frame = host.core.snapshots.latest("rib:tides:table")
         assert (frame.data, bool(frame.error)) == ({"high": 6}, True)
         tides.free.set()
-        heard = []
-        while heard.count(("fetch", "run_done")) < 2:
-            heard.append(await tides.heard.get())
-        assert heard[0] == ("fetch", "run_started")
-        assert {workflow for workflow, _ in heard} == {"fetch"}
+        events = []
+        while events.count(("fetch", "run_done")) < 2:
+            events.append(await tides.events.get())
+        assert events[0] == ("fetch", "run_started")
+        assert {workflow for workflow, _ in events} == {"fetch"}
 
 
 async def test_a_rib_reaches_only_what_it_was_granted(tmp_path, tides):

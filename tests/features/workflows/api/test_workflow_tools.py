@@ -161,7 +161,7 @@ def test_artifacts_are_resources_of_their_own_project_and_folder(keelson):
     assert "error" in read(link["uri"], keelson.connect(cwd=outside))
 
 
-async def test_a_slow_run_gives_a_handle_and_goes_on(tmp_path, monkeypatch):
+async def test_a_slow_run_returns_its_id_and_continues(tmp_path, monkeypatch):
     save(home := tmp_path / "home", "slow", held())
     (project := tmp_path / "project").mkdir()
     async with Host(home) as host:

@@ -84,7 +84,7 @@ async def test_cancel_ends_a_runs_lease_and_resume_brings_it_back(bench, reposit
     assert Path(lease["path"], "draft").exists() == dirty
 
 
-async def test_a_forgotten_run_takes_its_worktree_along_unless_that_holds_work(
+async def test_pruning_a_run_removes_its_worktree_unless_it_has_uncommitted_work(
     bench, repository, monkeypatch
 ):
     monkeypatch.setattr(store, "KEPT_PER_PROJECT", 2)

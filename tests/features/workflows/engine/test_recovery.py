@@ -19,10 +19,10 @@ from keelson_mcp.host import Host
 async def main(home, project, count):
     async with Host(home) as host:
         call = Call("test", {}, host.caller(project))
-        runs_of(host).subscribe(lambda event: print(event.run, event.type, event.node, flush=True))
-        for _ in range(int(count)):
-            runs_of(host).start(workflows_of(host).find("flow", call.caller.project), call)
-        await asyncio.Event().wait()
+        with runs_of(host).subscribed(lambda event: print(event.run, event.type, event.node, flush=True)):
+            for _ in range(int(count)):
+                runs_of(host).start(workflows_of(host).find("flow", call.caller.project), call)
+            await asyncio.Event().wait()
 
 asyncio.run(main(*sys.argv[1:]))
 """

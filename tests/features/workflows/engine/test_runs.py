@@ -1,4 +1,5 @@
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -140,11 +141,10 @@ async def test_an_answer_is_never_lost_whenever_it_comes(bench):
     for turns in range(6):
         run = bench.start(name)
         asked = asyncio.Event()
-        stop = runs_of(bench.host).subscribe(
+        with runs_of(bench.host).subscribed(
             lambda e, asked=asked: e.type == "approval_awaiting" and asked.set()
-        )
-        await asked.wait()
-        stop()
+        ):
+            await asked.wait()
         for _ in range(turns):
             await asyncio.sleep(0)
         assert (await bench.answer(run)).status == "succeeded"
@@ -212,11 +212,11 @@ async def test_cancel_ends_the_processes_and_the_runs_that_it_started(bench):
     child = runs_of(bench.host).get(starter.started[0].id, bench.call().caller)
     assert (run.status, run.pauses, child.status, child.parent) == ("cancelled", (), "cancelled", run.id)
     assert not any(map(is_running, bench.words())) and not bench.host.busy
-    assert {seat.run for seat in starter.released} == {run.id, child.id}
+    assert {owner.run for owner in starter.released} == {run.id, child.id}
     assert (await bench.run(sh("a", "true"))).status == "succeeded"
 
 
-async def test_a_run_can_be_cancelled_before_it_moves_or_by_a_node(bench):
+async def test_a_run_can_be_cancelled_before_it_starts_or_by_a_node(bench):
     run = bench.start(bench.save(sh("a", "echo a >> log")))
     assert (await runs_of(bench.host).cancel(run.id, bench.call())).status == "cancelled"
     assert not bench.words() and (await bench.resume(run)).status == "succeeded"
@@ -232,7 +232,7 @@ async def test_recursion_is_bounded(bench):
     assert (await bench.settled(starter.started[-1])).code == "too_deep"
 
 
-async def test_policies_judge_a_shell_node(bench):
+async def test_policies_check_a_shell_node(bench):
     (bench.home / "config.toml").write_text('[policy]\ndeny = ["mcp__workflow__node/*/b"]\n')
     await bench.restart()
     run = await bench.run(sh("a", "echo a >> log"), sh("b", "echo b >> log"))
@@ -297,7 +297,7 @@ async def test_events_and_old_runs_are_bounded(bench, monkeypatch):
     await until(lambda: not (bench.home / old.artifacts).exists())
 
 
-async def test_a_busy_project_leaves_another_its_runs(bench, tmp_path, monkeypatch):
+async def test_a_busy_project_does_not_evict_the_runs_of_another(bench, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "KEPT_IN_ALL", 3)
     monkeypatch.setattr("keelson_mcp.database.project_quota.FLOOR_COUNT", 1)
     name, only = bench.save({"id": "a", "cancel": "No."}), await bench.run(sh("a", "true"))
@@ -324,11 +324,19 @@ async def test_a_run_from_a_linked_worktree(bench, tmp_path, isolated):
     assert bench.git("log", "--format=%s", branch).stdout.split() == ["made", "first"]
 
 
-async def test_a_run_that_an_older_host_stored_goes_on(bench):
+async def test_a_run_stored_by_an_older_host_continues(bench):
     run = await bench.run(ask("a"), sh("b", "echo b", "a"))
     older = "CAST(json_set(CAST(body AS TEXT), '$.worktree', NULL) AS BLOB)"
     bench.host.core.ledger.db.execute(f"UPDATE run_origins SET body = {older}")
     assert outputs(await bench.answer(run))["b"] == "b\n"
+
+
+async def test_the_engine_state_is_stored_under_its_released_keys(bench):
+    run = await bench.run(ask("a"))
+    stored = json.loads(bench.host.core.db.execute("SELECT keeping FROM runs").get)
+    assert set(stored) == {"root", "lock", "site", "left", "succeeded", "states", "callers", "withheld"}
+    assert stored["site"]["checkout"] == str(bench.project)
+    assert stored["states"] == {run.pauses[0].pause_id: {"reworks": 0}}
 
 
 async def test_a_worktree_that_cannot_be_made_fails_the_run(bench):

@@ -16,7 +16,7 @@ WRITE = 'printf "%s|%s" "$KEELSON_NODE_a_OUTPUT" "$KEELSON_ARGUMENTS" > seen'
 @given(
     st.lists(st.lists(st.sampled_from([SECRET, SECRET.replace('"', "%22"), MASK, "é\\", "["])).map("".join))
 )
-def test_what_is_withheld_comes_back_exactly(texts):
+def test_masked_values_are_restored_exactly(texts):
     masked, marks = withhold({"texts": texts}, Mask([SECRET]), "run")
     assert "3f9a" not in str(masked)
     assert (restore(masked, marks, [SECRET], "run", "It")[0] if marks else masked) == {"texts": texts}

@@ -83,7 +83,7 @@ def test_every_kind_loads():
     "text",
     ["\ufeff" + EVERYTHING, EVERYTHING.replace("\n", "\r\n"), f"---\n{EVERYTHING}---\n", EVERYTHING.rstrip()],
 )
-def test_as_editors_save_it(text):
+def test_files_load_as_editors_save_them(text):
     assert load(text, "w.yaml").workflow == load(EVERYTHING, "w.yaml").workflow
 
 
@@ -261,7 +261,7 @@ def test_archon_constructs_are_refused_with_the_rewrite(node, rewrite):
         {"prompt": "Run `BASE_BRANCH=main; git diff $BASE_BRANCH`, and print \\$CONTEXT"},
     ],
 )
-def test_ordinary_source_raises_no_alarm(node):
+def test_ordinary_source_has_no_problems(node):
     loaded = nodes({"id": "up", "bash": "x"}, {"id": "a", "depends_on": ["up"], **node})
     assert loaded.errors + loaded.warnings == ()
 

@@ -14,7 +14,7 @@ def loop(keys=None, **settings):
     return {"id": "loop", "loop": block | settings, **(keys or {})}
 
 
-async def test_only_a_shared_context_goes_on_in_the_session_upstream(bench, model):
+async def test_only_a_shared_context_continues_the_upstream_session(bench, model):
     model.replies += "abcd"
     run = await bench.run(
         prompt("a", context="shared"),
@@ -108,12 +108,12 @@ async def test_output_format_is_asked_for_and_checked(bench, model, reply, code,
         ({"fail_on_tool_error": True}, [BAD, GOOD], "tool_error"),
     ],
 )
-async def test_what_a_node_demands_of_its_models_calls(bench, model, keys, calls, code):
+async def test_a_node_can_require_successful_tool_calls(bench, model, keys, calls, code):
     model.replies.append((*calls, "Done."))
     assert (await bench.run(prompt("a", allowed_tools=["mcp__workflow__*"], **keys))).code == code
 
 
 @pytest.mark.parametrize("limit", ["timeout", "idle_timeout"])
-async def test_a_silent_model_is_given_up_on(bench, model, limit):
+async def test_a_silent_model_times_out(bench, model, limit):
     model.replies.append(None)
     assert (await bench.run(prompt("a", **{limit: 50}))).code == "timeout"

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.workflows.engine.locks import lock_mode
 from keelson_mcp.features.workflows.node_context import Failed
-from keelson_mcp.features.workflows.workspace import lock_mode
 from tests.support.waiting import eventually, is_running
 from tests.support.workspaces import executable, workflow
 
@@ -19,7 +19,7 @@ async def test_bash_keeps_its_newline_and_has_no_stdin(bench):
         await bench.bash("cat; pwd; echo $converge.round; yes | head -1", round=2)
         == f"{bench.project}\n2\ny\n"
     )
-    assert bench.said == []
+    assert bench.reported == []
 
 
 async def test_a_failure_has_the_code_the_end_of_stderr_and_the_output(bench):
@@ -28,24 +28,28 @@ async def test_a_failure_has_the_code_the_end_of_stderr_and_the_output(bench):
     assert (failure.value.code, failure.value.output) == ("exit_status", "so far\n")
     assert "code 3" in failure.value.message and failure.value.message.endswith("4999\n5000")
     assert len(failure.value.message) < 450
-    assert bench.said[999] == ("log", "1000") and [kind for kind, _ in bench.said[1000:]] == ["warning"]
+    assert bench.reported[999] == ("log", "1000") and [kind for kind, _ in bench.reported[1000:]] == [
+        "warning"
+    ]
 
 
 async def test_a_timeout_sends_term_and_keeps_the_output(bench):
-    site = await bench.open()
-    await bench.bash("true", site)
+    workspace = await bench.open()
+    await bench.bash("true", workspace)
     with pytest.raises(Failed, match="timed out") as failure:
-        await bench.bash("trap 'echo bye' TERM; echo hi; while :; do sleep 300 & wait; done", site, seconds=1)
+        await bench.bash(
+            "trap 'echo bye' TERM; echo hi; while :; do sleep 300 & wait; done", workspace, seconds=1
+        )
     assert failure.value.output == "hi\nbye\n"
-    assert await bench.bash("echo next", site) == "next\n"
+    assert await bench.bash("echo next", workspace) == "next\n"
 
 
-async def test_what_a_node_leaves_running_ends_with_it_and_spares_its_neighbour(bench):
-    site = await bench.open()
-    neighbour = asyncio.create_task(bench.bash("until [ -e go ]; do sleep .01; done; echo alive", site))
-    assert await bench.bash(f"{DAEMON}; echo done", site) == "done\n"
+async def test_background_processes_end_with_their_node_and_other_nodes_continue(bench):
+    workspace = await bench.open()
+    neighbour = asyncio.create_task(bench.bash("until [ -e go ]; do sleep .01; done; echo alive", workspace))
+    assert await bench.bash(f"{DAEMON}; echo done", workspace) == "done\n"
     assert not is_running(int((bench.project / "pid").read_text()))
-    await bench.bash("trap '' TERM; kill 0; touch go", site)
+    await bench.bash("trap '' TERM; kill 0; touch go", workspace)
     assert await neighbour == "alive\n"
 
 
@@ -57,7 +61,7 @@ async def test_cancelling_returns_once_every_process_is_gone(bench):
     assert not is_running(int((bench.project / "pid").read_text()))
 
 
-async def test_output_is_whole_or_a_failure_by_name(bench):
+async def test_output_is_complete_or_the_node_fails_with_a_code(bench):
     assert len(await bench.bash("yes | head -c 8388608")) == 8388608
     assert await bench.bash("exec > >(cat); echo late") == "late\n"
     with pytest.raises(Failed, match="8 MiB") as failure:
@@ -70,7 +74,7 @@ async def test_bytes_that_are_not_text(bench):
     assert output == "a\0b\ufffd"
     source = 'echo "$KEELSON_NODE_a_OUTPUT"; cat "$KEELSON_NODE_a_OUTPUT_FILE"'
     assert await bench.bash(source, outputs={"a": output}) == f"a\ufffdb\ufffd\n{output}"
-    assert [kind for kind, _ in bench.said] == ["warning", "warning"]
+    assert [kind for kind, _ in bench.reported] == ["warning", "warning"]
 
 
 @pytest.mark.parametrize("repeats", [1, 50_000])
@@ -102,15 +106,17 @@ async def test_only_direct_and_named_outputs_are_passed(bench):
         {"id": id, "bash": source, "depends_on": list(up)}
         for id, up in zip("abcd", ["", *"abc"], strict=True)
     ]
-    site = await bench.open()
-    done = await site.bash(bench.step(site, workflow(*chain), outputs=dict.fromkeys("abc", "x")), source, 60)
+    workspace = await bench.open()
+    done = await workspace.bash(
+        bench.context(workspace, workflow(*chain), outputs=dict.fromkeys("abc", "x")), source, 60
+    )
     assert done.output.split() == [f"KEELSON_NODE_{id}_OUTPUT{end}" for id in "ac" for end in ("", "_FILE")]
 
 
 async def test_an_output_file_is_read_only_and_follows_a_new_round(bench):
-    site, file = await bench.open(), '"$KEELSON_NODE_a_OUTPUT_FILE"'
-    assert await bench.bash(f"ln -sf $PWD/target {file}; cat {file}", site, outputs={"a": "1"}) == "1"
-    assert await bench.bash(f"cat {file}", site, outputs={"a": "2"}) == "2"
+    workspace, file = await bench.open(), '"$KEELSON_NODE_a_OUTPUT_FILE"'
+    assert await bench.bash(f"ln -sf $PWD/target {file}; cat {file}", workspace, outputs={"a": "1"}) == "1"
+    assert await bench.bash(f"cat {file}", workspace, outputs={"a": "2"}) == "2"
     assert not (bench.project / "target").exists()
 
 

@@ -25,21 +25,21 @@ RECIPE = re.search(
 
 async def test_a_node_has_its_project_and_artifacts_and_no_more(bench):
     (bench.user / "diary").write_text("private")
-    site = await bench.open()
+    workspace = await bench.open()
     outside = f"cat {bench.user}/diary {bench.host.home.config}; touch {bench.user}/new"
     source = (
         f'{outside}; touch here "$ARTIFACTS_DIR/a" ~/b "$TMPDIR/c" && git config user.name; echo "[$API_KEY]"'
     )
-    assert await bench.bash(source, site) == "Test\n[]\n"
-    assert not (bench.user / "new").exists() and (site.artifacts / "a").exists()
-    await site.close(True)
+    assert await bench.bash(source, workspace) == "Test\n[]\n"
+    assert not (bench.user / "new").exists() and (workspace.artifacts / "a").exists()
+    await workspace.close(True)
     assert (bench.project / "here").exists()
 
 
 async def test_a_caller_with_no_project_gets_a_scratch_folder(bench):
     for cwd in (bench.user, Path("/")):
-        site = await bench.open(cwd=cwd)
-        assert await bench.bash(f"touch a; ls; ls -A {bench.user} || true", site) == "a\n"
+        workspace = await bench.open(cwd=cwd)
+        assert await bench.bash(f"touch a; ls; ls -A {bench.user} || true", workspace) == "a\n"
         with pytest.raises(Refusal, match="needs a git repository"):
             await bench.open(workflow(requiresProject=True), cwd=cwd)
 
@@ -67,7 +67,7 @@ async def test_the_operator_widens_and_secrets_are_masked(bench):
         await bench.bash(f"echo $A $B_KEY | tee {shared}/seen /dev/stderr; exit 1")
     assert (shared / "seen").read_text() == f"{TOKEN} the-callers-key\n"
     assert failure.value.output == f"{TOKEN} the-callers-key\n" and TOKEN not in str(failure.value)
-    assert bench.said == [("log", "[REDACTED] [REDACTED]")]
+    assert bench.reported == [("log", "[REDACTED] [REDACTED]")]
 
 
 async def pin(bench, definition, config):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.workflows.workspace import Leases
+from keelson_mcp.features.workflows.workspace.leases import Leases
 from tests.support.workspaces import executable, workflow
 
 COMMIT = "touch new && git add new && git commit -qm new"
@@ -14,12 +14,12 @@ ISOLATED = workflow(worktree={"enabled": True})
 
 async def test_a_clean_worktree_leaves_nothing(bench):
     bench.commit()
-    site = await bench.open(ISOLATED, id="0123456789")
+    workspace = await bench.open(ISOLATED, id="0123456789")
     source = "git branch --show-current; touch ../../stray || true"
-    assert await bench.bash(source, site) == "keelson/try/01234567\n"
+    assert await bench.bash(source, workspace) == "keelson/try/01234567\n"
     assert bench.git("status", "--porcelain") == ""
-    assert await site.close(True) == []
-    assert not site.place.cwd.exists()
+    assert await workspace.close(True) == []
+    assert not workspace.place.cwd.exists()
     assert bench.git("branch") == "* main" and len(bench.git("worktree", "list").splitlines()) == 1
 
 
@@ -34,34 +34,34 @@ async def test_a_clean_worktree_leaves_nothing(bench):
 )
 async def test_work_is_never_removed(bench, source, note, kept):
     bench.commit()
-    site = await bench.open(ISOLATED)
-    await bench.bash(source, site)
-    (said,) = await site.close(True)
-    assert note in said and (site.place.cwd / "new").exists() == kept
-    assert bench.git("rev-parse", site.record["branch"])
+    workspace = await bench.open(ISOLATED)
+    await bench.bash(source, workspace)
+    (said,) = await workspace.close(True)
+    assert note in said and (workspace.place.cwd / "new").exists() == kept
+    assert bench.git("rev-parse", workspace.record["branch"])
 
 
 @pytest.mark.parametrize("worktree", [False, True])
 async def test_runs_commit_from_a_linked_worktree(bench, worktree):
     bench.commit()
     bench.git("worktree", "add", "-q", str(linked := bench.root / "linked"))
-    site = await bench.open(workflow(worktree={"enabled": worktree}), cwd=linked)
-    await bench.bash(COMMIT, site)
-    assert bench.git("log", "-1", "--format=%an %s", cwd=site.place.cwd) == "Test new"
-    await site.close(True)
-    assert site.place.cwd.exists() != worktree
+    workspace = await bench.open(workflow(worktree={"enabled": worktree}), cwd=linked)
+    await bench.bash(COMMIT, workspace)
+    assert bench.git("log", "-1", "--format=%an %s", cwd=workspace.place.cwd) == "Test new"
+    await workspace.close(True)
+    assert workspace.place.cwd.exists() != worktree
 
 
 async def test_a_record_reopens_the_same_folders_from_anywhere(bench):
     bench.commit()
-    site = await bench.open(ISOLATED, id="abc")
-    await bench.bash('echo a >a; echo b >"$ARTIFACTS_DIR/b"', site)
-    await site.close(False)
-    record = json.loads(json.dumps(site.record))
+    workspace = await bench.open(ISOLATED, id="abc")
+    await bench.bash('echo a >a; echo b >"$ARTIFACTS_DIR/b"', workspace)
+    await workspace.close(False)
+    record = json.loads(json.dumps(workspace.record))
     again = await bench.open(id="abc", record=record, cwd=bench.user)
     assert await bench.bash('cat a "$ARTIFACTS_DIR/b"', again) == "a\nb\n"
-    site.place.cwd.rename(bench.root / "moved")
-    site.place.cwd.symlink_to(bench.root / "moved")
+    workspace.place.cwd.rename(bench.root / "moved")
+    workspace.place.cwd.symlink_to(bench.root / "moved")
     with pytest.raises(Refusal, match="now a link"):
         await bench.open(id="abc", record=record)
 
@@ -69,14 +69,14 @@ async def test_a_record_reopens_the_same_folders_from_anywhere(bench):
 @pytest.mark.parametrize(
     "cut", ["true", "touch half-installed", "git worktree lock .; rm file", "git worktree lock .; rm .git"]
 )
-async def test_a_worktree_whose_making_was_cut_off_is_made_anew(bench, cut):
+async def test_an_unfinished_worktree_is_created_again(bench, cut):
     (bench.project / "file").touch()
     bench.commit()
-    site = await bench.open(ISOLATED, id="abc")
-    await bench.bash(cut, site)
-    await site.close(False)
-    site = await bench.open(ISOLATED, id="abc")
-    assert await bench.bash("git branch --show-current; ls", site) == "keelson/try/abc\nfile\n"
+    workspace = await bench.open(ISOLATED, id="abc")
+    await bench.bash(cut, workspace)
+    await workspace.close(False)
+    workspace = await bench.open(ISOLATED, id="abc")
+    assert await bench.bash("git branch --show-current; ls", workspace) == "keelson/try/abc\nfile\n"
 
 
 async def test_a_worktree_that_cannot_be_made_is_refused_and_leaves_nothing(bench):
@@ -109,7 +109,7 @@ async def test_a_lease_is_installed_with_its_hooks_confined(bench):
     bench.commit()
     hook = f"#!/bin/sh\ntouch {bench.user}/stray; touch '{bench.project}/.git/hooked'"
     executable(bench.project / ".git/hooks/reference-transaction", hook)
-    leases = Leases(bench.sites)
+    leases = Leases(bench.host.core)
     lease = await leases.lease(bench.caller(), "Fix the parser", None)
     assert lease.notes == () and Path(lease.path, "node_modules/installed").exists()
     assert await leases.release(bench.caller(), lease.id) == []
@@ -121,9 +121,9 @@ async def test_a_lease_is_stored_and_released_only_when_clean(bench):
     bench.commit()
     bench.git("branch", "topic")
     caller = bench.caller()
-    lease = await Leases(bench.sites).lease(caller, "review", "topic")
+    lease = await Leases(bench.host.core).lease(caller, "review", "topic")
     assert "uv sync --frozen` failed" in lease.notes[0]
-    leases = Leases(bench.sites)
+    leases = Leases(bench.host.core)
     assert [(held.id, held.path, held.branch) for held in leases.list(caller.project)] == [
         (lease.id, lease.path, "topic")
     ]
@@ -139,7 +139,7 @@ async def test_a_lease_is_stored_and_released_only_when_clean(bench):
 
 async def test_a_lease_that_fails_or_was_deleted_leaves_no_record(bench):
     bench.commit()
-    leases, caller = Leases(bench.sites), bench.caller()
+    leases, caller = Leases(bench.host.core), bench.caller()
     with pytest.raises(Refusal, match="already"):
         await leases.lease(caller, "clash", "main")
     lease = await leases.lease(caller, "gone", None)
@@ -153,7 +153,7 @@ async def test_a_released_lease_keeps_its_ignored_files_but_not_its_dependencies
     (bench.project / ".gitignore").write_text("*.db\nnode_modules\n")
     bench.commit()
     bench.git("branch", "topic")
-    leases, caller = Leases(bench.sites), bench.caller()
+    leases, caller = Leases(bench.host.core), bench.caller()
 
     async def used(*files):
         lease = await leases.lease(caller, "work", "topic")
@@ -171,7 +171,7 @@ async def test_a_released_lease_keeps_its_ignored_files_but_not_its_dependencies
 
 
 async def test_success_keeps_a_scratch_folder_s_files(bench):
-    site = await bench.open(cwd=bench.user)
-    await bench.bash("echo work >.result", site)
-    [note] = await site.close(True)
-    assert str(site.place.cwd) in note and (site.place.cwd / ".result").read_text() == "work\n"
+    workspace = await bench.open(cwd=bench.user)
+    await bench.bash("echo work >.result", workspace)
+    [note] = await workspace.close(True)
+    assert str(workspace.place.cwd) in note and (workspace.place.cwd / ".result").read_text() == "work\n"

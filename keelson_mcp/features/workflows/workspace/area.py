@@ -1,8 +1,8 @@
-"""What a run and a lease share: a location, folders in the keelson home, and a sandbox around them."""
+"""A work area is what a run or a lease works in: a location, folders in the keelson home and a sandbox."""
 
 import asyncio
 import os
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,18 +13,21 @@ from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.features.workflows.workspace.shell import Shell
 from keelson_mcp.features.workflows.workspace.worktree import GitWorktree
 from keelson_mcp.guardian.launch import holds_user_home
-from keelson_mcp.tools.redaction.masks import MaskedStream
+from keelson_mcp.tools.redaction.redactor import Redactor
 
 
 def project_of(caller: Caller) -> Project | None:
-    """The user's home folder, or one above it, is no project."""
+    """The caller's project. The user's home folder and its parents do not count as projects."""
     if (project := caller.project) is None or holds_user_home(project.checkout, caller.env):
         return None
     return project
 
 
-def is_repository(project: Project) -> bool:
-    return project.id != str(project.checkout)
+def repository_of(caller: Caller, who: str) -> Project:
+    if (project := project_of(caller)) is None or project.id == str(project.checkout):
+        where = f"{caller.project.checkout} is no project's" if caller.project else "this connection has none"
+        raise Refusal("no_project", f"{who} needs a git repository, and {where}.", "Start from inside one.")
+    return project
 
 
 @dataclass(frozen=True)
@@ -48,20 +51,19 @@ class Location:
         if record["project"] is None:
             return cls(None)
         project = Project(record["project"], Path(record["checkout"]), tuple(map(Path, record["git_dirs"])))
-        path = record["worktree"]
-        return cls(
-            project, GitWorktree(project.checkout, Path(path).name, record["branch"]) if path else None
-        )
+        if not (path := record["worktree"]):
+            return cls(project)
+        return cls(project, GitWorktree(project.checkout, Path(path).name, record["branch"]))
 
     @property
-    def workspace(self) -> Project | None:
-        """What `${project}` means inside. A node can change the worktree's `.git`, so that is not read."""
+    def node_project(self) -> Project | None:
+        """The project as nodes see it. The worktree's `.git` is not read, because a node can change it."""
         if self.project and self.worktree:
             return Project(self.project.id, self.worktree.path, (Path(self.project.id),))
         return self.project
 
-    def reach(self) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-        """What it may read and write. Each was real when it was recorded, so a link there was planted."""
+    def sandbox_paths(self) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+        """Return the paths to read and to write. None was a link when recorded, so a link is refused."""
         if (project := self.project) is None:
             return (), ()
         write = (project.checkout, *project.git_dirs)
@@ -78,16 +80,18 @@ def gone(path: Path) -> Refusal:
 
 
 @dataclass(frozen=True)
-class WorkspaceBase:
+class WorkArea:
     location: Location
     folders: Folders
     place: Workplace
     shell: Shell
-    mask_log: Callable[[str], str]
-    log_stream: Callable[[], MaskedStream]
+    redactor: Redactor
+
+    def mask_log(self, text: str) -> str:
+        return self.redactor.records.apply(text)
 
     async def add_worktree(self, *, new_branch: bool, kept: bool = False) -> list[str]:
-        """One that was `kept` for its ignored files is there already, and only needs its branch."""
+        """Check out the worktree and install its dependencies. A `kept` one only needs its branch back."""
         worktree = self.location.worktree
         assert worktree
         try:
@@ -101,9 +105,9 @@ class WorkspaceBase:
     async def remove_worktree(
         self, *, own_branch: bool = True, unused: bool = False, keep_ignored: bool = False
     ) -> tuple[bool, list[str]]:
-        """Whether it is given up, and what was kept. Every process is ended, before and after.
+        """Return whether the worktree was released, and notes on what was kept. Ends every process.
 
-        One whose making was cut short is `unused`: no node has run in it, so it holds nobody's work.
+        An `unused` worktree was never finished. No node has run in it, so it is safe to empty.
         """
         await self.shell.close()
         if (worktree := self.location.worktree) is None:
@@ -121,7 +125,7 @@ class WorkspaceBase:
         return removed, [self.mask_log(note) for note in notes]
 
     async def prune_worktree(self) -> None:
-        """Remove one that stayed for its ignored files, unless someone has since taken it up."""
+        """Remove a worktree that was kept for its ignored files, unless it is on a branch again."""
         try:
             if (worktree := self.location.worktree) and await worktree.is_detached(self.shell):
                 await self.remove_worktree(own_branch=False)
@@ -129,7 +133,7 @@ class WorkspaceBase:
             await self.shell.close()
 
     async def tidy(self) -> list[str]:
-        """End every process, keep in the keelson home only what the nodes made, and say where."""
+        """End every process, delete all but the files that nodes made, and say where those are."""
         await self.shell.close()
         try:
             kept = await asyncio.to_thread(self.folders.tidy)
@@ -137,11 +141,8 @@ class WorkspaceBase:
             return [f"{self.folders.root} could not be tidied: {error}."]
         return [f"The files in {folder} are kept until the run is pruned." for folder in kept]
 
-    async def clear(self) -> list[str]:
-        """End every process, and remove the folders in the keelson home."""
+    async def clear(self) -> None:
+        """End every process, and remove the folders in the keelson home if possible."""
         await self.shell.close()
-        try:
+        with suppress(OSError, RecursionError):
             await asyncio.to_thread(self.folders.remove)
-        except (OSError, RecursionError) as error:
-            return [f"{self.folders.root} could not be removed: {error}."]
-        return []
