@@ -217,11 +217,11 @@ class WorkflowCatalog:
         yield "home", SearchPath(self._home.root / kind, self._home.root)
 
     def _untrusted_files(self, project: Project | None) -> tuple[Refusal | None, list[Path]]:
-        if project is None or (standing := self._trust.state(project)).trusted or self._is_home(project):
+        if project is None or (trust := self._trust.state(project)).trusted or self._is_home(project):
             return None, []
         search_path = SearchPath(project.checkout / FOLDER / "workflows", project.checkout)
         paths = [search_path.folder / name for name in search_path.workflow_files()]
-        return (standing.problem or untrusted(project)) if paths else None, paths
+        return (trust.problem or untrusted(project)) if paths else None, paths
 
     def _files(
         self, workflow: "Workflow", project: Project | None
@@ -266,10 +266,10 @@ class WorkflowCatalog:
     def _scan(self, scope: Scope, search_path: SearchPath) -> list[_Source]:
         known, now = self._cache.pop(search_path.folder, {}), {}
         for name in search_path.workflow_files():
-            stamp, old = stamp_of(path := f"{search_path.folder}/{name}"), known.get(name)
-            now[name] = (
-                old if old and old.stamp == stamp else _Source(scope, path, stamp, search_path.read(name))
-            )
+            stamp, source = stamp_of(path := f"{search_path.folder}/{name}"), known.get(name)
+            if source is None or source.stamp != stamp:
+                source = _Source(scope, path, stamp, search_path.read(name))
+            now[name] = source
         self._cache[search_path.folder] = now
         for folder in list(self._cache)[:-MAX_CACHED_FOLDERS]:
             self._cache.pop(folder, None)

@@ -62,9 +62,8 @@ def declare(rib: Rib, service: WorkflowService) -> None:
 
         found = service.runs.get(id, ctx.caller)
         shown = page_views.selected_node(found, node)
-        events = (
-            service.runs.events(found.id, ctx.caller, limit=MAX_EVENTS) if shown.status == "running" else ()
-        )
+        limit = MAX_EVENTS if shown.status == "running" else 0
+        events = service.runs.events(found.id, ctx.caller, limit=limit)
         lines = (e.data["text"] for e in events if e.node == shown.id and e.is_output)
         streamed = "\n".join(text.removesuffix("\n") for text in lines)
         return page_views.detail(found, shown, streamed, await asyncio.to_thread(_named_files, found))

@@ -72,11 +72,8 @@ class SearchPath:
             raise Refusal("workflow_exists", f"{path} exists.", remedy) from None
         except OSError as error:
             parts = (part for part in (path, *path.parents) if part.parent.is_relative_to(self.root))
-            cause = (
-                "it is reached through a symbolic link"
-                if any(map(Path.is_symlink, parts))
-                else error.strerror
-            )
+            linked = any(part.is_symlink() for part in parts)
+            cause = "it is reached through a symbolic link" if linked else error.strerror
             message = f"{path} cannot be saved: {cause}."
             raise Refusal("cannot_save", message, "Write the file yourself.") from None
         return copy

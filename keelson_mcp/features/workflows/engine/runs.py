@@ -30,7 +30,7 @@ from keelson_mcp.features.workflows.engine.store import EngineState, Origin, Run
 from keelson_mcp.features.workflows.engine.views import Event, NodeView, RunView
 from keelson_mcp.features.workflows.format.conversion import as_text
 from keelson_mcp.features.workflows.node_context import Decision
-from keelson_mcp.features.workflows.nodes.kinds import preflight
+from keelson_mcp.features.workflows.nodes.models import preflight
 from keelson_mcp.features.workflows.run_owner import RunOwner
 from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
 from keelson_mcp.features.workflows.workspace.leases import Leases
@@ -45,7 +45,7 @@ class Runs:
     def __init__(self, core: Core, catalog: WorkflowCatalog, listeners: Sequence[Listener]) -> None:
         self._core, self._catalog, self._listeners = core, catalog, list(listeners)
         self._store = RunStore(core.db)
-        self.leases = Leases(core)
+        self._workspaces, self.leases = WorkspaceFactory(core), Leases(core)
         self._new_run = partial(ActiveRun, core, self.leases, self._cancel_children)
         self._tasks = Tasks()
         self._active: dict[str, tuple[ActiveRun, asyncio.Task[None]]] = {}
@@ -263,12 +263,8 @@ class Runs:
         for old in self._store.surplus():
             with self._store.commit():
                 self._store.drop(old.key)
-            caller, state, factory = (
-                Caller("host", "runs", None, run.env),
-                old.state,
-                WorkspaceFactory(self._core),
-            )
-            self._tasks.start(factory.prune(old.view.id, state.location, caller, succeeded=state.succeeded))
+            caller, id, state = Caller("host", "runs", None, run.env), old.view.id, old.state
+            self._tasks.start(self._workspaces.prune(id, state.location, caller, succeeded=state.succeeded))
 
     def _load_run(self, record: RunRecord, env: Mapping[str, str]) -> ActiveRun:
         """Load a paused run. It uses `env` only if this host does not have the run's own environment."""

@@ -56,7 +56,7 @@ def misuses(keys: Keys, text: str, language: Language, ids: Container[str]) -> I
     scanner = _Scanner(text, language, ids)
     for use in uses:
         if (place := scanner.place(use.start())) != "comment" and (found := scanner.check(use, place)):
-            yield FormatFinding(keys, *found, (text, *use.span()))
+            yield FormatFinding(keys, *found, use)
 
 
 class _Scanner:

@@ -84,8 +84,8 @@ def shapes_of(schemas: Iterable[Any], root: Json) -> list[Json]:
         pending += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
         if isinstance(pointer := schema.get("$ref"), str) and pointer.startswith("#"):
             target: Any = root
-            for step in pointer.split("/")[1:]:
-                target = _member(target, step.replace("~1", "/").replace("~0", "~"))
+            for token in pointer.split("/")[1:]:
+                target = _member(target, token.replace("~1", "/").replace("~0", "~"))
             pending.append(target)
     return list(found.values())
 

@@ -70,13 +70,12 @@ def _in_order(problems: list[Problem]) -> tuple[Problem, ...]:
 
 def _line(finding: FormatFinding, root: yaml_tree.Item, lines: list[str]) -> int:
     item = root.at(finding.keys)
-    if finding.span is None:
+    if (match := finding.match) is None:
         return item.line
-    text, start, end = finding.span
+    text, start, word = match.string, match.start(), match[0]
     if finding.file:
         return text.count("\n", 0, start) + 1
     # YAML folds and unindents a scalar, so offsets differ; but the nth use of a word is still the nth.
-    word = text[start:end]
     earlier = text.count(word, 0, start)
     for index, line in enumerate(lines[item.lines.start : item.lines.stop], item.lines.start):
         if (earlier := earlier - line.count(word)) < 0:

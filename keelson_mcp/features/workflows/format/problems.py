@@ -1,5 +1,6 @@
 """What is wrong with a workflow file, and where."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,8 +33,8 @@ class FormatFinding:
     message: str
     fix: str = ""
     fatal: bool = True
-    span: tuple[str, int, int] | None = None
-    """A text, and the start and end of the fault in it."""
+    match: re.Match[str] | None = None
+    """Where the problem is, if it is inside a text."""
     file: str | None = None
     """The command or script that the text is, if it is not in the workflow's own file."""
 

@@ -68,28 +68,30 @@ class References:
         workflow, code = self._workflow, [edge for match in _CODE.finditer(text) for edge in match.span()]
         afterwards = keys[0] == "notebook" or keys[:2] == ("memory", "writeback")
         for match in REFERENCE.finditer(text):
-            span, name = (text, *match.span()), match["name"]
+            name = match["name"]
             if match["node"]:
                 own = afterwards and node and match["node"] == node.id
                 if not own and (fault := self._unreadable(match["node"], node)):
                     fatal = keys[0] not in _LENIENT_KEYS and bisect_right(code, match.start()) % 2 == 0
                     message = fault[0] if fatal else f"{fault[0]} The reference will be empty."
                     yield FormatFinding(
-                        keys, message, f"{fault[1]} To keep it as text, write `\\$`.", fatal, span
+                        keys, message, f"{fault[1]} To keep it as text, write `\\$`.", fatal, match
                     )
             elif match["input"]:
                 if workflow.inputs and not input_named(match["input"], (*workflow.inputs, "ARGUMENTS")):
                     fix = nearest(match["input"], workflow.inputs, 1) or "Add it to `inputs`."
-                    yield FormatFinding(keys, f"No input is called `{match['input']}`.", fix, True, span)
+                    yield FormatFinding(keys, f"No input is called `{match['input']}`.", fix, True, match)
             elif name in _LOCAL_NAMES and _LOCAL_NAMES[name] not in keys:
                 message = f"`${name}` is filled in only under `{_LOCAL_NAMES[name]}`."
-                yield FormatFinding(keys, message, "Use a node's output instead.", False, span)
+                yield FormatFinding(keys, message, "Use a node's output instead.", False, match)
             elif name == "converge.round" and not workflow.converge:
-                yield FormatFinding(keys, "`$converge.round` will be empty.", "Add `converge:`.", False, span)
+                yield FormatFinding(
+                    keys, "`$converge.round` will be empty.", "Add `converge:`.", False, match
+                )
         for match in re.finditer(r"(?<!\\)\$(\d[\w-]*)\.output", text):
             if match[1] in workflow.by_id:
                 message = f"`{match[0]}` is not filled in, since the id starts with a digit."
-                yield FormatFinding(keys, message, "Rename the node.", True, (text, *match.span()))
+                yield FormatFinding(keys, message, "Rename the node.", True, match)
 
     def _source(self, node: Node, keys: Keys, text: str) -> Iterator[FormatFinding]:
         workflow = self._workflow
@@ -98,16 +100,12 @@ class References:
         for match in VARIABLE.finditer(text):
             name = workflow.by_env_name.get(match[1], match[1])
             if fault := self._unreadable(name, node):
-                yield FormatFinding(
-                    keys, f"{fault[0]} {match[0]} will be unset.", fault[1], False, (text, *match.span())
-                )
+                yield FormatFinding(keys, f"{fault[0]} {match[0]} will be unset.", fault[1], False, match)
         for match in re.finditer(r"\bKEELSON_NODE_(\w+-[\w-]{0,200})_OUTPUT", text):
             if match[1] in workflow.by_id:
                 fix = f"Write {env_name(match[0])}."
-                yield FormatFinding(
-                    keys, "A variable's name has no hyphen.", fix, True, (text, *match.span())
-                )
+                yield FormatFinding(keys, "A variable's name has no hyphen.", fix, True, match)
         for match in re.finditer(r"KEELSON_INPUTS_(\w+)", text) if workflow.inputs else ():
             if not {match[1], match[1].removesuffix("_FILE")} & self._input_variables:
                 fix = nearest(match[1], self._input_variables, 1) or "Add it to `inputs`."
-                yield FormatFinding(keys, f"No input sets {match[0]}.", fix, True, (text, *match.span()))
+                yield FormatFinding(keys, f"No input sets {match[0]}.", fix, True, match)

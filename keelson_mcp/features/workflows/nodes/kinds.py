@@ -6,8 +6,6 @@ from typing import Any
 
 from keelson_mcp.contract.json import Json, decode, text_of, to_text
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.core import Core
-from keelson_mcp.features.models.feature import ModelsFeature
 from keelson_mcp.features.workflows.format.definition import (
     ApprovalNode,
     BashNode,
@@ -18,7 +16,6 @@ from keelson_mcp.features.workflows.format.definition import (
     PromptNode,
     ScriptNode,
     ToolNode,
-    Workflow,
 )
 from keelson_mcp.features.workflows.format.substitution import substitute, substitute_value
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
@@ -26,15 +23,6 @@ from keelson_mcp.features.workflows.nodes import models
 from keelson_mcp.features.workflows.nodes.memory import with_recall, write_back
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.tools.validation import ArgumentValidator
-
-
-def preflight(core: Core, workflow: Workflow, provider: str | None) -> None:
-    """Refuse a run that is certain to fail at a model node, before any other node has an effect."""
-    if provider is not None:
-        core.features[ModelsFeature].providers().provider_for(provider)
-    for node in workflow.nodes:
-        if isinstance(node, ModelNode) and node.when is None:
-            models.choose_provider(core, workflow, node, provider)
 
 
 async def run_node(ctx: NodeContext) -> Done:

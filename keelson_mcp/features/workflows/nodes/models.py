@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from keelson_mcp.contract.json import decode, to_text
-from keelson_mcp.contract.provider import Event, Notice, Reply, Request, Text, ToolUse
+from keelson_mcp.contract.json import Json, decode, to_text
+from keelson_mcp.contract.provider import Event, Notice, Reply, Request, Text, ToolUse, Turns
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.models.feature import ModelsFeature
@@ -26,10 +26,21 @@ from keelson_mcp.tools.validation import ArgumentValidator
 UNTIL_BASH_SECONDS = 120
 
 
-def choose_provider(core: Core, workflow: Workflow, node: ModelNode, override: str | None) -> str:
-    chosen = (
-        core.features[ModelsFeature].providers().provider_for(override or node.provider or workflow.provider)
-    )
+def _providers(core: Core) -> Turns:
+    return core.features[ModelsFeature].providers()
+
+
+def preflight(core: Core, workflow: Workflow, override: str | None) -> None:
+    """Refuse a run that is certain to fail at a model node, before any other node has an effect."""
+    if override is not None:
+        _providers(core).provider_for(override)
+    for node in workflow.nodes:
+        if isinstance(node, ModelNode) and node.when is None:
+            _choose_provider(core, workflow, node, override)
+
+
+def _choose_provider(core: Core, workflow: Workflow, node: ModelNode, override: str | None) -> str:
+    chosen = _providers(core).provider_for(override or node.provider or workflow.provider)
     if workflow.provider_required and workflow.provider not in (None, chosen):
         message = f"The workflow {workflow.name} requires the provider {workflow.provider}, not {chosen}."
         raise Refusal("provider_required", message, "Run it without another provider.")
@@ -43,7 +54,7 @@ async def turn(ctx: NodeContext, node: ModelNode, prompt: str, session: str | No
         prompt,
         ctx.call,
         place=ctx.workspace.place,
-        provider=choose_provider(ctx.core, workflow, node, ctx.provider),
+        provider=_choose_provider(ctx.core, workflow, node, ctx.provider),
         model=node.model or workflow.model,
         model_by_provider=node.model_by_provider,
         system=await system_prompt(ctx, own),
@@ -65,7 +76,7 @@ async def turn(ctx: NodeContext, node: ModelNode, prompt: str, session: str | No
             case Notice(_, text):
                 ctx.report("warning", text)
 
-    reply = await ctx.core.features[ModelsFeature].providers().run(request, on_event)
+    reply = await _providers(ctx.core).run(request, on_event)
     if not reply.text.strip():
         raise Failed("blank_reply", f"The model of {reply.provider} gave a blank reply.")
     if node.fail_on_tool_error and (failed := [use.name for use in reply.tool_uses if not use.ok]):
@@ -83,28 +94,22 @@ async def prompt(ctx: NodeContext, node: PromptNode | CommandNode) -> Done:
     if node.output_format is None:
         return Done(reply.text, reply.session)
     if (found := json_in(reply.text)) is None:
-        raise Failed(
-            "output_format", "The reply holds no JSON, which output_format wants.", output=reply.text
-        )
+        message = "The reply holds no JSON, which output_format wants."
+        raise Failed("output_format", message, output=reply.text)
     if problems := ArgumentValidator(node.output_format).faults(decode(found)):
-        raise Failed(
-            "output_format", f"The reply does not meet output_format: {problems}.", output=reply.text
-        )
+        message = f"The reply does not meet output_format: {problems}."
+        raise Failed("output_format", message, output=reply.text)
     return Done(found, reply.session)
 
 
 async def loop(ctx: NodeContext, node: LoopNode) -> Done:
     loop, answer = node.loop, ctx.answer
-    state = (
-        answer.state
-        if answer
-        else {"passes": 0, "output": "", "session": _shared_session(ctx, node), "used": []}
-    )
-    passes, output, session, used = (state[key] for key in ("passes", "output", "session", "used"))
+    state: Json = answer.state if answer else {"session": _shared_session(ctx, node)}
+    passes, output, used = state.get("passes", 0), state.get("output", ""), state.get("used", [])
+    session = state["session"]
     if answer and answer.decision == "reject":
-        raise Failed(
-            "rejected", f"The loop was rejected after pass {passes}. {answer.text}".strip(), output=output
-        )
+        message = f"The loop was rejected after pass {passes}. {answer.text}".strip()
+        raise Failed("rejected", message, output=output)
     user_input = answer.text if answer else ""
     while passes < loop.max_iterations:
         passes += 1
