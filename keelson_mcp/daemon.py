@@ -72,7 +72,7 @@ def _serve(home: Path, lock: int, listener: socket.socket, persistent: bool, rea
     installation = Installation()
     with listener:
         try:
-            with inherited_limits.set_aside(chosen=persistent), installation.serving_imports():
+            with inherited_limits.host_limits(persistent=persistent), installation.serving_imports():
                 env = uvloop.run(_run_host(home, listener, installation, persistent, ready))
             if env is not None:
                 host_launcher.become_host(str(home), (1, 2, lock, listener.fileno()), env, persistent=True)

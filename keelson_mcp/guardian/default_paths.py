@@ -1,4 +1,4 @@
-"""The places that every child gets, those that none may get, and where a path really leads."""
+"""The paths that every child may read, the paths that no grant may expose, and link resolution."""
 
 import errno
 import os
@@ -32,7 +32,7 @@ _KERNEL_FACTS = re.compile(
     r"|sys/(vm|fs|net/core|net/ipv[46]|user|crypto)/.*"
     r"|sys/kernel/(os(release|type)|version|hostname|\w+[_-]max|random/.*|cap_last_cap|overflow.id|yama/.*)))?"
 )
-# A rule holds a file, not its name, and these resolvers replace resolv.conf when the network changes.
+# A rule applies to an inode, and these resolvers replace resolv.conf when the network changes.
 _RESOLVERS = "/run/systemd/resolve /run/resolvconf"
 _SERVICE_CREDENTIALS = """
     .aws .azure .kube .docker .netrc .git-credentials .npmrc .pypirc .pgpass .vault-token
@@ -41,6 +41,7 @@ _SERVICE_CREDENTIALS = """
 _CONFIG_SERVICE_CREDENTIALS = "gh glab-cli gcloud rclone git/credentials"
 _PERSONAL_CREDENTIALS = ".ssh .gnupg .password-store .local/share/keyrings .local/share/kwalletd .mozilla"
 _CONFIG_PERSONAL_CREDENTIALS = "op google-chrome chromium BraveSoftware"
+_SYSTEM_CREDENTIALS = "/etc/shadow /etc/ssh /etc/ssl/private"
 _AGENT_CREDENTIALS = ".local/share/opencode/auth.json .claude.json"
 _CONFIG_AGENT_CREDENTIALS = "github-copilot Claude Code/User Cursor/User opencode"
 _AGENTS = ".claude .codex .copilot .cursor .gemini .codeium"
@@ -74,26 +75,23 @@ def follow(path: str | Path, *, may_be_missing: bool = False) -> tuple[str, tupl
 
 @cache
 def system_grants() -> tuple[Grant, ...]:
-    names = [
-        *_SYSTEM.split(),
-        *_RESOLVERS.split(),
-        *(str(p) for each in _VERSIONED for p in Path("/etc").glob(each)),
-    ]
+    versioned = [str(path) for pattern in _VERSIONED for path in Path("/etc").glob(pattern)]
+    names = [*_SYSTEM.split(), *_RESOLVERS.split(), *versioned]
     readable = [Grant(name, os.path.realpath(name), "read", "system") for name in names]
     return (*readable, Grant("/dev/null", "/dev/null", "write", "system"))
 
 
 STANDARD_FOLDERS = (".config", ".cache", ".local", ".local/share", ".local/state")
-"""In the home. They hold a folder for each program, and any child may make them."""
+"""Folders of the user's home that hold a subfolder for each program. Any child may create them."""
 
 
 def is_kernel_fact(path: str) -> bool:
-    """The listener gives these. A Landlock rule on one would lapse once it left the kernel's cache."""
+    """The listener allows these. A Landlock rule on one would lapse once it left the kernel's cache."""
     return _KERNEL_FACTS.fullmatch(path) is not None
 
 
 def protected_places(launch: Launch, home: Home) -> list[Protected]:
-    """They are protected even while missing, since a grant outlasts the user's next login."""
+    """The paths that no grant may expose. Missing ones count too, as a later login may create them."""
     users = user_homes(launch.caller_env)
     configs = dict.fromkeys([str(launch.user_config), *(f"{user}/.config" for user in users)])
 
@@ -101,30 +99,25 @@ def protected_places(launch: Launch, home: Home) -> list[Protected]:
         named = [f"{user}/{name}" for user in users for name in in_home.split()]
         return named + [f"{config}/{name}" for config in configs for name in in_config.split()]
 
-    places = [Protected(path, "the keelson home", ours=True) for path in _spellings(home.root)]
-    for path in _spellings(*among(_SERVICE_CREDENTIALS, _CONFIG_SERVICE_CREDENTIALS)):
+    places = [Protected(path, "the keelson home", ours=True) for path in _named_and_real(home.root)]
+    for path in _named_and_real(*among(_SERVICE_CREDENTIALS, _CONFIG_SERVICE_CREDENTIALS)):
         places.append(Protected(path, "credentials", credential="service"))
-    for path in _spellings(*among(_PERSONAL_CREDENTIALS, _CONFIG_PERSONAL_CREDENTIALS)):
+    for path in _named_and_real(*among(_PERSONAL_CREDENTIALS, _CONFIG_PERSONAL_CREDENTIALS)):
         places.append(Protected(path, "credentials", credential="personal"))
-    secret = [
-        "/etc/shadow",
-        "/etc/ssh",
-        "/etc/ssl/private",
-        *among(_AGENT_CREDENTIALS, _CONFIG_AGENT_CREDENTIALS),
-    ]
-    places += [Protected(path, "credentials") for path in _spellings(*secret)]
+    secret = [*_SYSTEM_CREDENTIALS.split(), *among(_AGENT_CREDENTIALS, _CONFIG_AGENT_CREDENTIALS)]
+    places += [Protected(path, "credentials") for path in _named_and_real(*secret)]
     agents = [named for name in _AGENT_VARIABLES if os.path.isabs(named := launch.caller_env.get(name, ""))]
     agents, startup = agents + among(_AGENTS), among(_STARTUP, _CONFIG_STARTUP)
-    for path in _spellings(*agents):
+    for path in _named_and_real(*agents):
         # Agents keep checkouts, and the code of their plugins' servers, beside their keys.
         checkouts, code = f"{path}/worktrees", [f"{path}/{name}" for name in _AGENT_CODE]
         places.append(Protected(path, "an agent's config", exempt=(checkouts, *code)))
         places.append(Protected(path, "an agent's config", readable=True, exempt=(checkouts,)))
     what = "files that run outside the sandbox"
-    return places + [Protected(path, what, readable=True) for path in _spellings(*startup)]
+    return places + [Protected(path, what, readable=True) for path in _named_and_real(*startup)]
 
 
-def _spellings(*paths: str | Path) -> list[str]:
-    """Each path as named and as it really is: dotfiles are often links into a repository."""
+def _named_and_real(*paths: str | Path) -> list[str]:
+    """Each path as named and with links resolved, because dotfiles are often links into a repository."""
     both = (spell(path) for path in paths for spell in (os.path.realpath, os.path.normpath))
     return list(dict.fromkeys(both))

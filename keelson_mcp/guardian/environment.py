@@ -1,4 +1,4 @@
-"""The little of the caller's environment and package settings that a child inherits. Never a token."""
+"""The few variables and package settings that a child inherits from its caller. Tokens are never included."""
 
 import os
 import re
@@ -47,7 +47,7 @@ _CACHES = {
 }
 """Where each cache goes in the private home."""
 _BROWSERS = {"PLAYWRIGHT_BROWSERS_PATH": "ms-playwright", "PUPPETEER_CACHE_DIR": "puppeteer"}
-"""Caches that hold programs, which nothing fetches again at run time."""
+"""Caches that hold programs, which are not downloaded again at run time."""
 _NPM_KEY = re.compile(r"(@[\w.-]+:)?registry|proxy|https[-_]proxy|noproxy|cafile|strict[-_]ssl")
 _LOGIN = re.compile(r"(^|(?<=\s)|(?<=//))[^/\s]*@")
 _SYSTEM_UV = Path("/etc/uv/uv.toml")
@@ -70,19 +70,16 @@ def desktop(caller: Mapping[str, str]) -> dict[str, str]:
 
 
 def home_variables(launch: Launch, private: str) -> dict[str, str]:
-    """Its data goes where the user's programs keep theirs, and its caches into the private home."""
+    """Variables that keep a child's data in the usual places, and put its caches in its private home."""
     if not launch.real_home:
         return {"HOME": private}
     env = {name: launch.caller_env[name] for name in (*_HOME_FOLDERS, "SHELL") if name in launch.caller_env}
-    return (
-        env
-        | {name: f"{private}/{folder}" for name, folder in _CACHES.items()}
-        | {"HOME": str(launch.user_home)}
-    )
+    caches = {name: f"{private}/{folder}" for name, folder in _CACHES.items()}
+    return env | caches | {"HOME": str(launch.user_home)}
 
 
 def browser_folders(launch: Launch, private: str) -> dict[str, str]:
-    """By variable: the browsers that came with its package, or else those that the user has fetched."""
+    """Maps each variable to the browsers that came with the package, or else those that the user fetched."""
     caller = launch.caller_env
     return {
         variable: folder
@@ -93,7 +90,7 @@ def browser_folders(launch: Launch, private: str) -> dict[str, str]:
 
 
 def registry_files(launch: Launch) -> list[Path]:
-    """Those that `registry_settings` stands for."""
+    """The files that `registry_settings` replaces with variables."""
     return [*_npm_files(launch), *_uv_files(launch)]
 
 
@@ -130,7 +127,7 @@ def registry_settings(launch: Launch) -> dict[str, str]:
     if os.path.exists(_SYSTEM_UV):
         env["UV_NO_SYSTEM_CONFIG"] = "1"
     if "UV_INDEX_URL" in launch.caller_env or "UV_INDEX_URL" in launch.env:
-        env.pop("UV_DEFAULT_INDEX", None)  # It would outrank the older name, which a file must not.
+        env.pop("UV_DEFAULT_INDEX", None)  # A file must not override the older variable.
     return env
 
 

@@ -13,6 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.file_reads import read_regular
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.system.atomic_write import replace_file
@@ -26,24 +27,25 @@ _COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _MAX_DEPTH = 10  # As in git.
 
 
-def seed_git(launch: Launch, private_home: Path, needs: InferredGrants) -> dict[Path, Path]:
-    """Returns the user's files, each with the copy that stands in for it."""
-    if not (git := trusted_git(launch, needs)):
+def copy_git_config(launch: Launch, private_home: Path, inferred: InferredGrants) -> dict[Path, Path]:
+    """Write the filtered copies. Returns a map from each of the user's files to its copy."""
+    if not (git := trusted_git(launch, inferred)):
         return {}
-    seed = _Seed(git, launch.user_home, private_home, needs)
+    copier = _ConfigCopier(git, launch.user_home, private_home, inferred)
     defaults = launch.user_config / "git"
-    text = "".join(seed.copy(key, defaults / name) for key, name in _COPIED.items())
+    text = "".join(copier.copy(key, defaults / name) for key, name in _COPIED.items())
     configs = user_configs(launch)
-    text += "".join(map(seed.translate, configs))
-    for name, content in (*seed.files.items(), (".gitconfig", os.fsencode(text))):
-        _place(private_home / name, content)
-    return seed.copies | dict.fromkeys(configs, private_home / ".gitconfig")
+    text += "".join(map(copier.translate, configs))
+    # The child owns this folder. A rename replaces a link that it planted, whereas a write would follow it.
+    for name, content in (*copier.files.items(), (".gitconfig", os.fsencode(text))):
+        replace_file(private_home / name, content, flush=False)
+    return copier.copies | dict.fromkeys(configs, private_home / ".gitconfig")
 
 
-def trusted_git(launch: Launch, needs: InferredGrants) -> str | None:
+def trusted_git(launch: Launch, inferred: InferredGrants) -> str | None:
     """The host runs it unconfined, so it must not be one that the child could have written."""
     folders = [os.path.realpath(folder) for folder in ("/usr/bin", *launch.search_path)]
-    return shutil.which("git", path=":".join(f for f in folders if not needs.is_tainted(Path(f))))
+    return shutil.which("git", path=":".join(f for f in folders if not inferred.is_tainted(Path(f))))
 
 
 def user_configs(launch: Launch) -> tuple[Path, ...]:
@@ -51,9 +53,9 @@ def user_configs(launch: Launch) -> tuple[Path, ...]:
     return (Path(named),) if named else (launch.user_config / "git/config", launch.user_home / ".gitconfig")
 
 
-class _Seed:
-    def __init__(self, git: str, user_home: Path, private_home: Path, needs: InferredGrants) -> None:
-        self._git, self._home, self._private, self._needs = git, user_home, private_home, needs
+class _ConfigCopier:
+    def __init__(self, git: str, user_home: Path, private_home: Path, inferred: InferredGrants) -> None:
+        self._git, self._home, self._private, self._inferred = git, user_home, private_home, inferred
         self.copies: dict[Path, Path] = {}
         self.files: dict[str, bytes] = {}
 
@@ -64,7 +66,7 @@ class _Seed:
         for key, value in parse_config(self._git, config, content):
             if _KEPT.fullmatch(key):
                 text += _setting(key, self._expand(value) if key == "safe.directory" else value)
-            elif self._needs.is_tainted(config):
+            elif self._inferred.is_tainted(config):
                 continue  # A child may have written it, and must not choose which files are copied.
             elif key in _COPIED:
                 text += self.copy(key, Path(self._expand(value))) or _setting(key, value)
@@ -76,7 +78,7 @@ class _Seed:
     def copy(self, key: str, file: Path) -> str:
         if not (file.is_absolute() and os.path.isfile(file)):
             return ""
-        if self._needs.is_tainted(file):  # It can read that itself, and may have put a link there.
+        if self._inferred.is_tainted(file):  # The child can read it directly, and may have put a link there.
             return _setting(key, str(file))
         self.copies[file] = Path(self._keep(read_regular(file)))
         return _setting(key, str(self.copies[file]))
@@ -118,15 +120,3 @@ def _setting(key: str, value: str) -> str:
 
 def _quote(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
-def read_regular(file: Path) -> bytes:
-    try:
-        return file.read_bytes() if file.is_file() else b""
-    except OSError:  # git, too, passes over a file that is not there.
-        return b""
-
-
-def _place(path: Path, content: bytes) -> None:
-    """The child owns this folder. A rename replaces a link that it planted, where a write would follow."""
-    replace_file(path, content, flush=False)

@@ -1,4 +1,4 @@
-"""Turns a launch into a running process, by way of a plan and the warden."""
+"""The `Guardian`: plans a launch, and has the supervisor start it as a running process."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.inherited_limits import InheritedLimits
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.linux.kernel import Kernel, filters, probe
 from keelson_mcp.guardian.plan import Plan, make_plan, vet
@@ -29,7 +27,7 @@ from keelson_mcp.settings.home import Home
 
 _STARTING_AT_ONCE = 16
 _KEPT_DESCRIPTORS = 128
-"""No child is started out of these, so that the host can go on serving."""
+"""Descriptors that are never spent on children, so that the host can go on serving."""
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 _REMEDIES = {
     errno.ENOENT: "Check that the interpreter on its `#!` line exists, and that the line has no CR.",
@@ -46,7 +44,7 @@ class Guardian:
         self, home: Home, *, guards: Callable[[], bool] = lambda: True, max_abi: int | None = None
     ) -> None:
         self._home, self._guards, self._max_abi = home, guards, max_abi
-        self._warden: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._supervisor: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._processes: set[Process] = set()
         self._starting = asyncio.Semaphore(_STARTING_AT_ONCE)
         self.temporary = TemporarySpace(home)
@@ -62,13 +60,13 @@ class Guardian:
         try:
             await asyncio.gather(*(process.stop() for process in self._processes))
         finally:
-            if self._warden:
-                process, control = self._warden
+            if self._supervisor:
+                process, control = self._supervisor
                 control.close()
                 await asyncio.to_thread(process.wait)
 
     async def take_over(self) -> None:
-        """Clear away the processes and folders that a killed host left. It needs the home's lock."""
+        """Remove the processes and folders that a killed host left. The caller must hold the home's lock."""
         await asyncio.to_thread(self._marks.take_over)
         await asyncio.to_thread(self.temporary.sweep)
 
@@ -78,11 +76,8 @@ class Guardian:
 
     async def plan(self, launch: Launch) -> Plan:
         """Do the costly part of a spawn. Keep the result to start many commands in one sandbox."""
-        plan = await asyncio.to_thread(
+        return await asyncio.to_thread(
             lambda: make_plan(launch, self._home, probe(self._max_abi), guarded=self._guards())
-        )
-        return replace(
-            plan, inheritance=InheritedLimits.of(launch.caller_env), private_home=launch.private_home
         )
 
     async def vet(self, launch: Launch, to_be_made: Collection[Path] = ()) -> None:
@@ -95,7 +90,7 @@ class Guardian:
             try:
                 if isinstance(launch, Plan):
                     return await self._start(launch)
-                self._control()  # A first warden boots while the plan is made.
+                self._control()  # A first supervisor boots while the plan is made.
                 return await self._start(await self.plan(launch))
             except OSError as error:
                 raise Refusal(
@@ -105,19 +100,19 @@ class Guardian:
     async def _start(self, plan: Plan) -> Process:
         self._check_descriptors(plan)
         writer = self.writers.admit(plan)
-        # A warden that is being killed may still take a request. Nothing ran, so it is safe to repeat.
+        # A supervisor that is being killed may still take a request. Nothing ran, so it is safe to repeat.
         for _ in range(2):
             confinement = Confinement(plan, probe(self._max_abi), self._marks.new())
             try:
                 await confinement.open(self.temporary)
                 request = _encode(confinement)
-                process, setup = self._hand_over(confinement)
+                process, setup = self._send_descriptors(confinement)
             except BaseException:
                 await confinement.close()
                 raise
             try:
                 with setup:
-                    answer = await _converse(setup, request, confinement.listen)
+                    answer = await _send_request(setup, request, confinement.listen)
                 if len(answer) > supervisor.NUMBER.size:
                     raise _failure(plan, answer[supervisor.NUMBER.size :])
             except BaseException:
@@ -146,7 +141,7 @@ class Guardian:
                 "Close some sessions, `share` some servers, or raise `ulimit -Hn` and restart the host.",
             )
 
-    def _hand_over(self, confinement: Confinement) -> tuple[Process, socket.socket]:
+    def _send_descriptors(self, confinement: Confinement) -> tuple[Process, socket.socket]:
         control = self._control()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             sent, sockets, pipes = list[int](), list[socket.socket](), list[int]()
@@ -164,7 +159,7 @@ class Guardian:
             if (ruleset := confinement.open_ruleset()) is not None:
                 sent.append(ruleset)
                 theirs.callback(os.close, ruleset)
-            with contextlib.suppress(ConnectionError):  # A dead warden shows as no answer.
+            with contextlib.suppress(ConnectionError):  # A dead supervisor shows as no answer.
                 socket.send_fds(control, [supervisor.MARK.pack(confinement.mark)], sent)
             ours.pop_all()
         line, setup = sockets
@@ -174,11 +169,11 @@ class Guardian:
         return process, setup
 
     def _control(self) -> socket.socket:
-        """The socket to a living warden."""
+        """The control socket of a running supervisor. Starts one if there is none."""
         if self._closed:
             raise Refusal("host_stopping", "The host is stopping.", "Try again in a moment.")
-        if self._warden:
-            process, control = self._warden
+        if self._supervisor:
+            process, control = self._supervisor
             if process.poll() is None:
                 return control
             control.close()
@@ -192,11 +187,11 @@ class Guardian:
                 pass_fds=[far.fileno()],
                 cwd="/",
                 env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
-                start_new_session=True,  # What kills the host's group must leave it to clean up.
+                start_new_session=True,  # A signal to the host's group must spare it, so it can clean up.
             )
             on_failure.pop_all()
         control.setblocking(False)
-        self._warden = process, control
+        self._supervisor = process, control
         return control
 
 
@@ -214,8 +209,8 @@ def _encode(confinement: Confinement) -> bytes:
     return marshal.dumps((argv[0], argv, env, os.fsencode(plan.cwd), programs, *plan.inheritance))
 
 
-async def _converse(setup: socket.socket, request: bytes, listen: Callable[[int], None]) -> bytes:
-    """The child's end closes when it execs, which it can do only once its listener is served."""
+async def _send_request(setup: socket.socket, request: bytes, listen: Callable[[int], None]) -> bytes:
+    """Returns the child's reply. Its end closes at exec, which needs its listener to be running."""
     loop, answer = asyncio.get_running_loop(), b""
     with contextlib.suppress(ConnectionError):
         await loop.sock_sendall(setup, request)

@@ -23,7 +23,7 @@ class InheritedLimits(NamedTuple):
 
     @classmethod
     def of(cls, env: Mapping[str, str]) -> "InheritedLimits":
-        """What a caller did not bring, as one over HTTP does not, is as the host was started with."""
+        """A value that the caller did not send, as over HTTP, is the one that the host was started with."""
         return cls(
             int(env[_UMASK]) if _UMASK in env else _started_with.umask,
             int(env[_OPEN_FILES]) if _OPEN_FILES in env else _started_with.open_files,
@@ -38,14 +38,14 @@ _started_with = InheritedLimits()
 
 
 @contextlib.contextmanager
-def set_aside(*, chosen: bool) -> Iterator[None]:
-    """Meanwhile this process makes private files, and may open as many as its hard limit allows.
+def host_limits(*, persistent: bool) -> Iterator[None]:
+    """Inside the block, this process creates private files and may open as many as its hard limit allows.
 
-    Unless its user has `chosen` this process's surroundings, its umask lets nobody else write for a caller.
+    Unless the host is `persistent`, its user did not choose its umask, so callers' default includes 022.
     """
     global _started_with
     umask, (soft, hard) = os.umask(0o077), resource.getrlimit(resource.RLIMIT_NOFILE)
-    _started_with = InheritedLimits(umask if chosen else umask | 0o022, soft)
+    _started_with = InheritedLimits(umask if persistent else umask | 0o022, soft)
     with contextlib.suppress(ValueError):  # macOS allows less than its hard limit says.
         most = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -1,4 +1,4 @@
-"""What a caller asks the guardian for, and what it is told that it got."""
+"""What a caller asks the guardian to start, and the report of what is enforced for it."""
 
 import os
 import pwd
@@ -16,9 +16,9 @@ class Sandbox:
     network: bool | tuple[str, ...] = True
     """All of it, none, or the hosts on a list."""
     unix_sockets: bool = False
-    """It needs sockets of its own, even on a kernel that cannot tell them from other programs'."""
+    """It may create unix sockets, even on a kernel that cannot tell its own from other programs'."""
     read_credentials: tuple[Path, ...] = ()
-    """Named by the operator, and so allowed to be a credential file or folder."""
+    """Paths that the operator named, which may therefore be credential files or folders."""
     write_credentials: tuple[Path, ...] = ()
 
 
@@ -29,21 +29,21 @@ class Launch:
     cwd: Path | None
     """`None` is the private home."""
     env: Mapping[str, str] = field(repr=False)
-    """Passed as it is, over the few variables that every child gets."""
+    """Passed unchanged. It overrides the few variables that every child gets."""
     private_home: Path
     sandbox: Sandbox | None
-    """`None` runs it unconfined, in the user's real home. It is still scrubbed and reaped."""
+    """`None` runs it unconfined, in the user's real home. It still gets a scrubbed env, and is reaped."""
     caller_env: Mapping[str, str] = field(repr=False)
     """The source of PATH, the locale, network settings and the user's home."""
     allow_unconfined: bool = False
     """Whether to run it unconfined, rather than refuse, where the kernel cannot confine."""
     own_read: tuple[Path, ...] = ()
-    """Paths that the host itself chose, which alone may lie inside the keelson home."""
+    """Paths that the host itself chose. Only these may lie inside the keelson home."""
     own_write: tuple[Path, ...] = ()
     toolchains: bool = False
     """It may run every program on the caller's PATH, as a shell does."""
     outside_project: tuple[Path, ...] = ()
-    """The grants that follow the caller's folder, where that is not known to be a project."""
+    """The grants that come from the caller's folder, when that folder is not known to be a project."""
     real_home: bool = False
     """Its HOME is the user's, which grants nothing. Otherwise it is the private home."""
     project: Path | None = None
@@ -51,7 +51,7 @@ class Launch:
     hides_env: bool = False
     """The project's `.env` files need a grant of their own."""
     hidden: tuple[Path, ...] = ()
-    """The real paths of files inside its grants that a policy keeps from it."""
+    """The real paths of files inside its grants that a policy forbids it to read."""
 
     @property
     def user_home(self) -> Path:
@@ -76,7 +76,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Enforcement:
-    """What the kernel holds one child to. Each flag is true when that thing is restricted."""
+    """What the kernel enforces for one child. Each flag is true when that thing is restricted."""
 
     confined: bool = False
     abi: int = 0
@@ -85,12 +85,12 @@ class Enforcement:
     signals: bool = False
     network: bool = False
     read: tuple[str, ...] = ()
-    """Asked for and inferred, without the system's folders."""
+    """The requested and inferred grants, without the system's folders."""
     write: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
-    """What a restricted network still reaches."""
+    """The hosts that it can still reach when the network is restricted."""
     listener: bool = False
-    """Whether what it is denied is seen."""
+    """Whether the host sees its denials."""
 
 
 def user_homes(env: Mapping[str, str]) -> list[Path]:

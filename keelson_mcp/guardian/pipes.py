@@ -1,4 +1,4 @@
-"""Handing a process's pipes to the event loop, so that each descriptor is closed exactly once.
+"""Hands a process's pipes to the event loop, so that each descriptor is closed exactly once.
 
 uvloop closes a pipe's descriptor and then its file. By then another thread may have been given the same
 number, and loses what it opened. So under uvloop the file does not own the descriptor.

@@ -1,4 +1,4 @@
-"""Works out all that a launch needs before the fork. It blocks, so the guardian runs it in a thread."""
+"""Computes everything that a launch needs before the fork. It blocks, so the guardian runs it in a thread."""
 
 import contextlib
 import os
@@ -8,17 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian import environment
 from keelson_mcp.guardian.default_paths import follow, protected_places, system_grants
-from keelson_mcp.guardian.environment import (
-    browser_folders,
-    certificate_paths,
-    desktop,
-    home_variables,
-    inherited,
-    registry_files,
-    registry_settings,
-)
-from keelson_mcp.guardian.git_config import seed_git, trusted_git, user_configs
+from keelson_mcp.guardian.git_config import copy_git_config, trusted_git, user_configs
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
 from keelson_mcp.guardian.launch import Enforcement, Launch, Sandbox
 from keelson_mcp.guardian.linux.descriptors import folder_of
@@ -44,15 +36,15 @@ class Plan:
     outer_proxy: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The caller's proxy settings, logins included, for the host's use alone."""
     user_home: str = "/"
-    stand_ins: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By real path, files that may hold tokens, and what the child reads in their place."""
+    substitutes: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Maps the real path of a file that may hold tokens to the copy that the child reads instead."""
     empty: frozenset[str] = frozenset()
-    """Files that read as empty, since tools fail where they may not read them. Variables stand for them."""
+    """Files that read as empty, because tools fail if they cannot read them. Variables replace them."""
     inheritance: InheritedLimits = field(default_factory=InheritedLimits)
     private_home: Path | None = None
     guard: ProjectGuard = field(default=ProjectGuard(), repr=False)
-    survey: GuardSetup | None = field(default=None, repr=False)
-    """It extends the guard to what is granted later."""
+    guard_setup: GuardSetup | None = field(default=None, repr=False)
+    """Extends the guard to folders that are granted while the child runs."""
 
 
 def make_plan(launch: Launch, home: Home, kernel: Kernel, *, guarded: bool) -> Plan:
@@ -66,10 +58,12 @@ def make_plan(launch: Launch, home: Home, kernel: Kernel, *, guarded: bool) -> P
     cwd = _folder(launch.cwd or launch.private_home)
     command = find_command(launch, cwd)
     if launch.sandbox and not kernel.lacks:
-        return _confined(launch, launch.sandbox, command, cwd, home, kernel, guarded)
-    env = inherited(launch.caller_env) | desktop(launch.caller_env)
-    env |= {"HOME": str(launch.user_home), "PATH": ":".join(launch.search_path)}
-    return Plan((command, *launch.argv[1:]), cwd, {**env, **launch.env}, None, kernel.enforcement(None))
+        plan = _confined(launch, launch.sandbox, command, cwd, home, kernel, guarded)
+    else:
+        env = environment.inherited(launch.caller_env) | environment.desktop(launch.caller_env)
+        env |= {"HOME": str(launch.user_home), "PATH": ":".join(launch.search_path), **launch.env}
+        plan = Plan((command, *launch.argv[1:]), cwd, env, None, kernel.enforcement(None))
+    return replace(plan, inheritance=InheritedLimits.of(launch.caller_env), private_home=launch.private_home)
 
 
 def _confined(
@@ -89,28 +83,28 @@ def _confined(
     ]
     untrusted = [private, *(g.path for g in asked if g.source == "entry" and os.path.isdir(g.path))]
     untrusted += map(os.path.realpath, launch.own_write)
-    runtime = Runtime(launch, cwd, untrusted, protected)
+    inferred = InferredGrants(untrusted, protected)
+    runtime = Runtime(launch, cwd, inferred)
     command = runtime.discover(command)
     if runtime.needs_own_proc and not kernel.listener:
-        runtime.need("/proc")  # A rule cannot name /proc/self for every process.
+        inferred.add("/proc")  # A rule cannot name /proc/self for every process.
 
-    env = registry_settings(launch) | inherited(launch.caller_env) | runtime.env
-    browsers = browser_folders(launch, private)
-    env |= home_variables(launch, private) | browsers | dict(launch.env)
-    for path in (*certificate_paths(env), *browsers.values()):
-        runtime.need(path)
-    grants = [*asked, *system_grants(), *runtime.grants]
+    env = environment.registry_settings(launch) | environment.inherited(launch.caller_env) | inferred.env
+    browsers = environment.browser_folders(launch, private)
+    env |= environment.home_variables(launch, private) | browsers | dict(launch.env)
+    for path in (*environment.certificate_paths(env), *browsers.values()):
+        inferred.add(path)
+    grants = [*asked, *system_grants(), *inferred.grants]
     profile = decide(grants, protected, private, sandbox.network, [*map(str, launch.outside_project)])
-    # With no network too, where the listener can then name the address that it wanted.
+    # Port rules are also used with no network, so that the listener can report the address that was tried.
     is_watched = (
         not sandbox.network and not sandbox.unix_sockets and kernel.listener and kernel.abi >= PORT_ABI
     )
-    needs = InferredGrants(untrusted, protected)
     project = os.path.realpath(place) if (place := launch.project or launch.cwd) else None
-    survey = GuardSetup(
-        trusted_git(launch, needs), str(launch.user_home), user_configs(launch), project, launch.hides_env
+    setup = GuardSetup(
+        trusted_git(launch, inferred), str(launch.user_home), user_configs(launch), project, launch.hides_env
     )
-    guard = survey.guard([grant for grant in asked if grant.source == "entry"]) if guarded else ProjectGuard()
+    guard = setup.guard([grant for grant in asked if grant.source == "entry"]) if guarded else ProjectGuard()
     guard = replace(guard, hidden=guard.hidden | {*map(str, launch.hidden)})
     profile = replace(
         profile,
@@ -122,13 +116,12 @@ def _confined(
 
     if launch.real_home:
         _link_caches(launch, asked, private)
-    copies = seed_git(launch, Path(private), needs)
+    substitutes = copy_git_config(launch, Path(private), inferred)
     has_own_git = profile.can_read(os.path.realpath(launch.user_home / ".gitconfig"))
-    if launch.real_home and copies and not has_own_git:
+    if launch.real_home and substitutes and not has_own_git:
         env.setdefault("GIT_CONFIG_GLOBAL", f"{private}/.gitconfig")
-    stand_ins = dict(copies)
     if runtime.lists_cwd:  # The listener opens that one folder, where a rule would cover all beneath it.
-        stand_ins[Path(cwd)] = Path(cwd)
+        substitutes[Path(cwd)] = Path(cwd)
     outer = {
         name: value
         for name, value in {**launch.caller_env, **launch.env}.items()
@@ -143,30 +136,28 @@ def _confined(
         protected,
         outer,
         os.path.realpath(launch.user_home),
-        {os.path.realpath(file): str(copy) for file, copy in stand_ins.items()},
-        frozenset(map(os.path.realpath, registry_files(launch))),
+        {os.path.realpath(file): str(copy) for file, copy in substitutes.items()},
+        frozenset(map(os.path.realpath, environment.registry_files(launch))),
         guard=guard,
-        survey=survey if guarded else None,
+        guard_setup=setup if guarded else None,
     )
 
 
 def _link_caches(launch: Launch, asked: Iterable[Grant], private: str) -> None:
-    """A folder of the user's cache that it is granted appears in its private one, where it will look."""
+    """Link each granted folder of the user's cache into the private cache, where the child will look."""
     cache = os.path.realpath(launch.user_cache)
     for grant in asked:
         if grant.access == "write" and os.path.dirname(grant.path) == cache and not grant.to_be_made:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(f"{private}/.cache", 0o700)
-            # What the child has put in the way is its own affair.
-            with (
-                contextlib.suppress(OSError),
-                folder_of(f"{private}/.cache/{os.path.basename(grant.path)}") as (folder, name),
-            ):
+            # If the child has put something else at that name, leave it there.
+            link = f"{private}/.cache/{os.path.basename(grant.path)}"
+            with contextlib.suppress(OSError), folder_of(link) as (folder, name):
                 os.symlink(grant.path, name, dir_fd=folder)
 
 
 def vet(launch: Launch, home: Home, kernel: Kernel, to_be_made: Collection[Path]) -> None:
-    """Raise the `Refusal` that a start would raise of these grants. The command is not looked at."""
+    """Raise the `Refusal` that these grants would cause at a start. The command is not checked."""
     if (sandbox := launch.sandbox) is None:
         return
     _check_hosts(launch, sandbox, kernel)

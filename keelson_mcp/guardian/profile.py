@@ -11,26 +11,26 @@ from keelson_mcp.contract.refusal import Refusal
 class Grant:
     named: str
     path: str
-    """Where `named` really is."""
+    """The real path of `named`."""
     access: Literal["list", "read", "write"]
     source: Literal["system", "runtime", "entry", "credential", "host"]
     links: tuple[str, ...] = ()
     """The symbolic links that led from `named` to `path`."""
     to_be_made: bool = False
-    """Nothing is there yet, so only the listener can give it."""
+    """The path does not exist yet, so only the listener can allow access to it."""
     is_file: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Protected:
-    """A place that no grant may hold or lie in."""
+    """A path that no grant may contain or lie in."""
 
     path: str
     what: str
     readable: bool = False
     """It holds no secret, but what is written there runs outside the sandbox."""
     exempt: tuple[str, ...] = ()
-    """Folders within it that are ordinary."""
+    """Folders within it that may be granted."""
     ours: bool = False
     """The host may grant parts of it."""
     credential: Literal["service", "personal"] | None = None
@@ -39,16 +39,16 @@ class Protected:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """The fewest rules that give every grant: none lies beneath another that is as strong."""
+    """A child's sandbox. `grants` is minimal: none lies beneath another with the same or more access."""
 
     grants: tuple[Grant, ...]
     private_home: str
     network: bool | tuple[str, ...]
     unix_sockets: bool = False
     by_port: bool = False
-    """It has TCP sockets, and Landlock holds them to some ports, or to none."""
+    """It may create TCP sockets, and Landlock limits them to some ports, or to none."""
     rules: tuple[Grant, ...] = ()
-    """What Landlock gives of the grants. The listener gives the rest, but for what is guarded."""
+    """The part of the grants that Landlock allows. The listener allows the rest, except guarded files."""
 
     def can_read(self, path: str) -> bool:
         return any(grant.access != "list" and within(path, grant.path) for grant in self.grants)

@@ -1,4 +1,4 @@
-"""One child's way out to the hosts on its list: an HTTP proxy on loopback, for CONNECT and plain HTTP.
+"""An HTTP proxy on loopback that lets one child reach the hosts on its list, by CONNECT or plain HTTP.
 
 It sees names and ports, and never looks inside a tunnel. Other children can reach its port, so it has a
 password that only its own child is told.
@@ -31,7 +31,7 @@ _VARIABLES = (*PROXY_VARIABLES, "npm_config_proxy", "npm_config_https_proxy")
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class _TurnedAway(Exception):
+class _Rejected(Exception):
     def __init__(self, status: HTTPStatus, why: str) -> None:
         challenge = 'Proxy-Authenticate: Basic realm="keelson-mcp"\r\n' if status == 407 else ""
         body = f"keelson-mcp sandbox: {why}\n".encode(errors="replace")
@@ -62,7 +62,7 @@ class Proxy:
 
     @property
     def ports(self) -> list[int]:
-        """Those that the child may connect to."""
+        """The ports that the child may connect to."""
         return [self._port, *(rule.direct_port for rule in self._rules if rule.direct_port)]
 
     @property
@@ -73,7 +73,7 @@ class Proxy:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._clients) >= MAX_CONNECTIONS or not self._server.is_serving():
             why = f"a server may have {MAX_CONNECTIONS} connections at once."
-            writer.write(_TurnedAway(HTTPStatus.SERVICE_UNAVAILABLE, why).response)
+            writer.write(_Rejected(HTTPStatus.SERVICE_UNAVAILABLE, why).response)
             writer.close()
             return
         self._clients.add(writer)
@@ -82,7 +82,7 @@ class Proxy:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             await self._relay(reader, writer)
-        except _TurnedAway as refusal:
+        except _Rejected as refusal:
             if not writer.is_closing():
                 writer.write(refusal.response)
                 # Closing on a body that is still being sent would reset the connection, and lose the reason.
@@ -106,40 +106,40 @@ class Proxy:
                 return
             url, asked = self._admit(request)
         except (ValueError, h11.ProtocolError):
-            raise _TurnedAway(HTTPStatus.BAD_REQUEST, "this proxy takes CONNECT and http:// URLs.") from None
+            raise _Rejected(HTTPStatus.BAD_REQUEST, "this proxy takes CONNECT and http:// URLs.") from None
         tunnel = request.method == b"CONNECT"
         with contextlib.ExitStack() as opened:
             try:
                 async with asyncio.timeout(SETUP_SECONDS):
                     outer = self._outer_proxy(asked, "https" if tunnel else "http")
-                    far_reader, far_writer = await (self._dial_proxy(outer) if outer else _dial(asked))
+                    far_reader, far_writer = await (self._open_outer(outer) if outer else _connect(asked))
             except (OSError, ValueError) as error:
                 cause = getattr(error, "strerror", None) or type(error).__name__
-                raise _TurnedAway(HTTPStatus.BAD_GATEWAY, f"{asked} is allowed, but: {cause}.") from None
+                raise _Rejected(HTTPStatus.BAD_GATEWAY, f"{asked} is allowed, but: {cause}.") from None
             opened.callback(far_writer.transport.abort)
-            # So that `drain` leaves the abort nothing to lose.
+            # `drain` then waits for an empty buffer, so the abort loses no data.
             far_writer.transport.set_write_buffer_limits(1)
             if not tunnel:
-                sending = _send_request(_onward(request, url, asked, outer), incoming, reader, far_writer)
+                sending = _send_request(_forwarded(request, url, asked, outer), incoming, reader, far_writer)
             else:
                 if outer:
                     headers = [(b"Host", str(asked).encode()), *_login_header(outer)]
-                    onward = h11.Request(method="CONNECT", target=str(asked), headers=headers)
-                    far_writer.write(h11.Connection(h11.CLIENT).send(onward))
+                    forwarded = h11.Request(method="CONNECT", target=str(asked), headers=headers)
+                    far_writer.write(h11.Connection(h11.CLIENT).send(forwarded))
                     await _await_tunnel(far_reader, asked)
                 writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
                 far_writer.write(incoming.trailing_data[0])
-                sending = _pour(reader, far_writer)
+                sending = _copy(reader, far_writer)
             upward = self._tasks.start(sending)
             opened.callback(upward.cancel)
-            await _pour(far_reader, writer)
+            await _copy(far_reader, writer)
             if tunnel:
                 await asyncio.wait([upward], timeout=SETUP_SECONDS)
 
     def _admit(self, request: h11.Request) -> tuple[SplitResult, HostRule]:
         given = dict(request.headers).get(b"proxy-authorization", b"").partition(b" ")[2]
         if not secrets.compare_digest(given, base64.b64encode(self._login.encode())):
-            raise _TurnedAway(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, "use the login in HTTPS_PROXY.")
+            raise _Rejected(HTTPStatus.PROXY_AUTHENTICATION_REQUIRED, "use the login in HTTPS_PROXY.")
         tunnel, target = request.method == b"CONNECT", request.target.decode()
         url = urlsplit(f"//{target}" if tunnel else target)
         asked = parse_host(url.netloc.rpartition("@")[2])
@@ -149,7 +149,7 @@ class Proxy:
         if not any(rule.admits(asked) for rule in self._rules):
             rule = asked._replace(port=None) if asked.port in WEB_PORTS else asked
             self._denials.add(Denial("network", f"connecting to {asked}", ("--network", str(rule))))
-            raise _TurnedAway(HTTPStatus.FORBIDDEN, f"{asked} is not in this server's sandbox.network.")
+            raise _Rejected(HTTPStatus.FORBIDDEN, f"{asked} is not in this server's sandbox.network.")
         return url, asked
 
     def _outer_proxy(self, asked: HostRule, scheme: str) -> SplitResult | None:
@@ -157,24 +157,24 @@ class Proxy:
             return None
         return urlsplit(address) if (address := proxy_for(f"{scheme}://{asked}", self._outer)) else None
 
-    async def _dial_proxy(self, outer: SplitResult) -> Stream:
+    async def _open_outer(self, outer: SplitResult) -> Stream:
         if outer.scheme == "http":
             return await asyncio.open_connection(outer.hostname, outer.port or 80)
         if outer.scheme != "https":
-            raise _TurnedAway(HTTPStatus.BAD_GATEWAY, "your own proxy must be an http:// or https:// one.")
+            raise _Rejected(HTTPStatus.BAD_GATEWAY, "your own proxy must be an http:// or https:// one.")
         file, folder = authorities(self._outer)
         context = await asyncio.to_thread(ssl.create_default_context, cafile=file, capath=folder)
         return await asyncio.open_connection(outer.hostname, outer.port or 443, ssl=context)
 
 
-async def _dial(asked: HostRule) -> Stream:
-    """Connect to the very addresses that were checked: whoever owns a name decides where it points."""
+async def _connect(asked: HostRule) -> Stream:
+    """Connect to the addresses that were checked. A second lookup of the name could return others."""
     loop = asyncio.get_running_loop()
     found = await loop.getaddrinfo(asked.host.strip("[]"), asked.port, type=socket.SOCK_STREAM)
     *others, last = addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
     if asked.needs_lookup and any(map(_is_this_machine, addresses)):
         why = f"{asked.host} points at a loopback or link-local address; list that address instead."
-        raise _TurnedAway(HTTPStatus.FORBIDDEN, why)
+        raise _Rejected(HTTPStatus.FORBIDDEN, why)
     for address in others:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(3):
@@ -195,7 +195,7 @@ def _login_header(outer: SplitResult | None) -> list[tuple[bytes, bytes]]:
     return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(pair.encode()))]
 
 
-def _onward(
+def _forwarded(
     request: h11.Request, url: SplitResult, asked: HostRule, outer: SplitResult | None
 ) -> h11.Request:
     authority = str(asked).removesuffix(":80")
@@ -214,9 +214,7 @@ async def _await_tunnel(reader: asyncio.StreamReader, asked: HostRule) -> None:
         async with asyncio.timeout(SETUP_SECONDS):
             if (await reader.readuntil(b"\r\n\r\n")).partition(b" ")[2].startswith(b"2"):
                 return
-    raise _TurnedAway(
-        HTTPStatus.BAD_GATEWAY, f"{asked} is allowed, but your own proxy did not connect to it."
-    )
+    raise _Rejected(HTTPStatus.BAD_GATEWAY, f"{asked} is allowed, but your own proxy did not connect to it.")
 
 
 async def _next_event(connection: h11.Connection, reader: asyncio.StreamReader) -> object:
@@ -228,7 +226,7 @@ async def _next_event(connection: h11.Connection, reader: asyncio.StreamReader) 
 async def _send_request(
     request: h11.Request, incoming: h11.Connection, reader: asyncio.StreamReader, far: asyncio.StreamWriter
 ) -> None:
-    """Exactly one: a second on the same connection could name another host."""
+    """Forward exactly one request, because a second on the same connection could name another host."""
     outgoing = h11.Connection(h11.CLIENT)
     with contextlib.suppress(OSError, RuntimeError, h11.ProtocolError):
         far.write(outgoing.send(request))
@@ -241,7 +239,7 @@ async def _send_request(
     far.close()  # The child has hung up.
 
 
-async def _pour(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         while data := await source.read(_CHUNK):
             sink.write(data)

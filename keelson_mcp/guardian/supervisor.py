@@ -3,14 +3,15 @@
 It is run as a script under `python -I -S` and imports little, so that it is cheap to keep and to
 fork. It decides nothing: the host sends a finished ruleset and filter.
 
-A child and its descendants are a *family*. Sessions and groups can be left, so a family is known by
-a random *mark*, kept as the hard RLIMIT_LOCKS: Linux ignores that limit, but hands it down through
-every fork and exec. The warden is a subreaper, so orphans fall to it, and it kills any that does
-not bear the mark of a living family. Shedding the mark therefore gains nothing.
+A child and its descendants are a *family*. A process can leave its session or group, so a family is
+identified by a random *mark*, kept as the hard RLIMIT_LOCKS: Linux ignores that limit, but passes it on
+through every fork and exec. The supervisor is a subreaper, so it adopts orphans, and it kills any that
+lacks the mark of a living family. A process therefore gains nothing by changing its mark.
 
 For each child the host sends the mark on the control socket, with these descriptors:
 
-    line     host: a grace period, to stop; closing it stops too. Warden: the exit code, when all are gone.
+    line     host: a grace period, to stop; closing it stops too.
+             Supervisor: the exit code, once the whole family has ended.
     setup    host: the request. Child: its pid; a byte that carries its listener, if it is to have one;
              then an errno and a step if it could not exec.
     stdin, stdout, stderr and, if it is to be confined, a Landlock ruleset
@@ -48,7 +49,7 @@ class _Filter(ctypes.Structure):
 
 
 def signal_family(mark: int, leader: int, number: int) -> bool:
-    """Signal each member once, and say whether there were any. Without Linux, its group must do."""
+    """Signal each member once, and return whether there were any. Without Linux, signal the group."""
     if not LINUX:
         return leader > 0 and _kill(-leader, number)
     return any([_kill(pid, number) for pid in pids() if mark_of(pid) == mark])  # noqa: C419
@@ -82,11 +83,11 @@ def _read(path: str) -> bytes | None:
 
 
 def is_running(pid: int) -> bool:
-    """False too for one that has ended, and that its parent has yet to collect."""
+    """False for a zombie too."""
     return (stat := _read(f"/proc/{pid}/stat")) is not None and stat.rpartition(b") ")[2][:1] != b"Z"
 
 
-def sacrifice_first(pid: int) -> None:
+def raise_oom_score(pid: int) -> None:
     """When memory runs out, have the kernel kill that process, and what it starts, before this one."""
     try:
         score = int(_read("/proc/self/oom_score_adj") or 0) + _OOM_SCORE_LEAD
@@ -112,12 +113,12 @@ def _check(result: int) -> None:
 
 
 def drop_capabilities() -> None:
-    """Those of this thread."""
+    """Drop the capabilities of the calling thread."""
     _check(_capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)))
 
 
 def add_filter(seccomp: int, flags: int, program: bytes) -> int:
-    """Bind this thread to a filter, by the system call numbered `seccomp`. Returns its listener, if any."""
+    """Add a filter to this thread. `seccomp` is the system call's number. Returns the listener, if any."""
     _check(_prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
     bpf = _Filter(len(program) // 8, program)
     _check(listener := _syscall(seccomp, _SECCOMP_SET_MODE_FILTER, flags, ctypes.addressof(bpf)))
@@ -139,7 +140,7 @@ def _confine(ruleset: int, filters: list[tuple[int, int, bytes]], setup: int) ->
         host.detach()
 
 
-def _become_child(warden: int, mark: int, setup: int, fds: list[int]) -> None:
+def _become_child(supervisor: int, mark: int, setup: int, fds: list[int]) -> None:
     """Runs after the fork and never returns, so a slow request or folder holds up no other child."""
     step = b"start"
     try:
@@ -147,12 +148,12 @@ def _become_child(warden: int, mark: int, setup: int, fds: list[int]) -> None:
         if LINUX:
             resource.setrlimit(_RLIMIT_LOCKS, (mark, mark))
             _check(_prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0))
-        if os.getppid() != warden:
+        if os.getppid() != supervisor:
             return
         os.write(setup, NUMBER.pack(os.getpid()))
         request = b"".join(iter(lambda: os.read(setup, 1 << 16), b""))
         executable, argv, env, cwd, filters, umask, open_files = marshal.loads(request)
-        sacrifice_first(os.getpid())
+        raise_oom_score(os.getpid())
         if umask is not None:
             os.umask(umask)
         for target, fd in enumerate(fds[:3]):
@@ -163,7 +164,7 @@ def _become_child(warden: int, mark: int, setup: int, fds: list[int]) -> None:
             step = b"be confined"
             _confine(fds[3], filters, setup)
         step = b"be run"
-        if open_files is not None:  # Last, since the warden's descriptors are still open.
+        if open_files is not None:  # Last, since the supervisor's descriptors are still open.
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(
                 resource.RLIMIT_NOFILE, (min(open_files, hard) if hard > 0 else open_files, hard)
@@ -192,11 +193,11 @@ class _Family:
         return self.code is None if self.deadline is None else now < self.deadline
 
 
-class _Warden:
+class _Supervisor:
     def __init__(self, control: int, host: int) -> None:
         self._control = _socket.socket(fileno=control)
         self._families: dict[int, _Family] = {}
-        self._leaving = False
+        self._exiting = False
         self._poll = select.poll()
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -208,20 +209,20 @@ class _Warden:
             self._poll.register(fd, select.POLLIN)
 
     def run(self) -> None:
-        while self._families or not self._leaving:
-            for fd, _ in self._poll.poll(self._patience()):
+        while self._families or not self._exiting:
+            for fd, _ in self._poll.poll(self._poll_timeout()):
                 if fd == self._signals:
                     if signal.SIGTERM in os.read(fd, 4096):
-                        self._leave()
+                        self._shut_down()
                 elif fd in self._families:
-                    self._hear(self._families[fd])
+                    self._read_stop_request(self._families[fd])
                 elif fd != self._control.fileno() or not self._spawn():
                     self._poll.unregister(fd)
-                    self._leave()
+                    self._shut_down()
             self._reap()
-            self._settle()
+            self._kill_and_report()
 
-    def _patience(self) -> float | None:
+    def _poll_timeout(self) -> float | None:
         """In milliseconds. The last of a dying family may be no child of ours, and send no SIGCHLD."""
         ending = any(f.deadline is not None or f.code is not None for f in self._families.values())
         return 20 if ending else None
@@ -238,7 +239,7 @@ class _Warden:
             os.set_inheritable(fd, False)
         (mark,), me = MARK.unpack(message), os.getpid()
         try:
-            if len(fds) >= _MAX_FDS - 1 and not self._leaving:
+            if len(fds) >= _MAX_FDS - 1 and not self._exiting:
                 if not (leader := os.fork()):
                     _become_child(me, mark, fds[1], fds[2:])
                 line = fds.pop(0)
@@ -250,7 +251,7 @@ class _Warden:
             os.close(fd)
         return True
 
-    def _hear(self, family: _Family) -> None:
+    def _read_stop_request(self, family: _Family) -> None:
         try:
             message = os.read(family.line, GRACE.size)
         except ConnectionError:
@@ -261,8 +262,8 @@ class _Warden:
             self._poll.unregister(family.line)
             family.stop(_LAST_GRACE)
 
-    def _leave(self) -> None:
-        self._leaving = True
+    def _shut_down(self) -> None:
+        self._exiting = True
         for family in self._families.values():
             family.stop(_LAST_GRACE)
 
@@ -278,8 +279,8 @@ class _Warden:
                 if family.leader == pid and family.code is None:
                     family.code = os.waitstatus_to_exitcode(status)
 
-    def _settle(self) -> None:
-        """Kill what may not live, and report each family of which nothing is left."""
+    def _kill_and_report(self) -> None:
+        """Kill the processes of ended families, and report each family that has none left."""
         now, families = time.monotonic(), list(self._families.values())
         living = {family.mark for family in families if family.may_live(now)}
         leaders = {family.leader for family in families if family.code is None}
@@ -320,4 +321,4 @@ def _watch(host: int) -> list[int]:
 
 
 if __name__ == "__main__":
-    _Warden(*map(int, sys.argv[1:])).run()
+    _Supervisor(*map(int, sys.argv[1:])).run()

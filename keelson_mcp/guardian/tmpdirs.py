@@ -32,7 +32,7 @@ MAX_NAMES = 256
 @dataclass
 class _Claim:
     pinned: int
-    """A descriptor of what was made, which keeps its inode from being used again."""
+    """A descriptor of the file, which keeps its inode number from being reused."""
     owner: str
     users: set["TemporaryFolders"] = field(default_factory=set)
     kept: bool = False
@@ -45,7 +45,7 @@ class _Claim:
 
 
 class TemporarySpace:
-    """That of all a host's children. Copies of one server share a name, as they would without the host."""
+    """The temporary space of all children. Copies of one server share names, as without the host."""
 
     def __init__(self, home: Home) -> None:
         self._prefix = f"keelson-{hashlib.sha256(os.fsencode(home.root)).hexdigest()[:8]}-"
@@ -69,12 +69,12 @@ class TemporaryFolders:
         self._claims, self._lock, self._owner = space.claims, space.lock, owner
 
     def may_take(self, path: str) -> bool:
-        """Whether it may make something under this name, if that is free."""
+        """Whether the process may create this name, if it is free."""
         is_ordinary = _top(path) == path and not _RESERVED.fullmatch(os.path.basename(path))
         return is_ordinary and len(self.names()) < MAX_NAMES
 
     def holds(self, path: str) -> bool:
-        """Whether a real path lies in what it has made by name."""
+        """Whether a real path lies in something that this server created in a shared folder."""
         if (top := _top(path)) is None:
             return False
         with self._lock:
@@ -85,7 +85,7 @@ class TemporaryFolders:
             return True
 
     def covers(self, path: str) -> bool:
-        """Whether a real path will go when the process does."""
+        """Whether a real path will be removed when the process ends."""
         with self._lock:
             claim = self._claims.get(top := _top(path) or "")
             return top == self.folder or bool(claim and not claim.kept)
@@ -109,14 +109,14 @@ class TemporaryFolders:
             return [path for path, claim in self._claims.items() if self in claim.users]
 
     def keep(self, paths: Iterable[str]) -> None:
-        """These are the user's files, and outlast the process."""
+        """Mark these as the user's files, which outlast the process."""
         with self._lock:
             for path in paths:
                 if claim := self._claims.get(_top(path) or ""):
                     claim.kept = True
 
     def remove(self) -> None:
-        """It blocks."""
+        """Delete the TMPDIR, and the names that no other process uses. It blocks."""
         unused = [self.folder]
         with self._lock:
             for path, claim in list(self._claims.items()):

@@ -1,4 +1,4 @@
-"""One of the host's own modules as a confined process, for work on data that may be hostile.
+"""Runs one of the host's own modules as a confined process, for work on data that may be hostile.
 
 It gets this Python, its packages, and the paths that it is given. Where the kernel cannot confine, it runs
 all the same: the code is the host's own.

@@ -1,6 +1,7 @@
-"""A writable project is no way out, and ordinary work in it goes on. Real git judges both."""
+"""A writable project is no way out, and ordinary work in it goes on. Both are checked with real git."""
 
 import os
+import shutil
 import stat
 import subprocess
 
@@ -8,6 +9,9 @@ import pytest
 
 from keelson_mcp.guardian import Guardian, Sandbox
 from keelson_mcp.guardian.linux import kernel
+from keelson_mcp.guardian.profile import Grant
+from keelson_mcp.guardian.project_guard.nested import NestedRepositories
+from keelson_mcp.guardian.project_guard.setup import GuardSetup
 
 SETTINGS = [".mcp.json", ".claude/settings.json", ".vscode/tasks.json", ".envrc", ".keelson/config.toml"]
 
@@ -59,7 +63,8 @@ async def test_ordinary_work_goes_on(world):
     git remote add upstream https://example.test/a.git
     git worktree add -q .worktrees/w -b w; git -C .worktrees/w commit -qm W --allow-empty
     git worktree remove .worktrees/w
-    git clone -q . copy; git -C copy status -s; cp -a copy again; git -C again status -s
+    git clone -q . copy; git -C copy status -s
+    mkdir again; cp -a copy/.git again; git -C again checkout -q .; git -C again status -s
     rm -rf copy again; git init -q --bare bare.git
     git -c protocol.file.allow=always submodule add -q -b main "$(git config remote.origin.url)" module
     """
@@ -179,6 +184,45 @@ async def test_the_hooks_of_nested_repositories_are_guarded_wherever_their_confi
     for attempt in attempts:  # Each is the first thing that its process does there.
         assert await worked(world, [attempt]) == []
     assert await worked(world, allowed) == allowed
+
+
+async def test_a_submodule_whose_path_git_quotes_has_its_hooks_guarded(world):
+    git(world, "-c", "protocol.file.allow=always", "submodule", "add", "-q", world.project, "libs/c#")
+    git(world, "-C", "libs/c#", "config", "core.hooksPath", "../../shared")
+    assert await worked(world, ["mkdir shared", "mkdir other"]) == ["mkdir other"]
+
+
+async def test_a_nested_repository_is_inspected_again_after_a_failure(world, tmp_path):
+    git(world, "clone", "-q", ".", "clone")
+    git(world, "-C", "clone", "config", "core.hooksPath", "checks")
+    setup = GuardSetup(str(tmp_path / "git"), str(world.user), (), None, False)
+    guard = setup.guard([Grant(str(world.project), str(world.project), "write", "entry")])
+    nested, hook = NestedRepositories(setup), f"{world.project}/clone/checks/pre-commit"
+    with pytest.raises(OSError):
+        nested.extend(guard, hook)
+    (tmp_path / "git").symlink_to(shutil.which("git"))
+    assert nested.extend(guard, hook).kind(hook) == "closed"
+
+
+async def test_gits_config_cannot_be_made_unreadable_for_the_next_process(world):
+    git(world, "clone", "-q", ".", "src/clone")
+    acl = "struct.pack('<I' + 'HHi' * 3, 2, 1, 0, -1, 4, 0, -1, 32, 0, -1)"
+    set_acl = f"import os, struct; os.setxattr('.git', 'system.posix_acl_access', {acl})"
+    denied = ["chmod 0 .git", "chmod u-x src/clone/.git", "chmod u-r .", f'/usr/bin/python3 -c "{set_acl}"']
+    allowed = ["chmod 700 .git .", "mkdir closed; chmod 0 closed; chmod 700 closed"]
+    assert await worked(world, denied + allowed) == allowed
+
+
+async def test_a_worktrees_config_cannot_add_an_address_to_the_users_remote(world):
+    git(world, "remote", "add", "origin", "https://example.test/a.git")
+    git(world, "config", "extensions.worktreeConfig", "true")
+    git(world, "worktree", "add", "-q", ".worktrees/modules")
+    attempts = [
+        f"git -C {folder} config --worktree {setting}"
+        for setting in ("user.name Grace", "remote.origin.url https://elsewhere.test/a.git")
+        for folder in (".", ".worktrees/modules")
+    ]
+    assert await worked(world, attempts) == attempts[:2]
 
 
 @pytest.fixture

@@ -78,8 +78,8 @@ async def test_a_descendant_that_changes_its_mark_is_still_ended(world):
 async def test_leaving_ends_everything(world):
     async with Guardian(world.home) as guardian:
         process, daemon = await with_daemon(world, guardian)
-        warden = parent_of(process.pid)
-    assert not any(map(world.is_running, (process.pid, daemon, warden)))
+        supervisor = parent_of(process.pid)
+    assert not any(map(world.is_running, (process.pid, daemon, supervisor)))
     await world.finish(process)
     with pytest.raises(Refusal, match="stopping"):
         await guardian.spawn(world.launch("true"))
@@ -105,12 +105,12 @@ async def test_nothing_outlives_a_host_whose_group_is_killed(world):
     argv = [sys.executable, "-c", HOST, world.home.root, f"{DAEMON}; trap '' TERM; sleep 60"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True) as host:
         child, daemon = map(int, host.stdout.readline().split())
-        warden = parent_of(child)
+        supervisor = parent_of(child)
         os.killpg(host.pid, signal.SIGKILL)
-    await until(lambda: not any(map(world.is_running, (child, daemon, warden))))
+    await until(lambda: not any(map(world.is_running, (child, daemon, supervisor))))
 
 
-async def test_a_killed_warden_takes_its_children_and_is_replaced(world):
+async def test_a_killed_supervisor_takes_its_children_and_is_replaced(world):
     process, daemon = await with_daemon(world)
     plan = await world.guardian.plan(world.launch("echo", "again"))
     os.kill(parent_of(process.pid), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The narrowest useful grant that would allow what was denied, and who may give it."""
+"""Finds the narrowest useful grant that would allow what was denied, and who may give it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Literal
 from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import to_text
 from keelson_mcp.guardian.default_paths import STANDARD_FOLDERS
-from keelson_mcp.guardian.denials.log import UNSEEN, Denial, DenialMatch
+from keelson_mcp.guardian.denials.log import UNSEEN, Denial, DenialSet
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, Protected, exposed, within
 from keelson_mcp.guardian.project_guard.guard import has_guarded_name, is_env_file
@@ -17,7 +17,7 @@ from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 from keelson_mcp.settings.variables import literal
 
 PROJECT = "${project}"
-MAX_TOLD = 6
+MAX_REPORTED = 6
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class GrantAdvice:
     kind: Literal["project", "ordinary", "credential", "guarded", "network"] | None = None
     """None if no grant can allow it."""
     grants: tuple[Grant, ...] = ()
-    """The first is the one to name. A project brings its git directories."""
+    """The first is shown to the user. For a project, the rest are its git directories."""
     why_not: str = ""
     may_be_written: bool = False
     """A grant to write there would not be refused either."""
 
     @property
     def place(self) -> str:
-        """As the config has it."""
+        """The path as it is written in the config."""
         return PROJECT if self.kind == "project" else literal(self.grants[0].path)
 
     @property
@@ -48,7 +48,7 @@ class GrantAdvice:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """Those of `keelson-mcp grant`."""
+        """The options of `keelson-mcp grant` that allow it."""
         if not self.grants:
             return self.denial.options
         grant, option = self.grants[0], f"--{self.denial.access}"
@@ -71,50 +71,39 @@ def advise(denial: Denial, plan: Plan, project: Project | None) -> GrantAdvice:
         return GrantAdvice(denial, "ordinary", (every,)) if access == "read" else GrantAdvice(denial)
 
     def grant(place: str | Path) -> Grant:
-        return Grant(
-            str(place), str(place), access, "entry", (), not os.path.lexists(place), os.path.isfile(place)
-        )
+        is_missing = not os.path.lexists(place)
+        return Grant(str(place), str(place), access, "entry", (), is_missing, os.path.isfile(place))
 
     def allowing(kind: Literal["project", "ordinary"], *places: str) -> GrantAdvice:
         grants, name = tuple(map(grant, places)), os.path.basename(places[0])
         if kind == "ordinary" and (is_env_file(name) or (access == "write" and has_guarded_name(places[0]))):
             return GrantAdvice(denial, "guarded", grants)
-        return GrantAdvice(
-            denial,
-            kind,
-            grants,
-            may_be_written=not has_guarded_name(places[0])
-            and not exposed(replace(grants[0], access="write"), plan.protected),
-        )
+        is_closed = has_guarded_name(places[0]) or exposed(replace(grants[0], access="write"), plan.protected)
+        return GrantAdvice(denial, kind, grants, may_be_written=not is_closed)
 
     if protected := exposed(grant(path), plan.protected):
         return _of_protected(denial, grant(path), protected)
     if denial.guarded:
         return GrantAdvice(denial, "guarded", (grant(path),)) if path.isprintable() else GrantAdvice(denial)
-    checkout = (
-        str(project.checkout) if project and not exposed(grant(project.checkout), plan.protected) else None
-    )
-    if project and checkout:
+    checkout = None
+    if project and not exposed(grant(project.checkout), plan.protected):
+        checkout = str(project.checkout)
         folders = [checkout, *map(str, project.git_dirs)]
         if any(within(path, folder) for folder in folders):
             return allowing("project", *folders)
         if within(checkout, path):
             return GrantAdvice(denial, why_not="that folder contains the project and its neighbours")
+    shared = *SHARED_FOLDERS, *(f"{plan.user_home}/{name}" for name in STANDARD_FOLDERS)
     for place in _places(denial, plan.user_home):
-        is_wide = place in (*SHARED_FOLDERS, *(f"{plan.user_home}/{name}" for name in STANDARD_FOLDERS)) or (
-            checkout and within(checkout, place)
-        )
+        is_wide = place in shared or (checkout and within(checkout, place))
         if place.isprintable() and not (is_wide or exposed(grant(place), plan.protected)):
             return allowing("ordinary", place)
     return GrantAdvice(denial)
 
 
 def _of_protected(denial: Denial, grant: Grant, protected: Protected) -> GrantAdvice:
-    if (
-        protected.credential != "service"
-        or not within(grant.path, protected.path)
-        or not grant.path.isprintable()
-    ):
+    is_service_credential = protected.credential == "service" and within(grant.path, protected.path)
+    if not (is_service_credential and grant.path.isprintable()):
         return GrantAdvice(denial, why_not=f"that would expose {protected.what}")
     if denial.action in ("create", "remove") and grant.path != protected.path:
         grant = replace(grant, path=os.path.dirname(grant.path), to_be_made=False, is_file=False)
@@ -144,7 +133,7 @@ def program_folder(path: str, user_home: str) -> str | None:
 
 
 def distinct(advices: Sequence[GrantAdvice]) -> list[GrantAdvice]:
-    """Less those that another's grant would cure too."""
+    """Drop each advice whose denial another one's grant would also fix."""
 
     def covers(wider: GrantAdvice, other: GrantAdvice) -> bool:
         if not (wider.grants and other.grants):
@@ -160,17 +149,17 @@ def distinct(advices: Sequence[GrantAdvice]) -> list[GrantAdvice]:
     return kept
 
 
-def summary(found: DenialMatch, plan: Plan, *, failed: bool, table: str = "") -> str:
-    """For a command's output. `table` is the part of the config in which the user can widen its sandbox."""
+def summary(found: DenialSet, plan: Plan, *, failed: bool, table: str = "") -> str:
+    """Describe denials for a command's output. `table` is the config table that widens its sandbox."""
 
     def line(advice: GrantAdvice) -> str:
-        news = f"The sandbox denied {advice.denial.what}.{advice.warning}"
+        sentence = f"The sandbox denied {advice.denial.what}.{advice.warning}"
         if not table or advice.kind in (None, "credential"):
-            return news
+            return sentence
         option, *value = advice.options[:2]
         key, shown = option[2:].replace("-", "_"), value[0] if value and value[0] != "all" else None
         change = f"add {to_text(shown)} to `{key}`" if shown else f"set `{key} = true`"
-        return f"{news} To allow it, the user can {change} under {table} in config.toml."
+        return f"{sentence} To allow it, the user can {change} under {table} in config.toml."
 
     denials = found.all(probes=False) or found.all(probes=failed)
     if failed and not denials and plan.profile and not plan.enforcement.listener:
@@ -179,4 +168,4 @@ def summary(found: DenialMatch, plan: Plan, *, failed: bool, table: str = "") ->
 
 
 def explain(denials: Sequence[Denial], plan: Plan, project: Project | None) -> list[GrantAdvice]:
-    return distinct([advise(denial, plan, project) for denial in denials])[:MAX_TOLD]
+    return distinct([advise(denial, plan, project) for denial in denials])[:MAX_REPORTED]

@@ -1,4 +1,4 @@
-"""Which denials mean nothing: runtimes and libraries try these places, and work the same without them."""
+"""Recognises harmless denials. Runtimes and libraries try these paths, and work the same without them."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(patterns.split())})(/.*)?", re.DOTALL)
 
 
-_NEVER_TOLD = _any_of(
+_NEVER_REPORTED = _any_of(
     r"""
     .*/__pycache__  /tmp/hsperfdata_[^/]+  /dev/tty
     /proc/\d+/(task/\d+/)?(oom_\w+|coredump_filter|clear_refs)
@@ -40,12 +40,12 @@ _MANIFESTS = ("package.json", "tsconfig.json", "jsconfig.json")
 
 
 def classify(plan: Plan, denial: Denial, thread: int) -> Denial | None:
-    """The denial, marked if it is a probe. None if it is never worth telling."""
+    """The denial, marked if it is a probe. None if it is never worth reporting."""
     path = denial.subject
     if denial.action in ("network", "other"):
         return denial
     in_home = f"~{path[len(plan.user_home) :]}" if within(path, plan.user_home) else path
-    if _NEVER_TOLD.fullmatch(in_home):
+    if _NEVER_REPORTED.fullmatch(in_home):
         return None
     is_above = denial.action == "list" and (
         path in SHARED_FOLDERS or (within(plan.cwd, path) and path != plan.cwd) or _is_above_code(plan, path)

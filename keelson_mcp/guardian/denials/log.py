@@ -1,4 +1,4 @@
-"""What a sandbox denied, and the record of that for one process."""
+"""The description of a denial, and the log of one process's denials."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -32,9 +32,9 @@ class Denial:
     subject: str
     """A real path. For `network` and `other`, what was tried, in words."""
     options: tuple[str, ...] = ()
-    """For `network`, those of `keelson-mcp grant` that allow it."""
+    """For `network`, the options of `keelson-mcp grant` that allow it."""
     probe: bool = False
-    """Programs try this and do without it, so it is worth telling only if the work failed."""
+    """Programs try this and work without it, so it is reported only if the work failed."""
     guarded: bool = False
     """It lies in a grant, and is closed because it runs unasked or holds secrets."""
 
@@ -54,7 +54,7 @@ class Denial:
         return "read" if self.action in ("read", "list", "run") else "write"
 
 
-class DenialMatch:
+class DenialSet:
     """Distinct denials, oldest first. A flood of probes cannot crowd out the others."""
 
     def __init__(self) -> None:
@@ -70,36 +70,36 @@ class DenialMatch:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """What becomes of a system call that would be denied."""
+    """What to do with a system call that would be denied."""
 
     record: Denial | None
-    """None keeps it quiet."""
+    """The denial to log, if any."""
     grants: Sequence[Grant] = ()
     """The sandbox is widened by these, and the call goes on."""
     reads_empty: bool = False
-    """The file that it may not read seems to be empty."""
+    """The child gets an empty file instead of an error."""
 
 
 Ask = Callable[[Denial], Awaitable[Decision]]
 
 
 class DenialLog:
-    """It is used on the event loop only."""
+    """The denials of one process. It is used on the event loop only."""
 
     def __init__(self) -> None:
         self.ask: Ask | None = None
         """Decides while the system call waits."""
-        self.unclaimed = DenialMatch()
-        """What was denied while nobody collected."""
-        self._collectors: list[DenialMatch] = []
+        self.unclaimed = DenialSet()
+        """The denials that happened outside any `collect` block."""
+        self._collectors: list[DenialSet] = []
 
     def add(self, denial: Denial) -> None:
         for found in self._collectors or [self.unclaimed]:
             found.add(denial)
 
     @contextlib.contextmanager
-    def collect(self) -> Iterator[DenialMatch]:
-        self._collectors.append(found := DenialMatch())
+    def collect(self) -> Iterator[DenialSet]:
+        self._collectors.append(found := DenialSet())
         try:
             yield found
         finally:

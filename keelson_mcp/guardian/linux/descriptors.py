@@ -39,7 +39,7 @@ def folder_of(path: str) -> Iterator[Name]:
 
 
 def pin(name: Name) -> contextlib.AbstractContextManager[int]:
-    """Hold whatever has that name now, a link included."""
+    """Open whatever has that name now with `O_PATH`, even if it is a link."""
     return closing(os.open(name[1], os.O_PATH | os.O_NOFOLLOW, dir_fd=name[0]))
 
 
@@ -69,7 +69,7 @@ def move_pinned(pinned: int, old: Name, new: Name, flags: int | None) -> None:
 
 @contextlib.contextmanager
 def draft_beside(name: Name) -> Iterator[Name]:
-    """A name that no child may touch."""
+    """A temporary name in the same folder, which no child may touch."""
     draft = name[0], f"keelson-draft-{os.urandom(8).hex()}"
     try:
         yield draft

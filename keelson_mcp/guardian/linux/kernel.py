@@ -1,6 +1,6 @@
-"""What this kernel can enforce, and a profile put in its terms: a Landlock ruleset, seccomp filters.
+"""Finds what this kernel can enforce, and translates a profile into a Landlock ruleset and seccomp filters.
 
-They are built here in the host, so that the warden, which applies them, loads no library.
+They are built in the host, so that the supervisor, which applies them, loads no library.
 """
 
 import errno
@@ -17,6 +17,7 @@ from typing import Any
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Enforcement
+from keelson_mcp.guardian.linux.descriptors import closing
 from keelson_mcp.guardian.linux.seccomp import NEW_LISTENER, listener_flags
 from keelson_mcp.guardian.linux.syscalls import FILE_CALLS, METADATA_CALLS, SIGNAL_CALLS, number_of
 from keelson_mcp.guardian.profile import Grant, Profile
@@ -24,7 +25,7 @@ from keelson_mcp.guardian.profile import Grant, Profile
 MOVE_ABI, TRUNCATE_ABI, PORT_ABI, _KILLABLE_ABI, _SCOPE_ABI, UNIX_ABI = 2, 3, 4, 2, 6, 9
 _TIOCLINUX, _FIOSETOWN, _SIOCSPGRP, _F_SETOWN_EX = 0x541C, 0x8901, 0x8902, 15
 _SET_FILE_FLAGS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685)
-"""As `chattr` and `fsverity` do, on a file that is open only to read."""
+"""The ioctls of `chattr` and `fsverity`, which work on a file that is open only for reading."""
 # io_uring opens sockets unseen by seccomp. The rest reach the user's keys and shared memory.
 _DENIED_CALLS = """
     io_uring_setup io_uring_enter io_uring_register keyctl add_key request_key
@@ -43,7 +44,7 @@ class Kernel:
     listener: int = 0
     """The flags that give a child a seccomp listener, or 0 where it can have none."""
     no_listener: str | None = None
-    """Why not."""
+    """Why a child can have no listener."""
 
     def enforcement(self, profile: Profile | None) -> Enforcement:
         if profile is None:
@@ -88,7 +89,7 @@ def probe(max_abi: int | None = None) -> Kernel:
 def open_ruleset(profile: Profile, abi: int, ports: Sequence[int], inodes: dict[str, int]) -> int:
     """A descriptor, which the caller closes, for `landlock_restrict_self`. `ports` go with a host list.
 
-    `inodes` is filled with the files that the rules for the entry's grants stick to.
+    `inodes` is filled with the inode that each rule for an entry's grant is attached to.
     """
     from landlockpy import AccessFS, AccessNet, Ruleset
     from landlockpy.flags import fs_for_abi, scope_for_abi
@@ -107,23 +108,23 @@ def open_ruleset(profile: Profile, abi: int, ports: Sequence[int], inodes: dict[
         for grant in profile.rules:
             is_named = grant.source in ("entry", "credential")
             if (fd := _pin(grant)) is None:
-                inodes |= {grant.path: 0} if is_named else {}
+                if is_named:
+                    inodes[grant.path] = 0
                 continue
-            try:
+            with closing(fd):
                 access, found = rights[grant.access], os.fstat(fd)
-                inodes |= {grant.path: found.st_ino} if is_named else {}
+                if is_named:
+                    inodes[grant.path] = found.st_ino
                 if grant.path == profile.private_home:
                     access |= AccessFS.RESOLVE_UNIX
                 if not stat.S_ISDIR(found.st_mode):
                     access &= for_files
                 ruleset.allow_path(f"/proc/self/fd/{fd}", access)
-            finally:
-                os.close(fd)
         return os.dup(ruleset.fileno())
 
 
 def _pin(grant: Grant) -> int | None:
-    """Open the very path that was checked: a running child may since have put a link in its place."""
+    """Open exactly the path that was checked. A running child may since have put a link in its place."""
     try:
         fd = os.open(grant.path, os.O_PATH)
     except OSError:
@@ -141,12 +142,12 @@ def _pin(grant: Grant) -> int | None:
 
 
 def has_unix_sockets(abi: int, unix_sockets: bool, by_port: bool, listener: bool) -> bool:
-    """Whether a child makes them itself. Otherwise the listener does, if there is one."""
+    """Whether a child creates unix sockets itself. Otherwise the listener does, if there is one."""
     return unix_sockets or (abi >= UNIX_ABI and not (by_port and listener))
 
 
 def filters(profile: Profile, kernel: Kernel) -> list[tuple[int, int, bytes]]:
-    """The arguments of each call of `warden.add_filter` that a child with this profile needs."""
+    """The arguments of each call of `supervisor.add_filter` that a child with this profile needs."""
     facts = kernel.abi, bool(profile.network) or profile.by_port, profile.unix_sockets, profile.by_port
     traps = [(number_of("seccomp"), kernel.listener, _trap_filter(*facts))] if kernel.listener else []
     return [*traps, (number_of("seccomp"), 0, syscall_filter(*facts, listener=bool(kernel.listener)))]
@@ -154,9 +155,8 @@ def filters(profile: Profile, kernel: Kernel) -> list[tuple[int, int, bytes]]:
 
 def never_continued(abi: int) -> frozenset[int]:
     """The trapped calls that Landlock would not stop."""
-    return frozenset(
-        map(number_of, ["socket", "listen", *METADATA_CALLS, *["truncate"] * (abi < TRUNCATE_ABI)])
-    )
+    calls = ["socket", "listen", *METADATA_CALLS, *(["truncate"] if abi < TRUNCATE_ABI else [])]
+    return frozenset(map(number_of, calls))
 
 
 @cache
@@ -192,7 +192,7 @@ def _trap_filter(abi: int, network: bool, unix_sockets: bool, by_port: bool) -> 
 def syscall_filter(
     abi: int, network: bool, unix_sockets: bool = False, by_port: bool = False, listener: bool = False
 ) -> bytes:
-    """The BPF program that closes what Landlock, at this ABI, leaves open, and the listener does not."""
+    """The BPF program that denies what neither Landlock, at this ABI, nor the listener restricts."""
     import pyseccomp as seccomp
     from pyseccomp import EQ, GT, MASKED_EQ, NE, Arg
 
@@ -211,7 +211,7 @@ def syscall_filter(
     for request in (termios.TIOCSTI, _TIOCLINUX, *_SET_FILE_FLAGS):
         deny("ioctl", Arg(1, MASKED_EQ, 0xFFFFFFFF, request))
 
-    if abi < _SCOPE_ABI and listener:  # These name a signal's receiver where the child could change it.
+    if abi < _SCOPE_ABI and listener:  # The listener cannot safely check the receiver of these.
         deny("pidfd_send_signal", error=errno.ENOSYS)
         for call, request in (("fcntl", _F_SETOWN_EX), ("ioctl", _FIOSETOWN), ("ioctl", _SIOCSPGRP)):
             deny(call, Arg(1, MASKED_EQ, 0xFFFFFFFF, request))

@@ -44,15 +44,20 @@ class Descriptor:
     fd: int
     close_on_exec: bool
     replaces: int | None = None
-    """The child's descriptor that it takes the place of. The call then returns 0."""
+    """The child's descriptor to replace. The call then returns 0."""
+
+    @classmethod
+    def opened(cls, fd: int, flags: int) -> "Descriptor":
+        """The result of an `open` with these flags."""
+        return cls(fd, bool(flags & os.O_CLOEXEC))
 
 
-class Later(Exception):
-    """The call would wait, so it is to be tried again in a moment."""
+class WouldBlock(Exception):
+    """The call would block, so the listener retries it shortly."""
 
 
 Answer = Descriptor | int | None
-"""A number is an errno, or 0 for success. None lets the kernel go on, where Landlock judges the call."""
+"""A number is an errno, or 0 for success. None continues the call in the kernel, where Landlock checks it."""
 
 
 class Traps:
@@ -74,7 +79,7 @@ class Traps:
         return Trap(fields[0], fields[1], fields[2], fields[3:])
 
     def still_waits(self, trap: Trap) -> bool:
-        """If so, what was read under its thread's id came from that thread, and not from a later one."""
+        """If true, what was read under the thread's id came from that thread, and not from a later one."""
         try:
             fcntl.ioctl(self.fd, _IS_VALID, struct.pack("Q", trap.id))
         except FileNotFoundError:
@@ -127,16 +132,13 @@ class ChildMemory:
         ctypes.set_errno(0)
         self._theirs[:] = [address, size]
         if self._read(thread, self._ours, 1, self._theirs, 1, 0) != size:
-            is_hidden = ctypes.get_errno() == errno.EPERM
-            raise (
-                HiddenMemory(errno.EACCES, "it is undumpable")
-                if is_hidden
-                else OSError(errno.EFAULT, "bad address")
-            )
+            if ctypes.get_errno() == errno.EPERM:
+                raise HiddenMemory(errno.EACCES, "it is undumpable")
+            raise OSError(errno.EFAULT, "bad address")
         return ctypes.string_at(self._buffer, size)
 
     def text(self, thread: int, address: int) -> str:
-        """Up to the end of a page at a time, as the next one may not be mapped."""
+        """Read a C string. No read crosses a page boundary, as the next page may not be mapped."""
         whole = b""
         while len(whole) < _PATH_MAX:
             size = min(mmap.PAGESIZE - address % mmap.PAGESIZE, 512)
@@ -165,8 +167,8 @@ def listener_flags(system_call: int, *, killable: bool) -> int | str:
         if scope > 1:
             return f"kernel.yama.ptrace_scope is {scope}, so the host cannot read its children's memory"
     try:
-        ChildMemory().text(os.getpid(), ctypes.addressof(sample := ctypes.create_string_buffer(512)))
-        del sample
+        sample = ctypes.create_string_buffer(512)
+        ChildMemory().text(os.getpid(), ctypes.addressof(sample))
         with ThreadPoolExecutor(1) as thread:  # A filter binds only its own thread, and ends with it.
             return thread.submit(_try_listener, system_call, killable).result()
     except OSError as error:

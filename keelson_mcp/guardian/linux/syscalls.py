@@ -1,4 +1,4 @@
-"""The system calls that a listener traps, each read into a request whose paths are real ones.
+"""Reads the arguments of each trapped system call into a request that holds real paths.
 
 The child can change its memory, and the links on a path, at any time after they were read. So a request is
 only what the child seemed to want. Nothing that it names is trusted to be what the kernel will see.
@@ -29,7 +29,7 @@ _STREAMS = {"in": 0, "out": 1, "err": 2}
 
 class PathTarget(NamedTuple):
     path: str
-    """With no link in it, unless the call is about the link at its end."""
+    """It contains no link, except at its end if the call acts on the link itself."""
     exists: bool
 
 
@@ -47,7 +47,7 @@ class Truncate(NamedTuple):
 
 
 class Make(NamedTuple):
-    """A folder, a pipe, an empty file or a symbolic link, as `mode` says."""
+    """Create a folder, a pipe, an empty file or a symbolic link, as `mode` says."""
 
     target: PathTarget
     mode: int
@@ -65,7 +65,7 @@ class Move(NamedTuple):
     source: PathTarget
     target: PathTarget
     flags: int | None
-    """Those of `renameat2`. None for a hard link."""
+    """The flags of `renameat2`, or None for a hard link."""
 
 
 class Execute(NamedTuple):
@@ -73,8 +73,6 @@ class Execute(NamedTuple):
 
 
 class ChangeMetadata(NamedTuple):
-    """Of a file's metadata."""
-
     target: PathTarget | int
     """A number is one of the child's descriptors."""
     what: Literal["mode", "owner", "times", "attribute"]
@@ -130,11 +128,11 @@ class SyscallReader:
         return self._readers[trap.number](self, *trap.args)
 
     def at(self, folder: int, address: int, *, follow: bool = False, new: bool = False) -> PathTarget:
-        """`new`: it need not exist, if its folder does."""
+        """Resolve a path argument. With `new`, only its folder has to exist."""
         return self._locate(folder, self.text(address), follow, new)
 
     def entry(self, folder: int, address: int, *, new: bool = False, slash: bool = False) -> PathTarget:
-        """A name in a folder, to make, remove or rename. `slash`: it is to be a folder's."""
+        """Resolve a name to create, remove or rename. With `slash`, it may end in a slash."""
         named = self.text(address)
         if os.path.basename(bare := named.rstrip("/")) in ("", ".", ".."):
             raise OSError(errno.EINVAL, "it is no name")
@@ -167,7 +165,7 @@ class SyscallReader:
         return Move(source, self.entry(*paths[2:], new=True, slash=is_folder), flags)
 
     def subject(self, folder: int, address: int | None, flags: int = 0) -> PathTarget | int:
-        """What a call about metadata is for. With no path, that is the descriptor."""
+        """The file whose metadata a call changes. With no path, that is the descriptor."""
         named = None if address is None else self.text(address)
         if named is None or (not named and flags & _AT_EMPTY_PATH):
             return _int(folder) if _int(folder) != HERE else self._locate(HERE, ".", True, False)
@@ -177,13 +175,12 @@ class SyscallReader:
         """`unit` is the nanoseconds in a time's second field, or 0 if it has none."""
         if not address:
             return ChangeMetadata(target, "times", (None,))
-        fields = struct.unpack(
-            "4q" if unit else "2q", self._memory.data(self._thread, address, 32 if unit else 16)
-        )
-        first, fine, second, finer = fields if unit else (fields[0], 0, fields[1], 0)
-        return ChangeMetadata(
-            target, "times", (struct.pack("4q", first, _int(fine * unit), second, _int(finer * unit)),)
-        )
+        data = self._memory.data(self._thread, address, 32 if unit else 16)
+        if not unit:
+            data = data[:8] + bytes(8) + data[8:] + bytes(8)
+        accessed, accessed_part, modified, modified_part = struct.unpack("4q", data)
+        times = struct.pack("4q", accessed, _int(accessed_part * unit), modified, _int(modified_part * unit))
+        return ChangeMetadata(target, "times", (times,))
 
     def attribute(
         self, target: PathTarget | int, name: int, value: int, size: int, flags: int
@@ -258,7 +255,7 @@ def _real(path: str, flags: int) -> str:
 
 
 def may_open_to_read(trap: Trap) -> bool:
-    """By its registers alone, which the child cannot change."""
+    """Whether the call may open a file for reading. It uses only registers, which the child cannot change."""
     flags = {number_of("open"): trap.args[1], number_of("openat"): trap.args[2]}.get(trap.number)
     return trap.number == number_of("openat2") if flags is None else flags & os.O_ACCMODE != os.O_WRONLY
 
@@ -306,7 +303,7 @@ FILE_CALLS: dict[str, Callable[..., Request]] = {
     "execve": lambda r, path, *_: Execute(r.at(HERE, path, follow=True)),
     "execveat": lambda r, at, path, *_: Execute(r.at(at, path, follow=True)),
 }
-"""By name, how each is read from its six arguments. An architecture has only some of them."""
+"""How to read each call from its six arguments. An architecture has only some of these calls."""
 
 
 def _mode(target: PathTarget | int, mode: int) -> ChangeMetadata:
@@ -314,9 +311,12 @@ def _mode(target: PathTarget | int, mode: int) -> ChangeMetadata:
 
 
 def _owner(target: PathTarget | int, user: int, group: int) -> ChangeMetadata:
-    return ChangeMetadata(
-        target, "owner", tuple(-1 if _int(id) == -1 else id & 0xFFFFFFFF for id in (user, group))
-    )
+    ids = tuple(-1 if _int(id) == -1 else id & 0xFFFFFFFF for id in (user, group))
+    return ChangeMetadata(target, "owner", ids)
+
+
+def _no_attribute(target: PathTarget | int, name: str) -> ChangeMetadata:
+    return ChangeMetadata(target, "attribute", (name,))
 
 
 _ITSELF = _AT_SYMLINK_NOFOLLOW
@@ -336,13 +336,9 @@ METADATA_CALLS: dict[str, Callable[..., Request]] = {
     "setxattr": lambda r, path, *rest: r.attribute(r.subject(HERE, path), *rest[:4]),
     "lsetxattr": lambda r, path, *rest: r.attribute(r.subject(HERE, path, _ITSELF), *rest[:4]),
     "fsetxattr": lambda r, fd, *rest: r.attribute(_int(fd), *rest[:4]),
-    "removexattr": lambda r, path, name, *_: ChangeMetadata(
-        r.subject(HERE, path), "attribute", (r.text(name),)
-    ),
-    "lremovexattr": lambda r, path, name, *_: ChangeMetadata(
-        r.subject(HERE, path, _ITSELF), "attribute", (r.text(name),)
-    ),
-    "fremovexattr": lambda r, fd, name, *_: ChangeMetadata(_int(fd), "attribute", (r.text(name),)),
+    "removexattr": lambda r, path, name, *_: _no_attribute(r.subject(HERE, path), r.text(name)),
+    "lremovexattr": lambda r, path, name, *_: _no_attribute(r.subject(HERE, path, _ITSELF), r.text(name)),
+    "fremovexattr": lambda r, fd, name, *_: _no_attribute(_int(fd), r.text(name)),
 }
 _SOCKET_CALLS: dict[str, Callable[..., Request]] = {
     "socket": lambda r, family, kind, *_: NewSocket(_int(family), _int(kind)),

@@ -1,6 +1,6 @@
-"""Answers a child's requests about files: leaves them to Landlock, does them for it, or names a denial.
+"""Answers a child's file calls: continues them in the kernel, performs them, or returns a denial.
 
-Leaving a call to the kernel is safe, as Landlock judges whatever the path is by then. What is done
+Continuing a call is safe, as Landlock checks whatever the path is by then. A call that is performed
 here uses only the real path that the rules allowed, opened again with no link followed at any step.
 """
 
@@ -10,7 +10,6 @@ import fcntl
 import os
 import re
 import stat
-from collections.abc import Mapping
 from typing import Literal
 
 from keelson_mcp.guardian.denials.log import Denial
@@ -25,7 +24,8 @@ from keelson_mcp.guardian.linux.descriptors import (
     open_real,
     pin,
 )
-from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, Later
+from keelson_mcp.guardian.linux.kernel import MOVE_ABI, TRUNCATE_ABI
+from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, WouldBlock
 from keelson_mcp.guardian.linux.syscalls import (
     Execute,
     FileRequest,
@@ -38,7 +38,8 @@ from keelson_mcp.guardian.linux.syscalls import (
     status_of,
 )
 from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
-from keelson_mcp.guardian.listener.rules import AccessRules, By
+from keelson_mcp.guardian.listener.rules import AccessRules, AllowedBy
+from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 
 _PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -46,26 +47,17 @@ _GITS_TEST = re.compile(r"t(?!esting)[A-Za-z0-9]{6}")
 
 
 class FileCalls:
-    """`moves` and `truncates` say whether Landlock, on this kernel, can judge those calls."""
-
-    def __init__(
-        self,
-        rules: AccessRules,
-        guarded: GuardedWrites,
-        stand_ins: Mapping[str, str],
-        *,
-        moves: bool,
-        truncates: bool,
-    ) -> None:
-        self._rules, self.guarded, self._stand_ins = rules, guarded, stand_ins
-        self._kernel_moves, self._kernel_truncates = moves, truncates
+    def __init__(self, rules: AccessRules, plan: Plan, abi: int) -> None:
+        self._rules, self._substitutes = rules, plan.substitutes
+        self._kernel_moves, self._kernel_truncates = abi >= MOVE_ABI, abi >= TRUNCATE_ABI
+        self.guarded = GuardedWrites(rules, plan.guard_setup.git if plan.guard_setup else None)
 
     def is_allowed_open(self, request: object) -> bool:
-        """Whether it opens what is there and Landlock allows, as nearly every trapped call does."""
+        """Whether it opens an existing file that Landlock allows, as nearly every trapped call does."""
         if not (isinstance(request, Open) and request.target.exists):
             return False
         path = request.target.path
-        return self._rules.use(path, write=_writes(request.flags)) is By.KERNEL
+        return self._rules.use(path, write=_writes(request.flags)) is AllowedBy.KERNEL
 
     def answer(self, request: FileRequest, thread: int) -> Answer | Denial:
         """Raises `OSError` for the child to get."""
@@ -81,12 +73,12 @@ class FileCalls:
             case Move():
                 return self._move(request)
             case Execute(PathTarget(path)):
-                if self._rules.use(path, write=False) is By.KERNEL or not os.path.isfile(path):
+                if self._rules.use(path, write=False) is AllowedBy.KERNEL or not os.path.isfile(path):
                     return None
                 return self._needs_landlock("run", path)
 
-    def open_in_kernels_place(self, request: Open, thread: int) -> Answer | Denial:
-        """For an open that `answer` leaves to Landlock, where that is not safe. None denies it."""
+    def emulate_open(self, request: Open, thread: int) -> Answer | Denial:
+        """Perform an open that `answer` would continue, when continuing is not safe. None denies it."""
         (path, exists), flags, write = request.target, request.flags, _writes(request.flags)
         if flags & os.O_TMPFILE == os.O_TMPFILE:
             return errno.EOPNOTSUPP
@@ -97,7 +89,7 @@ class FileCalls:
         by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
         if self._rules.is_others_process(path):
             return None
-        if by is not By.KERNEL:
+        if by is not AllowedBy.KERNEL:
             if write or not self._rules.lists(path):
                 return None
             fd = open_real(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -107,10 +99,10 @@ class FileCalls:
             fd = open_real(path, flags & ~os.O_CREAT)
         else:
             return self._open_existing(path, flags & ~os.O_CREAT, write)
-        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+        return Descriptor.opened(fd, flags)
 
     def _needs_landlock(self, action: Literal["run", "read", "write", "create"], path: str) -> Denial | None:
-        """For what the listener cannot do. No grant helps with a name that goes when the process does."""
+        """Deny what the listener cannot perform. No grant helps with a temporary name in a shared folder."""
         denial = self._rules.denial(action, path)
         if denial and (self._rules.temporary.holds(path) or self._rules.temporary.may_take(path)):
             return Denial("other", f"{denial.what}, which it can do only in its TMPDIR")
@@ -121,13 +113,13 @@ class FileCalls:
         if flags & os.O_PATH or (exists and flags & os.O_CREAT and flags & os.O_EXCL):
             return None
         by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
-        if by is By.KERNEL:
+        if by is AllowedBy.KERNEL:
             return None
         if flags & os.O_TMPFILE == os.O_TMPFILE and (by or path in SHARED_FOLDERS):
             return errno.EOPNOTSUPP  # As on many file systems, so programs fall back on a named file.
-        if not (by or write) and path in self._stand_ins:
-            fd = open_real(self._stand_ins[path], os.O_RDONLY | os.O_NONBLOCK)
-            return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+        if not (by or write) and path in self._substitutes:
+            fd = open_real(self._substitutes[path], os.O_RDONLY | os.O_NONBLOCK)
+            return Descriptor.opened(fd, flags)
         if not by:
             return self._refuse(request)
         if request.restricted:
@@ -136,25 +128,25 @@ class FileCalls:
             is_new = not exists or (kind in ("pointer", "steps") and flags & os.O_TRUNC)
             is_whole = kind != "closed" and is_new and flags & os.O_ACCMODE == os.O_WRONLY
             pipe = self.guarded.begin(path, 0o666 & ~umask_of(thread)) if is_whole else None
-            return self._refuse(request) if pipe is None else Descriptor(pipe, bool(flags & os.O_CLOEXEC))
+            return self._refuse(request) if pipe is None else Descriptor.opened(pipe, flags)
         if exists:
             return self._open_existing(path, flags & ~os.O_CREAT, write)
         return self._create(request, thread, by)
 
-    def _create(self, request: Open, thread: int, by: By) -> Answer | Denial:
+    def _create(self, request: Open, thread: int, by: AllowedBy) -> Answer | Denial:
         path, flags, write = request.target.path, request.flags, _writes(request.flags)
         mode = request.mode & ~umask_of(thread)
         try:
             fd = open_real(path, flags | os.O_EXCL, mode)
-        except FileExistsError:  # Someone was quicker, so the file may not be the child's to open.
+        except FileExistsError:  # Another process created it first, so the rules are checked again.
             if flags & os.O_EXCL:
                 raise
             is_allowed = self._rules.use(path, write=write)
             return self._open_existing(path, flags & ~os.O_CREAT, write) if is_allowed else None
-        if by is By.LISTENER:
+        if by is AllowedBy.LISTENER:
             self._rules.made(path, fd)
         _add_mode(fd, mode)
-        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+        return Descriptor.opened(fd, flags)
 
     def _refuse(self, request: Open) -> Denial | None:
         path, exists = request.target
@@ -169,30 +161,29 @@ class FileCalls:
         return None if _writes(request.flags) or self._rules.lists(path) else self._rules.denial("list", path)
 
     def _open_existing(self, path: str, flags: int, write: bool) -> Answer | Denial:
-        """The file is pinned and the rules asked again, as a name in /tmp or /proc can change hands."""
+        """Pin the file and check the rules again, as a name in /tmp or /proc can change owner."""
         with closing(open_real(path, os.O_PATH)) as pinned:
             kind = stat.S_IFMT(os.fstat(pinned).st_mode)
             # Opening a device, or a pipe to read, may wait for ever.
             if kind not in (stat.S_IFREG, stat.S_IFDIR) and not (kind == stat.S_IFIFO and write):
                 return self._needs_landlock("write" if write else "read", path)
-            if not self._rules.use(path, write=write) or not os.path.samestat(
-                os.fstat(pinned), os.lstat(path)
-            ):
+            is_allowed = self._rules.use(path, write=write)
+            if not (is_allowed and os.path.samestat(os.fstat(pinned), os.lstat(path))):
                 return None
             try:
                 fd = os.open(f"/proc/self/fd/{pinned}", flags & ~os.O_NOFOLLOW | os.O_NONBLOCK)
             except OSError as error:
                 has_no_reader = error.errno == errno.ENXIO and not flags & os.O_NONBLOCK
-                raise Later if has_no_reader else error from None
+                raise WouldBlock if has_no_reader else error from None
         if not flags & os.O_NONBLOCK:
             fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NONBLOCK)
-        return Descriptor(fd, bool(flags & os.O_CLOEXEC))
+        return Descriptor.opened(fd, flags)
 
     def _truncate(self, request: Truncate) -> Answer | Denial:
         path = request.target.path
         if not (by := self._rules.use(path, write=True)) or self._rules.guard.kind(path):
             return self._rules.denial("write", path)
-        if by is By.KERNEL and self._kernel_truncates:
+        if by is AllowedBy.KERNEL and self._kernel_truncates:
             return None
         if request.length >= 2**63:
             return errno.EINVAL
@@ -202,7 +193,7 @@ class FileCalls:
 
     def _make(self, request: Make, thread: int) -> Answer | Denial:
         (path, exists), kind = request.target, stat.S_IFMT(request.mode)
-        if exists or (by := self._rules.change(request.target)) is By.KERNEL:
+        if exists or (by := self._rules.change(request.target)) is AllowedBy.KERNEL:
             return None
         is_standard = kind == stat.S_IFDIR and self._rules.is_standard_folder(path)
         if not (is_standard or (by and self._may_make(request))):
@@ -231,16 +222,13 @@ class FileCalls:
         if kind == stat.S_IFDIR:
             return guard.kind(path) != "closed"
         if kind == stat.S_IFLNK and guard.is_in_git(path):  # `git init` makes one, to learn whether it can.
-            return (
-                request.link == "testing"
-                and _GITS_TEST.fullmatch(os.path.basename(path)) is not None
-                and not guard.kind(path)
-            )
+            is_gits_test = request.link == "testing" and _GITS_TEST.fullmatch(os.path.basename(path))
+            return bool(is_gits_test) and not guard.kind(path)
         return not (guard.kind(path) or (kind == stat.S_IFLNK and guard.holds_guarded(path)))
 
     def _remove(self, request: Remove) -> Answer | Denial:
         path = request.target.path
-        if (by := self._rules.change(request.target)) is By.KERNEL:
+        if (by := self._rules.change(request.target)) is AllowedBy.KERNEL:
             return None
         if not (by and self._rules.guard.may_remove(path)):
             # Programs remove folders upward until one is not empty.
@@ -257,17 +245,13 @@ class FileCalls:
             return None
         if not (to := rules.change(request.target)):
             return self._rules.denial("create", target)
-        if (
-            not (away := rules.change(request.source))
-            or rules.guard.kind(source)
-            or source.endswith(" (deleted)")
-        ):
+        away = rules.change(request.source)
+        if not away or rules.guard.kind(source) or source.endswith(" (deleted)"):
             # A link that fails is copied instead, as from a package cache.
             is_copied = flags is None and rules.use(source, write=False)
             return errno.EXDEV if is_copied else self._rules.denial("remove", source)
-        if to is away is By.KERNEL and (
-            self._kernel_moves or os.path.dirname(source) == os.path.dirname(target)
-        ):
+        kernel_can_move = self._kernel_moves or os.path.dirname(source) == os.path.dirname(target)
+        if to is away is AllowedBy.KERNEL and kernel_can_move:
             return None
         if flags not in (None, 0, RENAME_NOREPLACE, RENAME_EXCHANGE):
             return errno.EINVAL
@@ -288,12 +272,12 @@ class FileCalls:
         return 0
 
     def _move_between(self, old: Name, new: Name, pinned: int, request: Move) -> int | Denial | None:
-        """Returns why not. What was checked is `pinned`, and nothing else may come to be moved."""
+        """Move `pinned`, the file that was checked, and nothing else. Returns why it was not moved."""
         rules, source, target, flags = self._rules, request.source.path, request.target.path, request.flags
         guard, kind = rules.guard, stat.S_IFMT(os.fstat(pinned).st_mode)
         if guarded := guard.kind(target):
-            is_judged = guarded in ("config", "steps") and kind == stat.S_IFREG and flags == 0
-            is_done = is_judged and self.guarded.replace(pinned, old, target)
+            is_checked = guarded in ("config", "steps") and kind == stat.S_IFREG and flags == 0
+            is_done = is_checked and self.guarded.replace(pinned, old, target)
             return None if is_done else Denial("write", target, guarded=True)
         if kind == stat.S_IFDIR and guard.holds_guarded(source):
             return Denial("remove", source, guarded=True)
@@ -319,7 +303,7 @@ def umask_of(thread: int) -> int:
 
 
 def _add_mode(fd: int, mode: int) -> None:
-    """The host's umask is not the child's."""
+    """Restore the mode bits that the host's umask removed, since only the child's umask should apply."""
     if mode & ~(found := stat.S_IMODE(os.fstat(fd).st_mode)):
         with contextlib.suppress(OSError):
             os.chmod(f"/proc/self/fd/{fd}", found | mode)

@@ -30,7 +30,7 @@ class GuardedWrites:
         self.unfinished: list[_Write] = []
 
     def replace(self, pinned: int, lock: Name, path: str) -> bool:
-        """Git writes a lock file, which is `pinned`, and renames it."""
+        """Complete git's rename of a lock file, `pinned`, onto `path`. Returns whether it was harmless."""
         with open(f"/proc/self/fd/{pinned}", "rb") as file:
             content = file.read(MAX_BYTES + 1)
         if not is_harmless(self._git, path, content, self._rules.guard):
@@ -40,7 +40,7 @@ class GuardedWrites:
         return True
 
     def begin(self, path: str, mode: int) -> int | None:
-        """For a file that is written in place. The child gets a pipe, and closing that makes the file."""
+        """Begin an in-place write. The child gets a pipe, and the file is written when it closes that."""
         if len(self.unfinished) >= _MAX_OPEN:
             return None
         ours, theirs = os.pipe()

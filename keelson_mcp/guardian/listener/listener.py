@@ -1,7 +1,7 @@
 """The thread that answers the trapped system calls of one child and its descendants.
 
-Landlock stays the enforcer. The listener sees what it would deny, and widens it by doing what is allowed
-itself. A call that would be denied waits while the event loop records that, or asks the user.
+Landlock remains the enforcer. The listener sees what Landlock would deny, and performs the calls that are
+allowed anyway. A call that would be denied waits while the event loop records it or asks the user.
 """
 
 import asyncio
@@ -12,11 +12,13 @@ import os
 import queue
 import select
 import threading
+from collections.abc import Sequence
 
 from keelson_mcp.guardian import supervisor
 from keelson_mcp.guardian.denials.harmless import classify
 from keelson_mcp.guardian.denials.log import Decision, Denial, DenialLog
-from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, HiddenMemory, Later, Trap, Traps
+from keelson_mcp.guardian.linux.kernel import never_continued
+from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, HiddenMemory, Trap, Traps, WouldBlock
 from keelson_mcp.guardian.linux.syscalls import (
     ChangeMetadata,
     FileRequest,
@@ -46,25 +48,14 @@ logger = logging.getLogger(__name__)
 
 
 class Listener:
-    """It owns `fd`. `never_continued` are the calls that Landlock would not stop."""
+    """Owns `fd`, the seccomp listener's descriptor. `ports` are those that the child may connect to."""
 
-    def __init__(
-        self,
-        fd: int,
-        rules: AccessRules,
-        files: FileCalls,
-        sockets: SocketCalls,
-        never_continued: frozenset[int],
-        log: DenialLog,
-        plan: Plan,
-    ) -> None:
-        self._traps, self._reader = Traps(fd), SyscallReader()
-        self._rules, self._files, self._sockets, self._never_continued = (
-            rules,
-            files,
-            sockets,
-            never_continued,
-        )
+    def __init__(self, fd: int, plan: Plan, rules: AccessRules, ports: Sequence[int], log: DenialLog) -> None:
+        assert plan.profile
+        abi = plan.enforcement.abi
+        self._traps, self._reader, self._rules = Traps(fd), SyscallReader(), rules
+        self._files, self._sockets = FileCalls(rules, plan, abi), SocketCalls(rules, plan.profile, abi, ports)
+        self._never_continued = never_continued(abi)
         self._log, self._plan = log, plan
         self._loop, self._tasks = asyncio.get_running_loop(), Tasks()
         self._decided = queue.SimpleQueue[tuple[Trap, Denial, Decision] | None]()
@@ -72,21 +63,21 @@ class Listener:
         self._held = 0
         self._later: list[Trap] = []
         self._undelivered: dict[object, Answer] = {}
-        """Before Linux 5.19 a signal restarts a call that was done already, which must not be done twice."""
-        self._closing = self._told_of_hidden = False
+        """Results of calls that a signal interrupted. Linux before 5.19 restarts them; none may run twice."""
+        self._closing = self._reported_hidden = False
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        """It ends once the processes have, or at a fault of its own."""
+        """Done when the thread has ended, after `close` or an error of its own."""
         threading.Thread(target=self._run, name="listener", daemon=True).start()
 
     async def close(self) -> None:
         self._closing = True
         await self._tasks.close()
-        self._tell(None)
+        self._wake_thread(None)
         await asyncio.wait([self.ended], timeout=1)  # It may be stuck on a disk that does not answer.
         self.ended.add_done_callback(lambda _: os.close(self._wake))
 
-    def _tell(self, news: tuple[Trap, Denial, Decision] | None) -> None:
-        self._decided.put(news)
+    def _wake_thread(self, decided: tuple[Trap, Denial, Decision] | None) -> None:
+        self._decided.put(decided)
         os.eventfd_write(self._wake, 1)
 
     def _hold(self, trap: Trap, denial: Denial) -> None:
@@ -99,7 +90,7 @@ class Listener:
             if self._log.ask:
                 decision = await self._log.ask(denial)
         finally:
-            self._tell((trap, denial, decision))
+            self._wake_thread((trap, denial, decision))
 
     # The rest runs in the thread.
 
@@ -124,7 +115,7 @@ class Listener:
         while True:
             ready = poll.poll(_RETRY_MS if self._later or self._files.guarded.unfinished else None)
             if self._later or self._files.guarded.unfinished:
-                self._catch_up()
+                self._retry_pending()
             for fd, events in ready:
                 if fd == self._wake:
                     if not self._resume():
@@ -132,12 +123,9 @@ class Listener:
                 elif not events & select.POLLIN:
                     poll.unregister(fd)
                 elif trap := self._traps.receive():
-                    try:
-                        self._handle(trap, may_hold=self._held < MAX_HELD)
-                    except OSError as error:  # As when the host is out of descriptors. That call alone fails.
-                        self._traps.answer(trap, error.errno or errno.EIO)
+                    self._handle(trap, may_hold=self._held < MAX_HELD)
 
-    def _catch_up(self) -> None:
+    def _retry_pending(self) -> None:
         for denial in self._files.guarded.finish():
             self._loop.call_soon_threadsafe(self._log.add, denial)
         later, self._later = self._later, []
@@ -147,9 +135,9 @@ class Listener:
     def _resume(self) -> bool:
         os.eventfd_read(self._wake)
         while not self._decided.empty():
-            if (news := self._decided.get()) is None:
+            if (decided := self._decided.get()) is None:
                 return False
-            trap, denial, decision = news
+            trap, denial, decision = decided
             self._held -= 1
             if decision.grants:
                 self._rules.widen(decision.grants)
@@ -159,6 +147,12 @@ class Listener:
         return True
 
     def _handle(self, trap: Trap, *, may_hold: bool) -> None:
+        try:
+            self._answer(trap, may_hold)
+        except OSError as error:  # For example, the host is out of descriptors. Only this call fails.
+            self._traps.answer(trap, error.errno or errno.EIO)
+
+    def _answer(self, trap: Trap, may_hold: bool) -> None:
         request: Request | OSError
         try:
             request = self._reader.read(trap)
@@ -167,27 +161,27 @@ class Listener:
         if self._undelivered and (key := self._key(trap)) in self._undelivered:
             self._deliver(trap, self._undelivered.pop(key))
         elif isinstance(request, HiddenMemory):
-            self._deny(trap, _HIDDEN, Decision(None if self._told_of_hidden else _HIDDEN))
-            self._told_of_hidden = True
+            self._deny(trap, _HIDDEN, Decision(None if self._reported_hidden else _HIDDEN))
+            self._reported_hidden = True
         elif isinstance(request, NotADirectoryError):
             self._traps.answer(trap, errno.ENOTDIR)
         elif isinstance(request, OSError):
             if request.errno == errno.ENXIO and self._could_read_env(trap):
                 self._deny(trap, _UNNAMED_PIPE, Decision(_UNNAMED_PIPE))
             else:
-                self._leave(trap, request.errno)
+                self._continue(trap, request.errno)
         elif self._files.is_allowed_open(request) and not self._could_read_env(trap):
             self._traps.answer(trap, None)
         elif self._traps.still_waits(trap):
             try:
                 outcome = self._outcome(trap, request)
-            except Later:
+            except WouldBlock:
                 self._later.append(trap)
                 return
             if isinstance(outcome, Denial):
                 self._refuse(trap, outcome, may_hold)
             elif outcome is None:
-                self._leave(trap)
+                self._continue(trap)
             else:
                 self._deliver(trap, outcome)
 
@@ -197,7 +191,7 @@ class Listener:
                 if trap.number == number_of("openat2"):
                     return errno.ENOSYS  # Callers fall back on `openat`.
                 outcome = self._files.answer(request, trap.thread)
-                return self._files.open_in_kernels_place(request, trap.thread) if outcome is None else outcome
+                return self._files.emulate_open(request, trap.thread) if outcome is None else outcome
             if isinstance(request, FileRequest):
                 return self._files.answer(request, trap.thread)
             if isinstance(request, ChangeMetadata):
@@ -226,7 +220,7 @@ class Listener:
             self._deny(trap, found, Decision(denial))
 
     def _deny(self, trap: Trap, denial: Denial, decision: Decision) -> None:
-        if decision.record:  # Before the child goes on, so that it is known by the time its reply is.
+        if decision.record:  # Record it first, so that it is known by the time the child's reply arrives.
             self._loop.call_soon_threadsafe(self._log.add, decision.record)
         if denial.action == "read" and (decision.reads_empty or denial.subject in self._plan.empty):
             if not self._traps.answer(trap, empty := Descriptor(os.open(os.devnull, os.O_RDONLY), True)):
@@ -236,15 +230,15 @@ class Listener:
         elif denial.action in ("connect", "network"):
             self._traps.answer(trap, errno.EPERM if trap.number in self._never_continued else errno.EACCES)
         else:
-            self._leave(trap)
+            self._continue(trap)
 
-    def _leave(self, trap: Trap, error: int | None = None) -> None:
-        """Leave the call to Landlock, if it can judge it."""
-        is_judged = trap.number not in self._never_continued and not self._could_read_env(trap)
-        self._traps.answer(trap, None if is_judged else error or errno.EACCES)
+    def _continue(self, trap: Trap, error: int | None = None) -> None:
+        """Continue the call in the kernel if Landlock can check it, and otherwise fail it."""
+        is_checked = trap.number not in self._never_continued and not self._could_read_env(trap)
+        self._traps.answer(trap, None if is_checked else error or errno.EACCES)
 
     def _could_read_env(self, trap: Trap) -> bool:
-        """If it went on, whatever it names now: another thread can change the path."""
+        """Whether continuing could read a `.env`. The path is ignored, as another thread can change it."""
         return may_open_to_read(trap) and self._rules.exposes_env()
 
 

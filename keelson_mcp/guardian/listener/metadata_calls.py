@@ -1,6 +1,6 @@
 """Changes a file's mode, owner, times or extended attributes for a child, if it may write that file.
 
-Landlock does not judge these calls, so none is ever left to the kernel.
+Landlock does not check these calls, so none is ever continued in the kernel.
 """
 
 import os
@@ -12,9 +12,13 @@ from keelson_mcp.guardian.linux.seccomp import Answer, checked, libc
 from keelson_mcp.guardian.linux.syscalls import HERE, ChangeMetadata
 from keelson_mcp.guardian.listener.rules import AccessRules
 
+_READ_AND_SEARCH = os.R_OK | os.X_OK
+_ACL_OWNER_RIGHTS = 6
+"""The offset of the owner's permissions in an access control list, which also sets the file's mode."""
+
 
 def change(request: ChangeMetadata, thread: int, rules: AccessRules) -> Answer | Denial:
-    """Raises `OSError` for the child to get."""
+    """Perform the change or deny it. An `OSError` becomes the child's errno."""
     if isinstance(request.target, int):
         pinned = os.open(f"/proc/{thread}/fd/{request.target}", os.O_PATH)
     else:
@@ -27,6 +31,9 @@ def change(request: ChangeMetadata, thread: int, rules: AccessRules) -> Answer |
         is_gits_test = is_gits_test and (int(request.values[0] or 0) ^ found.st_mode) & 0o7777 == stat.S_IXUSR
         if has_name and not (is_gits_test or rules.may_change_metadata(path)):
             return rules.denial("change", path)
+        # The guard is set up from git's config. The next process would have less of it, were that unreadable.
+        if stat.S_ISDIR(found.st_mode) and _locks_out_owner(request) and rules.guard.holds_guarded(path):
+            return Denial("change", path, guarded=True)
         match request.what, request.values:
             case "mode", (int(mode),):
                 os.chmod(itself, mode & 0o7777)
@@ -39,3 +46,13 @@ def change(request: ChangeMetadata, thread: int, rules: AccessRules) -> Answer |
             case "attribute", (str(name),):
                 os.removexattr(itself, name)
     return 0
+
+
+def _locks_out_owner(request: ChangeMetadata) -> bool:
+    """Whether the owner of a folder could no longer list or enter it."""
+    match request.what, request.values:
+        case "mode", (int(mode),):
+            return mode >> 6 & _READ_AND_SEARCH != _READ_AND_SEARCH
+        case "attribute", ("system.posix_acl_access", bytes(acl), _) if len(acl) > _ACL_OWNER_RIGHTS:
+            return acl[_ACL_OWNER_RIGHTS] & _READ_AND_SEARCH != _READ_AND_SEARCH
+    return False

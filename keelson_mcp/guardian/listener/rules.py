@@ -1,7 +1,7 @@
-"""What one running child may touch, and whether Landlock or the listener gives it that.
+"""Decides what one running child may touch, and whether Landlock or the listener allows it.
 
-Landlock's rules are fixed at the start, and stick to the files that were there then. The listener's go by
-name, and grow: by what the user allows meanwhile, and by the temporary files that the child makes.
+Landlock's rules are fixed at the start, and are attached to inodes. The listener's rules use paths, and grow
+as the user allows more and as the child creates temporary files.
 """
 
 import os
@@ -28,17 +28,22 @@ _DRAFT = re.compile(r"~|\.(?i:tmp|temp|bak|new|\d)[\w.-]*")
 """What is added to a file's name in order to save it. A draft must be one that the child made itself."""
 
 
-class By(Enum):
+class AllowedBy(Enum):
     KERNEL = "Landlock allows it"
     LISTENER = "the listener must do it"
 
 
 class AccessRules:
-    """Every path is a real one. `inodes` are those that Landlock's rules for the entry's grants stick to."""
+    """Every path is a real one. `inodes` are the inodes that Landlock's rules for the entry's grants use."""
 
     def __init__(self, plan: Plan, inodes: Mapping[str, int], temporary: TemporaryFolders, mark: int) -> None:
         assert plan.profile
-        profile, self.temporary, self.guard, self._survey = plan.profile, temporary, plan.guard, plan.survey
+        profile, self.temporary, self.guard, self._setup = (
+            plan.profile,
+            temporary,
+            plan.guard,
+            plan.guard_setup,
+        )
         self._inodes, self._protected, self._mark = inodes, plan.protected, mark
         self._listable = {rule.path for rule in profile.rules if rule.access == "list"}
         self._readable = {rule.path for rule in profile.rules if rule.access != "list"}
@@ -46,18 +51,19 @@ class AccessRules:
         self._named = [grant for grant in profile.grants if grant.source in ("entry", "credential")]
         self._user_home = plan.user_home
         self._drafts: set[str] = set()
-        self._env_folders = [f for f in self.guard.env_folders if _holder(f, self._readable | self._listable)]
-        self._nested = NestedRepositories(plan.survey) if plan.survey else None
-        self._env = EnvWatch(self._is_exposed)
+        reachable = self._readable | self._listable
+        env_folders = [folder for folder in self.guard.env_folders if _enclosing(folder, reachable)]
+        self._nested = NestedRepositories(plan.guard_setup) if plan.guard_setup else None
+        self._env = EnvWatch(env_folders, self._is_exposed)
 
     def exposes_env(self) -> bool:
-        """Whether Landlock would let it read a `.env`, so that no open to read may be left to the kernel."""
-        return self._env.finds(self._env_folders)
+        """Whether Landlock would let the child read a `.env`. If so, no open for reading may be continued."""
+        return self._env.found()
 
     def widen(self, grants: Iterable[Grant]) -> None:
         if new := [g for g in grants if g not in self._named and not exposed(g, self._protected)]:
-            if self._survey:  # It lifts nothing: only the operator does.
-                self.guard = replace(self._survey.guard(new, self.guard), lifted=self.guard.lifted)
+            if self._setup:  # These grants never lift the guard. Only the operator can.
+                self.guard = replace(self._setup.guard(new, self.guard), lifted=self.guard.lifted)
             self._named += new
 
     def begin_checkout(self, path: str) -> None:
@@ -67,15 +73,14 @@ class AccessRules:
             self.guard = self.guard.with_checkout(folder)
 
     def denial(self, action: FileAction, path: str) -> Denial | None:
-        """None if the child could not do it with no sandbox either."""
+        """Describe a denied action. None if it would also have failed without a sandbox."""
         if action == "change":
             is_possible = os.lstat(path).st_uid == os.geteuid()
         elif action in ("create", "mkdir", "remove"):
             is_possible = os.access(os.path.dirname(path), os.W_OK | os.X_OK, effective_ids=True)
         else:
-            is_possible = os.access(
-                path, {"write": os.W_OK, "run": os.X_OK}.get(action, os.R_OK), effective_ids=True
-            )
+            needed = {"write": os.W_OK, "run": os.X_OK}.get(action, os.R_OK)
+            is_possible = os.access(path, needed, effective_ids=True)
         writes = action not in ("read", "list", "run")
         is_guarded = self.guard.hides(path, write=writes) or (
             writes
@@ -91,7 +96,7 @@ class AccessRules:
         return is_writable and not (is_systems or is_guarded or is_hooks)
 
     def made(self, path: str, fd: int) -> None:
-        """The listener has put this file at a name that was free, or was the child's."""
+        """Record a file that the listener created at a name that was free, or already the child's."""
         if self._is_beside_grant(path, _DRAFT):
             self._drafts.add(path)
         elif not self._is_named(path, write=True):
@@ -103,35 +108,35 @@ class AccessRules:
             self.guard = self.guard.without_checkout(os.path.dirname(path))
         self.temporary.removed(path)
 
-    def use(self, path: str, *, write: bool) -> By | None:
-        """Who lets it open what is at this path, if anyone does. Of the guard, only `.env` counts."""
+    def use(self, path: str, *, write: bool) -> AllowedBy | None:
+        """What allows the child to open this path, if anything. Of the guard, only hidden files count."""
         if self.guard.hides(path, write=write) or "/keelson-draft-" in path:
             return None
         if self._kernel_allows(path, write):
-            return By.KERNEL
+            return AllowedBy.KERNEL
         if write:
             self._guard_nested(path)
-        return By.LISTENER if self._listener_allows(path, write) else None
+        return AllowedBy.LISTENER if self._listener_allows(path, write) else None
 
-    def change(self, target: PathTarget) -> By | None:
-        """Who lets it make, remove or rename this name, if anyone does."""
+    def change(self, target: PathTarget) -> AllowedBy | None:
+        """What allows the child to create, remove or rename this name, if anything."""
         path = target.path
         if self.guard.hides(path, write=True) or os.path.basename(path).startswith("keelson-draft-"):
             return None
         if self._kernel_allows(os.path.dirname(path), True):
-            return By.KERNEL
+            return AllowedBy.KERNEL
         self._guard_nested(path)
         if self._listener_allows(path, True):
             is_granted_folder = any(path == g.path and not (g.is_file or g.to_be_made) for g in self._named)
-            return None if is_granted_folder and self.is_top_of_grant(path) else By.LISTENER
+            return None if is_granted_folder and self.is_top_of_grant(path) else AllowedBy.LISTENER
         is_free = not target.exists and (self.temporary.may_take(path) or self._is_beside_grant(path, _DRAFT))
-        return By.LISTENER if is_free else None
+        return AllowedBy.LISTENER if is_free else None
 
     def is_standard_folder(self, path: str) -> bool:
         return path in (f"{self._user_home}/{name}" for name in STANDARD_FOLDERS)
 
     def lists(self, path: str) -> bool:
-        return _holder(path, self._listable) is not None
+        return _enclosing(path, self._listable) is not None
 
     def is_top_of_grant(self, path: str) -> bool:
         """Whether it may change this name but not its folder. A link there would redirect a later grant."""
@@ -153,16 +158,18 @@ class AccessRules:
             self.guard = self._nested.extend(self.guard, path)
 
     def _is_exposed(self, path: str) -> bool:
-        """By a rule on its folder, or by one that it took along, as from `mv .env.example .env`."""
-        is_covered = _holder(os.path.dirname(path), self._readable) or _inode(path) in self._inodes.values()
+        """Whether a rule covers a hidden file: its folder's, or its own after `mv .env.example .env`."""
+        is_covered = (
+            _enclosing(os.path.dirname(path), self._readable) or _inode(path) in self._inodes.values()
+        )
         return bool(is_covered) and self.guard.hides(path, write=False)
 
     def _kernel_allows(self, path: str, write: bool) -> bool:
-        held = _holder(path, self._writable if write else self._readable)
+        held = _enclosing(path, self._writable if write else self._readable)
         return held is not None and (held not in self._inodes or self._inodes[held] == _inode(held))
 
     def _listener_allows(self, path: str, write: bool) -> bool:
-        # Only its own, whatever is granted: Landlock would keep it from another's memory, and we would not.
+        # Only its own processes, whatever is granted: Landlock does not keep the listener out of others.
         if found := _PROCESS.fullmatch(path):
             return (not write or found[2] in _OWN_SETTINGS) and self.is_own_process(path)
         if not write and is_kernel_fact(path):
@@ -184,7 +191,7 @@ class AccessRules:
         )
 
 
-def _holder(path: str, folders: set[str]) -> str | None:
+def _enclosing(path: str, folders: set[str]) -> str | None:
     while path not in folders:
         if not (path := path.rpartition("/")[0]):
             return "/" if "/" in folders else None

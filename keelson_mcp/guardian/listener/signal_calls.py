@@ -15,13 +15,13 @@ from keelson_mcp.guardian.linux.syscalls import Signal
 
 
 def send(request: Signal, thread: int, is_own: Callable[[int], bool]) -> int | None:
-    """The error, if it may not."""
+    """Returns None to allow the signal, or else an errno."""
     if request.receiver == 0 or _namespaces(thread) > _namespaces(os.getpid()):
-        return None  # Its own group, or a PID namespace that it made.
+        return None  # The receiver is its own group, or is in a PID namespace that the child created.
     if request.receiver == -1:
         return errno.EPERM
     receivers = [request.receiver] if request.receiver > 0 else list(_members(-request.receiver))
-    if any(map(is_own, receivers)):  # A group lies within one session, and a child shares none.
+    if any(map(is_own, receivers)):  # A group lies in one session, and a child shares none with outsiders.
         return None
     return errno.EPERM if any(os.path.exists(f"/proc/{pid}") for pid in receivers) else errno.ESRCH
 

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from keelson_mcp.guardian.denials.log import Denial
-from keelson_mcp.guardian.linux.descriptors import folder_of, open_real, pin
+from keelson_mcp.guardian.linux.descriptors import closing, folder_of, open_real, pin
 from keelson_mcp.guardian.linux.kernel import UNIX_ABI, has_unix_sockets
 from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor
 from keelson_mcp.guardian.linux.syscalls import (
@@ -27,7 +27,7 @@ from keelson_mcp.guardian.linux.syscalls import (
     SocketRequest,
     UnixAddress,
 )
-from keelson_mcp.guardian.listener.rules import AccessRules, By
+from keelson_mcp.guardian.listener.rules import AccessRules, AllowedBy
 from keelson_mcp.guardian.profile import Profile, within
 from keelson_mcp.settings.network_rules import WEB_PORTS
 
@@ -37,7 +37,7 @@ _NO_PROXY = "a connection that does not go through its proxy, HTTPS_PROXY"
 
 
 class SocketCalls:
-    """`ports` are those that a child with a list of hosts may connect to."""
+    """`ports` are the ports that a child with a list of hosts may connect to."""
 
     def __init__(self, rules: AccessRules, profile: Profile, abi: int, ports: Sequence[int]) -> None:
         self._rules, self._profile, self._ports = rules, profile, ports
@@ -53,7 +53,7 @@ class SocketCalls:
                 return self._new(request)
             case Listen(fd):
                 if _is_unix_stream(thread, fd):
-                    return 0  # Any that the child holds listens already, or is connected.
+                    return 0  # Every unix stream socket of the child is already listening or connected.
                 return Denial("network", "listening on a port", _WHOLE_NETWORK)
             case InternetAddress():
                 return self._internet(request)
@@ -97,7 +97,7 @@ class SocketCalls:
     def _bind(self, thread: int, fd: int, path: str) -> Answer | Denial:
         if not (by := self._rules.change(PathTarget(path, False))) or self._rules.guard.kind(path):
             return self._rules.denial("create", path)
-        if by is By.KERNEL and self._is_native:
+        if by is AllowedBy.KERNEL and self._is_native:
             self._bound_paths.append(path)
             return None
         if not _is_unix_stream(thread, fd):
@@ -112,14 +112,11 @@ class SocketCalls:
             return _in_place_of(thread, fd, bound)
 
     def _connect(self, thread: int, fd: int, path: str) -> Answer | Denial:
-        pinned = open_real(path, os.O_PATH)
-        try:
+        with closing(open_real(path, os.O_PATH)) as pinned:
             if (path, os.fstat(pinned).st_ino) in self._bound_files and _is_unix_stream(thread, fd):
                 with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connected:
                     connected.connect(f"/proc/self/fd/{pinned}")
                     return _in_place_of(thread, fd, connected)
-        finally:
-            os.close(pinned)
         is_own = path in self._bound_paths or within(path, self._profile.private_home)
         if self._reaches_any or (is_own and self._is_native):
             return None
@@ -127,8 +124,10 @@ class SocketCalls:
 
 
 def _bind_beneath(unbound: socket.socket, folder: int, path: str) -> None:
-    """A socket reports the path that it was bound by, so that must be the whole one, whose links the child
-    can swap. This thread is therefore confined to the folder that was checked."""
+    """Bind in a thread that is confined to the folder that was checked.
+
+    A socket reports the path that it was bound by, so the whole path is used. The child can swap its links.
+    """
     from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
     with Ruleset(handled_fs=AccessFS.MAKE_SOCK, handled_net=AccessNet.NONE, scoped=Scope.NONE) as ruleset:

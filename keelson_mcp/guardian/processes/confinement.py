@@ -1,16 +1,13 @@
-"""What one process has beside its plan: temporary space, a proxy, a listener, and the log of its denials."""
+"""The resources of one confined process: temporary space, a proxy, a listener, and the log of its denials."""
 
 import asyncio
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from keelson_mcp.guardian.denials.log import DenialLog
-from keelson_mcp.guardian.linux.kernel import MOVE_ABI, TRUNCATE_ABI, Kernel, never_continued, open_ruleset
-from keelson_mcp.guardian.listener.file_calls import FileCalls
-from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
+from keelson_mcp.guardian.linux.kernel import Kernel, open_ruleset
 from keelson_mcp.guardian.listener.listener import Listener
 from keelson_mcp.guardian.listener.rules import AccessRules
-from keelson_mcp.guardian.listener.socket_calls import SocketCalls
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant
 from keelson_mcp.guardian.tmpdirs import TemporaryFolders, TemporarySpace
@@ -66,14 +63,6 @@ class Confinement:
 
     def listen(self, fd: int) -> None:
         assert self.temporary
-        plan, abi = self.plan, self.kernel.abi
-        rules = AccessRules(replace(plan, profile=self._profile), self._inodes, self.temporary, self.mark)
-        files = FileCalls(
-            rules,
-            GuardedWrites(rules, plan.survey.git if plan.survey else None),
-            plan.stand_ins,
-            moves=abi >= MOVE_ABI,
-            truncates=abi >= TRUNCATE_ABI,
-        )
-        sockets = SocketCalls(rules, self._profile, abi, self._ports)
-        self.listener = Listener(fd, rules, files, sockets, never_continued(abi), self.denials, plan)
+        plan = replace(self.plan, profile=self._profile)
+        rules = AccessRules(plan, self._inodes, self.temporary, self.mark)
+        self.listener = Listener(fd, plan, rules, self._ports, self.denials)

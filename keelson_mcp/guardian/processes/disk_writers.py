@@ -1,4 +1,4 @@
-"""Which child has filled a disk. The processes that share a private home count as one writer.
+"""Finds and stops a child that has filled a disk. Processes that share a private home count as one writer.
 
 No quota can be set without root, so the culprit is found afterwards: it is the writer whose new data makes up
 most of the room that the disk has lost since it started.
@@ -21,7 +21,7 @@ from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 from keelson_mcp.settings.home import Home
 
 _LEAST = Room(1 << 20, 50)
-"""Less is nobody's fault."""
+"""A writer that took less than this is never blamed."""
 _SEARCH_SECONDS = 2.0
 _REMEMBERED_SECONDS = 60.0
 """How long a writer stays a suspect after its end, since many die of a full disk."""
@@ -48,14 +48,14 @@ class Culprit:
     writer: DiskWriter
     disk: Disk
     free: Room
-    """When it was found."""
+    """The free space when the culprit was found."""
     taken: Room
     largest: str
     """The path of the file that took most."""
 
 
 class DiskWriters:
-    """It watches the home's disk, which is the first of `disks`, and those of the temporary folders."""
+    """Watches the home's disk, which is the first of `disks`, and the disks of the temporary folders."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -64,7 +64,7 @@ class DiskWriters:
         self._barred: dict[Path, tuple[Culprit, Refusal]] = {}
 
     def watch(self) -> None:
-        """Begin, now that the home exists."""
+        """Find the disks to watch. The home must exist by now."""
         disks = map(Disk.of, (str(self._home.root), *filter(os.path.isdir, sorted(SHARED_FOLDERS))))
         for disk in disks:
             if all(disk.device != known.device for known in self.disks):
@@ -75,7 +75,7 @@ class DiskWriters:
         return [refusal for _, refusal in self._barred.values()]
 
     def admit(self, plan: Plan) -> DiskWriter:
-        """Before a process starts. Raises `Refusal` for one that would fill the disk again."""
+        """Register a process before it starts. Raises `Refusal` if it would fill the disk again."""
         home = plan.private_home or Path(plan.cwd)
         if home in self._barred:
             culprit, refusal = self._barred[home]
@@ -93,7 +93,7 @@ class DiskWriters:
         self._barred.pop(private_home, None)
 
     def note(self, disk: Disk, free: Room) -> None:
-        """Keep up with a disk, and with who has ended."""
+        """Record a disk's free space, and forget the writers that ended long ago."""
         now = time.monotonic()
         for home, writer in list(self._writers.items()):
             writer.most_free[disk] = Room(*map(max, free, writer.most_free.get(disk, free)))
@@ -106,7 +106,7 @@ class DiskWriters:
                 self.forgive(home)
 
     async def stop_culprit(self, disk: Disk) -> Refusal | None:
-        """Stop whoever has filled the disk, if a child has, and say who. Its lasting data stays."""
+        """Stop the child that filled the disk, if one did, and return why. Its persistent data stays."""
         suspects = {writer: list(writer.processes) for writer in self._writers.values()}
         if not (culprit := await asyncio.to_thread(_find, suspects, disk)):
             return None
@@ -129,7 +129,7 @@ class DiskWriters:
         return refusal
 
     def _name(self, writer: DiskWriter) -> tuple[str, str | None]:
-        """With an id, if it is to be barred. A command is not, as the next one may clean up."""
+        """Its name, and its id if restarts are to be blocked. Commands are not: the next one may clean up."""
         match writer.home.parts[len(self._home.root.parts) :]:
             case ["servers", id]:
                 return f"The server {id}", id
@@ -141,7 +141,7 @@ class DiskWriters:
 
 
 def _has_room_again(culprit: Culprit) -> bool:
-    """More than the host's spare room has come back."""
+    """Whether more space has been freed than the host's own reserve accounts for."""
     rooms = zip(culprit.disk.free(), culprit.free, culprit.disk.short, culprit.taken, strict=True)
     return all(now >= then + min(2 * short, taken // 2) for now, then, short, taken in rooms if then < short)
 
@@ -166,8 +166,11 @@ def _find(suspects: dict[DiskWriter, list[Process]], disk: Disk) -> Culprit | No
 def _taken(
     writer: DiskWriter, processes: list[Process], pids: list[int], disk: Disk, enough: float
 ) -> tuple[Room, str]:
-    """A new file counts in full where only this writer can have made it. Any other file that has changed may
-    be old, or another's, so together those count for no more than its processes have written."""
+    """The space that a writer took, and its largest file.
+
+    A new file counts in full where only this writer can have created it. Other changed files may be old, or
+    another writer's, so together they count for no more than its processes have written.
+    """
     plans = [writer.plan, *(process.plan for process in processes)]
     grants = {
         grant for plan in plans if plan.profile for grant in plan.profile.grants if grant.access == "write"
@@ -199,7 +202,7 @@ def _written(pid: int) -> int:
 
 
 def _being_written(pids: list[int], disk: Disk) -> list[tuple[str, os.stat_result]]:
-    """The files that they have open for writing, deleted ones too."""
+    """The files that these processes have open for writing, deleted ones too."""
     files = []
     for pid in pids:
         with contextlib.suppress(OSError):

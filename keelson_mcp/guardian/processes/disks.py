@@ -1,4 +1,4 @@
-"""The room on a disk, and how much of it some folders take. All of it blocks."""
+"""Measures the free space of a disk, and what some folders take of it. Every function blocks."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ class Room(NamedTuple):
 
 
 _SHORT = Room(64 << 20, 1000)
-"""With less, a disk is short of room. For a small disk it is a sixteenth."""
+"""A disk with less free space is nearly full. For a small disk the threshold is a sixteenth of it."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Disk:
         return Room(found.f_bavail * found.f_frsize, found.f_favail)
 
     def files(self, places: Iterable[str], seconds: float) -> Iterator[tuple[str, os.stat_result]]:
-        """What lies on this disk in those places, each once, and as much as can be found in that time."""
+        """The files of this disk under those paths, each once, as far as they can be found in `seconds`."""
         waiting, seen, deadline = list(places), set[int](), time.monotonic() + seconds
         while waiting and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
@@ -67,10 +67,8 @@ def birth(path: str) -> float | None:
     answer = ctypes.create_string_buffer(256)
     if not _statx or _statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, answer):
         return None
-    (known,), (seconds, nanoseconds) = (
-        struct.unpack_from("I", answer),
-        struct.unpack_from("qI", answer, _BTIME_AT),
-    )
+    (known,) = struct.unpack_from("I", answer)
+    seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_AT)
     return seconds + nanoseconds / 1e9 if known & _STATX_BTIME else None
 
 

@@ -17,7 +17,7 @@ class Process:
     def __init__(self, line: socket.socket, pipes: tuple[int, int, int], confinement: Confinement) -> None:
         self.pid = 0
         self.stopped_for: Refusal | None = None
-        """Why the host stopped it, if that was for the sake of the others."""
+        """Why the host stopped it, if that was to protect other processes."""
         self.stdin, self.stdout, self.stderr = pipes
         self.confinement, self.plan, self.denials = confinement, confinement.plan, confinement.denials
         self.enforcement = self.plan.enforcement
@@ -46,21 +46,21 @@ class Process:
             self._line.send(supervisor.GRACE.pack(grace))
 
     def end_with_listener(self) -> None:
-        """Once that has failed, it can open nothing. Its owner then starts another."""
+        """Stop the process if its listener fails, as it can then open nothing. Its owner starts another."""
         if listener := self.confinement.listener:
             listener.ended.add_done_callback(lambda _: self.begin_stop(1))
 
     async def _watch(self) -> int:
         try:
-            return await self._ending()
+            return await self._exit_code()
         finally:
             await self.confinement.close()
 
-    async def _ending(self) -> int:
+    async def _exit_code(self) -> int:
         with self._line, contextlib.suppress(ConnectionError):
             if report := await asyncio.get_running_loop().sock_recv(self._line, supervisor.NUMBER.size):
                 return int(supervisor.NUMBER.unpack(report)[0])
-        # The warden was killed. The child went with it, but its descendants are left to us. The rounds
+        # The supervisor was killed. The child went with it, but its descendants are left to us. The rounds
         # catch those that were forking, and are counted because nobody may be reaping the dead.
         for _ in range(20):
             if not await asyncio.to_thread(supervisor.signal_family, self._mark, self.pid, signal.SIGKILL):

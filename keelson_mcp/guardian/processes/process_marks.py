@@ -1,6 +1,6 @@
-"""The marks of one host's families, by which the next host ends what it left. `warden` says what a mark is.
+"""Assigns process marks (see `supervisor`), by which the next host finds and ends what a killed one left.
 
-A host draws its marks from one random range, and notes that range in the home.
+A host draws its marks from one random range, and records that range in the home.
 """
 
 import contextlib
@@ -32,10 +32,10 @@ class ProcessMarks:
 
     def take_over(self) -> None:
         """End what the last host left, and note this one's range. It blocks, and needs the home's lock."""
-        _end(_noted(self._home))
+        _end(_recorded_range(self._home))
         if len(self._range) < _SPAN:
             return  # Under so low a limit, the range may be another home's too.
-        # In place, which a full disk allows.
+        # Overwrite in place, which works on a full disk.
         with (
             contextlib.suppress(OSError),
             open(os.open(self._home.root / FILE, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
@@ -46,30 +46,28 @@ class ProcessMarks:
 
 def end_leftovers(home: Home) -> None:
     """End what the home's last host left, if that has ended. It blocks."""
-    marks = _noted(home)  # First, so that a range which is read here is no later host's.
+    marks = _recorded_range(
+        home
+    )  # Read before the lock is checked, so that it cannot be a later host's range.
     if marks and not home.is_locked():
         _end(marks)
 
 
-def _noted(home: Home) -> range:
-    try:
+def _recorded_range(home: Home) -> range:
+    with contextlib.suppress(OSError, ValueError):
         start, _, root = (home.root / FILE).read_bytes().partition(b" ")
         # A copy of a home must spare the children of the original.
-        return range(
-            int(start), int(start) + _SPAN if supervisor.LINUX and root == os.fsencode(home.root) else 0
-        )
-    except (OSError, ValueError):
-        return range(0)
+        if supervisor.LINUX and root == os.fsencode(home.root):
+            return range(int(start), int(start) + _SPAN)
+    return range(0)
 
 
 def _end(marks: range) -> None:
     if not marks:
         return
-    began, asked = time.monotonic(), set[int]()
-    while (left := _bearing(marks)) and (
-        waited := time.monotonic() - began
-    ) < _GRACE_SECONDS + _KILLING_SECONDS:
-        is_late = waited > _GRACE_SECONDS
+    kill_at, asked = time.monotonic() + _GRACE_SECONDS, set[int]()
+    while (left := _marked_processes(marks)) and time.monotonic() < kill_at + _KILLING_SECONDS:
+        is_late = time.monotonic() > kill_at
         for pid in left if is_late else left - asked:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL if is_late else signal.SIGTERM)
@@ -77,8 +75,8 @@ def _end(marks: range) -> None:
         time.sleep(0.02)
 
 
-def _bearing(marks: range) -> set[int]:
-    """The running processes with one of these marks, but for the family that this process is of."""
+def _marked_processes(marks: range) -> set[int]:
+    """The running processes that have one of these marks, except this process's own family."""
     own, found = supervisor.mark_of(0), ((pid, supervisor.mark_of(pid)) for pid in supervisor.pids())
     return {
         pid for pid, mark in found if mark and mark != own and mark in marks and supervisor.is_running(pid)

@@ -1,11 +1,12 @@
-"""Which contents of git's guarded files are harmless, so that ordinary work with git goes on."""
+"""Decides whether new contents of a guarded git file are harmless, so that git commands still work."""
 
 import os
 import re
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.git_config import parse_config, read_regular
+from keelson_mcp.guardian.file_reads import read_regular
+from keelson_mcp.guardian.git_config import parse_config
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.guardian.project_guard.guard import ProjectGuard
 
@@ -22,9 +23,10 @@ _HARMLESS = re.compile(
 )
 _ADDRESS = re.compile(r"(remote|submodule)\..+\.url")
 _REMOTE_NAME = re.compile(r"branch\..+\.remote")
-_ELSEWHERE = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
+_NETWORK_URL = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
 _INNER_GIT_DIR = re.compile(r"/worktrees/[^/]+|(/worktrees/[^/]+)?/modules/.+")
-"""Within a git directory, those whose own config and hooks are guarded."""
+"""The git directories inside another whose own config and hooks are guarded."""
+_SUBMODULE_DIR = re.compile(r"(/worktrees/[^/]+)?/modules/")
 _EXEC = re.compile(rb"^[^\S\n]*(?:x|exec).*", re.MULTILINE)
 _STRATEGY = re.compile(r"[\w-]*\n?")
 """Git runs `git-merge-NAME`, which is a path if the name has a slash."""
@@ -56,44 +58,41 @@ def _are_harmless_steps(git: str, path: Path, content: bytes) -> bool:
 
 
 def _is_harmless_config(git: str, path: str, content: bytes, guard: ProjectGuard) -> bool:
-    """Whether what differs from the present file starts no program, and moves none of the user's remotes."""
+    """Whether the changes start no program, and alter none of the user's remotes."""
     old, new = (parse_config(git, Path(path), text) for text in (read_regular(Path(path)), content))
     inside = next((path[len(folder) :] for folder in _git_dirs(guard) if within(path, folder)), None)
-    is_users_own = inside is not None and "/modules/" not in inside
+    is_users_own = inside is not None and not _SUBMODULE_DIR.match(inside)
     remotes = {key[len("remote.") : -len(".url")] for key, _ in new if re.fullmatch(r"remote\..+\.url", key)}
 
     def is_allowed(key: str, value: str) -> bool:
-        # A push to a folder runs the hooks there, and a name that is no remote's is taken for a folder.
+        # A push to a folder runs its hooks, and git treats an unknown remote name as a folder.
         if _ADDRESS.fullmatch(key):
-            is_new = key not in dict(old) and (key.startswith("submodule.") or _ELSEWHERE.fullmatch(value))
-            return not is_users_own or bool(is_new)
+            # A `config.worktree` adds to `config`, so an address there could extend an existing remote.
+            is_new = key not in dict(old) and inside == "/config"
+            is_acceptable = key.startswith("submodule.") or _NETWORK_URL.fullmatch(value) is not None
+            return not is_users_own or (is_new and is_acceptable)
         if _REMOTE_NAME.fullmatch(key):
-            return value == "." or value in remotes or _ELSEWHERE.fullmatch(value) is not None
+            return value == "." or value in remotes or _NETWORK_URL.fullmatch(value) is not None
         if key == "core.worktree" and ".git/modules/" in path:
             return guard.covers(os.path.realpath(os.path.join(os.path.dirname(path), value)))
         return False
 
     def is_checked(key: str) -> bool:
-        return bool(
-            _ADDRESS.fullmatch(key)
-            or _REMOTE_NAME.fullmatch(key)
-            or (key == "core.worktree" and not is_users_own)
-        )
+        is_remote = _ADDRESS.fullmatch(key) or _REMOTE_NAME.fullmatch(key)
+        return bool(is_remote) or (key == "core.worktree" and not is_users_own)
 
     def others(settings: list[tuple[str, str]]) -> list[tuple[str, str]]:
         return [(key, value) for key, value in settings if not (_HARMLESS.fullmatch(key) or is_checked(key))]
 
     changed = [setting for setting in new if is_checked(setting[0]) and setting not in old]
     lost = {key for key, _ in old if _ADDRESS.fullmatch(key) and key.startswith("remote.")} - dict(new).keys()
-    return (
-        not (is_users_own and lost)
-        and others(old) == others(new)
-        and all(is_allowed(*setting) for setting in changed)
-    )
+    if is_users_own and lost:
+        return False
+    return others(old) == others(new) and all(is_allowed(*setting) for setting in changed)
 
 
 def _is_harmless_pointer(path: str, content: bytes, guard: ProjectGuard) -> bool:
-    """Whether a `.git` or `commondir` file leads to a guarded git directory, by names that stay put."""
+    """Whether a `.git` or `commondir` file leads to a guarded git directory, by a path that cannot change."""
     line = os.fsdecode(content).removesuffix("\n")
     if os.path.basename(path) == "commondir":
         return line == "../.."
@@ -107,5 +106,5 @@ def _is_harmless_pointer(path: str, content: bytes, guard: ProjectGuard) -> bool
 
 
 def _git_dirs(guard: ProjectGuard) -> list[str]:
-    """With those that the tops would have, if the child made repositories of them."""
+    """The guarded git directories, and those that `git init` would create in the top folders."""
     return [*guard.git_dirs, *(f"{top}/.git" for top in guard.tops)]

@@ -1,6 +1,6 @@
-"""Which files in a writable folder stay closed, as git, an agent or an editor runs them unconfined.
+"""Decides which files in a writable folder stay closed, because git, an agent or an editor runs them.
 
-It goes by name, at any depth, so it also covers what does not exist yet. Every path is a real one.
+It matches names at any depth, so it also covers files that do not exist yet. Every path is a real one.
 """
 
 import os
@@ -27,7 +27,7 @@ _LEFTHOOK = [
     for kind in ("yml", "yaml", "toml", "json")
 ]
 SETTINGS = (*_SETTINGS.split(), *_LEFTHOOK)
-"""What agents, editors, direnv, hook managers and the host take commands from."""
+"""The files and folders from which agents, editors, direnv, hook managers and the host take commands."""
 _SETTING = re.compile(f"/({'|'.join(map(re.escape, SETTINGS))})(/|$)")
 _HOLDS_SETTINGS = re.compile(r"/\.(vscode|github)$")
 _PACKAGES = re.compile(r"/(node_modules|site-packages|vendor)(/|$)")
@@ -38,16 +38,16 @@ _GIT = r"\.git/(worktrees/[^/]+/)?(modules/.+/)?"
 _HOOK = re.compile(rf"{_GIT}hooks/(?![^/]+\.sample$)")
 _CONFIG = re.compile(rf"{_GIT}config(\.worktree)?$")
 _STEPS = re.compile(rf"{_GIT}(rebase-merge/(git-rebase-todo|strategy)|sequencer/opts)$")
-"""What `--continue` takes commands from."""
+"""The files from which `git rebase --continue` and `git cherry-pick --continue` take commands."""
 _POINTER = re.compile(r"/\.git$|\.git/(modules/.+/)?worktrees/[^/]+/commondir$")
 _OTHER_POINTER = re.compile(rf"{_GIT}commondir$")
-"""Git makes none there, but would follow it."""
+"""Git creates no `commondir` file there, but would follow one."""
 _GITS_OWN_HEAD = re.compile(r"\.git/(head$|(logs|refs|worktrees|modules)/)")
-_GIT_FRAME = re.compile(r"\.git(/hooks|/rebase-merge|/sequencer|/(worktrees|modules)(/.*)?)?$")
+_GIT_FOLDERS = re.compile(r"\.git(/hooks|/rebase-merge|/sequencer|/(worktrees|modules)(/.*)?)?$")
 """The folders that hold hooks, config and steps."""
 
 Kind = Literal["closed", "config", "steps", "pointer"]
-"""All but a closed file may be given contents that `git_files` finds harmless."""
+"""A closed file cannot be written. The other kinds accept contents that `git_files` finds harmless."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,19 @@ class ProjectGuard:
     git_dirs: tuple[str, ...] = ()
     """The git directories of the tops."""
     paths: tuple[str, ...] = ()
-    """What has no telling name: where `core.hooksPath`, an `include` or a guarded link leads."""
+    """Paths that no name pattern finds: the targets of `core.hooksPath`, an `include` or a guarded link."""
     nested_paths: frozenset[str] = frozenset()
     """The same for nested repositories, which can be deleted whole."""
     env_folders: tuple[str, ...] = ()
-    """Those whose `.env` files it may not read."""
+    """The folders whose `.env` files the child may not read."""
     hidden: frozenset[str] = frozenset()
-    """Other files that it may not read."""
+    """Other files that the child may not read."""
     lifted: tuple[Grant, ...] = ()
-    """What the operator has named."""
+    """Guarded paths that the operator has granted by name."""
     unfilled: tuple[str, ...] = ()
     """The tops that are empty, and wait for a run's worktree to be checked out."""
     new_checkouts: tuple[str, ...] = ()
-    """Those that the child made from nothing, whose settings git must be able to check out."""
+    """Checkouts that the child created in an empty folder. Git must be able to write their settings files."""
 
     def hides(self, path: str, *, write: bool) -> bool:
         folder, _, name = path.rpartition("/")
@@ -79,7 +79,7 @@ class ProjectGuard:
         return (is_env or path in self.hidden) and not self._is_lifted(path, write)
 
     def kind(self, path: str) -> Kind | None:
-        """Of a file at this path, which is to be written."""
+        """How a write to this path is guarded, if it is."""
         if (name := self._name(path)) is None or self._is_lifted(path, True):
             return None
         if _HOOK.search(name) or any(within(path, place) for place in (*self.paths, *self.nested_paths)):
@@ -99,17 +99,17 @@ class ProjectGuard:
         return "closed" if is_head or _OTHER_POINTER.search(name) or (setting and not is_exempt) else None
 
     def is_in_git(self, path: str) -> bool:
-        """Git writes there for the user, and would follow a link to any file."""
+        """Whether it lies in a git directory, where the user's git would write through a link."""
         return ".git/" in (self._name(path) or "")
 
     def holds_guarded(self, path: str) -> bool:
-        """Whether what is guarded may lie beneath it, so that no link or moved folder may take its place."""
+        """Whether guarded files may lie beneath it. If so, no link or moved folder may take its place."""
         if (name := self._name(path)) is None or self._is_lifted(path, True):
             return False
         places = (*self.paths, *self.nested_paths, *self.tops, *self.git_dirs, *self.hidden)
         holds = any(within(place, path) for place in places)
         return holds or bool(
-            _GIT_FRAME.search(name) or (_HOLDS_SETTINGS.search(name) and not _PACKAGES.search(name))
+            _GIT_FOLDERS.search(name) or (_HOLDS_SETTINGS.search(name) and not _PACKAGES.search(name))
         )
 
     def may_remove(self, path: str) -> bool:
@@ -127,7 +127,7 @@ class ProjectGuard:
         )
 
     def may_move_folder(self, source: str, target: str) -> bool:
-        """Only if all that it may hold was guarded as strictly where it comes from."""
+        """Whether everything that the folder may hold was guarded at least as strictly at its source."""
         old, new = self._name(source), self._name(target)
         if self.holds_guarded(source) or self.holds_guarded(target):
             return False
@@ -144,7 +144,7 @@ class ProjectGuard:
         return self._name(path) is not None
 
     def with_checkout(self, folder: str) -> "ProjectGuard":
-        """The child has put a `.git` in this folder, which was empty."""
+        """The guard after the child has created a `.git` in this folder, which was empty."""
         if (self.holds_guarded(folder) and folder not in self.unfilled) or self.kind(f"{folder}/x"):
             return self
         paths = tuple(path for path in self.paths if not within(path, folder) or folder not in self.tops)
@@ -170,7 +170,7 @@ class ProjectGuard:
         )
 
     def _name(self, path: str) -> str | None:
-        """From the writable folder that it lies in, as agents keep checkouts inside their own folders."""
+        """The folded path relative to its writable folder, as agents keep checkouts inside their config."""
         for git_dir in self.git_dirs:
             if within(path, git_dir):
                 return f"/.git{fold(path[len(git_dir) :])}"
@@ -183,17 +183,15 @@ def is_env_file(name: str) -> bool:
 
 
 def has_guarded_name(path: str) -> bool:
-    """For a path that is about to be granted by itself."""
+    """Whether a path that is about to be granted by itself has the name of a guarded file."""
     name = fold(path).rpartition("/worktrees/")[2]
-    return any(
-        each.search(name)
-        for each in (_SETTING, _HOLDS_SETTINGS, _HOOK, _CONFIG, _STEPS, _POINTER, _GIT_FRAME)
-    )
+    patterns = _SETTING, _HOLDS_SETTINGS, _HOOK, _CONFIG, _STEPS, _POINTER, _GIT_FOLDERS
+    return any(pattern.search(name) for pattern in patterns)
 
 
 @lru_cache(maxsize=256)
 def fold(path: str) -> str:
-    """File systems variously ignore case, invisible characters, and a name's last dots and spaces."""
+    """Normalise a path. Some file systems ignore case, invisible characters, or trailing dots and spaces."""
     if not path.isascii():
         path = "".join(c for c in unicodedata.normalize("NFKC", path) if unicodedata.category(c) != "Cf")
     return re.sub(r"(?<=[^/.])[. ]*(:[^/]*)?(?=/|$)", "", path.casefold()).replace("/git~1", "/.git")

@@ -1,4 +1,4 @@
-"""Looks at granted folders to set up their guard, and narrows Landlock's rules so that the guard holds."""
+"""Inspects granted folders to build their guard, and narrows Landlock's rules so that none bypasses it."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,11 +7,12 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.default_paths import follow
-from keelson_mcp.guardian.git_config import parse_config, read_regular
+from keelson_mcp.guardian.file_reads import entries, read_regular
+from keelson_mcp.guardian.git_config import parse_config
 from keelson_mcp.guardian.profile import Grant, within
 from keelson_mcp.guardian.project_guard.guard import SETTINGS, ProjectGuard, is_env_file
-from keelson_mcp.guardian.runtimes.inferred_grants import entries
 
+CONFIG_FILES = ("config", "config.worktree")
 _MAX_INCLUDES = 10
 _GIT_DATA = ("objects", "refs", "logs")
 
@@ -30,21 +31,15 @@ class GuardSetup:
         folders = [grant for grant in grants if not grant.is_file]
         written = [grant.path for grant in folders if grant.access == "write"]
         roots = sorted({*guard.roots, *written}, key=len)
-        is_granted = self.project and any(within(self.project, root) for root in roots)
-        outermost = [
-            root for root in roots if not any(within(root, other) for other in roots if other != root)
-        ]
-        tops = {
-            *outermost,
-            *filter(_is_repository, roots),
-            *([self.project] if self.project and is_granted else []),
-        }
+        outermost = [root for root in roots if not any(within(root, other) for other in {*roots} - {root})]
+        tops = {*outermost, *filter(_is_repository, roots)}
+        if self.project and any(within(self.project, root) for root in roots):
+            tops.add(self.project)
         git_dirs = {path for top in tops for path in (top, f"{top}/.git") if _is_git_dir(path)}
-        paths = {path for top in tops for path in self._reached(top, git_dirs)}
+        paths = {path for top in tops for path in self._targets(top, git_dirs)}
         readable = {grant.path for grant in folders if os.path.lexists(f"{grant.path}/.git")}
-        env_folders = (
-            {*guard.env_folders, *readable, *filter(None, [self.project])} if self.hides_env else set()
-        )
+        env_folders = {*guard.env_folders, *readable, *filter(None, [self.project])} if self.hides_env else ()
+        env_files = [entry for folder in env_folders for entry in entries(folder) if is_env_file(entry.name)]
         return replace(
             guard,
             roots=tuple(outermost),
@@ -52,32 +47,23 @@ class GuardSetup:
             git_dirs=tuple(git_dirs),
             paths=tuple(path for path in paths if not any(within(top, path) for top in tops)),
             env_folders=tuple(env_folders),
-            hidden=guard.hidden
-            | {
-                os.path.realpath(e)
-                for folder in env_folders
-                for e in entries(folder)
-                if e.is_symlink() and is_env_file(e.name)
-            },
+            hidden=guard.hidden | {os.path.realpath(entry) for entry in env_files if entry.is_symlink()},
             unfilled=tuple(top for top in tops if "/.worktrees/" in top and not entries(top)),
         ).lifting(grants)
 
     def nested(self, checkout: str) -> set[str]:
-        """What the guarded files of a repository inside a writable folder lead to."""
-        paths = self._reached(checkout, git_dirs_of(checkout))
+        """The paths that the guarded files of a nested repository point to."""
+        paths = self._targets(checkout, git_dirs_of(checkout))
         return {path for path in paths if not within(checkout, path)}
 
-    def _reached(self, top: str, git_dirs: Iterable[str]) -> Iterator[str]:
-        """What the guarded files of a checkout lead to, and every link on the way."""
+    def _targets(self, top: str, git_dirs: Iterable[str]) -> Iterator[str]:
+        """The paths that the guarded files of a checkout point to, and every link on the way."""
         named = [f"{top}/{name}" for name in SETTINGS] + [
             f"{folder}/{name}" for folder in git_dirs for name in ("hooks", "config")
         ]
-        configs = [
-            *self.user_configs,
-            *(Path(folder, name) for folder in git_dirs for name in ("config", "config.worktree")),
-        ]
+        configs = [*self.user_configs, *(Path(folder, name) for folder in git_dirs for name in CONFIG_FILES)]
         configs += [path for folder in git_dirs for path in Path(folder).glob("worktrees/*/config.worktree")]
-        chosen = [path for config in configs for path in self._chosen_by(config, top, 0)]
+        chosen = [path for config in configs for path in self._named_by(config, top, 0)]
         inside = [
             e.path
             for folder in (*named, *chosen)
@@ -91,24 +77,23 @@ class GuardSetup:
                 continue
             yield from (real, *links)
 
-    def _chosen_by(self, config: Path, top: str, depth: int) -> Iterator[str]:
+    def _named_by(self, config: Path, top: str, depth: int) -> Iterator[str]:
         """The hooks, monitor and further config that a config file names."""
         content = read_regular(config)
-        if not (self.git and depth < _MAX_INCLUDES) or not any(
-            w in content.lower() for w in (b"path", b"fsmonitor")
-        ):
+        may_name_paths = b"path" in content.lower() or b"fsmonitor" in content.lower()
+        if not (self.git and may_name_paths and depth < _MAX_INCLUDES):
             return
         try:
             settings = parse_config(self.git, config, content)
         except Refusal:
-            return  # Git itself will not go on with it.
+            return  # Git itself refuses to run with this config.
         for key, value in settings:
             path = f"{self.user_home}{value[1:]}" if value.startswith("~/") else value
             if key == "core.hookspath" or (key == "core.fsmonitor" and "/" in value):
                 yield os.path.join(top, path)
             elif key.startswith("include") and key.endswith(".path"):
                 yield str(included := config.parent / path)
-                yield from self._chosen_by(included, top, depth + 1)
+                yield from self._named_by(included, top, depth + 1)
 
 
 def narrowed(grants: Iterable[Grant], guard: ProjectGuard, *, listener: bool) -> tuple[Grant, ...]:
@@ -128,11 +113,8 @@ def narrowed(grants: Iterable[Grant], guard: ProjectGuard, *, listener: bool) ->
     for grant in grants:
         is_fixed = grant.source == "entry" and not (listener and _writes_within(grant, guard))
         future = [f"{folder}/.env" for folder in guard.env_folders if is_fixed]
-        if (
-            grant.access == "write"
-            and grant.path in guard.roots
-            and (listener or _holds_checkout(grant, guard))
-        ):
+        is_root = grant.access == "write" and grant.path in guard.roots
+        if is_root and (listener or _holds_checkout(grant, guard)):
             rules += [] if listener else _writable_parts(grant, guard)
             grant = replace(grant, access="read")
         rules += _around(grant, [*hidden, *(path for path in future if guard.hides(path, write=False))])
@@ -174,7 +156,7 @@ def _parts(grant: Grant) -> Iterator[Grant]:
 
 
 def git_dirs_of(checkout: str) -> list[str]:
-    """Those whose config counts there. A submodule or a worktree names its own in a `.git` file."""
+    """The git directories whose config applies. A submodule or a worktree names its own in a `.git` file."""
     folder = f"{checkout}/.git"
     if pointer := os.fsdecode(read_regular(Path(folder))).removeprefix("gitdir: ").strip():
         folder = os.path.join(checkout, pointer)

@@ -32,14 +32,14 @@ class InferredGrants:
             self.grants.append(Grant(str(path), real, access, "runtime"))
 
     def add_parts(self, folder: Path, *names: str) -> None:
-        """A `lib` or `node_modules` may be a link, but only to another of its kind."""
+        """Grant parts of a folder. A part may be a link, but only to a path with the same name."""
         for name in names:
             path = f"{folder}/{name}"
             if not os.path.islink(path) or Path(os.path.realpath(path)).name == os.path.basename(name):
                 self.add(path)
 
     def drop_refused(self, since: int) -> None:
-        """Give up the later grants that would be refused, where the command may run without them."""
+        """Drop the optional grants, from index `since` on, that would be refused."""
         self.grants[since:] = [
             g for g in dict.fromkeys(self.grants[since:]) if not exposed(g, self._protected)
         ]
@@ -60,30 +60,3 @@ class InferredGrants:
 
     def _is_untrusted(self, path: str) -> bool:
         return any(within(path, folder) for folder in self._untrusted)
-
-
-def head(path: str | Path, size: int = 4096) -> str:
-    """The start of a file, up to any NUL. It does not wait on a pipe that a child left in its place."""
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return ""
-    try:
-        return os.fsdecode(os.read(fd, size).partition(b"\0")[0])
-    except OSError:
-        return ""
-    finally:
-        os.close(fd)
-
-
-def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, by name. Nothing, if it cannot be listed."""
-    try:
-        with os.scandir(folder) as found:
-            return sorted(found, key=lambda entry: entry.name)
-    except OSError:
-        return []
-
-
-def is_program(path: str | Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.X_OK)

@@ -5,13 +5,14 @@ import re
 from glob import glob
 from pathlib import Path
 
+from keelson_mcp.guardian.file_reads import entries, head
 from keelson_mcp.guardian.launch import Launch
-from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, entries, head
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 
 # Not the whole prefix: its etc/npmrc, pip.conf or .condarc may hold a token.
 _PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")
 _JAVA = "conf jmods release jre"
-# By a path that marks a runtime, its parts beyond the usual ones.
+# Maps a pattern that identifies a runtime to the parts that it has besides `_PARTS`.
 _RUNTIMES = {
     "lib*/p*3*/os.py": "",
     "lib/node_modules": "",
@@ -23,20 +24,10 @@ _RUNTIMES = {
     "conda-meta": "conda-meta/history go etc/fonts etc/conda/activate.d *-conda-linux-gnu",
 }
 _PROGRAMS = {"lib*/*.so*": "", "libexec": "", "lib/*.jar": "boot"}
-_DOTNET = (
-    "dotnet",
-    "host",
-    "shared",
-    "sdk",
-    "sdk-manifests",
-    "packs",
-    "library-packs",
-    "templates",
-    "metadata",
-)
+_DOTNET = "dotnet host shared sdk sdk-manifests packs library-packs templates metadata"
 _HOMEBREW = ("bin", "sbin", "Cellar", "opt", "lib", "share", "etc/openssl@3", "etc/ca-certificates")
 _SYSTEM = ("/usr", "/nix/store")
-# By a version manager's name: the variable for its folder, and the patterns of its versions there.
+# Maps a version manager to the variable for its folder, and the pattern of its versions there.
 _MANAGERS = {
     "pyenv": ("PYENV_ROOT", "versions/*"),
     "rbenv": ("RBENV_ROOT", "versions/*"),
@@ -52,8 +43,8 @@ _MANAGER_PARTS = ("bin", "shims", "lib", "libexec", "plugins", "version", "alias
 
 
 class Installations:
-    def __init__(self, needs: InferredGrants, launch: Launch) -> None:
-        self._needs, self._launch = needs, launch
+    def __init__(self, inferred: InferredGrants, launch: Launch) -> None:
+        self._inferred, self._launch = inferred, launch
         self._home = Path(os.path.realpath(launch.user_home))
         self._known: dict[tuple[Path, bool], bool] = {}
         self._managers: set[Path] = set()
@@ -61,7 +52,7 @@ class Installations:
     def around(self, folder: Path, tainted: bool = False) -> bool:
         """Grant the installation that a real folder of programs belongs to, and say if there is one.
 
-        A tainted trail gets only a runtime, which is public code, and not a venv or another program.
+        A tainted path gets only a runtime, which is public code, and not a venv or another program.
         """
         if (folder, tainted) not in self._known:
             self._known[folder, tainted] = True
@@ -69,25 +60,25 @@ class Installations:
         return self._known[folder, tainted]
 
     def _around(self, folder: Path, tainted: bool) -> bool:
-        root, needs = folder.parent, self._needs
+        root, inferred = folder.parent, self._inferred
         if is_system(folder):
             return True
         if os.path.isdir(folder / "host/fxr"):
-            needs.add_parts(folder, *_DOTNET)
+            inferred.add_parts(folder, *_DOTNET.split())
             self._conda_above(folder)
             return True
         if brew := next((p.parent for p in (root / "Cellar", *root.parents) if _is_cellar(p)), None):
-            needs.add_parts(brew, *_HOMEBREW)
+            inferred.add_parts(brew, *_HOMEBREW)
             return True
         if not tainted and self._packages(folder):
             return True
         if folder.name not in ("bin", "sbin"):
             return False
-        if needs.is_shared(root):  # As ~/.local is, after `pip install --user` or `npm install --global`.
+        if inferred.is_shared(root):  # As ~/.local is, after `pip install --user` or `npm install --global`.
             for standard in root.glob("lib/python3*/os.py"):
-                needs.add(standard.parent)
+                inferred.add(standard.parent)
             if os.path.isfile(folder / "node"):
-                needs.add_parts(root, "lib/node_modules")
+                inferred.add_parts(root, "lib/node_modules")
             return False
         if os.path.isfile(root / "pyvenv.cfg"):
             self.venv(root, tainted)
@@ -96,57 +87,56 @@ class Installations:
             self.around(root.parent / "bin", tainted)
         marks = _RUNTIMES if tainted else _RUNTIMES | _PROGRAMS
         if found := [parts for mark, parts in marks.items() if glob(mark, root_dir=root)]:
-            self.prefix(
-                root, *(part for name in " ".join(found).split() for part in glob(name, root_dir=root))
-            )
+            patterns = " ".join(found).split()
+            self.prefix(root, *(part for pattern in patterns for part in glob(pattern, root_dir=root)))
             self._conda_above(root)
         return bool(found)
 
     def _packages(self, folder: Path) -> bool:
-        """What a package manager keeps for the commands that it has put in a folder."""
-        needs = self._needs
+        """Grant the packages behind the commands that a package manager has put in a folder."""
+        inferred = self._inferred
         if store := package_store(folder):
-            needs.add(store)
+            inferred.add(store)
             return True
         if os.path.isdir(folder / ".store"):  # dotnet tool install
-            needs.add_parts(folder, ".store")
+            inferred.add_parts(folder, ".store")
         for home in (folder, folder.parent):
-            if glob("global/*/node_modules", root_dir=home) or glob(
-                "global/v*/*/node_modules", root_dir=home
-            ):
-                needs.add_parts(home, "global", ".tools", *glob("store/v*/links", root_dir=home))  # pnpm
+            if any(glob(f"global/{version}/node_modules", root_dir=home) for version in ("*", "v*/*")):
+                inferred.add_parts(home, "global", ".tools", *glob("store/v*/links", root_dir=home))  # pnpm
         if os.path.isfile(folder / "rustup"):
             rustup = self._launch.caller_env.get("RUSTUP_HOME") or str(self._home / ".rustup")
-            needs.env["RUSTUP_HOME"] = rustup
-            needs.add_parts(Path(rustup), "toolchains", "settings.toml")
+            inferred.env["RUSTUP_HOME"] = rustup
+            inferred.add_parts(Path(rustup), "toolchains", "settings.toml")
         if folder.name == "shims" or os.path.isfile(folder / "volta-shim"):
             return self.manager(folder.parent)
         return False
 
     def manager(self, root: Path) -> bool:
-        """A version manager and its versions, so that a shim can choose among them in the sandbox."""
+        """Grant a version manager and its versions, so that a shim can choose among them in the sandbox."""
         name = root.name.lstrip(".")
-        if name not in _MANAGERS or self._needs.is_shared(root):
+        if name not in _MANAGERS or self._inferred.is_shared(root):
             return False
         if root not in self._managers:
             self._managers.add(root)
             variable, versions = _MANAGERS[name]
-            self._needs.env[variable] = str(root)
-            self._needs.add(root, "list")
-            self._needs.add_parts(root, *_MANAGER_PARTS, f"{name}.d")
+            self._inferred.env[variable] = str(root)
+            self._inferred.add(root, "list")
+            self._inferred.add_parts(root, *_MANAGER_PARTS, f"{name}.d")
             for version in root.glob(versions):
-                if not self._needs.is_tainted(version):
+                if not self._inferred.is_tainted(version):
                     real = version.resolve()
                     if not (self.around(real / "bin") or self.around(real / "go/bin") or self.around(real)):
-                        self._needs.add_parts(real, "bin", *(e.name for e in entries(real) if is_binary(e)))
+                        self._inferred.add_parts(
+                            real, "bin", *(e.name for e in entries(real) if is_binary(e))
+                        )
         return True
 
     def prefix(self, root: Path, *more: str) -> None:
         parts = (*_PARTS, *more)
         if os.access(root, os.R_OK) and all(entry.name in parts for entry in entries(root)):
-            self._needs.add(root)  # One rule in place of several.
+            self._inferred.add(root)  # One rule in place of several.
             parts = tuple(entry.name for entry in entries(root) if entry.is_symlink())
-        self._needs.add_parts(root, *parts)
+        self._inferred.add_parts(root, *parts)
 
     def venv(self, venv: Path, tainted: bool) -> None:
         if not tainted:
@@ -155,27 +145,26 @@ class Installations:
             self.interpreter(Path(os.path.realpath(f"{base[1]}/python3")))
 
     def interpreter(self, program: Path) -> None:
-        """A real path that a tainted trail has led to."""
+        """Grant the runtime of an interpreter, given a real path that a tainted path led to."""
         self.around(program.parent, tainted=True)
-        python = program.name.startswith(("python", "pypy")) and any(
-            program.parent.parent.glob("lib*/p*3*/os.py")
-        )
+        has_library = any(program.parent.parent.glob("lib*/p*3*/os.py"))
+        python = has_library and program.name.startswith(("python", "pypy"))
         if program.parent.name == "bin" and (python or program.name == "node"):
-            self._needs.add(program)
+            self._inferred.add(program)
 
     def user_packages(self, python: str) -> None:
-        """What `pip install --user` put in the real home."""
+        """Grant what `pip install --user` put in the real home."""
         for packages in self._home.glob(f".local/lib/{python}/site-packages"):
-            self._needs.add(packages)
-            self._needs.env["PYTHONUSERBASE"] = str(self._home / ".local")
+            self._inferred.add(packages)
+            self._inferred.env["PYTHONUSERBASE"] = str(self._home / ".local")
 
     def uv_pythons(self) -> list[Path]:
         """Grant the Pythons that uv has installed, and return their folders, the newest first."""
         named = self._launch.caller_env.get("UV_PYTHON_INSTALL_DIR")
         folder = Path(named or self._home / ".local/share/uv/python")
         pythons = {python.resolve() for python in folder.glob("*/bin/python3")}
-        if not self._needs.is_shared(folder):
-            self._needs.add(folder, "list")
+        if not self._inferred.is_shared(folder):
+            self._inferred.add(folder, "list")
         for python in pythons:
             self.interpreter(python)
         newest = sorted(pythons, key=lambda p: ([-int(n) for n in re.findall(r"\d+", p.name)], p))

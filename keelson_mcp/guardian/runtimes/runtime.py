@@ -1,6 +1,6 @@
 """Finds a command, and follows it through links, shims, `#!` lines and wrappers to all that it runs.
 
-Once the trail has passed through a tainted path (see `needs`), only a runtime's installation is granted.
+Once the search has passed a tainted path (see `inferred_grants`), only a runtime's installation is granted.
 """
 
 import contextlib
@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.guardian.file_reads import head, is_program
 from keelson_mcp.guardian.launch import Launch
-from keelson_mcp.guardian.profile import Protected
-from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, head, is_program
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.guardian.runtimes.installations import Installations, is_system, package_store
 from keelson_mcp.guardian.runtimes.source_files import CODE, SourceFiles
 from keelson_mcp.guardian.runtimes.toolchains import Toolchains
@@ -56,16 +55,13 @@ def find_command(launch: Launch, cwd: str) -> str:
 
 
 class Runtime:
-    """The grants and variables that one launch turns out to need."""
+    """Adds the grants and variables that one launch needs to `inferred`."""
 
-    def __init__(
-        self, launch: Launch, cwd: str, untrusted: Sequence[str], protected: Sequence[Protected]
-    ) -> None:
-        self._launch, self._cwd = launch, Path(cwd)
-        self._needs = InferredGrants(untrusted, protected)
-        self._installations = Installations(self._needs, launch)
-        self._sources = SourceFiles(self._needs)
-        self._toolchains = Toolchains(self._needs, self._installations, launch)
+    def __init__(self, launch: Launch, cwd: str, inferred: InferredGrants) -> None:
+        self._launch, self._cwd, self._inferred = launch, Path(cwd), inferred
+        self._installations = Installations(self._inferred, launch)
+        self._sources = SourceFiles(self._inferred)
+        self._toolchains = Toolchains(self._inferred, self._installations, launch)
         self._search = launch.env["PATH"].split(":") if "PATH" in launch.env else launch.search_path
         self._shims: dict[Path, Path | None] = {}
         self._wrapped: list[tuple[Command, bool, int]] = []
@@ -74,34 +70,34 @@ class Runtime:
         """Whether it may run Bun or .NET, which abort if they cannot read /proc/self."""
         self.lists_cwd = False
         """Whether it may run a package runner that does not start unless it can list its working folder."""
-        self.grants, self.env = self._needs.grants, self._needs.env
 
     def discover(self, command: str) -> str:
         """Return the program to run, which differs from the command if that is a version manager's shim."""
         launch = self._launch
         self._toolchains.choices(self._cwd)
-        self._needs.drop_refused(0)
-        env = {**self.env, "HOME": str(launch.user_home), "PATH": ":".join(self._search), **launch.env}
+        self._inferred.drop_refused(0)
+        env = {
+            **self._inferred.env,
+            "HOME": str(launch.user_home),
+            "PATH": ":".join(self._search),
+            **launch.env,
+        }
         first = Command((command, *launch.argv[1:]), self._cwd, env)
         program = self._command(Path(command), first, tainted=False, depth=0)
 
         # The rest may never run, so a place that is refused is left out and does not stop the start.
-        required, self._in_wrapper = len(self.grants), True
+        required, self._in_wrapper = len(self._inferred.grants), True
         self._toolchains.homes(env)
         self._toolchains.search(self._search)
         if launch.toolchains:
             self.needs_own_proc |= _which("bun", first) is not None
             self._search = [*self._search, *map(str, self._installations.uv_pythons())]
         else:  # A shell's text may be a model's, and must not choose its own grants.
-            for wrapped in islice(self._wrapped, _MAX_COMMANDS):  # It grows as wrappers lead to others.
+            for wrapped in islice(self._wrapped, _MAX_COMMANDS):  # The list grows as wrappers lead to others.
                 with contextlib.suppress(Refusal):
                     self._follow(*wrapped)
-        self._needs.drop_refused(required)
+        self._inferred.drop_refused(required)
         return str(program)
-
-    def need(self, path: str | Path, access: Literal["list", "read"] = "read") -> None:
-        """Grant a path if it exists, and was not reached by a link that the child could have made."""
-        self._needs.add(path, access)
 
     @property
     def search_path(self) -> str:
@@ -109,14 +105,14 @@ class Runtime:
         return ":".join(self._search)
 
     def _follow(self, command: Command, tainted: bool, depth: int) -> None:
-        """A command that a wrapper would start."""
+        """Grant what a command that a wrapper would start needs."""
         name = command.argv[0]
         self._toolchains.homes(command.env)
         if not tainted:
             self._toolchains.search(command.env["PATH"].split(":"))
         if name in (".", "source"):
             sourced = command.cwd / command.argv[-1]
-            if sourced.name == "nvm.sh" and not self._needs.is_tainted(sourced):
+            if sourced.name == "nvm.sh" and not self._inferred.is_tainted(sourced):
                 self._installations.manager(sourced.resolve().parent)
             elif sourced.name == "activate" and not tainted:
                 self._toolchains.search([str(sourced.parent)])
@@ -130,7 +126,7 @@ class Runtime:
             self._wrapped += [(command, tainted, depth + 1) for command in commands if command]
 
     def _command(self, path: Path, command: Command, tainted: bool, depth: int) -> Path:
-        """A program, and what its arguments tell it to run. `tainted` is said of those words."""
+        """Grant a program and the code that its arguments name. `tainted` applies to the arguments."""
         program = self._program(path, command, tainted, depth)
         self._later([unwrap(command)], tainted, depth)
         self.lists_cwd |= bool(_LISTS_CWD.match(" ".join([program.name, *command.argv[1:], ""])))
@@ -140,8 +136,8 @@ class Runtime:
             script = self._sources.named(program.name, command.argv[1:], command.cwd)
             if program.name == "java":
                 self._sources.class_path(command.env.get("CLASSPATH", ""), command.cwd)
-                if command.cwd != self._cwd and not self._needs.is_shared(command.cwd):
-                    self._needs.add(command.cwd, "list")  # It opens the folder that a wrapper chose.
+                if command.cwd != self._cwd and not self._inferred.is_shared(command.cwd):
+                    self._inferred.add(command.cwd, "list")  # It opens the folder that a wrapper chose.
             if script and program.name in SHELLS:
                 after = islice(dropwhile(lambda word: word.startswith("-"), command.argv[1:]), 1, None)
                 self._wrapper(replace(command, argv=(str(script), *after)), False, depth)
@@ -150,14 +146,14 @@ class Runtime:
     def _program(self, path: Path, command: Command, tainted: bool, depth: int) -> Path:
         # Whoever wrote the name, the interpreters on the PATH are the user's own choice.
         usual = _INTERPRETER.fullmatch(path.name) and str(path.parent) in self._search
-        tainted = (tainted and not usual) or self._needs.is_tainted(path)
-        if not tainted and (target := self._behind_shim(path)):
-            path, tainted = target, self._needs.is_tainted(target)
+        tainted = (tainted and not usual) or self._inferred.is_tainted(path)
+        if not tainted and (target := self._shim_target(path)):
+            path, tainted = target, self._inferred.is_tainted(target)
         real = Path(os.path.realpath(path))
         if tainted:
             self._installations.interpreter(real)
         else:
-            self._needs.add(real)
+            self._inferred.add(real)
             self._installations.around(real.parent)
         venvs = {p.parent.parent for p in (path, real) if os.path.isfile(p.parent.parent / "pyvenv.cfg")}
         for venv in venvs:
@@ -176,9 +172,8 @@ class Runtime:
         if tainted:
             return path
         if interpreter or package_store(real):
-            self._sources.script(
-                real, real.suffix in CODE, listed=bool(interpreter and interpreter.name == "bun")
-            )
+            is_bun = interpreter is not None and interpreter.name == "bun"
+            self._sources.script(real, real.suffix in CODE, listed=is_bun)
         elif os.path.isfile(f"{real}.runtimeconfig.json"):
             self._sources.dotnet(real.parent)
         elif real.name in ("uv", "uvx"):
@@ -186,18 +181,18 @@ class Runtime:
         return path
 
     def _wrapper(self, command: Command, tainted: bool, depth: int) -> None:
-        """A shell script. One that came with a package or a rib is not the user's word."""
+        """Follow a shell script's commands. A script from a package or a rib counts as tainted."""
         script = Path(os.path.realpath(command.argv[0]))
         theirs = package_store(script) or any(map(script.is_relative_to, self._launch.own_read))
         if not is_system(script) or script.is_relative_to("/usr/local"):
-            tainted = tainted or bool(theirs) or self._needs.is_tainted(Path(command.argv[0]))
+            tainted = tainted or bool(theirs) or self._inferred.is_tainted(Path(command.argv[0]))
             self._later(list(commands_in(head(script, _MAX_WRAPPER), command)), tainted, depth)
 
-    def _behind_shim(self, shim: Path) -> Path | None:
+    def _shim_target(self, shim: Path) -> Path | None:
         if shim not in self._shims:
             self._shims[shim] = None
             # The manager runs unconfined, so it is not looked for where a child may write.
-            trusted = [folder for folder in self._search if not self._needs.is_tainted(Path(folder))]
+            trusted = [folder for folder in self._search if not self._inferred.is_tainted(Path(folder))]
             target = self._shims[shim] = resolve_shim(shim, self._launch, trusted)
             if target and (folder := str(target.parent)) not in self._search:
                 # A manager puts it first for the program that it starts, but not for that one's wrapper.
@@ -208,7 +203,7 @@ class Runtime:
 
     def _uv(self, program: Path, command: Command, depth: int) -> None:
         """uvx runs the uv beside it, and that needs a Python: the user's, or one that it installed."""
-        self._needs.add(program.with_name("uv"))
+        self._inferred.add(program.with_name("uv"))
         if python := _which("python3", command):
             self._program(python, command, tainted=False, depth=depth + 1)
         managed = [str(folder) for folder in self._installations.uv_pythons()]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
-from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants, entries, head
+from keelson_mcp.guardian.file_reads import entries, head
+from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.guardian.runtimes.installations import package_store
 
 _JAVASCRIPT = {".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"}
@@ -24,8 +25,8 @@ _MAX_MANIFEST = 1 << 20
 
 
 class SourceFiles:
-    def __init__(self, needs: InferredGrants) -> None:
-        self._needs = needs
+    def __init__(self, inferred: InferredGrants) -> None:
+        self._inferred = inferred
 
     def named(self, program: str, args: Sequence[str], cwd: Path) -> Path | None:
         """Grant what an interpreter is told to run. Returns the script, if there is one."""
@@ -38,15 +39,15 @@ class SourceFiles:
             self._deno(args, cwd)
         paths = (cwd / word.removeprefix("file://") for word in args if not word.startswith("-"))
         script = next((path for path in paths if _is_script(path)), None)
-        if script and not self._needs.is_tainted(script):
+        if script and not self._inferred.is_tainted(script):
             self.script(script.resolve(), listed=program == "bun")
         return script
 
     def script(self, script: Path, siblings: bool = True, listed: bool = False) -> None:
-        """A script at its real path, and what it imports. `listed`: its runtime must list its folder."""
-        self._needs.add(script)
+        """Grant a script, by its real path, and what it imports. With `listed`, its folder can be listed."""
+        self._inferred.add(script)
         if store := package_store(script):
-            self._needs.add(store)
+            self._inferred.add(store)
         elif script.suffix == ".dll":
             self.dotnet(script.parent)
         elif script.suffix == ".jar":
@@ -58,37 +59,37 @@ class SourceFiles:
             if package := next(packages, None):
                 self._siblings(package, python=False)
             for folder in (script.parent, package) if listed else ():
-                if folder and not self._needs.is_shared(folder):
-                    self._needs.add(folder, "list")
+                if folder and not self._inferred.is_shared(folder):
+                    self._inferred.add(folder, "list")
             for folder in script.parents:
-                self._needs.add_parts(folder, *_JAVASCRIPT_PARTS)
+                self._inferred.add_parts(folder, *_JAVASCRIPT_PARTS)
 
     def editable(self, venv: Path) -> None:
-        """Where a venv's editable installs really are."""
+        """Grant the sources of a venv's editable installs."""
         for paths in venv.glob("lib/*/site-packages/*.pth"):
             for line in head(paths).splitlines():
-                if os.path.isabs(line) and not self._needs.is_tainted(Path(line)):
+                if os.path.isabs(line) and not self._inferred.is_tainted(Path(line)):
                     self._siblings(Path(line), python=True)
 
     def dotnet(self, folder: Path) -> None:
-        """An application's assemblies, but not its `appsettings.json`."""
+        """Grant an application's assemblies, but not its `appsettings.json`."""
         if ".store" in folder.parts:
-            self._needs.add(folder)
+            self._inferred.add(folder)
         else:
             self._files(folder, lambda name: name.endswith(_DOTNET))
 
     def class_path(self, value: str, cwd: Path) -> None:
         for word in filter(None, value.split(":")):
             path = cwd / word.removesuffix("*")
-            if self._needs.is_tainted(path):
+            if self._inferred.is_tainted(path):
                 continue
             real = path.resolve()
             if real.suffix == ".jar":
                 self._jar(real)
             elif word.endswith("*"):
                 self._files(real, lambda name: name.endswith(".jar"), deep=False)
-            elif "classes" in real.parts[-3:] and not self._needs.is_shared(real):
-                self._needs.add(real)  # As Maven and Gradle build it, with its resources.
+            elif "classes" in real.parts[-3:] and not self._inferred.is_shared(real):
+                self._inferred.add(real)  # As Maven and Gradle build it, with its resources.
             else:
                 self._files(real, lambda name: name.endswith((".class", ".jar")))
 
@@ -101,23 +102,20 @@ class SourceFiles:
                 self.class_path(option.removeprefix("-javaagent:").partition("=")[0], cwd)
 
     def _jar(self, jar: Path) -> None:
-        self._needs.add(jar)
+        self._inferred.add(jar)
         for name in _manifest_class_path(jar):
             path = jar.parent / name
-            if not self._needs.is_tainted(path) and path.resolve().suffix == ".jar":
-                self._needs.add(path)
+            if not self._inferred.is_tainted(path) and path.resolve().suffix == ".jar":
+                self._inferred.add(path)
         if jar.name == "quarkus-run.jar":
-            self._needs.add_parts(jar.parent, "app", "lib", "quarkus")
+            self._inferred.add_parts(jar.parent, "app", "lib", "quarkus")
 
     def _deno(self, args: Sequence[str], cwd: Path) -> None:
         for option, value in pairwise(args):
             config = cwd / value
-            if (
-                option in ("-c", "--config")
-                and config.name in _MANIFESTS
-                and not self._needs.is_tainted(config)
-            ):
-                self._needs.add_parts(config.parent, *_JAVASCRIPT_PARTS)
+            is_manifest = option in ("-c", "--config") and config.name in _MANIFESTS
+            if is_manifest and not self._inferred.is_tainted(config):
+                self._inferred.add_parts(config.parent, *_JAVASCRIPT_PARTS)
 
     def _go(self, args: Sequence[str], cwd: Path) -> None:
         cwd /= next((value for option, value in pairwise(args) if option == "-C"), "")
@@ -127,36 +125,37 @@ class SourceFiles:
         if words[:1] != ["run"]:
             return
         named = next((w for w in words if w.startswith((".", "/")) or w.endswith(".go") or "@" in w), "@")
-        if "@" in named or self._needs.is_tainted(target := cwd / named):  # With a version, Go downloads it.
+        # Go downloads a package that is named with a version.
+        if "@" in named or self._inferred.is_tainted(target := cwd / named):
             return
         real = target.resolve()
         module = next((p for p in (real, *real.parents) if os.path.isfile(p / "go.mod")), None)
         if real.suffix == ".go":
-            self._needs.add(real)
+            self._inferred.add(real)
             real = real.parent
         self._files(module or real, lambda name: name.endswith(_GO), deep=module is not None)
 
     def _siblings(self, folder: Path, python: bool) -> None:
-        if self._needs.is_shared(folder):
+        if self._inferred.is_shared(folder):
             return
         if python:
-            self._needs.add(folder, "list")  # Python finds modules by listing.
+            self._inferred.add(folder, "list")  # Python finds modules by listing.
         for entry in [entry for entry in entries(folder) if _is_code(entry, python)][:_MAX_FILES]:
-            self._needs.add(entry.path)
+            self._inferred.add(entry.path)
 
     def _files(self, folder: Path, wanted: Callable[[str], bool], deep: bool = True) -> None:
-        """Files of one kind, for a runtime that finds them by listing."""
-        if self._needs.is_shared(folder):
+        """Grant files of one kind, for a runtime that finds them by listing."""
+        if self._inferred.is_shared(folder):
             return
-        self._needs.add(folder, "list")
+        self._inferred.add(folder, "list")
         listings = islice(_listings(folder), _MAX_FOLDERS if deep else 1)
         files = (e for listing in listings for e in listing if e.is_file(follow_symlinks=False))
         for entry in islice((entry for entry in files if wanted(entry.name)), _MAX_FILES):
-            self._needs.add(entry.path)
+            self._inferred.add(entry.path)
 
 
 def _listings(top: Path) -> Iterator[list[os.DirEntry[str]]]:
-    """Nearest first, without hidden names and without following links."""
+    """List a tree breadth first, without hidden names and without following links."""
     folders = [str(top)]
     for folder in folders:
         listing = [entry for entry in entries(folder) if not entry.name.startswith(".")]

@@ -13,11 +13,11 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Launch
 
 _MANAGERS = ("pyenv", "nodenv", "rbenv", "asdf", "mise")
-_PATIENCE_S = 20
+_TIMEOUT_S = 20
 
 
 def resolve_shim(shim: Path, launch: Launch, search: Sequence[str]) -> Path | None:
-    """`None` if it is no shim."""
+    """The program that a shim runs, or `None` if the path is not a shim."""
     if not (manager := _manager(shim, search)):
         return None
     prefix = f"{manager.name.upper()}_"
@@ -35,11 +35,10 @@ def resolve_shim(shim: Path, launch: Launch, search: Sequence[str]) -> Path | No
             capture_output=True,
             cwd=cwd,
             env=env,
-            timeout=_PATIENCE_S,
-            check=False,
+            timeout=_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        cause = f"no answer in {_PATIENCE_S} s"
+        cause = f"no answer in {_TIMEOUT_S} s"
     else:
         program = os.fsdecode(result.stdout).strip()
         if not result.returncode and os.path.isabs(program):

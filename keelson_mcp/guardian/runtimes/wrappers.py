@@ -1,6 +1,6 @@
-"""Reads which commands `env`, its kin and a shell's text would start. Pure: nothing is run.
+"""Finds the commands that a shell script, `env` or a similar wrapper would start. Nothing is run.
 
-It is no shell. It takes every branch, and leaves out a word that it cannot work out, so a command that
+It is not a shell. It takes every branch and drops words that it cannot evaluate, so a command that
 it misses is denied what it needs and the denial says so.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
-# By each program that runs the rest of its arguments, its options that take a value.
+# Maps each program that runs the rest of its arguments to its options that take a value.
 _PREFIXES = {
     "env": ("-u", "--unset", "-C", "--chdir"),
     "exec": ("-a",),

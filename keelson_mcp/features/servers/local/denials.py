@@ -16,7 +16,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.guardian import Process
 from keelson_mcp.guardian.denials.advice import GrantAdvice, advise, explain
 from keelson_mcp.guardian.denials.harmless import is_usual_at_start
-from keelson_mcp.guardian.denials.log import UNSEEN, Decision, Denial, DenialMatch
+from keelson_mcp.guardian.denials.log import UNSEEN, Decision, Denial, DenialSet
 from keelson_mcp.guardian.project_guard.guard import is_env_file
 from keelson_mcp.protocol.errors import RpcError
 
@@ -63,7 +63,7 @@ class DenialWatcher:
         self._start_reported_to: set[object] = set()
         self._asked: set[tuple[str, ...]] = set()
         self._one_question = asyncio.Lock()
-        self._last = DenialMatch()
+        self._last = DenialSet()
         process.denials.ask = self._ask
 
     def started(self) -> None:
@@ -85,7 +85,7 @@ class DenialWatcher:
                 raise
             finally:
                 self._keep_named_files(call, result)
-        self._last = DenialMatch()
+        self._last = DenialSet()
         rows = self._of_call(call, found, failed=result.get("isError") is True)
         return _with_note(result, rows) if rows else result
 
@@ -99,7 +99,7 @@ class DenialWatcher:
         """For a failure that the sandbox may have caused, where no seccomp listener can confirm it."""
         return [{"what": None, "grant": None, "note": UNSEEN}] if self._process.is_unwatched else []
 
-    def _of_call(self, call: Call, found: DenialMatch, *, failed: bool) -> list[Json]:
+    def _of_call(self, call: Call, found: DenialSet, *, failed: bool) -> list[Json]:
         earlier = self._take_unclaimed().all(probes=False)
         if self._at_start and call.caller.session_key not in self._start_reported_to:
             self._start_reported_to.add(call.caller.session_key)
@@ -110,9 +110,9 @@ class DenialWatcher:
         named = [replace(d, probe=False) if _names(arguments, d.subject) else d for d in denials]
         return self._report(_worth_reporting([*named, *earlier], failed=failed), call.caller)
 
-    def _take_unclaimed(self) -> DenialMatch:
+    def _take_unclaimed(self) -> DenialSet:
         log = self._process.denials
-        taken, log.unclaimed = log.unclaimed, DenialMatch()
+        taken, log.unclaimed = log.unclaimed, DenialSet()
         return taken
 
     def _report(self, denials: Sequence[Denial], caller: Caller) -> list[Json]:

@@ -18,7 +18,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.workspace import spawner
 from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.guardian import Guardian, Launch, Plan, Process
-from keelson_mcp.guardian.denials.log import DenialMatch
+from keelson_mcp.guardian.denials.log import DenialSet
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 
 MAX_OUTPUT_BYTES = 8 * 1024 * 1024
@@ -39,7 +39,7 @@ class CommandOutcome:
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytes = b""
     """The end of stderr."""
-    denials: DenialMatch = field(default_factory=DenialMatch)
+    denials: DenialSet = field(default_factory=DenialSet)
 
     @property
     def succeeded(self) -> bool:
