@@ -38,7 +38,7 @@ QUERIES = {
 def cpu_time() -> float:
     """Of this process and its living workers."""
     pids = ["self"]
-    for parent in pids:  # It grows: the workers are the warden's children.
+    for parent in pids:  # It grows: the workers are the supervisor's children.
         pids += [pid for task in Path(f"/proc/{parent}/task").glob("*/children") for pid in _words(task)]
     return time.process_time() + sum(int(_words(Path(f"/proc/{pid}/schedstat"))[0]) for pid in pids[1:]) / 1e9
 

@@ -8,7 +8,7 @@ from keelson_mcp.contract.json import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import disk_reserve
 from keelson_mcp.guardian.processes.disk_writers import DiskWriters
-from keelson_mcp.guardian.processes.disks import Disk, Room
+from keelson_mcp.guardian.processes.disks import Disk, Space
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.home import Home
 
@@ -20,7 +20,7 @@ class DiskWatch:
     def __init__(self, home: Home, writers: DiskWriters, ledger: Ledger) -> None:
         self._home, self._writers, self._ledger = home, writers, ledger
         self._own = writers.disks[0]
-        self._searched_at: dict[Disk, Room] = {}
+        self._searched_at: dict[Disk, Space] = {}
         """The most free space since the last search for a culprit. Losing a quarter triggers another."""
         self._has_spare = False
         self._checking = asyncio.Lock()
@@ -38,24 +38,24 @@ class DiskWatch:
     async def check(self) -> None:
         async with self._checking:
             for disk in self._writers.disks:
-                self._writers.note(disk, free := disk.free())
+                self._writers.record(disk, free := disk.free())
                 if self._is_filling(disk, free):
                     await self._relieve(disk)
             self._keep_spare()
 
-    def _is_filling(self, disk: Disk, free: Room) -> bool:
-        if free.bytes >= disk.short.bytes and free.files >= disk.short.files:
+    def _is_filling(self, disk: Disk, free: Space) -> bool:
+        if free.bytes >= disk.threshold.bytes and free.files >= disk.threshold.files:
             self._searched_at.pop(disk, None)
             return False
         if not (then := self._searched_at.get(disk)):
             return True
-        self._searched_at[disk] = Room(*map(max, free, then))
+        self._searched_at[disk] = Space(*map(max, free, then))
         return any(4 * now < 3 * before for now, before in zip(free, then, strict=True))
 
     async def _relieve(self, disk: Disk) -> None:
         searched_at, stopped = disk.free(), await self._writers.stop_culprit(disk)
         if disk is self._own:
-            if disk.free().bytes < disk.short.bytes // 16 or stopped:
+            if disk.free().bytes < disk.threshold.bytes // 16 or stopped:
                 self._has_spare = False
                 disk_reserve.give_up_spare(self._home)
             self._ledger.fold_log()
@@ -67,6 +67,6 @@ class DiskWatch:
                 self._ledger.event("disk.filled", actor="host:disk", project=None, trace="", payload=payload)
 
     def _keep_spare(self) -> None:
-        if not self._has_spare and self._own.free().bytes > 3 * self._own.short.bytes:
+        if not self._has_spare and self._own.free().bytes > 3 * self._own.threshold.bytes:
             self._has_spare = True
             disk_reserve.fill_spare(self._home)

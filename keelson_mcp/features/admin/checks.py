@@ -17,7 +17,7 @@ from keelson_mcp.database.connection import connect, log_of, read, refusal_for, 
 from keelson_mcp.database.disk_reserve import NAME, RESERVE_BYTES, SPARE
 from keelson_mcp.feature import Check, Finding
 from keelson_mcp.guardian.linux.kernel import Kernel, probe
-from keelson_mcp.guardian.processes.disks import Disk, amount, size_on_disk
+from keelson_mcp.guardian.processes.disks import Disk, format_size, size_on_disk
 from keelson_mcp.ledger import verify
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config
@@ -140,7 +140,7 @@ async def _vault(core: Core, caller: Caller) -> AsyncIterator[Finding]:
 
 async def _disk(core: Core, caller: Caller) -> AsyncIterator[Finding]:
     writers = core.guardian.writers
-    for refusal in writers.barred:
+    for refusal in writers.blocked:
         yield Finding.of(refusal)
     if _is_short_of_room(core):
         yield await asyncio.to_thread(_full_disk, writers.disks[0], core.home)
@@ -148,7 +148,7 @@ async def _disk(core: Core, caller: Caller) -> AsyncIterator[Finding]:
 
 def _is_short_of_room(core: Core) -> bool:
     disk = core.guardian.writers.disks[0]
-    return (free := disk.free()).bytes < RESERVE_BYTES or free.files < disk.short.files
+    return (free := disk.free()).bytes < RESERVE_BYTES or free.files < disk.threshold.files
 
 
 def _full_disk(disk: Disk, home: Home) -> Finding:
@@ -160,9 +160,9 @@ def _full_disk(disk: Disk, home: Home) -> Finding:
     }
     largest, free = sorted(sizes, key=lambda path: -sizes[path])[:3], disk.free()
     message = (
-        f"The home's disk is full but for {amount(free.bytes)} and {free.files} files. Without room, "
-        f"every call is refused. Of the {amount(shutil.disk_usage(home.root).used)} in use, the home has: "
-        f"{', '.join(f'{path} {amount(sizes[path])}' for path in largest)}."
+        f"The home's disk is full but for {format_size(free.bytes)} and {free.files} files. Without room, "
+        f"every call is refused. Of the {format_size(shutil.disk_usage(home.root).used)} in use, "
+        f"the home has: {', '.join(f'{path} {format_size(sizes[path])}' for path in largest)}."
     )
     if largest[0].name.startswith(home.database.name):
         fix = "Make room, as with `keelson-mcp ledger prune --keep 1000`."

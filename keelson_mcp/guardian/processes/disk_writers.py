@@ -15,12 +15,12 @@ from pathlib import Path
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
 from keelson_mcp.guardian.plan import Plan
-from keelson_mcp.guardian.processes.disks import Disk, Room, amount, birth, size_on_disk
+from keelson_mcp.guardian.processes.disks import Disk, Space, birth, format_size, size_on_disk
 from keelson_mcp.guardian.processes.process import Process
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
 from keelson_mcp.settings.home import Home
 
-_LEAST = Room(1 << 20, 50)
+_LEAST = Space(1 << 20, 50)
 """A writer that took less than this is never blamed."""
 _SEARCH_SECONDS = 2.0
 _REMEMBERED_SECONDS = 60.0
@@ -34,7 +34,7 @@ class DiskWriter:
     plan: Plan
     home: Path
     since: float
-    most_free: dict[Disk, Room]
+    most_free: dict[Disk, Space]
     processes: set[Process] = field(default_factory=set)
     last_seen: float = field(default_factory=time.monotonic)
 
@@ -47,9 +47,9 @@ class DiskWriter:
 class Culprit:
     writer: DiskWriter
     disk: Disk
-    free: Room
+    free: Space
     """The free space when the culprit was found."""
-    taken: Room
+    taken: Space
     largest: str
     """The path of the file that took most."""
 
@@ -61,7 +61,7 @@ class DiskWriters:
         self._home = home
         self.disks: list[Disk] = []
         self._writers: dict[Path, DiskWriter] = {}
-        self._barred: dict[Path, tuple[Culprit, Refusal]] = {}
+        self._blocked: dict[Path, tuple[Culprit, Refusal]] = {}
 
     def watch(self) -> None:
         """Find the disks to watch. The home must exist by now."""
@@ -71,17 +71,17 @@ class DiskWriters:
                 self.disks.append(disk)
 
     @property
-    def barred(self) -> list[Refusal]:
-        return [refusal for _, refusal in self._barred.values()]
+    def blocked(self) -> list[Refusal]:
+        return [refusal for _, refusal in self._blocked.values()]
 
     def admit(self, plan: Plan) -> DiskWriter:
         """Register a process before it starts. Raises `Refusal` if it would fill the disk again."""
         home = plan.private_home or Path(plan.cwd)
-        if home in self._barred:
-            culprit, refusal = self._barred[home]
+        if home in self._blocked:
+            culprit, refusal = self._blocked[home]
             if not _has_room_again(culprit):
                 raise Refusal(refusal.code, refusal.message, refusal.remedy)
-            self.forgive(home)
+            self.unblock(home)
         if home not in self._writers:
             free = {disk: disk.free() for disk in self.disks}
             self._writers[home] = DiskWriter(plan, home, time.time() - _CLOCK_LAG_SECONDS, free)
@@ -89,21 +89,21 @@ class DiskWriters:
         writer.plan, writer.last_seen = plan, time.monotonic()
         return writer
 
-    def forgive(self, private_home: Path) -> None:
-        self._barred.pop(private_home, None)
+    def unblock(self, private_home: Path) -> None:
+        self._blocked.pop(private_home, None)
 
-    def note(self, disk: Disk, free: Room) -> None:
+    def record(self, disk: Disk, free: Space) -> None:
         """Record a disk's free space, and forget the writers that ended long ago."""
         now = time.monotonic()
         for home, writer in list(self._writers.items()):
-            writer.most_free[disk] = Room(*map(max, free, writer.most_free.get(disk, free)))
+            writer.most_free[disk] = Space(*map(max, free, writer.most_free.get(disk, free)))
             if writer.processes:
                 writer.last_seen = now
             elif now - writer.last_seen > _REMEMBERED_SECONDS:
                 del self._writers[home]
-        for home, (culprit, _) in list(self._barred.items()):
+        for home, (culprit, _) in list(self._blocked.items()):
             if _has_room_again(culprit):
-                self.forgive(home)
+                self.unblock(home)
 
     async def stop_culprit(self, disk: Disk) -> Refusal | None:
         """Stop the child that filled the disk, if one did, and return why. Its persistent data stays."""
@@ -112,8 +112,8 @@ class DiskWriters:
             return None
         writer, (name, id) = culprit.writer, self._name(culprit.writer)
         self._writers.pop(writer.home, None)
-        taken, lacks_bytes = culprit.taken, culprit.free.bytes < disk.short.bytes
-        what = amount(taken.bytes) if lacks_bytes else f"{taken.files} files"
+        taken, lacks_bytes = culprit.taken, culprit.free.bytes < disk.threshold.bytes
+        what = format_size(taken.bytes) if lacks_bytes else f"{taken.files} files"
         message = f"{name} was stopped, as it filled the disk of {disk.path} with {what}."
         remedy = (
             f"Delete what it need not keep, unless that was temporary. Its largest was {culprit.largest}."
@@ -122,7 +122,7 @@ class DiskWriters:
             remedy += f" It starts again once there is room, or on `keelson-mcp restart {id}`."
         refusal = Refusal("disk_filled", message, remedy)
         if id:
-            self._barred[writer.home] = culprit, refusal
+            self._blocked[writer.home] = culprit, refusal
         for process in writer.processes:
             process.stopped_for = Refusal(refusal.code, message, remedy)
         await asyncio.gather(*(process.stop(1) for process in writer.processes))
@@ -142,8 +142,8 @@ class DiskWriters:
 
 def _has_room_again(culprit: Culprit) -> bool:
     """Whether more space has been freed than the host's own reserve accounts for."""
-    rooms = zip(culprit.disk.free(), culprit.free, culprit.disk.short, culprit.taken, strict=True)
-    return all(now >= then + min(2 * short, taken // 2) for now, then, short, taken in rooms if then < short)
+    measures = zip(culprit.disk.free(), culprit.free, culprit.disk.threshold, culprit.taken, strict=True)
+    return all(now >= then + min(2 * low, taken // 2) for now, then, low, taken in measures if then < low)
 
 
 def _find(suspects: dict[DiskWriter, list[Process]], disk: Disk) -> Culprit | None:
@@ -151,11 +151,9 @@ def _find(suspects: dict[DiskWriter, list[Process]], disk: Disk) -> Culprit | No
     marks = {pid: supervisor.mark_of(pid) for pid in supervisor.pids()} if supervisor.LINUX else {}
     for writer, processes in suspects.items():
         own = {process.confinement.mark for process in processes}
-        rooms = zip(writer.most_free.get(disk, free), free, _LEAST, disk.short, strict=True)
+        limits = zip(writer.most_free.get(disk, free), free, _LEAST, disk.threshold, strict=True)
         # It took most of what was lost, and as much again would not fit.
-        enough = [
-            max((most - now) / 2, now, least) if now < short else None for most, now, least, short in rooms
-        ]
+        enough = [max((top - now) / 2, now, least) if now < low else None for top, now, least, low in limits]
         pids = [pid for pid, mark in marks.items() if mark in own]
         taken, largest = _taken(writer, processes, pids, disk, enough[0] or 0)
         if any(needed and part >= needed for part, needed in zip(taken, enough, strict=True)):
@@ -165,7 +163,7 @@ def _find(suspects: dict[DiskWriter, list[Process]], disk: Disk) -> Culprit | No
 
 def _taken(
     writer: DiskWriter, processes: list[Process], pids: list[int], disk: Disk, enough: float
-) -> tuple[Room, str]:
+) -> tuple[Space, str]:
     """The space that a writer took, and its largest file.
 
     A new file counts in full where only this writer can have created it. Other changed files may be old, or
@@ -190,7 +188,7 @@ def _taken(
             doubtful[found.st_ino] = size_on_disk(found), path
     sure, unsure = (sum(size for size, _ in files.values()) for files in (certain, doubtful))
     _, largest = max((*certain.values(), *doubtful.values()), default=(0, str(writer.home)))
-    return Room(sure + min(unsure, written), len(certain)), os.path.realpath(largest)
+    return Space(sure + min(unsure, written), len(certain)), os.path.realpath(largest)
 
 
 def _written(pid: int) -> int:

@@ -14,14 +14,14 @@ _STATX_BTIME, _AT_FDCWD, _BTIME_AT = 0x800, -100, 80
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
-class Room(NamedTuple):
+class Space(NamedTuple):
     """A disk is full when it has run out of either."""
 
     bytes: int
     files: int
 
 
-_SHORT = Room(64 << 20, 1000)
+_THRESHOLD = Space(64 << 20, 1000)
 """A disk with less free space is nearly full. For a small disk the threshold is a sixteenth of it."""
 
 
@@ -29,21 +29,21 @@ _SHORT = Room(64 << 20, 1000)
 class Disk:
     path: str
     device: int
-    short: Room
+    threshold: Space
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Disk":
         found = os.statvfs(path)
         whole = found.f_blocks * found.f_frsize, found.f_files
-        short = Room(*(min(most, total // 16) for most, total in zip(_SHORT, whole, strict=True)))
-        return cls(os.fspath(path), os.stat(path).st_dev, short)
+        threshold = Space(*(min(most, total // 16) for most, total in zip(_THRESHOLD, whole, strict=True)))
+        return cls(os.fspath(path), os.stat(path).st_dev, threshold)
 
-    def free(self) -> Room:
+    def free(self) -> Space:
         try:
             found = os.statvfs(self.path)
         except OSError:
-            return self.short  # The folder is gone, which is no lack of room.
-        return Room(found.f_bavail * found.f_frsize, found.f_favail)
+            return self.threshold  # The folder is gone, which is no lack of room.
+        return Space(found.f_bavail * found.f_frsize, found.f_favail)
 
     def files(self, places: Iterable[str], seconds: float) -> Iterator[tuple[str, os.stat_result]]:
         """The files of this disk under those paths, each once, as far as they can be found in `seconds`."""
@@ -72,5 +72,5 @@ def birth(path: str) -> float | None:
     return seconds + nanoseconds / 1e9 if known & _STATX_BTIME else None
 
 
-def amount(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"

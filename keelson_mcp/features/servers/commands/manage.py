@@ -93,10 +93,10 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
         server: Supervised | None
         if server := supervised(id):
-            writers.forgive(core.home.rib_data(id))
+            writers.unblock(core.home.rib_data(id))
         else:
             server = own = servers.current(id, ctx.caller)
-            writers.forgive(core.home.server_home(own.key))
+            writers.unblock(core.home.server_home(own.key))
         return {"id": id, "tools": list(await server.restart(ctx.caller))}
 
     @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
