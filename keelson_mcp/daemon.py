@@ -216,13 +216,8 @@ def _run_spawned(home: str, *flags: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Whatever the caller blocked is still blocked.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        _serve(
-            Path(home),
-            host_launcher.LOCK_FD,
-            socket.socket(fileno=host_launcher.LISTENER_FD),
-            "--persistent" in flags,
-            None,
-        )
+        listener = socket.socket(fileno=host_launcher.LISTENER_FD)
+        _serve(Path(home), host_launcher.LOCK_FD, listener, "--persistent" in flags, None)
     except Refusal as refusal:
         logger.error("Cannot start: %s", refusal)
         sys.exit(1)

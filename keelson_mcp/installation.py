@@ -38,16 +38,13 @@ class Installation:
     def keep_sources(self) -> None:
         """Copy the modules that are not loaded yet."""
         for path, stamp in self._stamps.items():
-            name = path.removeprefix(_FOLDER).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            if (
-                path.startswith(_FOLDER)
-                and path.endswith(".py")
-                and f"{__package__}{name}" not in sys.modules
-            ):
+            stem = path.removeprefix(_FOLDER).removesuffix(".py").removesuffix("/__init__")
+            name = f"{__package__}{stem.replace('/', '.')}"
+            if path.startswith(_FOLDER) and path.endswith(".py") and name not in sys.modules:
                 with contextlib.suppress(OSError), open(path, "rb") as file:
                     text = file.read()
                     if _stamp(path) == stamp:
-                        self._sources[f"{__package__}{name}"] = path, zlib.compress(text, 1)
+                        self._sources[name] = path, zlib.compress(text, 1)
 
     @contextlib.contextmanager
     def serving_imports(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ that its own request fails and nothing else does.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from keelson_mcp.contract.json import Json, decode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
@@ -71,7 +72,9 @@ def _is_too_deep(value: object) -> bool:
     return True
 
 
-def _shape_problem(message: Json) -> str | None:
+def _shape_problem(message: object) -> str | None:
+    if not isinstance(message, dict):
+        return "batches are not supported" if isinstance(message, list) else "it is not an object"
     if "method" in message:
         if not isinstance(message["method"], str):
             return "its method is not a string"
@@ -130,18 +133,13 @@ def parse(line: Line) -> Json | Malformed:
     except ValueError as error:
         code, problem = PARSE_ERROR, f"the message is not valid JSON: {error}"
     else:
-        if not isinstance(message, dict):
-            problem = "batches are not supported" if isinstance(message, list) else "it is not an object"
-            return Malformed(
-                INVALID_REQUEST, f"the message is invalid: {problem}", start=bytes(line[:EDGE_BYTES])
-            )
         if (fault := _shape_problem(message)) is None:
-            return message
-        id = message.get("id") if type(message.get("id")) in (int, str) else None
-        is_reply = "method" not in message and "result" in message
-        return Malformed(
-            INVALID_REQUEST, f"the message is invalid: {fault}", id, is_reply, bytes(line[:EDGE_BYTES])
-        )
+            return cast(Json, message)
+        members = message if isinstance(message, dict) else {}
+        id = members.get("id") if type(members.get("id")) in (int, str) else None
+        is_reply = "method" not in members and "result" in members
+        problem = f"the message is invalid: {fault}"
+        return Malformed(INVALID_REQUEST, problem, id, is_reply, bytes(line[:EDGE_BYTES]))
     return _salvage(code, problem, bytes(line[:EDGE_BYTES]), bytes(line[-EDGE_BYTES:]))
 
 

@@ -115,7 +115,7 @@ def _batches(members: Iterable[Any]) -> Iterator[list[Any]]:
 
 def decode(data: bytes | bytearray, depth: int) -> Any:
     """As `json.decode`, but a `RecursionError` comes for nesting past `depth`."""
-    reader = _Reader(data)
+    reader = _PiecewiseDecoder(data)
     try:
         value = reader.value(depth)
         reader.expect(b"")
@@ -141,7 +141,7 @@ def _members(nesting: int) -> re.Pattern[bytes]:
     return re.compile(rb'(?>(?:(?>(?:[^"\[\]{},]++|%b%b)*),)*)' % (string, nested))
 
 
-class _Reader:
+class _PiecewiseDecoder:
     def __init__(self, data: bytes | bytearray) -> None:
         self._data = data
         self.at = 3 if data.startswith(b"\xef\xbb\xbf") else 0

@@ -17,6 +17,7 @@ from pathlib import Path
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.tool import Listing
+from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.system.atomic_write import replace_file
 from keelson_mcp.tools.names import owner
@@ -119,7 +120,7 @@ class StartupCache:
                         self._due.setdefault((checkout, only), template)
                         return
                     path = Path(startup_cache_file.path_of(str(self._core.home.root), digest, checkout, only))
-                    await asyncio.to_thread(_write, path, _dump(session.startup_results()))
+                    await asyncio.to_thread(_write, path, _dump(session))
         except Exception as error:  # This only makes the next cold start slower.
             logger.warning("Could not save the startup cache for %s: %r", checkout, error)
 
@@ -131,9 +132,13 @@ class StartupCache:
         return all(listings.get(id, Listing()).about for id in wanted)
 
 
-def _dump(results: Json) -> bytes:
+def _dump(session: Session) -> bytes:
     return startup_cache_file.dump(
-        {(style, m): encode(result) for style in results for m, result in results[style].items()}
+        {
+            (style, method): encode(result)
+            for style, version in (("handshake", versions.HANDSHAKE), ("stateless", versions.STATELESS))
+            for method, result in session.startup_results(version).items()
+        }
     )
 
 

@@ -143,7 +143,10 @@ class SocketConnection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if self._session is None:
-            self._receive_hello(message)
+            try:
+                self._receive_hello(message)
+            except Refusal as refusal:
+                self._reject(refusal_line(refusal))
             return
         if self._is_operator and self._cached:
             self._server.startup_cache.observe(self._cached, message)
@@ -191,11 +194,7 @@ class SocketConnection(asyncio.Protocol):
             caller = hello.caller()
         except ValueError:
             remedy = "Connect through `keelson-mcp stdio`."
-            self._reject(refusal_line(Refusal("bad_hello", "The first line is not a hello.", remedy)))
-            return
-        except Refusal as refusal:
-            self._reject(refusal_line(refusal))
-            return
+            raise Refusal("bad_hello", "The first line is not a hello.", remedy) from None
         must_persist = hello.persistent and not server.host.persistent
         if (is_newer(hello.version, VERSION) or server.is_outdated()) if hello.start else must_persist:
             server.superseded.set()
@@ -203,12 +202,8 @@ class SocketConnection(asyncio.Protocol):
         if server.superseded.is_set() and (must_persist or not server.busy):
             self._reject(b'{"leaving":true}\n')
             return
-        try:
-            if must_persist:
-                server.host.persist(caller.env)
-        except Refusal as refusal:
-            self._reject(refusal_line(refusal))
-            return
+        if must_persist:
+            server.host.persist(caller.env)
         self._send({"version": VERSION, "pid": os.getpid(), "persistent": server.host.persistent})
         self._is_operator = caller.is_operator
         self._session = Session(server.shared, caller, self._send, only=hello.only)

@@ -78,15 +78,12 @@ class SuspendedCall:
 
     async def ask(self, method: str, params: Json) -> Json:
         self._asked += 1
-        key, answer = (
-            f"{versions.QUESTIONS[method]}-{self._asked}",
-            asyncio.get_running_loop().create_future(),
-        )
+        key = f"{versions.QUESTIONS[method]}-{self._asked}"
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self.questions[key] = {"method": method, "params": params}, answer
         self.changed.set()
         try:
-            reply: Json = await answer
-            return reply
+            return await answer
         finally:
             self.questions.pop(key, None)
 

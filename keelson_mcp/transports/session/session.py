@@ -71,22 +71,12 @@ class Session:
     async def prefetch(self) -> None:
         await self._view.prefetch()
 
-    def startup_results(self) -> Json:
-        """The handshake and the lists that a new client would get, for the startup cache."""
-        view = self._view
-
-        def answers(version: str, handshake_method: str) -> Json:
-            results = {handshake_method: view.handshake(version)} | {
-                method: view.list_result(method, version) for method in versions.LISTS
-            }
-            return {
-                method: versions.result_for(version, method, result) for method, result in results.items()
-            }
-
-        return {
-            "handshake": answers(versions.HANDSHAKE, "initialize"),
-            "stateless": answers(versions.STATELESS, "server/discover"),
-        }
+    def startup_results(self, version: str) -> Json:
+        """By method, the handshake and the lists that a new client would get, for the startup cache."""
+        handshake = "server/discover" if version == versions.STATELESS else "initialize"
+        results = {handshake: self._view.handshake(version)}
+        results |= {method: self._view.list_result(method, version) for method in versions.LISTS}
+        return {method: versions.result_for(version, method, result) for method, result in results.items()}
 
     async def _answer(self, request: RpcRequest) -> Json:
         method, params = request.method, request.params

@@ -67,17 +67,6 @@ def working_folder() -> str | None:
         return None
 
 
-def connect(
-    home: "str | os.PathLike[str]",
-    *,
-    role: "Literal['client', 'operator']",
-    only: str | None = None,
-    start: bool = True,
-) -> "socket":
-    """A blocking socket to the host, ready for JSON-RPC lines. A host that is booting is waited for."""
-    return ConnectAttempt(home, role=role, only=only, start=start).complete()
-
-
 def start_host(home: "str | os.PathLike[str]", *, persistent: bool) -> None:
     """Return once a host is serving. One that was started on demand becomes persistent if asked."""
     ConnectAttempt(home, role="operator", start=True, persistent=persistent).complete().close()
@@ -123,7 +112,7 @@ class ConnectAttempt:
         self._hangups = 0
 
     def complete(self) -> "socket":
-        """Take all the steps, waiting as needed."""
+        """Take all the steps, waiting for a host that is booting. Returns a blocking socket."""
         while True:
             if raw := self.try_connect():
                 connection = _as_socket(raw)
