@@ -66,12 +66,9 @@ Summary = tuple[int, bytes, bytes | None, str]
 """All that is kept of a payload: its size, its hash, its preview's hash and its preview."""
 
 
-_pack = msgspec.msgpack.Encoder().encode
-
-
 def seal(key: bytes, columns: tuple[object, ...]) -> bytes:
     """MessagePack keeps types and boundaries apart, and each value has one shortest form in it."""
-    return blake2b(_pack(columns), key=key, digest_size=32).digest()
+    return blake2b(msgspec.msgpack.encode(columns), key=key, digest_size=32).digest()
 
 
 def summarize(payload: bytes) -> Summary:
@@ -86,14 +83,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def is_label(text: str) -> bool:
-    return len(text) <= LABEL_CHARACTERS and text.isprintable()
-
-
 def label(text: str) -> str:
     """Text from a client, made safe to store and print. A cut text ends in a hash of the whole."""
-    if is_label(text):
-        return text
     shown = printable(text[: LABEL_CHARACTERS + 1])
     if len(shown) <= LABEL_CHARACTERS:
         return shown

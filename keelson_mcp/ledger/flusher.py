@@ -28,8 +28,7 @@ class Flusher:
         self._thread.start()
 
     def wake(self) -> None:
-        if not self._due.is_set():
-            self._due.set()
+        self._due.set()
 
     def close(self) -> None:
         self._closing.set()

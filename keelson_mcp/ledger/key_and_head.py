@@ -50,7 +50,6 @@ class KeyAndHead:
         stored = _contents(self._key_path)
         self._key_is_new = len(stored) != KEY_BYTES
         self.key = os.urandom(KEY_BYTES) if self._key_is_new else stored
-        self._keyed = blake2b(key=self.key, person=b"head", digest_size=32)
         self.latest = self.durable = ORIGIN
 
     def stored(self) -> Head | None:
@@ -106,9 +105,7 @@ class KeyAndHead:
         return body + self._mark(body)
 
     def _mark(self, body: bytes) -> bytes:
-        mark = self._keyed.copy()
-        mark.update(body)
-        return mark.digest()
+        return blake2b(body, key=self.key, person=b"head", digest_size=32).digest()
 
     def _save(self) -> None:
         with self._lock:

@@ -24,7 +24,6 @@ from keelson_mcp.ledger.chain import (
     Status,
     Subject,
     Summary,
-    is_label,
     label,
     seal,
     summarize,
@@ -144,7 +143,6 @@ class Ledger:
         self._interrupt()
         self._flusher.close()
         self.anchor.close()
-        self._spool.close()
 
     def _record(
         self, kind: Kind, subject: Subject, closes: int | None, payload: bytes, use_reserve: bool
@@ -244,8 +242,6 @@ class Ledger:
 
 
 def _subject(name: str, actor: str, project: str | None, trace: str, parent: int | None) -> Subject:
-    if is_label(f"{name}{actor}{project}{trace}"):
-        return name, actor, project, trace, parent
     return label(name), label(actor), project and label(project), label(trace), parent
 
 

@@ -14,7 +14,6 @@ SPOOL = "ledger.spool"
 class Spool:
     def __init__(self, home: Home) -> None:
         self._path = home.root / SPOOL
-        self._file: int | None = None
         self._end = self._path.stat().st_size if self._path.exists() else 0
 
     def rows(self, key: bytes) -> Iterator[LedgerRow]:
@@ -36,15 +35,9 @@ class Spool:
         if self._end and self._write(b" " * self._end, 0) == self._end:
             self._end = 0
 
-    def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
-
     def _write(self, data: bytes, at: int) -> int:
         try:
-            if self._file is None:
-                self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            return os.pwrite(self._file, data, at)
+            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                return os.pwrite(file.fileno(), data, at)
         except OSError:
             return 0

@@ -83,7 +83,7 @@ class LargeResults:
 
         def look() -> Json:
             path = self._path(handle, caller)
-            if not path.exists():  # An earlier version stored it under the second digest alone.
+            if not path.exists():  # The first release stored it under the second digest alone.
                 path = path.with_name(path.name[-_DIGEST_LENGTH:])
             with path.open("rb") as file:
                 if _has_expired(os.fstat(file.fileno())):

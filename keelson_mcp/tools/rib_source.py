@@ -87,12 +87,11 @@ class RibSource:
             "subscribe": provider.subscribe,
             "unsubscribe": provider.unsubscribe,
         }
-        operations = {
-            (method := f"resources/{verb}"): _Bound(
-                Spec(f"mcp__{self.id}__{method}", {"name": method}, frozenset(["read"]), bounds), run
-            )
-            for verb, run in handlers.items()
-        }
+        operations: dict[str, Tool] = {}
+        for verb, run in handlers.items():
+            method = f"resources/{verb}"
+            spec = Spec(f"mcp__{self.id}__{method}", {"name": method}, frozenset(["read"]), bounds)
+            operations[method] = _Bound(spec, run)
         about = {"capabilities": {"resources": {"subscribe": True}}}
         return Listing(self.tools, operations=operations, about=about)
 

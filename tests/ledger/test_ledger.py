@@ -243,9 +243,8 @@ async def test_the_durable_head_catches_up_by_itself(ledger):
 
 async def test_verifying_and_pruning_while_calls_go_on(ledger):
     calls(ledger, 500)
-    work = asyncio.gather(
-        *(command(ledger, "verify") for _ in range(3)), command(ledger, "prune", before=901)
-    )
+    checks = (command(ledger, "verify") for _ in range(3))
+    work = asyncio.gather(*checks, command(ledger, "prune", before=901))
     while not work.done():
         calls(ledger, 1)
         await asyncio.sleep(0.001)

@@ -22,9 +22,7 @@ class RibPolicies:
         self, registry: Registry, redactor: Redactor, execute: Callable[[Call, Tool], Awaitable[Json]]
     ) -> None:
         self._registry, self._redactor, self._execute = registry, redactor, execute
-        self._policies: list[tuple[Tool, tuple[str, ...]]] | None = None
         self._broken: dict[str, tuple[Sequence[str], str]] = {}
-        registry.changed.subscribe(self._clear_cache)
 
     def deny_for(self, rib: str, patterns: Sequence[str], remedy: str) -> None:
         """Deny the calls that a broken rib's policies would have checked."""
@@ -33,25 +31,19 @@ class RibPolicies:
     def stop_denying_for(self, rib: str) -> None:
         self._broken.pop(rib, None)
 
-    def _clear_cache(self) -> None:
-        self._policies = None
-
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
         for id, (patterns, remedy) in self._broken.items():
             if any(matches(pattern, spec) for pattern in patterns):
                 message = f"{spec.name} is denied, because the rib {id}, which judges it, is broken."
                 raise Refusal("denied", message, remedy)
-        if self._policies is None:
-            self._policies = [
-                (rib.hook(name), patterns)
-                for rib in self._registry.ribs().values()
-                for name, patterns in rib.manifest.policies.items()
-            ]
         asks: list[Ask] = []
-        for hook, patterns in self._policies:
-            # A policy does not check the calls that it makes in order to decide.
-            if hook.spec.name not in _DECIDING.get() and any(matches(p, spec) for p in patterns):
-                asks += await self._consult(hook, spec, call)
+        for rib in self._registry.ribs().values():
+            for name, patterns in rib.manifest.policies.items():
+                # A policy does not check the calls that it makes in order to decide.
+                if (hook := rib.hook(name)).spec.name in _DECIDING.get():
+                    continue
+                if any(matches(pattern, spec) for pattern in patterns):
+                    asks += await self._consult(hook, spec, call)
         return asks
 
     async def _consult(self, hook: Tool, spec: Spec, call: Call) -> list[Ask]:
