@@ -42,7 +42,7 @@ def file_size(ledger):
 
 
 def remembered(ledger, project):
-    return len(history.answer(ledger.db, history.HistoryQuery(project, ["a"], "", "", 10_000, []))["calls"])
+    return len(history.search(ledger.db, history.HistoryQuery(project, ["a"], "", "", 10_000, []))["calls"])
 
 
 def prunings(ledger):
@@ -172,10 +172,9 @@ async def test_a_host_keeps_to_its_configured_bound_by_itself(tmp_path, monkeypa
 
 def test_the_catalogs_saved_longest_ago_make_way(ledger, monkeypatch):
     monkeypatch.setattr(store, "MAX_CATALOGS", 2)
-    catalogs = store.CatalogStore(ledger.db)
     for server in "abc":
-        catalogs.save(server, "p", "f", store.ServerCatalog())
-    assert [server for server in "abc" if catalogs.load(server, "p", "f")] == ["b", "c"]
+        store.CatalogStore(ledger.db, server).save("p", "f", store.ServerCatalog())
+    assert [server for server in "abc" if store.CatalogStore(ledger.db, server).load("p", "f")] == ["b", "c"]
 
 
 def test_a_new_shell_home_displaces_those_long_unused(tmp_path):
