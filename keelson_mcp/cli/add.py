@@ -116,12 +116,12 @@ def add(
 
 def _without_secrets(id: str, entry: Json) -> tuple[Json, dict[str, str]]:
     """Replace each token and password with `${secret:…}`. Return the entry, and the secrets by name."""
-    from keelson_mcp.features.agents.importing.extract_secrets import Credentials
+    from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 
     def extract(names: list[str]) -> tuple[Json, dict[str, str]]:
-        credentials = Credentials(id, names, os.environ)
-        credentials.keep_names(entry)
-        return credentials.take_from(entry), credentials.values
+        extractor = SecretExtractor(id, names, os.environ)
+        extractor.keep_names(entry)
+        return extractor.extract(entry), extractor.values
 
     return extract(request("secret_list")["names"]) if extract([])[1] else (entry, {})
 

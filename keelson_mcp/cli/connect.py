@@ -79,22 +79,22 @@ def disconnect(client: Annotated[Choice, typer.Argument(help="The agent to disco
 
 def _list(client: Choice | None) -> None:
     """Show each agent's state, without starting a host."""
-    from keelson_mcp.features.agents.connect.health import wiring
+    from keelson_mcp.features.agents.connect.health import check_connections
 
     url = None
     with suppress(Refusal), HostClient(start=False) as host:
         url = host.request("overview")["url"]
-    connections = wiring(keelson_home(), os.environ, Path.cwd(), url)
+    connections = check_connections(keelson_home(), os.environ, Path.cwd(), url)
     rows = [asdict(each) for each in connections if client in (None, "all", each.client)]
     emit({"clients": rows}, lambda: _render_list(rows))
 
 
 def warn_of_codex() -> None:
     """Warn if new servers need variables that Codex, as it was connected, does not pass on."""
-    from keelson_mcp.features.agents.connect.health import withheld_by_codex
+    from keelson_mcp.features.agents.connect.health import codex_warnings
 
     try:
-        for line in withheld_by_codex(keelson_home(), os.environ):
+        for line in codex_warnings(keelson_home(), os.environ):
             note(line)
     except Refusal as refusal:  # The servers were added regardless.
         note(str(refusal))

@@ -3,12 +3,27 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from keelson_mcp.contract.refusal import Refusal
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
+
+
+async def uncancellable(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`. If the caller is cancelled, let `work` finish first, so that it is not left half done.
+
+    A shielded anyio scope would not do, because it does not hold off `asyncio.Task.cancel`.
+    """
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with suppress(Refusal):
+            await task
+        raise
 
 
 class Tasks:

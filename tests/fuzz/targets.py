@@ -228,9 +228,9 @@ def config_import(data):
     with tempfile.TemporaryDirectory() as name, contextlib.suppress(Refusal):
         folder, env = Path(name), {"HOME": name, "PATH": name}
         (folder / "servers").write_bytes(data)
-        survey = Discovery(env, folder)
-        survey.file(folder / "servers")
-        for step in Planner(Home.at(folder / "keelson"), env, folder).plan(survey.found):
+        discovery = Discovery(env, folder)
+        discovery.file(folder / "servers")
+        for step in Planner(Home.at(folder / "keelson"), env, folder).plan(discovery.found):
             if step.entry:
                 ServerEntry.model_validate(step.entry)
 

@@ -1,4 +1,4 @@
-"""The operator's acts `connect` and `disconnect`. What edits files is imported only when one runs."""
+"""The operator commands `connect` and `disconnect`. They import the code that edits files on first use."""
 
 import asyncio
 from dataclasses import replace
@@ -10,25 +10,20 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
-from keelson_mcp.features.servers.trial_start import AT_ONCE, SECONDS, trial, whole
+from keelson_mcp.features.servers.trial_start import AT_ONCE, trial
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.system.tasks import uncancellable
 
 Clients = list[Literal["claude", "codex", "copilot"]]
 
 
-def declare(rib: Rib, core: Core) -> None:
-    settings, vault = core.settings, core.vault
+def declare(admin: Rib, core: Core) -> None:
     one_at_a_time = asyncio.Lock()
 
-    async def tools_of(servers: Servers, id: str, like: Caller, *, afresh: bool) -> list[str]:
-        server = servers.get(id, like)
-        with trial(servers, server, like) as caller:
-            tools = await server.restart(caller) if afresh else (await server.load(caller)).tools
-        return [tool.spec.definition["name"] for tool in tools.values()]
-
-    @rib.tool(operator_only=True, capabilities=["execute"], timeout=SECONDS)
+    @admin.tool(**(OPERATOR | {"capabilities": ["execute"]}))
     async def connect(
         ctx: RibContext,
         clients: Clients,
@@ -45,27 +40,14 @@ def declare(rib: Rib, core: Core) -> None:
         from keelson_mcp.features.agents.importing import history
 
         servers = core.features[ServersFeature].servers
-        settings.reload_or_refuse()
-        entries = {
-            id: server.entry for id, server in servers.of(ctx.caller).items()
-        } | settings.config.servers
-        like = replace(ctx.caller, env=core.env) if url else ctx.caller
-        proving = {each.id for each in history.load(settings.home) if replacing and each.client in clients}
-        tools: dict[str, list[str]] = {}
-        failures: dict[str, str] = {}
-        turns = asyncio.Semaphore(AT_ONCE)
-
-        async def list_tools(id: str) -> None:
-            async with turns:
-                try:
-                    tools[id] = await tools_of(servers, id, like, afresh=id in proving)
-                except Refusal as failure:
-                    failures[id] = str(failure)
-                else:
-                    for denial in servers.get(id, like).permissions.waiting(like)[-1:]:
-                        failures[id] = f"Its sandbox denies {denial['what']}. See `keelson-mcp grant {id}`."
-
-        await asyncio.gather(*(list_tools(id) for id, entry in entries.items() if entry.enabled))
+        core.settings.reload_or_refuse()
+        entries = {id: server.entry for id, server in servers.of(ctx.caller).items()}
+        entries |= core.settings.config.servers
+        enabled = [id for id, entry in entries.items() if entry.enabled]
+        # An entry is only replaced if its server starts now. Over HTTP, it has the host's environment.
+        restart = {each.id for each in history.load(core.home) if replacing and each.client in clients}
+        caller = replace(ctx.caller, env=core.env) if url else ctx.caller
+        tools, failures = await _list_tools(servers, enabled, restart, caller)
         project = str(find_project(Path(folder)).checkout) if local else None
         connections = [AgentConnection(client, project, bool(url)) for client in clients]
         address = Address(program, url, core.token.value if url else "")
@@ -73,14 +55,41 @@ def declare(rib: Rib, core: Core) -> None:
             connections, address, ctx.caller.env, Path(folder), replacing, entries, tools, failures
         )
         async with one_at_a_time:
-            report = await whole(changes.connect(settings.home, vault, request))
+            report = await uncancellable(changes.connect(core.home, core.vault, request))
         core.registry.changed.fire()  # This saves the startup cache, so the agent has its tools at once.
         return report | {"failing": sorted(failures)}
 
-    @rib.tool(operator_only=True, timeout=SECONDS)
+    @admin.tool(**OPERATOR)
     async def disconnect(ctx: RibContext, clients: Clients) -> Json:
         """Undo all that `connect` did to these clients."""
         from keelson_mcp.features.agents.connect import changes
 
         async with one_at_a_time:
-            return await whole(changes.disconnect(settings.home, vault, clients, ctx.caller.env))
+            return await uncancellable(changes.disconnect(core.home, core.vault, clients, ctx.caller.env))
+
+
+async def _list_tools(
+    servers: Servers, ids: list[str], restart: set[str], like: Caller
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Return each server's tool names, and the reason for each server that does not work."""
+    tools: dict[str, list[str]] = {}
+    failures: dict[str, str] = {}
+    slots = asyncio.Semaphore(AT_ONCE)
+
+    async def list_one(id: str) -> None:
+        try:
+            async with slots:
+                server = servers.get(id, like)
+                with trial(servers, server, like) as caller:
+                    found = (
+                        await server.restart(caller) if id in restart else (await server.load(caller)).tools
+                    )
+        except Refusal as failure:
+            failures[id] = str(failure)
+            return
+        tools[id] = [tool.spec.definition["name"] for tool in found.values()]
+        if denied := server.permissions.waiting(like):
+            failures[id] = f"Its sandbox denies {denied[-1]['what']}. See `keelson-mcp grant {id}`."
+
+    await asyncio.gather(*map(list_one, ids))
+    return tools, failures

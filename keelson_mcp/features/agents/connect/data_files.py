@@ -1,6 +1,6 @@
-"""Keeps a moved data file and its original in step: `connect` takes changes in, `disconnect` gives it back.
+"""Syncs a server's moved data file with the original: `connect` merges it in, `disconnect` copies it back.
 
-It goes by the clients' own entries, so it needs no config.
+The files are found through the clients' own entries, so this works without a valid config.
 """
 
 import contextlib
@@ -29,30 +29,30 @@ _COPIED = """
 """
 
 
-def take_in(home: Home, env: Env, ids: Iterable[str]) -> list[str]:
-    """What clients have done with these servers' own files. Returns a line for each change or failure."""
+def merge_in(home: Home, env: Env, ids: Iterable[str]) -> list[str]:
+    """Merge in what clients changed in these servers' original files. Return a line per change or error."""
     wanted = set(ids)
-    return [*_exchange(home, env, [each for each in history.load(home) if each.id in wanted], back=False)]
+    return [*_sync(home, env, [each for each in history.load(home) if each.id in wanted], back=False)]
 
 
-def give_back(home: Home, env: Env, clients: Iterable[str] | None) -> list[str]:
-    """For the servers that came from these clients, or from any. Returns what went where."""
+def copy_back(home: Home, env: Env, clients: Iterable[str] | None) -> list[str]:
+    """Copy back the data of the servers imported from `clients` (None for all). Return a line per file."""
     try:
         origins = [each for each in history.load(home) if clients is None or each.client in clients]
-    except Refusal as fault:
-        return [f"No data was given back; a server's is in {home.server_home('ID')}. {fault}"]
-    return [*_exchange(home, env, origins, back=True)]
+    except Refusal as error:
+        return [f"No data was given back; a server's is in {home.server_home('ID')}. {error}"]
+    return [*_sync(home, env, origins, back=True)]
 
 
-def _exchange(home: Home, env: Env, origins: list[Imported], *, back: bool) -> Iterator[str]:
-    for kept, (variable, originals) in _files(home, env, origins).items():
+def _sync(home: Home, env: Env, origins: list[Imported], *, back: bool) -> Iterator[str]:
+    for kept, (variable, originals) in _moved_files(home, env, origins).items():
         id = kept.parent.name
         try:
-            went = moved_data.exchange(home, kept, originals, partial(_is_as_copied, home, kept), back=back)
+            copies = moved_data.exchange(home, kept, originals, partial(_is_unchanged, home, kept), back=back)
         except OSError as error:
             yield f"The data of {id} in {kept} could not be merged with its original: {error}."
             continue
-        for copy in went:
+        for copy in copies:
             if copy.target == kept:
                 yield f"Merged the changes in {copy.source} into the data of {id}, {kept}."
             else:
@@ -65,8 +65,8 @@ def _exchange(home: Home, env: Env, origins: list[Imported], *, back: bool) -> I
             )
 
 
-def _files(home: Home, env: Env, origins: list[Imported]) -> dict[Path, tuple[str, dict[Path, None]]]:
-    """For each moved file: the variable that names it, and where the clients' entries look for it."""
+def _moved_files(home: Home, env: Env, origins: list[Imported]) -> dict[Path, tuple[str, dict[Path, None]]]:
+    """Map each moved file to the variable that names it and the paths where clients' entries expect it."""
     files: dict[Path, tuple[str, dict[Path, None]]] = {}
     entries = {file: _entries(file, env) for file in {origin.file for origin in origins}}
     for origin in origins:
@@ -74,23 +74,26 @@ def _files(home: Home, env: Env, origins: list[Imported]) -> dict[Path, tuple[st
             if (found.name, found.project and str(found.project)) != (origin.name, origin.project):
                 continue
             # Not the current folder: a user's memories must not land in whatever repository that is.
-            draft = EntryBuilder(found.entry, origin.id, found.project or user_home(env), env, home)
-            if moved := original_data(draft, partial(moved_data.known_folders, home)):
+            builder = EntryBuilder(found.entry, origin.id, found.project or user_home(env), env, home)
+            if moved := original_data(builder, partial(moved_data.known_folders, home)):
                 kept, variable, originals = moved
                 files.setdefault(kept, (variable, {}))[1].update(dict.fromkeys(originals))
     return files
 
 
 def _entries(file: str, env: Env) -> list[FoundServer]:
-    survey = Discovery(env, user_home(env))
+    discovery = Discovery(env, user_home(env))
     with contextlib.suppress(Refusal):
         if os.path.isabs(file):
-            survey.file(Path(file))
-    return [found for found in survey.found if found.entry.get("command")]
+            discovery.file(Path(file))
+    return [found for found in discovery.found if found.entry.get("command")]
 
 
-def _is_as_copied(home: Home, kept: Path, original: Path) -> bool:
-    """For a home that has no record of the copy: the ledger says when `import` made it."""
+def _is_unchanged(home: Home, kept: Path, original: Path) -> bool:
+    """Whether the original is unchanged since `import` copied it, according to the ledger.
+
+    This is the fallback for a home that has no other record of the copy.
+    """
     pair = encode([str(original), str(kept)]).decode()
     with contextlib.suppress(apsw.Error), contextlib.closing(connect(home.database)) as db:
         [(microseconds,)] = db.execute(_COPIED, (pair,))

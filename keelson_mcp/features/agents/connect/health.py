@@ -1,4 +1,4 @@
-"""Whether each client is connected, and would work as things now stand. It needs no host."""
+"""Checks whether each client is connected, and whether its entry would work now. It needs no host."""
 
 import os
 import shutil
@@ -30,46 +30,45 @@ class ConnectionHealth:
     fix: str = ""
 
 
-def wiring(home: Home, env: Env, folder: Path, url: str | None = None) -> list[ConnectionHealth]:
-    """A row for each connection, and one for each client that has none. `url` is the running host's."""
+def check_connections(home: Home, env: Env, folder: Path, url: str | None = None) -> list[ConnectionHealth]:
+    """Return a row per connection, and one per client that has none. `url` is the running host's."""
     known = journal.load(home)
     return [
-        _examine(connection, known, home, env, folder, url)
+        _check_connection(connection, known, home, env, folder, url)
         for client in AGENTS
         for connection in [c for c in known.connections if c.client == client] or [AgentConnection(client)]
     ]
 
 
-def withheld_by_codex(home: Home, env: Env) -> Iterator[str]:
-    """What a connected Codex keeps from the servers that the config now has, and the fix."""
+def codex_warnings(home: Home, env: Env) -> Iterator[str]:
+    """Yield a warning, with its fix, for each Codex entry that lacks something the servers need."""
     for connection in journal.load(home).connections:
         if connection.client == "codex" and not connection.http:
-            file, keys = registration.place(connection, env)
+            file, keys = registration.locate(connection, env)
             try:
                 if entry := FileEdits().get(file, *keys):
                     _check_codex(entry, home, env)
-            except Refusal as fault:
-                yield f"{fault.message} {fault.remedy or _again(connection)}"
+            except Refusal as error:
+                yield f"{error.message} {error.remedy or _reconnect_hint(connection)}"
 
 
-def _again(connection: AgentConnection) -> str:
+def _reconnect_hint(connection: AgentConnection) -> str:
     return f"Run `{connection.command}`{f' in {connection.project}' if connection.project else ''}."
 
 
-def _examine(
+def _check_connection(
     connection: AgentConnection, known: ConnectJournal, home: Home, env: Env, folder: Path, url: str | None
 ) -> ConnectionHealth:
-    client, draft = connection.client, FileEdits()
-    file, keys = registration.place(connection, env)
+    client, edits = connection.client, FileEdits()
+    file, keys = registration.locate(connection, env)
     row = ConnectionHealth(client, "connected", str(file), connection.project)
-    again = _again(connection)
+    reconnect = _reconnect_hint(connection)
     try:
-        entry = draft.get(file, *keys)
+        entry = edits.get(file, *keys)
         if connection not in known.connections and not registration.is_shim(entry):
-            installed = registration.is_installed(client, env)
-            return replace(
-                row, state="not connected" if installed else "not installed", fix=again * installed
-            )
+            if not registration.is_installed(client, env):
+                return replace(row, state="not installed")
+            return replace(row, state="not connected", fix=reconnect)
         row = replace(row, transport="http" if connection.http else "stdio")
         if entry is None:
             raise Refusal("miswired", f"{file} no longer has the entry {registration.NAME!r}.")
@@ -80,15 +79,15 @@ def _examine(
         else:
             _check_stdio(client, entry, home, env)
         servers = read_config(home.config).servers
-        PermissionRules(
-            draft, connection, env, folder, servers, history.load(home), known.tools, True
-        ).carry()
-        if draft.steps:
+        imported = history.load(home)
+        rules = PermissionRules(edits, connection, env, folder, servers, imported, known.tools)
+        replace(rules, restrictions_only=True).carry()
+        if edits.steps:
             raise Refusal("miswired", "A deny or ask rule does not cover its tool under the host's name.")
-    except Refusal as fault:
-        if fault.code == "bad_config":  # The host's own, which no `connect` mends.
+    except Refusal as error:
+        if error.code == "bad_config":  # The host's own config is broken, which `connect` cannot fix.
             raise
-        return replace(row, state="broken", problem=fault.message, fix=fault.remedy or again)
+        return replace(row, state="broken", problem=error.message, fix=error.remedy or reconnect)
     return row
 
 
@@ -96,9 +95,9 @@ def _check_stdio(client: str, entry: object, home: Home, env: Env) -> None:
     command = str(at(entry, "command"))
     if not shutil.which(command, path=env.get("PATH")):
         raise Refusal("miswired", f"It runs {command}, which is not there.")
-    reached = Home.at(str(at(entry, "env", "KEELSON_HOME") or user_home(env) / ".keelson"))
-    if reached != home:
-        raise Refusal("miswired", f"It uses the home {reached.root}, not {home.root}.")
+    used = Home.at(str(at(entry, "env", "KEELSON_HOME") or user_home(env) / ".keelson"))
+    if used != home:
+        raise Refusal("miswired", f"It uses the home {used.root}, not {home.root}.")
     if client == "codex":
         _check_codex(entry, home, env)
 
@@ -106,8 +105,8 @@ def _check_stdio(client: str, entry: object, home: Home, env: Env) -> None:
 def _check_codex(entry: object, home: Home, env: Env) -> None:
     entries = list(read_config(home.config).servers.values())
     passed = [*(at(entry, "env_vars") or []), *(at(entry, "env") or {})]
-    if lacking := [name for name in registration.needed_variables(entries) if name not in passed]:
-        raise Refusal("miswired", f"Codex does not pass on {', '.join(lacking)}, which servers need.")
+    if missing := [name for name in registration.needed_variables(entries) if name not in passed]:
+        raise Refusal("miswired", f"Codex does not pass on {', '.join(missing)}, which servers need.")
     if path := at(entry, "env", "PATH"):
         for command in (each.command for each in entries if each.command and os.sep not in each.command):
             if shutil.which(command, path=env.get("PATH")) and not shutil.which(command, path=str(path)):

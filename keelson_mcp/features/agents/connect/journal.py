@@ -1,4 +1,4 @@
-"""`connections.json`: where the host is registered, and each step that it took to get there."""
+"""`connections.json`: where the host is registered, and the edits that registered it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,7 +16,7 @@ AGENTS: tuple[Agent, ...] = ("claude", "codex", "copilot")
 class AgentConnection:
     client: Agent
     project: str | None = None
-    """The one checkout that it is for. None for all of the user's."""
+    """The checkout that the connection is limited to, or None for all projects."""
     http: bool = False
 
     @property
@@ -29,9 +29,9 @@ class ConnectJournal:
     connections: list[AgentConnection] = field(default_factory=list)
     steps: list[FileEdit] = field(default_factory=list)
     created: list[str] = field(default_factory=list)
-    """Files and folders, which go once they are empty."""
+    """The files and folders that `connect` created. `disconnect` removes those that are empty."""
     tools: dict[str, list[str]] = field(default_factory=dict)
-    """Each server's own names for its tools, as they were when the rules were carried over."""
+    """Each server's original tool names at the time the permission rules were carried over."""
 
 
 def _file(home: Home) -> PrivateFile[ConnectJournal]:

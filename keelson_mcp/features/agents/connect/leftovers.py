@@ -1,4 +1,4 @@
-"""What `disconnect` could not undo because this home has no record of it, as after a restore."""
+"""Finds what `disconnect` could not undo because this home has no record of it, as after a restore."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,26 +20,25 @@ class Leftovers:
     registered: list[dict[str, str]] = field(default_factory=list)
     """The host's entries that are still in a client's file."""
     missing: list[dict[str, str]] = field(default_factory=list)
-    """Imported entries that a client which had the host no longer has."""
+    """Imported entries that are gone from the file of a client that was connected."""
     unchecked: list[str] = field(default_factory=list)
 
 
 def find(home: Home, env: Env, folder: Path, clients: Sequence[Agent], undone: Sequence[Agent]) -> Leftovers:
-    """Look at the user's files and this checkout's. `undone` are the clients that this home had connected."""
-    found, draft, checkout = Leftovers(), FileEdits(), str(find_project(folder).checkout)
+    """Check the user's files and this checkout's. `undone` are the clients that this home had connected."""
+    found, edits, checkout = Leftovers(), FileEdits(), str(find_project(folder).checkout)
     for client in clients:
-        places = dict.fromkeys(
-            registration.place(AgentConnection(client, each), env) for each in (None, checkout)
-        )
+        connections = AgentConnection(client), AgentConnection(client, checkout)
+        places = dict.fromkeys(registration.locate(each, env) for each in connections)
         try:
-            left = [(file, keys) for file, keys in places if _is_the_host(draft.get(file, *keys))]
+            left = [(file, keys) for file, keys in places if _is_the_host(edits.get(file, *keys))]
             found.registered += [{"client": client, "file": str(f), "key": ".".join(k)} for f, k in left]
             for origin in history.load(home) if left or client in undone else ():
                 file, keys = Path(origin.file), replacement.keys_of(origin)
-                if origin.client == client and file.is_file() and draft.get(file, *keys) is None:
+                if origin.client == client and file.is_file() and edits.get(file, *keys) is None:
                     found.missing.append({"name": origin.name, "id": origin.id, "file": origin.file})
-        except Refusal as fault:
-            found.unchecked.append(f"{client} could not be checked. {fault.message}")
+        except Refusal as error:
+            found.unchecked.append(f"{client} could not be checked. {error.message}")
     return found
 
 

@@ -1,4 +1,4 @@
-"""`disconnect` for a home whose config lets no host start. It holds the home as a host would."""
+"""`disconnect` for a home whose config is too broken to start a host. It locks the home as a host does."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -21,7 +21,7 @@ async def disconnect(home: Home, clients: Sequence[Agent], env: Env) -> Json:
         ledger.event(
             "clients.disconnect", actor="operator:cli", project=None, trace=new_trace(), payload=payload
         )
-        # The config cannot name the backend, so it is the one that has the replaced entries.
+        # The config cannot tell us the vault's backend, so use the one that has the replaced entries.
         kept = {step.secret for step in journal.load(home).steps if step.secret and step.client in clients}
         in_file = bool(kept and kept.intersection(FileStore(home).names()))
         vault = Vault(home, lambda: "file" if in_file else "keyring")

@@ -1,7 +1,7 @@
-"""Carrying a client's allow, ask and deny rules over to the names that its servers' tools have here.
+"""Copies a client's allow, ask and deny rules to the names that its servers' tools have behind the host.
 
-The old rules stay. Claude Code matches patterns; Codex and Copilot match only whole names, so their rules
-for a whole server are spelled out tool by tool.
+The old rules stay. Claude Code matches patterns. Codex and Copilot match only exact names, so a rule for a
+whole server becomes one rule per tool.
 """
 
 import os
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
-from keelson_mcp.features.agents.connect.registration import NAME, place, servers_key
+from keelson_mcp.features.agents.connect.registration import NAME, locate, servers_key
 from keelson_mcp.features.agents.formats.dialects import Fields
 from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, table
@@ -37,12 +37,12 @@ class Alias(NamedTuple):
     name: str
     id: str
     tools: Mapping[str, str] | None
-    """Minted names by the server's own. None if it could not be listed."""
+    """Maps the server's own tool names to namespaced ones. None if the server could not be listed."""
     origin: Imported | None = None
-    """None if only the names agree. That is reason enough to restrict, but not to allow."""
+    """None if only the name matches. That is enough to copy a restriction, but not a permission."""
 
 
-def _spelled(name: str) -> str:
+def _claude_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
 
 
@@ -51,9 +51,9 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
-    """The rules that say of a server's tools, under their new names, what this one says of the old."""
+    """Translate a Claude Code rule into the rules that mean the same for a server's new tool names."""
     pattern, bracket, condition = rule.strip().partition("(")
-    old, new = f"mcp__{_spelled(alias.name)}__", f"mcp__{NAME}__mcp__{alias.id}__"
+    old, new = f"mcp__{_claude_name(alias.name)}__", f"mcp__{NAME}__mcp__{alias.id}__"
     if pattern == old[:-2] or pattern.startswith(old):
         tool = pattern[len(old) :] or "*"
     elif allows:
@@ -67,22 +67,22 @@ def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
 
     rules = [new + tool] if "*" in tool else []
     named = [
-        f"mcp__{NAME}__{minted}"
-        for own, minted in (alias.tools or {}).items()
-        if _matches(pattern, old + _spelled(own)) or _matches(tool, _spelled(own))
+        f"mcp__{NAME}__{namespaced}"
+        for own, namespaced in (alias.tools or {}).items()
+        if _matches(pattern, old + _claude_name(own)) or _matches(tool, _claude_name(own))
     ]
     rules += [name for name in named if not _matches(new + tool, name) or "*" not in tool]
     if tool and not rules:
         rules.append(f"mcp__{NAME}__{namespace(alias.id, [tool])[tool]}")
         if alias.tools is None and not allows and "_" in tool:
-            # The `_` may stand for a character that gets the tool a hash here.
+            # The `_` may replace a character that makes the host add a hash to the tool's name.
             rules.append(f"mcp__{NAME}__{f'mcp__{alias.id}__{tool}'[: MAX_LENGTH - 9]}_*")
     return [each + bracket + condition for each in rules if not _matches(pattern, each)]
 
 
 @dataclass
 class PermissionRules:
-    draft: FileEdits
+    edits: FileEdits
     connection: AgentConnection
     env: Env
     folder: Path
@@ -92,22 +92,22 @@ class PermissionRules:
     restrictions_only: bool = False
     notes: list[str] = field(default_factory=list)
     adjusted: dict[str, Path] = field(default_factory=dict)
-    """Servers whose entry another file adds to, so that Codex would not start without that entry."""
+    """Servers whose entry is extended by another file. Codex would not start if that entry were removed."""
 
     def carry(self) -> None:
         client = self.connection.client
         if client == "claude":
-            self._claude()
+            self._carry_claude()
             return
         for project, file in self._server_files():
             for alias in self._aliases(project):
-                if entry := table(self.draft.get(file), servers_key(client), alias.name):
-                    self._entry(project, file, alias, entry)
+                if entry := table(self.edits.get(file), servers_key(client), alias.name):
+                    self._carry_entry(project, file, alias, entry)
         if client == "copilot":
-            self._copilot()
+            self._carry_copilot()
 
     def _aliases(self, project: Path | None) -> list[Alias]:
-        """Those that a file of this project, or of the user, can mean."""
+        """The server names that a file of this project (or of the user, for None) can refer to."""
         client = self.connection.client
         pairs: list[tuple[str, str, Imported | None]] = [
             (origin.name, origin.id, origin)
@@ -125,15 +125,15 @@ class PermissionRules:
         ]
 
     def _serves(self, id: str, project: Path | None) -> bool:
-        """False for a server of other projects alone, which this one's rules must not take from them."""
+        """False for a server limited to other projects, which this project's rules must not affect."""
         only = self.servers[id].projects if id in self.servers else None
         return not (project and only) or is_among(find_project(project), only)
 
     def _projects(self) -> list[Path]:
-        """Every folder that is known to be one where the client works, and has the host."""
+        """Every known folder where the client is used and is connected to the host."""
         client, only = self.connection.client, self.connection.project
         known = [origin.project for origin in self.imported if origin.project]
-        known += table(self.draft.get(user_files(client, self.env)[0]), "projects")
+        known += table(self.edits.get(user_files(client, self.env)[0]), "projects")
         folders = dict.fromkeys([find_project(self.folder).checkout, self.folder, *map(Path, known)])
         return [f for f in folders if os.path.isdir(f) and (only is None or _same_project(f, Path(only)))]
 
@@ -143,7 +143,7 @@ class PermissionRules:
         files = [(project, project / name) for project in self._projects() for name in names]
         return [(None, user_files(client, self.env)[0]), *((p, f) for p, f in files if os.path.isfile(f))]
 
-    def _claude(self) -> None:
+    def _carry_claude(self) -> None:
         names, own = ("settings.json", "settings.local.json"), client_folder("claude", self.env)
         files: list[tuple[Path | None, Path]] = [(None, own / name) for name in names]
         files += [(None, Path(file)) for file in _MANAGED]
@@ -154,27 +154,29 @@ class PermissionRules:
             aliases, target = self._aliases(project), own / names[0] if str(file) in _MANAGED else file
             for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
                 allows = verdict == "allow"
-                denied = _list(self.draft.get(file, "deniedMcpServers")) if verdict == "deny" else []
-                whole = [f"mcp__{_spelled(str(name))}" for each in denied if (name := at(each, "serverName"))]
+                denied = _list(self.edits.get(file, "deniedMcpServers")) if verdict == "deny" else []
+                server_rules = [
+                    f"mcp__{_claude_name(str(name))}" for each in denied if (name := at(each, "serverName"))
+                ]
                 carried = [
                     new
-                    for rule in _list(self.draft.get(file, "permissions", verdict)) + whole
+                    for rule in _list(self.edits.get(file, "permissions", verdict)) + server_rules
                     for alias in aliases
                     if alias.origin or not allows
                     for new in claude_rules(str(rule), alias, allows=allows)
                 ]
-                self.draft.extend("claude", target, ("permissions", verdict), carried)
+                self.edits.extend("claude", target, ("permissions", verdict), carried)
 
-    def _entry(self, project: Path | None, file: Path, alias: Alias, entry: dict[str, object]) -> None:
-        """`import` gave the host an entry's filters. This covers those added since, and Codex's approvals."""
+    def _carry_entry(self, project: Path | None, file: Path, alias: Alias, entry: dict[str, object]) -> None:
+        """Copy the tool filters added to an entry since `import`, and Codex's approval modes."""
         try:
             limits = of_entry(Fields(entry))
-        except ValueError as fault:
-            message = f"In {file}, the entry of {alias.name!r} is faulty: {fault}."
+        except ValueError as error:
+            message = f"In {file}, the entry of {alias.name!r} is faulty: {error}."
             raise Refusal("bad_client_config", message, "Nothing was changed. Correct it there.") from None
-        # A refusal here holds in every project, and the host already keeps the server out of this one.
+        # Disabling applies to every project, so skip it if the host already excludes this one.
         if not (project and is_among(find_project(project), self.servers[alias.id].except_projects)):
-            self._refuse(alias, limits)
+            self._disable_tools(alias, limits)
         if self.connection.client != "codex":
             return
         if not entry.keys() & {"command", "url"}:
@@ -186,53 +188,53 @@ class PermissionRules:
                 f"Once it works, run `{self.connection.command}` again."
             )
         may_allow = not self.restrictions_only and alias.origin and alias.origin.file == str(file)
-        ours, keys = place(self.connection, self.env)
-        for own, minted in (alias.tools or namespace(alias.id, table(entry, "tools"))).items():
+        ours, keys = locate(self.connection, self.env)
+        for own, namespaced in (alias.tools or namespace(alias.id, table(entry, "tools"))).items():
             mode = at(entry, "tools", own, "approval_mode") or default
-            now = self.draft.get(ours, *keys, "tools", minted)
+            now = self.edits.get(ours, *keys, "tools", namespaced)
             if mode in (None, "auto") or (mode == "approve" and not may_allow):
                 continue
             if now is None:
-                self.draft.put("codex", ours, (*keys, "tools", minted), {"approval_mode": mode})
+                self.edits.put("codex", ours, (*keys, "tools", namespaced), {"approval_mode": mode})
             elif at(now, "approval_mode") in (None, "approve") and mode != "approve":
-                self.draft.put("codex", ours, (*keys, "tools", minted, "approval_mode"), mode)
+                self.edits.put("codex", ours, (*keys, "tools", namespaced, "approval_mode"), mode)
 
-    def _refuse(self, alias: Alias, limits: Restrictions) -> None:
-        held = self.servers[alias.id]
-        if not held.enabled:
+    def _disable_tools(self, alias: Alias, limits: Restrictions) -> None:
+        server = self.servers[alias.id]
+        if not server.enabled:
             return
-        tools = alias.tools or namespace(alias.id, limits.disabled_tools - {*held.disabled_tools})
-        refused = [minted for own, minted in tools.items() if not _passes(own, limits)]
-        file, keys = place(self.connection, self.env)
+        tools = alias.tools or namespace(alias.id, limits.disabled_tools - {*server.disabled_tools})
+        disabled = [namespaced for own, namespaced in tools.items() if not _is_allowed(own, limits)]
+        file, keys = locate(self.connection, self.env)
         key = "disabled_tools" if self.connection.client == "codex" else "excludeTools"
-        self.draft.extend(self.connection.client, file, (*keys, key), refused)
+        self.edits.extend(self.connection.client, file, (*keys, key), disabled)
 
-    def _copilot(self) -> None:
+    def _carry_copilot(self) -> None:
         own = client_folder("copilot", self.env)
         settings = [own / "settings.json", own / "config.json"]
-        off = [name for file in settings for name in _list(self.draft.get(file, "disabledMcpServers"))]
+        off = [name for file in settings for name in _list(self.edits.get(file, "disabledMcpServers"))]
         for alias in self._aliases(None):
             if alias.name in off:
-                self._refuse(alias, Restrictions(enabled=False))
+                self._disable_tools(alias, Restrictions(enabled=False))
         if self.restrictions_only:
             return
         file = own / "permissions-config.json"
-        for location, state in table(self.draft.get(file), "locations").items():
+        for location, state in table(self.edits.get(file), "locations").items():
             aliases = self._aliases(Path(location) if os.path.isdir(location) else None)
             approvals = list(_copilot_approvals(_list(at(state, "tool_approvals")), aliases))
-            self.draft.extend("copilot", file, ("locations", location, "tool_approvals"), approvals)
+            self.edits.extend("copilot", file, ("locations", location, "tool_approvals"), approvals)
 
 
 def _copilot_approvals(approvals: Sequence[object], aliases: Sequence[Alias]) -> Iterator[object]:
     for approval in approvals:
         for alias in aliases:
             if alias.origin and (at(approval, "kind"), at(approval, "serverName")) == ("mcp", alias.name):
-                for own, minted in (alias.tools or {}).items():
+                for own, namespaced in (alias.tools or {}).items():
                     if at(approval, "toolName") in (None, own):
-                        yield {"kind": "mcp", "serverName": NAME, "toolName": minted}
+                        yield {"kind": "mcp", "serverName": NAME, "toolName": namespaced}
 
 
-def _passes(tool: str, limits: Restrictions) -> bool:
+def _is_allowed(tool: str, limits: Restrictions) -> bool:
     def among(patterns: frozenset[str]) -> bool:
         return any(_matches(pattern, tool) for pattern in patterns)
 

@@ -1,4 +1,4 @@
-"""The entry and the skill that make a client use the host, and where each belongs."""
+"""Writes the server entry and the skill that make a client use the host."""
 
 import os
 import shlex
@@ -47,7 +47,7 @@ _STDIO_KEYS = ("command", "args", "env", "env_vars", "cwd")
 _HTTP_KEYS = ("url", "headers", "headersHelper", "http_headers_helper")
 _CALL_SECONDS = 3600
 _FIRST_TURN_MS = 15_000
-"""How long a first turn may wait. A client's own second or two are too short in a project that is new."""
+"""How long a first turn may wait for tools. A client's default of 1 or 2 s is too short in a new project."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,21 +68,22 @@ def is_installed(client: Agent, env: Env) -> bool:
     return any(map(os.path.exists, places)) or bool(shutil.which(client, path=env.get("PATH", "")))
 
 
-def place(connection: AgentConnection, env: Env) -> tuple[Path, Keys]:
+def locate(connection: AgentConnection, env: Env) -> tuple[Path, Keys]:
+    """The file and the key path of the host's entry for this connection."""
     client, project = connection.client, connection.project
     keys = (servers_key(client), NAME)
     if project is None:
         return user_files(client, env)[0], keys
     if client != "claude":
         return Path(project, PROJECT_FILES[client][0]), keys
-    # Claude Code files all of a repository's worktrees under the main one.
+    # Claude Code lists all of a repository's worktrees under the main one.
     repository = Path(find_project(Path(project)).id)
     main = str(repository.parent) if repository.name == ".git" else project
     return user_files(client, env)[0], ("projects", main, *keys)
 
 
 def is_shim(entry: object) -> bool:
-    """Whether an entry runs `keelson-mcp stdio`, for every server."""
+    """Whether an entry runs `keelson-mcp stdio` without `--only`."""
     args = at(entry, "args")
     words = [str(at(entry, "command")), *map(str, args if isinstance(args, list) else [])]
     return words[-1] == "stdio" and any("keelson-mcp" in word.replace("_", "-") for word in words)
@@ -96,16 +97,16 @@ def needed_variables(entries: Sequence[ServerEntry]) -> list[str]:
 
 
 def needed_folders(entries: Sequence[ServerEntry], env: Env) -> list[str]:
-    """Where servers' commands lie that an agent started from a desktop would not find."""
+    """The folders of servers' commands that are not on the PATH of an agent started from a desktop."""
     commands = {entry.command for entry in entries if entry.command and "/" not in entry.command}
-    commands |= {"node"} if commands else set()  # Many a command is a script that asks PATH for it.
+    commands |= {"node"} if commands else set()  # Many commands are scripts that look for it on PATH.
     found = (shutil.which(command, path=env.get("PATH", "")) for command in commands)
     folders = {os.path.dirname(path) for path in found if path and os.path.isabs(path)} - {*_SYSTEM_PATH}
     return [folder for folder in dict.fromkeys(env.get("PATH", "").split(":")) if folder in folders]
 
 
 def register(
-    draft: FileEdits,
+    edits: FileEdits,
     connection: AgentConnection,
     address: Address,
     home: Home,
@@ -114,38 +115,36 @@ def register(
     *,
     known: bool,
 ) -> list[str]:
-    """Make or update the entry and the skill, and return what the user should know.
+    """Create or update the entry and the skill, and return notes for the user.
 
-    `known`: an entry that is there is of our making. Keys that the user has added to it stay.
+    `known` means that an existing entry was made by `connect`. Keys that the user added to it are kept.
     """
-    client, (file, keys) = connection.client, place(connection, env)
-    old = draft.get(file, *keys)
+    client, (file, keys) = connection.client, locate(connection, env)
+    old = edits.get(file, *keys)
     if old is not None and not (isinstance(old, dict) and (known or is_shim(old))):
         message = f"{file} has a server named {NAME!r} that is something else."
         raise Refusal("name_taken", message, "Rename or remove it there, and connect again.")
     if connection.http:
-        wanted = dict.fromkeys(_STDIO_KEYS) | _http(connection, address, home, file)
+        wanted = dict.fromkeys(_STDIO_KEYS) | _http_entry(connection, address, home, file)
     else:
-        wanted = dict.fromkeys(_HTTP_KEYS) | _stdio(client, address, home, env, entries, old or {})
-    wanted |= _patience(client, entries, old or {})
+        wanted = dict.fromkeys(_HTTP_KEYS) | _stdio_entry(client, address, home, env, entries, old or {})
+    wanted |= _timeouts(client, entries, old or {})
     if old is None:
-        draft.put(client, file, keys, {key: value for key, value in wanted.items() if value}, "entry")
+        edits.put(client, file, keys, {key: value for key, value in wanted.items() if value}, "entry")
     for key, value in wanted.items():
-        if value or draft.get(file, *keys, key):
-            draft.put(client, file, (*keys, key), value or None)
+        if value or edits.get(file, *keys, key):
+            edits.put(client, file, (*keys, key), value or None)
 
     folder = ".github" if client == "copilot" else f".{client}"
     base = Path(connection.project, folder) if connection.project else client_folder(client, env)
-    if not draft.text(skill := base / "skills" / NAME / "SKILL.md"):
-        draft.write(client, skill, SKILL)
-    if client == "codex" and draft.get(file, grace := "mcp_optional_startup_grace_ms") is None:
-        draft.put(client, file, (grace,), _FIRST_TURN_MS)
+    if not edits.text(skill := base / "skills" / NAME / "SKILL.md"):
+        edits.write(client, skill, SKILL)
+    if client == "codex" and edits.get(file, grace := "mcp_optional_startup_grace_ms") is None:
+        edits.put(client, file, (grace,), _FIRST_TURN_MS)
     settings = base / ("settings.local.json" if connection.project else "settings.json")
-    if (
-        client == "claude"
-        and draft.get(settings, *(wait := ("env", "CLAUDE_CODE_MCP_STARTUP_WAIT_MS"))) is None
-    ):
-        draft.put(client, settings, wait, str(_FIRST_TURN_MS))
+    wait = ("env", "CLAUDE_CODE_MCP_STARTUP_WAIT_MS")
+    if client == "claude" and edits.get(settings, *wait) is None:
+        edits.put(client, settings, wait, str(_FIRST_TURN_MS))
 
     notes = []
     if connection.project and client != "claude":
@@ -156,7 +155,7 @@ def register(
     return notes
 
 
-def _stdio(
+def _stdio_entry(
     client: Agent, address: Address, home: Home, env: Env, entries: Sequence[ServerEntry], old: Json
 ) -> Json:
     given = {name: value for name, value in table(old, "env").items() if name != "KEELSON_HOME"}
@@ -164,7 +163,7 @@ def _stdio(
         given["KEELSON_HOME"] = str(home.root)
     folders = needed_folders(entries, env)
     if not {*folders} <= {*str(given.get("PATH")).split(":")}:
-        # The agent's own PATH comes first where the client can say so. Codex expands nothing.
+        # Put the agent's own PATH first, except for Codex, which expands no variables.
         given["PATH"] = env["PATH"] if client == "codex" else ":".join(["${PATH}", *folders])
     command, *args = address.program
     entry = {"command": command, "args": [*args, "stdio"], "env": given}
@@ -174,7 +173,7 @@ def _stdio(
     return entry | {"env_vars": passed + [name for name in needed_variables(entries) if name not in passed]}
 
 
-def _http(connection: AgentConnection, address: Address, home: Home, file: Path) -> Json:
+def _http_entry(connection: AgentConnection, address: Address, home: Home, file: Path) -> Json:
     token_file = shlex.quote(str(home.token))
     helper = f"""printf '{{"Authorization": "Bearer %s"}}' "$(cat {token_file})\""""
     if connection.client == "claude":
@@ -186,14 +185,14 @@ def _http(connection: AgentConnection, address: Address, home: Home, file: Path)
 
 
 def _is_private(file: Path) -> bool:
-    """Unreadable by other users, and in no repository, as the target of a dotfile's link may be."""
+    """Whether other users cannot read the file, and it is in no repository, even through a symlink."""
     file = file.resolve()
     closed = not file.exists() or any(not path.stat().st_mode & 0o077 for path in (file, *file.parents))
     return closed and not any((folder / ".git").exists() for folder in file.parents)
 
 
-def _patience(client: Agent, entries: Sequence[ServerEntry], old: Json) -> Json:
-    """The host bounds each call itself, so the client must not give up first."""
+def _timeouts(client: Agent, entries: Sequence[ServerEntry], old: Json) -> Json:
+    """Long client timeouts. The host limits each call itself, so the client must not give up first."""
     seconds = int(max([_CALL_SECONDS, *(entry.timeout for entry in entries)])) + 60
     settings: dict[Agent, Json] = {
         "claude": {},

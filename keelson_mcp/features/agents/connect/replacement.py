@@ -1,4 +1,4 @@
-"""`--replace`: which of a client's imported entries may go, now that the host serves them."""
+"""`connect --replace`: removes a client's own entries for the servers that now work through the host."""
 
 import shutil
 import subprocess
@@ -14,21 +14,21 @@ from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.variables import variables
 
 
-def take_out(rules: PermissionRules, failures: Mapping[str, str]) -> Json:
-    """Remove the entries that can go. Returns them as `replaced`, and the rest as `kept`, with reasons."""
-    client, draft = rules.connection.client, rules.draft
+def remove_entries(rules: PermissionRules, failures: Mapping[str, str]) -> Json:
+    """Remove the entries that are safe to remove. Return them as `replaced`, and the rest as `kept`."""
+    client, edits = rules.connection.client, rules.edits
     replaced, kept = [], []
     for origin in rules.imported:
         if origin.client != client or origin.file == "-":
             continue
         file, keys = Path(origin.file), keys_of(origin)
-        if (entry := draft.get(file, *keys)) is None or origin.name == NAME:
+        if (entry := edits.get(file, *keys)) is None or origin.name == NAME:
             continue
         row = {"name": origin.name, "id": origin.id, "file": origin.file}
-        if reason := _reason_to_stay(origin, entry, rules, failures):
+        if reason := _reason_to_keep(origin, entry, rules, failures):
             kept.append(row | {"reason": reason})
         else:
-            draft.put(client, file, keys, None)
+            edits.put(client, file, keys, None)
             replaced.append(row)
     return {"replaced": replaced, "kept": kept}
 
@@ -39,7 +39,7 @@ def keys_of(origin: Imported) -> Keys:
     return ("projects", origin.project or "", *keys) if in_state else keys
 
 
-def _reason_to_stay(
+def _reason_to_keep(
     origin: Imported, entry: object, rules: PermissionRules, failures: Mapping[str, str]
 ) -> str:
     connection, server = rules.connection, rules.servers.get(origin.id)
@@ -50,7 +50,7 @@ def _reason_to_stay(
     if not server.enabled:
         return "It is disabled, so it could not be tried."
     if connection.project:
-        if not origin.project or _project(origin.project) != _project(connection.project):
+        if not origin.project or _project_id(origin.project) != _project_id(connection.project):
             return "It serves other folders than this project, which `--local` does not connect."
     elif connection.http and (
         server.projects
@@ -59,7 +59,7 @@ def _reason_to_stay(
     ):
         return "It needs a project, which an HTTP client names only when connected with `--local`."
     elif origin.project and _is_committed(Path(origin.file), Path(origin.project)):
-        return "Its file is committed, and others may need it. `--local --replace` takes it out even so."
+        return "Its file is committed, and others may need it. `--local --replace` removes it anyway."
     if origin.id not in rules.tools or origin.id in failures:
         return f"It does not work here yet. {failures.get(origin.id, '')}".strip()
     if other := rules.adjusted.get(origin.name):
@@ -67,13 +67,13 @@ def _reason_to_stay(
     return ""
 
 
-def _project(folder: str) -> str:
+def _project_id(folder: str) -> str:
     return find_project(Path(folder)).id
 
 
 def _is_committed(file: Path, project: Path) -> bool:
     if not file.is_relative_to(project) or not (git := shutil.which("git")):
         return False
-    # A repository's config can name a monitor for git to run.
+    # A repository's config can name an fsmonitor program, which git would run.
     command = [git, "-c", "core.fsmonitor=false", "ls-files", "--error-unmatch", "--", file.name]
     return subprocess.run(command, cwd=file.parent, capture_output=True, timeout=30).returncode == 0

@@ -1,7 +1,7 @@
-"""One entry of a client's file as an entry of the config. Pure, but for reading an `envFile`.
+"""Translates one entry of a client's file into an entry of our config. Its only I/O is reading an `envFile`.
 
-The clients' keys seldom collide, and people paste entries from one client into another, so every
-key is understood in every file. The dialect settles only what differs.
+The clients' keys rarely collide, and people paste entries from one client into another, so every key is
+accepted in every file. The dialect matters only where the clients differ.
 """
 
 import io
@@ -21,15 +21,15 @@ from keelson_mcp.settings.variables import fill, literal
 
 URL_KEYS = ("httpUrl", "url", "serverUrl")
 _LONGEST_TIMEOUT = 7 * 24 * 3600
-_HARMLESS = frozenset({"description", "name", "version", "gallery", "dev", "required", "source"})
+_IGNORED_KEYS = frozenset({"description", "name", "version", "gallery", "dev", "required", "source"})
 
 
 class Fields:
-    """An entry's keys, each read as its type. A wrong type is a `ValueError` that quotes no value."""
+    """Typed access to an entry's keys. A wrong type raises a `ValueError` that does not quote the value."""
 
     def __init__(self, raw: Json) -> None:
         self._raw = raw
-        self._seen = set(_HARMLESS)
+        self._seen = set(_IGNORED_KEYS)
 
     def any(self, *keys: str) -> Any:
         self._seen.update(keys)
@@ -71,43 +71,43 @@ def is_entry(value: object) -> bool:
     return any(isinstance(at(value, key), str | list) for key in ("command", *URL_KEYS))
 
 
-def translate(fields: Fields, references: VariableTranslator, folder: Path) -> Json:
-    """What to run or reach, and for how long. Empty for an entry that only adjusts another."""
+def translate(fields: Fields, translator: VariableTranslator, folder: Path) -> Json:
+    """Return the command or URL, and the timeouts. The result is empty if the entry only adjusts another."""
     kind = fields.text("type", "transport").lower()
     command, url = fields.any("command"), fields.text(*URL_KEYS).strip()
     if url and not (command and kind in ("stdio", "local")):
-        entry = _remote(url, kind, fields, references)
+        entry = _remote(url, kind, fields, translator)
     elif command:
-        entry = _child(fields, references, folder)
+        entry = _local(fields, translator, folder)
     else:
         return {}
-    entry |= dict(_timeouts(fields, references.dialect))
+    entry |= dict(_timeouts(fields, translator.dialect))
     return {key: value for key, value in entry.items() if value}
 
 
-def _child(fields: Fields, references: VariableTranslator, folder: Path) -> Json:
+def _local(fields: Fields, translator: VariableTranslator, folder: Path) -> Json:
     listed = isinstance(fields.any("command"), list)
     words = (fields.texts("command") or []) if listed else [fields.text("command").strip()]
     program, *args = _unwrapped([*words, *(fields.texts("args") or [])], folder)
-    env = _env_file(fields.text("envFile"), references, folder)
+    env = _env_file(fields.text("envFile"), translator, folder)
     for item in fields.any("env_vars") or []:
         name = _text(at(item, "name") or item, "each of env_vars")
-        env[name] = references.optional(name)
+        env[name] = translator.optional(name)
     given = fields.pairs("env") | fields.pairs("environment")
-    env |= {name: references.template(value) for name, value in given.items()}
+    env |= {name: translator.template(value) for name, value in given.items()}
     own = frozenset(name for name, value in given.items() if name not in value)
-    if not (command := references.template(program)):
+    if not (command := translator.template(program)):
         raise ValueError("its command is empty")
     return {
         "command": command,
-        "args": [references.template(arg, own) for arg in args],
+        "args": [translator.template(arg, own) for arg in args],
         "env": env,
-        "cwd": references.template(fields.text("cwd")),
+        "cwd": translator.template(fields.text("cwd")),
     }
 
 
 def _unwrapped(words: list[str], folder: Path) -> list[str]:
-    """The program and its arguments, without Windows' `cmd /c` and with a whole command line split."""
+    """Strip Windows' `cmd /c`, and split a command line that was written as one string."""
     if re.fullmatch(r"(.*[\\/])?cmd(\.exe)?", words[0], re.I):
         switches = [word.lower() for word in words[:-1]]
         words = words[switches.index("/c") + 1 :] if "/c" in switches else words
@@ -118,26 +118,26 @@ def _unwrapped(words: list[str], folder: Path) -> list[str]:
     return [re.sub(r"^([\w-]+)\.(?:cmd|exe)$", r"\1", words[0]), *words[1:]]
 
 
-def _env_file(name: str, references: VariableTranslator, folder: Path) -> dict[str, str]:
+def _env_file(name: str, translator: VariableTranslator, folder: Path) -> dict[str, str]:
     if not name:
         return {}
     path = folder / fill(
-        references.template(name),
-        lambda variable: str(folder) if variable.kind == "project" else references.env.get(variable.name, ""),
+        translator.template(name),
+        lambda variable: str(folder) if variable.kind == "project" else translator.env.get(variable.name, ""),
     )
     if not os.path.isfile(path):
-        references.problems.append(f"Its envFile, {path}, is missing. Put its variables in the entry's env.")
+        translator.problems.append(f"Its envFile, {path}, is missing. Put its variables in the entry's env.")
         return {}
-    references.notes.append(f"The variables of {path} are copied; later edits to that file do not count.")
+    translator.notes.append(f"The variables of {path} are copied; later edits to that file have no effect.")
     values = dotenv_values(stream=io.StringIO(file_text(path)), interpolate=False)
     return {name: literal(value) for name, value in values.items() if value is not None}
 
 
-def _remote(url: str, kind: str, fields: Fields, references: VariableTranslator) -> Json:
+def _remote(url: str, kind: str, fields: Fields, translator: VariableTranslator) -> Json:
     given = fields.pairs("headers") | fields.pairs("http_headers")
-    headers = {name: references.template(value) for name, value in given.items()}
+    headers = {name: translator.template(value) for name, value in given.items()}
     headers |= {
-        header: references.optional(name) for header, name in fields.pairs("env_http_headers").items()
+        header: translator.optional(name) for header, name in fields.pairs("env_http_headers").items()
     }
     if token := fields.text("bearer_token"):
         headers["Authorization"] = f"Bearer {literal(token)}"
@@ -145,28 +145,28 @@ def _remote(url: str, kind: str, fields: Fields, references: VariableTranslator)
         headers["Authorization"] = f"Bearer ${{env:{name}}}"
     provider = fields.text("authProviderType") not in ("", "dynamic_discovery")
     if fields.any("headersHelper", "http_headers_helper") or provider:
-        references.problems.append(
+        translator.problems.append(
             "Its client computes its credentials, which the host cannot do. Give the entry a header that "
             "names a secret, or use `keelson-mcp login`."
         )
-    # Where no transport is named, and always in VS Code, a client falls back on SSE by itself.
-    told = fields.any("httpUrl") or references.dialect == "codex" or "http" in kind
+    # Where no transport is named, and always in VS Code, a client falls back to SSE by itself.
+    is_explicit = fields.any("httpUrl") or translator.dialect == "codex" or "http" in kind
     looks_legacy = url.partition("?")[0].rstrip("/").endswith("/sse") and not url.startswith("ws")
-    legacy = kind == "sse" or (looks_legacy and (not told or references.dialect == "vscode"))
+    legacy = kind == "sse" or (looks_legacy and (not is_explicit or translator.dialect == "vscode"))
     return {
-        "url": references.template(url),
+        "url": translator.template(url),
         "transport": "sse" if legacy else None,
         "headers": headers,
-        "oauth": _oauth(fields, references),
+        "oauth": _oauth(fields, translator),
     }
 
 
-def _oauth(fields: Fields, references: VariableTranslator) -> Json:
+def _oauth(fields: Fields, translator: VariableTranslator) -> Json:
     given = {key.replace("_", "").lower(): value for key, value in table(fields.any("oauth", "auth")).items()}
     scopes = given.get("scopes") or given.get("scope") or fields.texts("scopes")
     oauth = {
-        "client_id": references.template(_text(given.get("clientid"), "the OAuth client's id")),
-        "client_secret": references.template(_text(given.get("clientsecret"), "the OAuth client's secret")),
+        "client_id": translator.template(_text(given.get("clientid"), "the OAuth client's id")),
+        "client_secret": translator.template(_text(given.get("clientsecret"), "the OAuth client's secret")),
         "scopes": scopes.split() if isinstance(scopes, str) else scopes,
     }
     return {key: value for key, value in oauth.items() if value}

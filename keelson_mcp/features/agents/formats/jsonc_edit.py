@@ -1,6 +1,6 @@
-"""Edits to JSON text, with or without comments, that leave every other character where it was.
+"""Edits JSON text, with or without comments, and leaves every other character in place.
 
-The text must already be known to parse. No library edits JSON in place.
+The caller must have checked that the text parses. No library edits JSON in place.
 """
 
 import json
@@ -15,7 +15,7 @@ _BLANK_REST = re.compile(r"[ \t]*\r?\n")
 
 @dataclass(slots=True)
 class _Member:
-    """Offsets of a key with its value, or of a list's item."""
+    """The offsets of an object's key and value, or of a list's item."""
 
     key: Key
     start: int
@@ -25,34 +25,35 @@ class _Member:
 
 
 def is_object(text: str) -> bool:
-    return all(token[0] == "{" for token in [next(_tokens(text, 0), None)] if token)
+    first = next(_tokens(text, 0), None)
+    return first is None or first[0] == "{"
 
 
 def source(text: str, keys: Sequence[Key]) -> str:
-    """A value as it is written."""
+    """Return the source text of a value."""
     member = _find(text, keys)
     return text[member.value : member.end]
 
 
 def put(text: str, keys: Sequence[Key], value: object, written: str = "") -> str:
-    """Set a key of an existing object, or an item up to one past a list's end. `written` is its text."""
+    """Set a key of an existing object, or set or append a list item. `written` is the value's source text."""
     newline = "\r\n" if "\r\n" in text else "\n"
     if next(_tokens(text, 0), None) is None:
         text += f"{newline if text.strip() else ''}{{}}{newline}"
     opening = _find(text, keys[:-1]).value
     members, closing = _members(text, opening)
     unit = found[1] if (found := re.search(r'^([ \t]+)"', text, re.M)) else "  "
-    tall = "\n" in text[opening:closing] or not members
+    multiline = "\n" in text[opening:closing] or not members
     indent = (_indent(text, members[-1].start) if members else "") or _indent(text, opening) + unit
     if not written:
-        written = json.dumps(value, indent=unit if tall else None, ensure_ascii=False)
+        written = json.dumps(value, indent=unit if multiline else None, ensure_ascii=False)
         written = written.replace("\n", newline + indent)
     if old := next((member for member in members if member.key == keys[-1]), None):
         return text[: old.value] + written + text[old.end :]
 
     label = f"{json.dumps(keys[-1], ensure_ascii=False)}: " if isinstance(keys[-1], str) else ""
-    added = (newline + indent if tall else " ") + label + written
-    end = len(text[:closing].rstrip())  # After any comment, which so stays beside its subject.
+    added = (newline + indent if multiline else " ") + label + written
+    end = len(text[:closing].rstrip())  # After any comment, so that it stays on its own line.
     if not members:
         added += "" if "\n" in text[end:closing] else newline + _indent(text, opening)
         return text[:end] + added + text[end:]
@@ -96,7 +97,7 @@ def _find(text: str, keys: Sequence[Key]) -> _Member:
 
 
 def _members(text: str, opening: int) -> tuple[list[_Member], int]:
-    """What the object or list at this offset holds, and where it closes."""
+    """Return the members of the object or list at this offset, and the offset of its closing bracket."""
     members: list[_Member] = []
     tokens = _tokens(text, opening + 1)
     while (token := next(tokens))[0] not in ("}", "]"):

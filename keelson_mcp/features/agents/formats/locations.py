@@ -1,4 +1,4 @@
-"""Where each client keeps its MCP servers. What the files mean is `dialects`' job."""
+"""Where each client keeps its MCP servers. `dialects` interprets the files."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ class ConfigLocation:
     client: Client
     file: Path
     project: Path | None = None
-    """The folder whose file this is. None for the user's own."""
+    """The project folder that the file belongs to, or None for a user-level file."""
 
 
 def user_home(env: Env) -> Path:
@@ -69,8 +69,8 @@ def user_files(client: Client, env: Env) -> list[Path]:
     return [client_folder(client, env) / name for name in names[client]]
 
 
-def sources(env: Env, folder: Path) -> list[ConfigLocation]:
-    """The files that exist: the user's, then those from the top of `folder`'s checkout down to `folder`."""
+def find_configs(env: Env, folder: Path) -> list[ConfigLocation]:
+    """The config files that exist: the user's, then those from the checkout's root down to `folder`."""
     clients: list[Client] = [*PROJECT_FILES, "claude-desktop"]
     places = [ConfigLocation(client, file) for client in clients for file in user_files(client, env)]
     folder, top = folder.resolve(), find_project(folder).checkout
@@ -81,9 +81,9 @@ def sources(env: Env, folder: Path) -> list[ConfigLocation]:
         for client, names in PROJECT_FILES.items()
         for name in names
     ]
-    # In the user's home folder, a project's file and the user's own are the same one.
+    # In the user's home folder, a project file may be the same as a user-level file.
     found: dict[str, ConfigLocation] = {}
-    for source in places:
-        if os.path.isfile(source.file):
-            found.setdefault(os.path.realpath(source.file), source)
+    for location in places:
+        if os.path.isfile(location.file):
+            found.setdefault(os.path.realpath(location.file), location)
     return list(found.values())

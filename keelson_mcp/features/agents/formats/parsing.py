@@ -1,4 +1,4 @@
-"""A client's file as plain values: JSON with comments, TOML, or a snippet of either from a README."""
+"""Parses a client's file: JSON with comments, TOML, or a snippet of either from a README."""
 
 import re
 import tomllib
@@ -44,15 +44,14 @@ def stream_text(stream: BinaryIO, origin: str) -> str:
 
 
 def parse(text: str, origin: str) -> Json:
-    """Raises a `Refusal` that gives the line and the cause, and never quotes the text: it holds keys."""
+    """Parse a config. An error gives the line and the cause, but never the text, which may hold API keys."""
     text = _FENCE.sub("", text)
     is_toml = origin.endswith(".toml") or (not origin.endswith((".json", ".jsonc")) and _TOML.match(text))
     try:
         document = tomllib.loads(text) if is_toml else _json(text)
     except jsonc.JSONDecodeError as error:
-        message = (
-            f"{origin}, line {_line(text, error)}: it is not valid JSON: {error.msg.removesuffix(' at')}."
-        )
+        cause = error.msg.removesuffix(" at")
+        message = f"{origin}, line {_line(text, error)}: it is not valid JSON: {cause}."
         remedy = "Look for a missing comma or brace, a curly quote, or a backslash that is not doubled."
         raise Refusal("bad_import", message, remedy) from None
     except (ValueError, RecursionError) as error:
@@ -64,12 +63,12 @@ def parse(text: str, origin: str) -> Json:
 
 
 def _json(text: str) -> Any:
-    whole = f"{{{text}\n}}" if _MEMBER.match(text) or not text.strip() else text
-    return jsonc.loads(whole, object_pairs_hook=_members)
+    braced = f"{{{text}\n}}" if _MEMBER.match(text) or not text.strip() else text
+    return jsonc.loads(braced, object_pairs_hook=_members)
 
 
 def _members(pairs: list[tuple[str, Any]]) -> Json:
-    """A second `mcpServers`, pasted below the first, would silently replace it."""
+    """Reject duplicate keys. A second `mcpServers`, pasted below the first, would silently replace it."""
     members: Json = {}
     for key, value in pairs:
         if members.setdefault(key, value) is not value and members[key] != value:
@@ -78,20 +77,20 @@ def _members(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _line(text: str, error: jsonc.JSONDecodeError) -> int:
-    """The parser counts lines after comments are cut, so the line is sought again in the whole text."""
+    """Find the error's line in the original text. The parser counts lines after it strips comments."""
     rest = error.doc[error.pos : error.pos + 80].partition("\n")[0].strip()
-    # Cutting a comment also joins two lines, so only the start of the rest may be there.
+    # Stripping a comment can join two lines, so only a prefix of `rest` may be in the original.
     starts = (text.find(rest[:size], max(error.pos - 1, 0)) for size in range(len(rest), 0, -1))
     return text.count("\n", 0, next((start for start in starts if start >= 0), len(text.rstrip()))) + 1
 
 
 def at(value: object, *keys: str) -> Any:
-    """What lies under these keys, or None."""
+    """Return the value at this key path, or None."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def table(value: object, *keys: str) -> Json:
-    """The object under these keys, or an empty one."""
+    """Return the object at this key path, or an empty one."""
     return found if isinstance(found := at(value, *keys), dict) else {}

@@ -1,4 +1,4 @@
-"""The clients' variables, such as `${VAR}`, `${input:key}` and `{env:VAR}`, as the config's own."""
+"""Translates the clients' variables, such as `${VAR}`, `${input:key}` and `{env:VAR}`, into our config's."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -37,9 +37,9 @@ class VariableTranslator:
     """Each secret that the user must set, and the file that holds it, if one does."""
 
     def template(self, text: str, own: frozenset[str] = frozenset()) -> str:
-        """Text that is no variable to the client stays text, so a file cannot name the vault's secrets.
+        """Translate the client's variables and escape the rest, so that a file cannot name our secrets.
 
-        `own` are variables that the server is given and expands by itself, as `mcp-remote` does.
+        `own` are variables that the server receives and expands itself, as `mcp-remote` does.
         """
         syntax = _SYNTAX.get(self.dialect, _BRACED)
         parts, end = [], 0
@@ -51,7 +51,7 @@ class VariableTranslator:
         return "".join(parts) + literal(text[end:])
 
     def optional(self, name: str) -> str:
-        """A variable that Codex passes on if it is set. One that is set now is taken to be needed."""
+        """Translate a variable that Codex passes on only if set. If it is set now, assume it is required."""
         return f"${{env:{name}}}" if name in self.env else f"${{env:{name}:-}}"
 
     def _value(self, name: str) -> str | None:

@@ -1,1 +1,1 @@
-"""`import`: turning the servers in agents' configs into entries of ours."""
+"""`import`: turns the servers in agents' configs into entries of our config."""

@@ -1,4 +1,4 @@
-"""The operator's act that carries out an import's plan."""
+"""The operator command that applies an import plan."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,17 @@ from pathlib import Path
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
+from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.history import Imported
 from keelson_mcp.features.servers.commands.trial import try_all
 from keelson_mcp.features.servers.feature import ServersFeature
-from keelson_mcp.features.servers.trial_start import SECONDS, whole
 from keelson_mcp.settings.loader import read_config
+from keelson_mcp.system.tasks import uncancellable
 
 
-def declare(rib: Rib, core: Core) -> None:
+def declare(admin: Rib, core: Core) -> None:
     home, settings, vault = core.home, core.settings, core.vault
     one_at_a_time = asyncio.Lock()
 
@@ -38,25 +38,17 @@ def declare(rib: Rib, core: Core) -> None:
             if entries.keys() & read_config(home.config).servers or not stored.items() <= secrets.items():
                 message = "The config or the vault has changed since the plan was made."
                 raise Refusal("plan_outdated", message, "Run `keelson-mcp import` again.")
-            for name in (name for name in secrets if name not in stored):
+            for name in sorted(secrets.keys() - stored):
                 await vault.set(name, secrets[name], env)
                 undo.push_async_callback(vault.remove, name, env)
             await asyncio.to_thread(carry_over, [DataCopy(*pair) for pair in copies], home)
-            keys = [("servers", id) for id in entries]
+            changes = [(("servers", id), entry) for id, entry in entries.items()]
             async with history.recording(home, origins):
-                await asyncio.to_thread(
-                    editing.put_all, home.config, zip(keys, entries.values(), strict=True)
-                )
+                await asyncio.to_thread(editing.put_all, home.config, changes)
             undo.pop_all()
             settings.reload()
 
-    @rib.tool(
-        operator_only=True,
-        capabilities=["execute"],
-        timeout=SECONDS,
-        max_output=MAX_MESSAGE_BYTES,
-        unrecorded=["entries", "secrets", "origins"],
-    )
+    @admin.tool(**(OPERATOR | {"capabilities": ["execute"], "unrecorded": ["entries", "secrets", "origins"]}))
     async def import_servers(
         ctx: RibContext,
         entries: dict[str, Json],
@@ -68,7 +60,7 @@ def declare(rib: Rib, core: Core) -> None:
         """Add these servers and secrets, all or none. Then list the tools of those in `start`."""
         servers = core.features[ServersFeature].servers
         try:
-            await whole(write(entries, secrets, copies, origins, ctx.caller.env))
+            await uncancellable(write(entries, secrets, copies, origins, ctx.caller.env))
         except Refusal as refusal:
             raise Refusal(refusal.code, f"Nothing was imported. {refusal.message}", refusal.remedy) from None
         listed = await try_all(ctx, servers, home, start)

@@ -1,4 +1,4 @@
-"""Taking the literal tokens and passwords out of an entry, and leaving `${secret:…}` in their place."""
+"""Moves the literal tokens and passwords out of an entry, and puts `${secret:…}` in their place."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(
     r"|(?-i:[A-Z_]*(?:TOKEN|KEY|SECRET|PASSWORD))",
     re.I,
 )
-_ISSUED = re.compile(
+_KNOWN_TOKEN = re.compile(
     r"(?<![\w-])(?:gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_(?:live|test)_|xox[a-z]-|AIza|ntn_|hf_|sbp_|figd_"
     r"|lin_api_|tvly-|pplx-|ctx7sk-|sntry[su]_|eyJ)(?=[\w.-]{0,200}[0-9A-Z])[\w.-]{16,}"
 )
@@ -39,8 +39,8 @@ _INNER = (
 
 
 @dataclass
-class Credentials:
-    """The secrets of one server. Each is named `<id>.<what>`, and never as one in `taken` is."""
+class SecretExtractor:
+    """Extracts one server's secrets. Each is named `<id>.<what>`, avoiding the names in `taken`."""
 
     id: str
     taken: Collection[str]
@@ -50,98 +50,95 @@ class Credentials:
     """The vault's name for each value that the client asks its user for."""
     notes: list[str] = field(default_factory=list)
     holds: Callable[[str, str], bool] = lambda name, value: False
-    """Whether a taken name has this very value, and so will do."""
+    """Whether a taken name already has this value, and so can be reused."""
 
     def keep_names(self, entry: Json) -> None:
-        """For an entry that the operator typed, whose `${secret:…}` name secrets of the vault."""
+        """Leave the entry's `${secret:…}` names unchanged. The operator typed them to name vault secrets."""
         self.asked |= {name: name for name in re.findall(r"\$\{secret:([^{}]*)\}", to_text(entry))}
 
-    def take_from(self, entry: Json) -> Json:
+    def extract(self, entry: Json) -> Json:
         entry = dict(entry)
         if "url" in entry:
-            entry["url"] = self._url(self._own(entry["url"]))
+            entry["url"] = self._from_url(self._rewrite_variables(entry["url"]))
         for key in sorted(entry.keys() & {"command", "cwd"}):
-            entry[key] = self._own(entry[key])
+            entry[key] = self._rewrite_variables(entry[key])
         if "args" in entry:
-            args = [self._own(arg) for arg in entry["args"]]
-            entry["args"] = [self._argument(*pair) for pair in zip(["", *args], args, strict=False)]
+            args = [self._rewrite_variables(arg) for arg in entry["args"]]
+            entry["args"] = [self._from_argument(*pair) for pair in zip(["", *args], args, strict=False)]
         for key in ("env", "headers", "oauth"):
             if key in entry:
                 entry[key] = {
-                    name: self._named(name, self._own(value)) if isinstance(value, str) else value
+                    name: self._from_setting(name, self._rewrite_variables(value))
+                    if isinstance(value, str)
+                    else value
                     for name, value in entry[key].items()
                 }
         return entry
 
-    def _own(self, template: str) -> str:
-        """Give inputs names of this server's, and take tokens out of variables' defaults."""
+    def _rewrite_variables(self, template: str) -> str:
+        """Rename the client's inputs after this server, and extract tokens from variables' defaults."""
 
         def rewrite(match: re.Match[str]) -> str:
             variable = next(variables(match[0]), Variable("project"))
             if variable.kind == "secret":
                 if variable.name not in self.asked:
-                    self.asked[variable.name] = self._fresh(variable.name)
+                    self.asked[variable.name] = self._new_name(variable.name)
                 return f"${{secret:{self.asked[variable.name]}}}"
             default = variable.default or ""
-            if Credentials(self.id, (), {})._named(variable.name, default) == default:
+            if SecretExtractor(self.id, (), {})._from_setting(variable.name, default) == default:
                 return match[0]
-            # A default cannot name a secret, so whichever of the two counts today is kept.
+            # A default cannot name a secret, so keep whichever of the two is in effect now.
             is_set = self.env.get(variable.name)
-            return f"${{env:{variable.name}}}" if is_set else self._named(variable.name, default)
+            return f"${{env:{variable.name}}}" if is_set else self._from_setting(variable.name, default)
 
         return re.sub(r"\$\$?\{[^{}]*\}", rewrite, template)
 
-    def _argument(self, before: str, arg: str) -> str:
+    def _from_argument(self, before: str, arg: str) -> str:
         if match := re.fullmatch(r"([\w-]+)(=|: *(?!//))(.+)", arg, re.DOTALL):
             is_setting = match[2] == "=" or before in ("--header", "--headers", "-H")
             if is_setting and (match[1].startswith("-") or before.startswith("-") or " " not in match[3]):
-                return match[1] + match[2] + self._named(match[1], match[3])
+                return match[1] + match[2] + self._from_setting(match[1], match[3])
         if re.fullmatch(r"--?[\w-]+", before) and not arg.startswith("-"):
-            return self._named(before, arg)
-        return self._inside(arg)
+            return self._from_setting(before, arg)
+        return self._from_text(arg)
 
-    def _named(self, name: str, value: str) -> str:
-        if (
-            holds_a_secret(name)
-            and not SETTING.fullmatch(value)
-            and (kept := self._keep(name, value)) != value
-        ):
-            return kept
+    def _from_setting(self, name: str, value: str) -> str:
+        looks_secret = holds_a_secret(name) and not SETTING.fullmatch(value)
+        if looks_secret and (stored := self._store(name, value)) != value:
+            return stored
         if RANDOM.fullmatch(value) and not ABOUT_A_SECRET.search(name):
-            return self._keep(name, value)
-        return self._inside(value)
+            return self._store(name, value)
+        return self._from_text(value)
 
-    def _url(self, url: str) -> str:
-        """The host encodes a secret as it fills it into a URL, so these are stored decoded."""
+    def _from_url(self, url: str) -> str:
+        """Extract a URL's secrets. Store them decoded, because the host encodes them when it fills a URL."""
 
         def segment(match: re.Match[str]) -> str:
             is_key = RANDOM.fullmatch(match[0]) or _UUID.fullmatch(match[0])
-            return self._keep("url", match[0]) if is_key else match[0]
+            return self._store("url", match[0]) if is_key else match[0]
 
-        url = re.sub(
-            r"(?<=://)[^/:@$\s]+(?=@)", lambda match: self._keep("user", match[0], encoded=True), url
-        )
-        return re.sub(r"(?<=[^/]/)[\w=-]+(?=[/?]|$)", segment, self._inside(url, encoded=True))
+        url = re.sub(r"(?<=://)[^/:@$\s]+(?=@)", lambda user: self._store("user", user[0], encoded=True), url)
+        return re.sub(r"(?<=[^/]/)[\w=-]+(?=[/?]|$)", segment, self._from_text(url, encoded=True))
 
-    def _inside(self, text: str, *, encoded: bool = False) -> str:
+    def _from_text(self, text: str, *, encoded: bool = False) -> str:
         def userinfo(match: re.Match[str]) -> str:
             user, password = match.group("user", "password")
-            return f"{user}:{self._keep('password', password, encoded=encoded)}"
+            return f"{user}:{self._store('password', password, encoded=encoded)}"
 
         def setting(match: re.Match[str]) -> str:
             name, value = match.group("name", "value")
             if not holds_a_secret(name) or SETTING.fullmatch(value):
                 return match[0]
             before, after = match.start("value") - match.start(), match.end("value") - match.start()
-            return match[0][:before] + self._keep(name, value, encoded=encoded) + match[0][after:]
+            return match[0][:before] + self._store(name, value, encoded=encoded) + match[0][after:]
 
         text = _USERINFO.sub(userinfo, text)
         for pattern in _INNER:
             text = pattern.sub(setting, text)
-        return _ISSUED.sub(lambda match: self._keep("token", match[0]), text)
+        return _KNOWN_TOKEN.sub(lambda match: self._store("token", match[0]), text)
 
-    def _keep(self, what: str, template: str, *, encoded: bool = False) -> str:
-        """The template's text as a secret, unless it is a variable or a placeholder."""
+    def _store(self, what: str, template: str, *, encoded: bool = False) -> str:
+        """Store the text as a secret and return a reference to it. Leave variables and placeholders alone."""
         scheme = match[0] if (match := SCHEME.match(template)) else ""
         rest = template.removeprefix(scheme)
         if not rest.strip() or re.search(r"(?<!\$)\$\{(?:env:|secret:|project\})", rest):
@@ -153,13 +150,12 @@ class Credentials:
                 self.notes.append(note)
             return template
         value = unquote(value) if encoded else value
-        name = next((name for name, held in self.values.items() if held == value), None) or self._fresh(
-            what, value
-        )
+        same = next((name for name, held in self.values.items() if held == value), None)
+        name = same or self._new_name(what, value)
         self.values[name] = value
         return f"{scheme}${{secret:{name}}}"
 
-    def _fresh(self, what: str, value: str | None = None) -> str:
+    def _new_name(self, what: str, value: str | None = None) -> str:
         base = f"{self.id}.{re.sub(r'[^A-Za-z0-9_.]+', '-', what).strip('-')[:100]}"
         names = (base if number == 1 else f"{base}-{number}" for number in count(1))
         unused = (name for name in names if name not in {*self.values, *self.asked.values()})

@@ -17,27 +17,27 @@ class Imported:
     id: str
     """The server that it became. Duplicates share one, and the user may have removed it since."""
     client: str
-    """A `sources.Client`, or "" for a file that lies where no client looks."""
+    """A `locations.Client`, or "" for a file in an unknown location."""
     file: str
     """An absolute path, or "-" for standard input."""
     project: str | None
-    """The folder whose server it was. In `.claude.json`, its key under `projects`."""
+    """The project folder that it belonged to. In `.claude.json`, its key under `projects`."""
     name: str
     """Its key in that file."""
     fingerprint: str
     variables: tuple[str, ...] = ()
     """The names of the `${env:…}` that the server takes from its caller."""
     launch: str = ""
-    """A fingerprint of what it runs or reaches, which its duplicates in other dialects share."""
+    """A fingerprint of its command or URL, which is the same for its duplicates in other clients."""
 
     @property
     def place(self) -> tuple[str, str | None, str]:
-        """Which entry this is. Standard input is another file each time."""
+        """Identifies the entry. Standard input counts as a different file each time."""
         return self.fingerprint if self.file == "-" else self.file, self.project, self.name
 
 
 def fingerprint(entry: object) -> str:
-    """Of a client's entry, parsed into plain values. It changes with the entry's meaning, not its layout."""
+    """Hash a client's parsed entry. The hash changes with the entry's values, but not with its layout."""
     return hashlib.sha256(json.dumps(entry, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -46,7 +46,7 @@ def _file(home: Home) -> PrivateFile[dict[str, list[Imported]]]:
 
 
 def load(home: Home) -> list[Imported]:
-    """Of an import that was cut short, the entries count whose servers reached the config."""
+    """Load the history. An interrupted import counts only for the servers that reached the config."""
     try:
         stored = _file(home).read()
     except Refusal as refusal:
@@ -65,18 +65,18 @@ def _latest(entries: Iterable[Imported]) -> list[Imported]:
 
 
 @contextlib.asynccontextmanager
-async def recording(home: Home, news: list[Imported]) -> AsyncIterator[None]:
-    """Remember these, in place of what was known of the same entries, if the block adds their servers.
+async def recording(home: Home, records: list[Imported]) -> AsyncIterator[None]:
+    """Record these imports if the block succeeds, replacing older records of the same entries.
 
-    They are on disk before the block, so no kill leaves a server whose origin is unknown.
+    They are written as pending before the block runs, so a kill never leaves a server of unknown origin.
     """
     known, file = load(home), _file(home)
-    await file.write({"imported": known, "pending": news})
+    await file.write({"imported": known, "pending": records})
     try:
         yield
     except Refusal:
         with contextlib.suppress(Refusal):
             await file.write({"imported": known})
         raise
-    with contextlib.suppress(Refusal):  # They count as they are.
-        await file.write({"imported": _latest([*known, *news])})
+    with contextlib.suppress(Refusal):  # `load` counts the pending records anyway.
+        await file.write({"imported": _latest([*known, *records])})

@@ -1,6 +1,6 @@
-"""What an import would do: which entries are one server, what each is called, and its entry in the config.
+"""Plans an import: which entries are the same server, what each is called, and its entry in our config.
 
-Making a plan reads files, and a secret whose name it wants. It writes and starts nothing.
+Planning reads files, and reads a secret if its name is wanted. It writes nothing and starts nothing.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats.locations import Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.discover import FoundServer
-from keelson_mcp.features.agents.importing.extract_secrets import Credentials
+from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.features.servers.proposals.moved_data import DataCopy
@@ -42,7 +42,7 @@ _LAUNCH = ("command", "args", "env", "cwd", "url", "headers")
 
 @dataclass
 class ImportItem:
-    """What becomes of one entry, or of several that are the same server."""
+    """The plan for one entry, or for several entries that are the same server."""
 
     id: str
     action: Literal["add", "keep", "skip"]
@@ -57,7 +57,7 @@ class ImportItem:
     copies: list[DataCopy] = field(default_factory=list)
     records: list[Imported] = field(default_factory=list)
     starts: bool = False
-    """Whether it is worth listing once it is written."""
+    """Whether to start it and list its tools after the import."""
 
     @property
     def limits(self) -> Restrictions:
@@ -71,7 +71,7 @@ class ImportItem:
         return _scope(self.origins).get("projects")
 
     def describe(self) -> Json:
-        """All of it that may be shown."""
+        """The parts that are safe to show, which excludes the secrets' values."""
         return {
             "id": self.id,
             "action": self.action,
@@ -88,7 +88,7 @@ class ImportItem:
 
 
 class Planner:
-    """Plans for a user in `folder`, whose environment is `env`."""
+    """Plans an import for a user who works in `folder` with the environment `env`."""
 
     def __init__(self, home: Home, env: Env, folder: Path) -> None:
         self._home, self._env, self._folder = home, env, folder
@@ -98,44 +98,44 @@ class Planner:
         self._known = [known for known in history.load(home) if known.id in self.config.servers]
 
     def plan(self, found: list[FoundServer]) -> list[ImportItem]:
-        _adjust(found)
-        steps: list[ImportItem] = []
+        _merge_restrictions(found)
+        items: list[ImportItem] = []
         for each in sorted(found, key=lambda each: each.project is not None):
-            step = self._consider(each)
-            if twin := next((other for other in steps if _are_one(other, step)), None):
-                twin.origins += step.origins
-                twin.notes += step.notes
-                twin.records += step.records
+            item = self._classify(each)
+            if duplicate := next((other for other in items if _is_duplicate(other, item)), None):
+                duplicate.origins += item.origins
+                duplicate.notes += item.notes
+                duplicate.records += item.records
             else:
-                steps.append(step)
-        new = [step for step in steps if step.action == "add"]
-        _name(new, self.config.servers)
-        for step in new:
-            self._complete(step)
-        return steps
+                items.append(item)
+        new = [item for item in items if item.action == "add"]
+        _assign_ids(new, self.config.servers)
+        for item in new:
+            self._complete(item)
+        return items
 
-    def _consider(self, found: FoundServer) -> ImportItem:
-        step = ImportItem(_clean(found.name), "skip", [found])
+    def _classify(self, found: FoundServer) -> ImportItem:
+        item = ImportItem(_valid_id(found.name), "skip", [found])
         if not found.entry:
-            step.problems = found.problems
-            step.notes = [] if found.problems else ["It has no command or url of its own."]
+            item.problems = found.problems
+            item.notes = [] if found.problems else ["It has no command or url of its own."]
         elif self._is_the_host(found):
-            step.notes = ["It is keelson-mcp itself."]
-        elif known := next((k for k in self._known if k.place == _record(found, step).place), None):
-            step.id, step.action = known.id, "keep"
+            item.notes = ["It is keelson-mcp itself."]
+        elif known := next((k for k in self._known if k.place == _record(found, item).place), None):
+            item.id, item.action = known.id, "keep"
             if known.fingerprint != found.fingerprint:
-                step.notes.append(
+                item.notes.append(
                     f"Its entry in {found.file} has changed since. To take that one instead, run "
                     f"`keelson-mcp remove {known.id}` and import again."
                 )
-        elif fault := self._fault(found):
-            step.problems = [f"It cannot be an entry here: {fault}. Correct it there."]
+        elif error := self._validation_error(found):
+            item.problems = [f"It cannot be an entry here: {error}. Correct it there."]
         else:
-            step.action, step.launch = "add", self._launch(found)
-            if id := next((id for id in self._equals(found, step) if self._covers(id, found)), None):
-                step.id, step.action = id, "keep"
-                step.records = [_record(found, step, self.config.servers[id])]
-        return step
+            item.action, item.launch = "add", self._launch_fingerprint(found)
+            if id := next((id for id in self._same_servers(found, item) if self._covers(id, found)), None):
+                item.id, item.action = id, "keep"
+                item.records = [_record(found, item, self.config.servers[id])]
+        return item
 
     def _is_the_host(self, found: FoundServer) -> bool:
         if url := found.entry.get("url"):
@@ -150,14 +150,16 @@ class Planner:
         names = [program, *(args if is_runner else [])]
         return any(re.fullmatch(r"keelson[-_]mcp([@=\[].*)?", name) for name in names)
 
-    def _fault(self, found: FoundServer) -> str:
-        """Why the config or the vault would refuse it. Neither message quotes a value."""
-        credentials = Credentials("x", (), self._env)
+    def _validation_error(self, found: FoundServer) -> str:
+        """Why the config or the vault would reject the entry, or "". The message never quotes a value."""
+        extractor = SecretExtractor("x", (), self._env)
         try:
-            entry = credentials.take_from(found.entry) | _scope([found])
+            entry = extractor.extract(found.entry) | _scope([found])
             ServerEntry.model_validate(entry)
-            to_text([entry, found.name, found.limits.keys()]).encode()  # JSON can hold what TOML cannot.
-            for name, value in credentials.values.items():
+            to_text(
+                [entry, found.name, found.limits.entry_keys()]
+            ).encode()  # JSON can hold what TOML cannot.
+            for name, value in extractor.values.items():
                 check_value(name, value)
         except ValidationError as error:
             first = error.errors()[0]
@@ -168,46 +170,46 @@ class Planner:
             return refusal.message.rstrip(".")
         return ""
 
-    def _holds(self, name: str, value: str) -> bool:
-        """An import that was killed, or a server that was removed, leaves its secrets in the vault."""
+    def _vault_has(self, name: str, value: str) -> bool:
+        """Whether the vault has this secret already, as it may after a killed import or a removed server."""
         try:
             return asyncio.run(Vault(self._home, lambda: self.vault.backend).get(name, self._env)) == value
         except Refusal:
             return False
 
-    def _propose(self, found: FoundServer, id: str, credentials: Credentials, keys: Json) -> Proposal:
-        entry = credentials.take_from(found.entry) | keys
+    def _propose(self, found: FoundServer, id: str, extractor: SecretExtractor, keys: Json) -> Proposal:
+        entry = extractor.extract(found.entry) | keys
         return propose(entry, id=id, folder=found.project or self._folder, env=self._env, home=self._home)
 
-    def _launch(self, found: FoundServer) -> str:
-        """Taken once paths are anchored, since the same words may mean another program in another folder."""
-        credentials = Credentials("x", (), self._env)
-        proposal = self._propose(found, "x", credentials, _scope([found]))
+    def _launch_fingerprint(self, found: FoundServer) -> str:
+        """Fingerprint what the entry runs. Paths are made absolute first, as they depend on the folder."""
+        extractor = SecretExtractor("x", (), self._env)
+        proposal = self._propose(found, "x", extractor, _scope([found]))
         entry = {key: value for key, value in proposal.entry.items() if key not in (*_TIMEOUTS, "projects")}
         is_npx = os.path.basename(entry.get("command", "")) == "npx"
         if is_npx and entry.get("args", [""])[0] in ("-y", "--yes"):
             entry["args"] = entry["args"][1:]
-        return fingerprint([entry, credentials.values])
+        return fingerprint([entry, extractor.values])
 
-    def _equals(self, found: FoundServer, step: ImportItem) -> Iterator[str]:
-        """The config's servers that run the same: an imported one, or one of that name written by hand."""
+    def _same_servers(self, found: FoundServer, item: ImportItem) -> Iterator[str]:
+        """Yield the configured servers that run the same thing: imported ones, or one with the same name."""
         siblings = {
             known.id
             for known in self._known
-            if known.place[:2] == _record(found, step).place[:2] and known.name != found.name
+            if known.place[:2] == _record(found, item).place[:2] and known.name != found.name
         }
         yield from (
-            known.id for known in self._known if known.launch == step.launch and known.id not in siblings
+            known.id for known in self._known if known.launch == item.launch and known.id not in siblings
         )
-        if step.id in self.config.servers:
-            present = self.config.servers[step.id].model_dump(include=set(_LAUNCH), exclude_defaults=True)
-            credentials = Credentials(step.id, self._secrets, self._env, holds=self._holds)
-            for entry in (found.entry, self._propose(found, step.id, credentials, {}).entry):
+        if item.id in self.config.servers:
+            present = self.config.servers[item.id].model_dump(include=set(_LAUNCH), exclude_defaults=True)
+            extractor = SecretExtractor(item.id, self._secrets, self._env, holds=self._vault_has)
+            for entry in (found.entry, self._propose(found, item.id, extractor, {}).entry):
                 if present == {key: entry[key] for key in _LAUNCH if entry.get(key)}:
-                    yield step.id
+                    yield item.id
 
     def _covers(self, id: str, found: FoundServer) -> bool:
-        """Whether the config's server is there wherever this one is, and allows no more."""
+        """Whether the configured server is available wherever this one is, and allows no more than it."""
         entry = self.config.servers[id]
         tools = None if entry.tools is None else frozenset(entry.tools)
         limits = Restrictions(
@@ -219,41 +221,41 @@ class Planner:
             entry.projects is None or str(found.project) in entry.projects
         )
 
-    def _complete(self, step: ImportItem) -> None:
-        first, limits = step.origins[0], step.limits
-        keys = _scope(step.origins)
+    def _complete(self, item: ImportItem) -> None:
+        first, limits = item.origins[0], item.limits
+        keys = _scope(item.origins)
         for key in _TIMEOUTS:
-            if given := [origin.entry[key] for origin in step.origins if key in origin.entry]:
+            if given := [origin.entry[key] for origin in item.origins if key in origin.entry]:
                 keys[key] = max(given)
-        credentials = Credentials(step.id, self._secrets, self._env, holds=self._holds)
-        proposal = self._propose(first, step.id, credentials, keys)
-        step.problems = [*(p for origin in step.origins for p in origin.problems), *proposal.problems]
-        step.notes += [note for origin in step.origins for note in origin.notes]
-        if any(origin.limits != limits for origin in step.origins):
-            step.notes.append("Its sources differ in what they turn off, and the stricter one counts.")
-        step.notes += [*credentials.notes, *proposal.notes]
-        step.entry = proposal.entry | (limits & Restrictions(enabled=not step.problems)).keys()
-        step.secrets, step.copies = credentials.values, proposal.copies
-        for asked, name in credentials.asked.items():
+        extractor = SecretExtractor(item.id, self._secrets, self._env, holds=self._vault_has)
+        proposal = self._propose(first, item.id, extractor, keys)
+        item.problems = [*(p for origin in item.origins for p in origin.problems), *proposal.problems]
+        item.notes += [note for origin in item.origins for note in origin.notes]
+        if any(origin.limits != limits for origin in item.origins):
+            item.notes.append("Its sources differ in what they turn off, and the stricter one applies.")
+        item.notes += [*extractor.notes, *proposal.notes]
+        item.entry = proposal.entry | (limits & Restrictions(enabled=not item.problems)).entry_keys()
+        item.secrets, item.copies = extractor.values, proposal.copies
+        for asked, name in extractor.asked.items():
             piped = f" < {shlex.quote(str(file))}" if (file := first.asked[asked]) else ""
-            step.needs[name] = f"keelson-mcp secret set {name}{piped}"
-        entry = ServerEntry.model_validate(step.entry)
-        step.starts = entry.enabled and proposal.starts_here and not step.needs
-        step.records = [_record(origin, step, entry) for origin in step.origins]
+            item.needs[name] = f"keelson-mcp secret set {name}{piped}"
+        entry = ServerEntry.model_validate(item.entry)
+        item.starts = entry.enabled and proposal.starts_here and not item.needs
+        item.records = [_record(origin, item, entry) for origin in item.origins]
 
 
 def _for_all_projects(found: FoundServer) -> Restrictions:
-    return found.limits.seen_from_outside(found.project) if found.project else found.limits
+    return found.limits.scoped_to(found.project) if found.project else found.limits
 
 
-def _adjust(found: list[FoundServer]) -> None:
-    """Apply the limits of each entry that its client merges into others of the same name."""
+def _merge_restrictions(found: list[FoundServer]) -> None:
+    """Apply an entry's restrictions to the entries of the same name that its client merges it with."""
     for each in found:
         for other in (o for o in found if (o.client, o.name) == (each.client, each.name)):
             if not each.entry:
                 other.limits &= each.limits if other.project else _for_all_projects(each)
             elif each.client == "codex" and each.project and not other.project and not each.limits.enabled:
-                # Codex merges even a whole entry of a project's into the user's.
+                # Codex merges even a project's complete entry into the user's.
                 other.limits &= Restrictions(except_projects=frozenset({str(each.project)}))
 
 
@@ -262,34 +264,34 @@ def _scope(origins: list[FoundServer]) -> Json:
     return {} if None in folders else {"projects": sorted(set(map(str, folders)))}
 
 
-def _record(found: FoundServer, step: ImportItem, entry: ServerEntry | None = None) -> Imported:
+def _record(found: FoundServer, item: ImportItem, entry: ServerEntry | None = None) -> Imported:
     templates = entry.templates() if entry else []
     names = sorted({v.name for template in templates for v in variables(template) if v.kind == "env"})
     project = str(found.project) if found.project else None
     return Imported(
-        step.id, found.client, found.file, project, found.name, found.fingerprint, (*names,), step.launch
+        item.id, found.client, found.file, project, found.name, found.fingerprint, (*names,), item.launch
     )
 
 
-def _are_one(step: ImportItem, newcomer: ImportItem) -> bool:
-    """The user's own entries are considered before any project's."""
-    if step.action != newcomer.action or step.action == "skip":
+def _is_duplicate(item: ImportItem, new: ImportItem) -> bool:
+    """Whether two items are the same server. User-level entries always come before a project's."""
+    if item.action != new.action or item.action == "skip":
         return False
-    if step.action == "keep":
-        return step.id == newcomer.id
-    [found] = newcomer.origins
-    # Two entries of one list are meant as two: two browsers, or one server under two filters.
-    if step.launch != newcomer.launch or any(
-        (origin.file, origin.project) == (found.file, found.project) for origin in step.origins
+    if item.action == "keep":
+        return item.id == new.id
+    [found] = new.origins
+    # Two entries in one list are deliberate, such as two browsers or one server with two filters.
+    if item.launch != new.launch or any(
+        (origin.file, origin.project) == (found.file, found.project) for origin in item.origins
     ):
         return False
-    if step.projects is None:
-        return found.project is None or step.limits.enabled_in(found.project) or not found.limits.enabled
-    return str(found.project) in step.projects or step.limits == found.limits
+    if item.projects is None:
+        return found.project is None or item.limits.enabled_in(found.project) or not found.limits.enabled
+    return str(found.project) in item.projects or item.limits == found.limits
 
 
-def _clean(name: str) -> str:
-    """The nearest well-formed id."""
+def _valid_id(name: str) -> str:
+    """Return the valid server id that is closest to `name`."""
     letters = unicodedata.normalize("NFKD", name)
     letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
     joined = re.sub(r"[^A-Za-z0-9]+", lambda gap: "_" if gap[0] == "_" else "-", letters)
@@ -297,24 +299,24 @@ def _clean(name: str) -> str:
     return f"my-{id}" if id in RESERVED_IDS else id
 
 
-def _name(steps: list[ImportItem], existing: Iterable[str]) -> None:
-    """A name that can stay as it is does. The others are told apart by their project or client."""
+def _assign_ids(items: list[ImportItem], existing: Iterable[str]) -> None:
+    """Give each item a unique id. Valid, unused names are kept. Clashes get a project or client suffix."""
     taken = set(map(fold, existing))
     later = []
-    for step in steps:
-        if step.id == step.origins[0].name and fold(step.id) not in taken:
-            taken.add(fold(step.id))
+    for item in items:
+        if item.id == item.origins[0].name and fold(item.id) not in taken:
+            taken.add(fold(item.id))
         else:
-            later.append(step)
-    for step in later:
-        first = step.origins[0]
-        whose = _clean(first.project.name)[:16].rstrip("-_") if first.project else first.client
-        suffixes = chain([whose] if whose else [], map(str, count(2)))
-        others = (f"{step.id[: MAX_ID_LENGTH - len(s) - 1].rstrip('-_')}-{s}" for s in suffixes)
-        if fold(step.id) in taken:
+            later.append(item)
+    for item in later:
+        first = item.origins[0]
+        owner = _valid_id(first.project.name)[:16].rstrip("-_") if first.project else first.client
+        suffixes = chain([owner] if owner else [], map(str, count(2)))
+        others = (f"{item.id[: MAX_ID_LENGTH - len(s) - 1].rstrip('-_')}-{s}" for s in suffixes)
+        if fold(item.id) in taken:
             why = "another server has that id"
         else:
             why = "that id is reserved" if first.name in RESERVED_IDS else "an id is letters, digits, - and _"
-        step.id = next(id for id in chain([step.id], others) if fold(id) not in taken)
-        taken.add(fold(step.id))
-        step.notes.append(f"Renamed from {first.name[:100]!r}: {why}.")
+        item.id = next(id for id in chain([item.id], others) if fold(id) not in taken)
+        taken.add(fold(item.id))
+        item.notes.append(f"Renamed from {first.name[:100]!r}: {why}.")

@@ -1,6 +1,6 @@
-"""What a user has turned off in a client: whole servers, and some of their tools.
+"""Reads what a user has turned off in a client: whole servers, or some of their tools.
 
-Only part of that stands in a server's entry. The rest is in lists, often in other files.
+Only part of that is in a server's entry. The rest is in separate lists, often in other files.
 """
 
 import os
@@ -25,11 +25,11 @@ class Restrictions:
     except_projects: frozenset[str] = frozenset()
 
     def __and__(self, other: "Restrictions") -> "Restrictions":
-        """Limits that allow nothing which either forbids."""
+        """Combine two restrictions. The result allows only what both allow."""
         if self.tools is None or other.tools is None:
             tools = other.tools if self.tools is None else self.tools
         else:
-            tools = _within(self.tools, other.tools) | _within(other.tools, self.tools)
+            tools = _covered_by(self.tools, other.tools) | _covered_by(other.tools, self.tools)
         return Restrictions(
             self.enabled and other.enabled,
             tools,
@@ -40,14 +40,14 @@ class Restrictions:
     def enabled_in(self, project: Path) -> bool:
         return self.enabled and str(project) not in self.except_projects
 
-    def seen_from_outside(self, project: Path) -> "Restrictions":
-        """What one project's limits mean for a server of all projects: off there is not off elsewhere."""
+    def scoped_to(self, project: Path) -> "Restrictions":
+        """Apply one project's restrictions to a server of all projects: it is off only in that one."""
         if self.enabled:
             return self
         return replace(self, enabled=True, except_projects=self.except_projects | {str(project)})
 
-    def keys(self) -> Json:
-        """As keys of a server's entry, without the defaults."""
+    def entry_keys(self) -> Json:
+        """The keys for a server's config entry, without the defaults."""
         keys = {
             "enabled": None if self.enabled else False,
             "tools": None if self.tools is None else sorted(self.tools),
@@ -57,8 +57,8 @@ class Restrictions:
         return {key: value for key, value in keys.items() if value is not None}
 
 
-def _within(patterns: frozenset[str], others: frozenset[str]) -> frozenset[str]:
-    """The patterns that match no more than one of the others does."""
+def _covered_by(patterns: frozenset[str], others: frozenset[str]) -> frozenset[str]:
+    """The patterns that are fully covered by one of `others`."""
     names = (pattern for pattern in patterns - others if not re.search(r"[*?\[]", pattern))
     return patterns & others | {name for name in names if any(fnmatchcase(name, other) for other in others)}
 
@@ -70,50 +70,47 @@ def of_entry(fields: Fields) -> Restrictions:
         lists.append(re.findall(r"[^,\s]+", tools))
     elif not isinstance(tools, dict):  # Codex's table of that name is about approvals.
         lists.append(fields.texts("tools"))
-    refused = [fields.texts(key) or [] for key in ("excludeTools", "disabled_tools", "disabledTools")]
-    refused.append([name for name in table(tools) if at(tools, name, "enabled") is False])
+    denied = [fields.texts(key) or [] for key in ("excludeTools", "disabled_tools", "disabledTools")]
+    denied.append([name for name in table(tools) if at(tools, name, "enabled") is False])
     switched_off = [fields.flag("enabled") is False, fields.flag("disabled")]
-    limits = Restrictions(not any(switched_off), None, frozenset().union(*refused))
+    limits = Restrictions(not any(switched_off), None, frozenset().union(*denied))
     for allowed in lists:
         if allowed is not None and "*" not in allowed:
             limits &= Restrictions(tools=frozenset(allowed))
     return limits
 
 
-class Lists:
-    """A client's lists of what is off. An unreadable one raises `Refusal`, since a flag might be lost."""
+class RestrictionLists:
+    """A client's lists of what is off. An unreadable one raises `Refusal`, or a deny could be lost."""
 
     def __init__(self, env: Env, folder: Path) -> None:
         self._env = env
         self._folder = folder
         self._read = cache(lambda path: read_file(path) if os.path.isfile(path) else {})
 
-    def on(
+    def for_server(
         self, name: str, client: str, project: Path | None, own: Json
     ) -> Iterator[tuple[Restrictions, str]]:
-        """Each limit on a server of the document `own`, and where else it stands, if not in that one."""
+        """Yield each restriction on a server of the document `own`, with its source ("" for `own` itself)."""
         documents = [(own, ""), *((self._read(path), str(path)) for path in self._files(client, project))]
         for document, origin in documents:
-            if (limits := _listed(name, document)) != Restrictions():
+            if (limits := _from_lists(name, document)) != Restrictions():
                 if project is None and document != own and origin in self._project_files():
-                    limits = limits.seen_from_outside(self._folder)
+                    limits = limits.scoped_to(self._folder)
                 yield limits, "" if document == own else origin
             for key, state in table(document, "projects").items():
                 applies = Path(key) == project if project else os.path.isabs(key) and os.path.isdir(key)
                 lists = ["disabledMcpServers", *(["disabledMcpjsonServers"] if project else [])]
                 if any(name in _names(state, listed) for listed in lists) and applies:
-                    off = (
-                        Restrictions(enabled=False)
-                        if project
-                        else Restrictions(except_projects=frozenset({key}))
-                    )
+                    only_there = Restrictions(except_projects=frozenset({key}))
+                    off = Restrictions(enabled=False) if project else only_there
                     yield off, f"Claude Code's settings for {key}"
         switches = client_folder("gemini", self._env) / "mcp-server-enablement.json"
         if client == "gemini" and at(self._read(switches), name.lower().strip(), "enabled") is False:
             yield Restrictions(enabled=False), str(switches)
 
     def _project_files(self) -> set[str]:
-        """Those of this folder. In the user's home folder they may be the user's own, and so are not."""
+        """This folder's project files, except those that are also user-level, as in the home folder."""
         users = {os.path.realpath(file) for client in PROJECT_FILES for file in user_files(client, self._env)}
         files = (self._folder / name for names in PROJECT_FILES.values() for name in names)
         return {str(file) for file in files if os.path.realpath(file) not in users}
@@ -138,34 +135,34 @@ def _names(document: object, *keys: str) -> list[object]:
     return [at(item, "serverName") or item for item in listed] if isinstance(listed, list) else []
 
 
-def _listed(name: str, document: Json) -> Restrictions:
-    refusing = ["disabledMcpServers", "disabledMcpjsonServers", "deniedMcpServers", "excludeMCPServers"]
-    refused = [item for key in [*refusing, "mcp.excluded"] for item in _names(document, *key.split("."))]
+def _from_lists(name: str, document: Json) -> Restrictions:
+    deny_keys = ["disabledMcpServers", "disabledMcpjsonServers", "deniedMcpServers", "excludeMCPServers"]
+    denied = [item for key in [*deny_keys, "mcp.excluded"] for item in _names(document, *key.split("."))]
     allowed = _names(document, "mcp", "allowed") or _names(document, "allowMCPServers")
     excluded = map(str, _names(document, "tools", "exclude") + _names(document, "excludeTools"))
     qualified = re.compile(f"{re.escape(name)}__(.+)|mcp_{re.escape(name)}_(.+)")
     tools = frozenset(match[1] or match[2] for match in map(qualified.fullmatch, excluded) if match)
-    limits = Restrictions(name not in refused and (not allowed or name in allowed), None, tools)
+    limits = Restrictions(name not in denied and (not allowed or name in allowed), None, tools)
     rules = [table(document, "tools"), table(document, "permission")]
-    return reduce(Restrictions.__and__, (_globbed(name, each) for each in rules), limits)
+    return reduce(Restrictions.__and__, (_from_opencode_rules(name, each) for each in rules), limits)
 
 
-def _globbed(name: str, rules: Json) -> Restrictions:
-    """opencode's rules, whose patterns match `<server>_<tool>`. A later one overrides an earlier one."""
+def _from_opencode_rules(name: str, rules: Json) -> Restrictions:
+    """Read opencode's rules, whose patterns match `<server>_<tool>`. The last match wins."""
     prefix = re.sub(r"[^\w-]", "_", name) + "_"
     tools: frozenset[str] | None = None
     disabled: frozenset[str] = frozenset()
-    for pattern, verdict in rules.items():
+    for pattern, action in rules.items():
         if pattern.endswith("*") and fnmatchcase(prefix, pattern):
             own = "*"
         elif pattern.startswith((prefix, "*")):
             own = pattern.removeprefix(prefix)
         else:
             continue
-        refuses = verdict is False or verdict == "deny"
+        denies = action is False or action == "deny"
         if own == "*":
-            tools, disabled = frozenset() if refuses else None, frozenset()
-        elif refuses:
+            tools, disabled = frozenset() if denies else None, frozenset()
+        elif denies:
             disabled |= {own}
         else:
             tools, disabled = None if tools is None else tools | {own}, disabled - {own}

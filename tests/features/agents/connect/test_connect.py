@@ -140,7 +140,7 @@ def test_a_committed_file_keeps_its_entries_unless_the_project_is_named(keelson)
 
 
 @pytest.mark.slow
-def test_a_later_variable_or_deny_is_noticed_and_connecting_again_mends_it(keelson):
+def test_a_later_variable_or_deny_is_noticed_and_connecting_again_fixes_it(keelson):
     keelson.data("connect", "codex")
     keelson.data("connect", "claude")
     keelson.configure({"alpha": faulty("alpha", env={"K": "${env:LATER:-x}"})})
@@ -283,7 +283,7 @@ def test_add_and_import_say_what_a_connected_codex_will_not_pass_on(keelson):
     assert told.replace("LATE", "LAST") in keelson.cli("import", "--yes", LAST="1").stderr
 
 
-def test_a_restriction_follows_a_twin_from_another_client_and_a_permission_does_not(keelson):
+def test_a_duplicate_from_another_client_gets_restrictions_but_not_permissions(keelson):
     write(keelson, CLAUDE, {"mcpServers": {"alpha": server("one")}})
     write(keelson, CODEX, {"mcp_servers": {"alpha": server("two", default_tools_approval_mode="prompt")}})
     write(keelson, COPILOT, {"mcpServers": {"alpha": server("three", excludeTools=["echo"])}})
@@ -337,7 +337,7 @@ def test_disconnect_needs_no_valid_config(keelson):
     assert len(recorded(keelson, "clients.disconnect")) == 1
 
 
-def test_a_home_from_before_connect_says_what_it_cannot_undo_and_the_later_home_can(keelson):
+def test_a_restored_home_reports_what_only_the_newer_home_can_undo(keelson):
     write(keelson, CLAUDE, {"mcpServers": {"alpha": server("alpha")}})
     before = snapshot(keelson)
     keelson.data("import", "--yes")

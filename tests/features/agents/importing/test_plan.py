@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats import parsing
 from keelson_mcp.features.agents.importing.discover import Discovery
-from keelson_mcp.features.agents.importing.extract_secrets import Credentials
-from keelson_mcp.features.agents.importing.plan import Planner, _clean
+from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
+from keelson_mcp.features.agents.importing.plan import Planner, _valid_id
 from keelson_mcp.settings.base import check_id
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import fill
@@ -38,10 +38,10 @@ class User:
         return path
 
     def plan(self, file=None):
-        self.survey = Discovery(self.env, self.project)
-        self.survey.file(file) if file else self.survey.everywhere()
+        self.discovery = Discovery(self.env, self.project)
+        self.discovery.file(file) if file else self.discovery.everywhere()
         return {
-            step.id: step for step in Planner(self.keelson, self.env, self.project).plan(self.survey.found)
+            step.id: step for step in Planner(self.keelson, self.env, self.project).plan(self.discovery.found)
         }
 
     def entries(self, file=None):
@@ -120,7 +120,7 @@ def test_every_client_is_found_and_one_broken_file_stops_no_other(user):
     entries = user.entries()
     assert sorted(entries) == list("abcdef")
     assert entries["f"] == {"url": f"{URL}/sse", "transport": "sse", "projects": [str(user.project)]}
-    assert [".gemini/settings.json, line 1" in cause for cause in user.survey.unread] == [True]
+    assert [".gemini/settings.json, line 1" in cause for cause in user.discovery.unread] == [True]
 
 
 @pytest.mark.parametrize(
@@ -249,9 +249,9 @@ def test_no_entry_is_dropped_or_unconfined(user):
 def test_a_server_that_is_turned_off_elsewhere_stays_off(user, file, extra, other, content):
     user.save(file, servers(a={"url": URL}) | extra)
     user.save(other, content)
-    survey = Discovery(user.env, user.project)
-    survey.everywhere()
-    steps = Planner(user.keelson, user.env, user.project).plan(survey.found)
+    discovery = Discovery(user.env, user.project)
+    discovery.everywhere()
+    steps = Planner(user.keelson, user.env, user.project).plan(discovery.found)
     assert [step.entry["enabled"] for step in steps if step.action == "add"] == [False]
 
 
@@ -304,7 +304,7 @@ def test_a_server_that_a_project_turns_off_is_off_only_there(user, own, entry, p
     user.save(own, entry)
     user.save(projects, off)
     user.plan()
-    steps = Planner(user.keelson, user.env, user.project).plan(user.survey.found)
+    steps = Planner(user.keelson, user.env, user.project).plan(user.discovery.found)
     [added] = [step.entry for step in steps if step.action == "add" and step.id == "a"]
     assert added == {"url": URL, "except_projects": [str(user.project)]}
 
@@ -355,7 +355,7 @@ def test_reserved_malformed_and_clashing_ids_are_renamed(user):
 @settings(derandomize=True, database=None)
 @given(st.text(max_size=60))
 def test_any_name_gives_a_valid_id_that_stays(name):
-    assert check_id(_clean(name)) == _clean(_clean(name))
+    assert check_id(_valid_id(name)) == _valid_id(_valid_id(name))
 
 
 @pytest.mark.parametrize(
@@ -381,10 +381,10 @@ def test_any_name_gives_a_valid_id_that_stays(name):
     ],
 )
 def test_a_token_leaves_the_entry_and_fills_back_in(entry):
-    credentials = Credentials("a", (), {})
-    text = json.dumps(credentials.take_from(entry))
+    extractor = SecretExtractor("a", (), {})
+    text = json.dumps(extractor.extract(entry))
     assert TOKEN[:4] not in text
-    assert json.loads(fill(text, lambda variable: credentials.values[variable.name])) == entry
+    assert json.loads(fill(text, lambda variable: extractor.values[variable.name])) == entry
 
 
 @pytest.mark.parametrize(
@@ -402,16 +402,16 @@ def test_a_token_leaves_the_entry_and_fills_back_in(entry):
 )
 def test_a_placeholder_or_a_setting_is_no_secret(value):
     entry = {"env": {"API_TOKEN": value, "MAX_TOKENS": "40960", "TOKEN_URL": URL}, "args": ["--token", value]}
-    credentials = Credentials("a", (), {})
-    assert (credentials.take_from(entry), credentials.values) == (entry, {})
+    extractor = SecretExtractor("a", (), {})
+    assert (extractor.extract(entry), extractor.values) == (entry, {})
 
 
 def test_secrets_are_kept_in_the_form_that_the_host_fills_in_and_masks():
-    credentials = Credentials("a", {"a.password"}, {})
+    extractor = SecretExtractor("a", {"a.password"}, {})
     entry = {
         "url": "https://me:p%40ss1@h/",
         "args": ["pg://app:postgres@db"],
         "env": {"KEY": f"${{env:KEY:-{TOKEN}}}"},
     }
-    credentials.take_from(entry)
-    assert credentials.values == {"a.password-2": "p@ss1", "a.password-3": "postgres", "a.KEY": TOKEN}
+    extractor.extract(entry)
+    assert extractor.values == {"a.password-2": "p@ss1", "a.password-3": "postgres", "a.KEY": TOKEN}

@@ -1,4 +1,4 @@
-"""Edits to clients' files, and their undoing, on text as people save it."""
+"""Edits to clients' files and their undoing, on text formatted the way people save it."""
 
 import json
 import tomllib
@@ -51,26 +51,26 @@ SAVED = {
 
 
 def edit(file):
-    draft, top = FileEdits(), "mcp_servers" if file.suffix == ".toml" else "mcpServers"
-    draft.put("c", file, (top, "keelson"), {"command": "k", "env": {"A": "b"}}, "entry")
-    draft.put("c", file, (top, "keelson", "tools", "t"), {"approval_mode": "prompt"})
-    draft.extend("c", file, (top, "keelson", "deny"), ["x", "y"])
-    draft.put("c", file, ("grace",), 5)
-    draft.put("c", file, (top, "old"), None)
-    draft.save()
+    edits, top = FileEdits(), "mcp_servers" if file.suffix == ".toml" else "mcpServers"
+    edits.put("c", file, (top, "keelson"), {"command": "k", "env": {"A": "b"}}, "entry")
+    edits.put("c", file, (top, "keelson", "tools", "t"), {"approval_mode": "prompt"})
+    edits.extend("c", file, (top, "keelson", "deny"), ["x", "y"])
+    edits.put("c", file, ("grace",), 5)
+    edits.put("c", file, (top, "old"), None)
+    edits.save()
     assert list(FileEdits().get(file, top)) == ["é", "keelson"]
-    return draft.steps
+    return edits.steps
 
 
 def undo(steps):
-    draft = FileEdits()
-    assert all(map(draft.undo, reversed(steps)))
-    draft.save()
+    edits = FileEdits()
+    assert all(map(edits.undo, reversed(steps)))
+    edits.save()
 
 
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", FILES)
-def test_undoing_gives_back_the_very_bytes(tmp_path, name, saved):
+def test_undo_restores_the_exact_bytes(tmp_path, name, saved):
     file, original = tmp_path / name, SAVED[saved](FILES[name]).encode()
     file.write_bytes(original)
     steps = edit(file)
@@ -104,7 +104,7 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from("abcd"), VALUES), st.sampled_from("abcd"), VALUES, st.booleans())
-def test_a_json_edit_has_its_one_effect(document, key, value, tall):
+def test_a_json_edit_changes_nothing_else(document, key, value, tall):
     text = json.dumps(document, indent=4 if tall else None)
     edited = jsonc_edit.put(text, [key], value)
     assert json.loads(edited) == document | {key: value}
