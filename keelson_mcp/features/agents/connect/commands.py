@@ -11,9 +11,9 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
+from keelson_mcp.features.servers.commands.trial import AT_ONCE, trial
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
-from keelson_mcp.features.servers.trial_start import AT_ONCE, trial
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.system.tasks import uncancellable
 

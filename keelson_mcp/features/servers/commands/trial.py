@@ -1,9 +1,11 @@
 """Starts servers once to see whether they work, and proposes grants for what they were denied."""
 
 import asyncio
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
@@ -13,12 +15,27 @@ from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.server import Server
-from keelson_mcp.features.servers.trial_start import AT_ONCE, trial
 from keelson_mcp.guardian.denials.advice import program_folder
 from keelson_mcp.guardian.launch import user_homes
 from keelson_mcp.guardian.profile import within
+from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import literal
+
+AT_ONCE = 8
+"""More starts than this would use up each other's `startup_timeout`."""
+
+
+@contextlib.contextmanager
+def trial(servers: Servers, server: Server, like: Caller) -> Iterator[Caller]:
+    """A caller of its own, in a project that has the server. Its process is released afterwards."""
+    caller = like.detached()
+    if server.entry.projects and server not in servers.of(like).values():
+        caller.project = find_project(Path(server.entry.projects[0]).expanduser())
+    try:
+        yield caller
+    finally:
+        server.release(caller)
 
 
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
