@@ -20,8 +20,8 @@ from keelson_mcp.contract.json import Json
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-LONG_BYTES = 8 * 1024 * 1024
-"""Shorter JSON is handled whole on the loop, which is several times faster."""
+LONG_BYTES = 2 * 1024 * 1024
+"""Shorter JSON is handled whole on the loop, which is several times faster. At worst that takes 0.1 s."""
 PIECE_BYTES = 16 * 1024
 
 _MEMBER_BYTES = 16

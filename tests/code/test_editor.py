@@ -19,7 +19,7 @@ from keelson_mcp.code.editor.draft import FileDraft
 from keelson_mcp.code.files.text import decode, plain
 
 
-class Desk:
+class EditedFolder:
     def __init__(self, folder):
         self.home, self.root = folder / "home", folder / "project"
         self.root.mkdir()
@@ -40,8 +40,8 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+def folder(tmp_path):
+    return EditedFolder(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -62,10 +62,10 @@ def desk(tmp_path):
         (b"", "", "x", b"x"),
     ],
 )
-async def test_a_file_keeps_its_encoding_and_line_ends(desk, before, old, new, after):
-    desk.plant({"f": before})
-    await desk.edit(("f", old, new, hashlib.sha256(before).hexdigest()))
-    assert desk.state == {"f": after}
+async def test_a_file_keeps_its_encoding_and_line_ends(folder, before, old, new, after):
+    folder.plant({"f": before})
+    await folder.edit(("f", old, new, hashlib.sha256(before).hexdigest()))
+    assert folder.state == {"f": after}
 
 
 @pytest.mark.parametrize(
@@ -86,94 +86,94 @@ async def test_a_file_keeps_its_encoding_and_line_ends(desk, before, old, new, a
         ((".git/config", "", "x"), "protected_path", ".git"),
     ],
 )
-async def test_one_refused_edit_stops_them_all(desk, edit, code, said):
+async def test_one_refused_edit_stops_them_all(folder, edit, code, said):
     python = b"import os\ndef f():\n    return 1\n"
-    desk.plant({"a.py": python, "twice": b"aaa\naa", "blob": b"a\0", "legacy": b"\xe9 x"})
-    before = desk.state
+    folder.plant({"a.py": python, "twice": b"aaa\naa", "blob": b"a\0", "legacy": b"\xe9 x"})
+    before = folder.state
     with pytest.raises(Refusal) as refused:
-        await desk.edit(("new/ok", "", "fine"), edit)
-    assert (refused.value.code, desk.state) == (code, before)
+        await folder.edit(("new/ok", "", "fine"), edit)
+    assert (refused.value.code, folder.state) == (code, before)
     assert said in refused.value.message
 
 
-async def test_syntax_is_checked_at_the_end_and_only_for_what_is_new(desk):
-    desk.plant({"a.py": b"x = 1\n", "b.py": b"x = 1\ny = (\n"})
-    await desk.edit(("a.py", "= 1", "= (1"), ("./a.py", "1", "1, 2)"), ("b.py", "1", "2"))
-    assert desk.state == {"a.py": b"x = (1, 2)\n", "b.py": b"x = 2\ny = (\n"}
+async def test_syntax_is_checked_at_the_end_and_only_for_what_is_new(folder):
+    folder.plant({"a.py": b"x = 1\n", "b.py": b"x = 1\ny = (\n"})
+    await folder.edit(("a.py", "= 1", "= (1"), ("./a.py", "1", "1, 2)"), ("b.py", "1", "2"))
+    assert folder.state == {"a.py": b"x = (1, 2)\n", "b.py": b"x = 2\ny = (\n"}
 
 
-async def test_modes_and_links_stay_and_a_hard_link_elsewhere_is_untouched(desk, tmp_path):
-    desk.plant({"run": b"old"})
-    (file := desk.root / "run").chmod(0o751)
-    (desk.root / "soft").symlink_to("run")
-    os.link(file, desk.root / "hard")
+async def test_modes_and_links_stay_and_a_hard_link_elsewhere_is_untouched(folder, tmp_path):
+    folder.plant({"run": b"old"})
+    (file := folder.root / "run").chmod(0o751)
+    (folder.root / "soft").symlink_to("run")
+    os.link(file, folder.root / "hard")
     os.link(file, tmp_path / "cache")
-    done = await desk.edit(("soft", "old", "new"))
-    assert (desk.state, (tmp_path / "cache").read_bytes()) == (dict.fromkeys(desk.state, b"new"), b"old")
-    await desk.undo(done.id)
-    assert desk.state == {"run": b"old", "soft": b"old", "hard": b"old"}
+    done = await folder.edit(("soft", "old", "new"))
+    assert (folder.state, (tmp_path / "cache").read_bytes()) == (dict.fromkeys(folder.state, b"new"), b"old")
+    await folder.undo(done.id)
+    assert folder.state == {"run": b"old", "soft": b"old", "hard": b"old"}
     assert file.stat().st_mode & 0o777 == 0o751
-    assert file.samefile(desk.root / "hard") and (desk.root / "soft").is_symlink()
+    assert file.samefile(folder.root / "hard") and (folder.root / "soft").is_symlink()
 
 
-async def test_undo_is_for_its_own_project_and_unchanged_files(desk, tmp_path, monkeypatch):
+async def test_undo_is_for_its_own_project_and_unchanged_files(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "KEPT", 3)
-    desk.plant({"a": b"1"})
-    first = await desk.edit(("x/y/new", "", "n"), ("a", "1", "2"))
-    second = await desk.edit(("a", "2", "3"))
+    folder.plant({"a": b"1"})
+    first = await folder.edit(("x/y/new", "", "n"), ("a", "1", "2"))
+    second = await folder.edit(("a", "2", "3"))
     for id, root, problem in ((first.id, None, "a has changed"), (second.id, tmp_path, "There is no edit")):
         with pytest.raises(Refusal, match=problem):
-            await desk.undo(id, root)
-    await desk.undo(second.id)
-    undone = await desk.undo(first.id)
-    assert desk.state == {"a": b"1"}
-    await desk.undo(undone.id)
-    assert desk.state == {"a": b"2", "x": True, "x/y": True, "x/y/new": b"n"}
-    assert len(os.listdir(desk.home / "edits/done")) == 3
+            await folder.undo(id, root)
+    await folder.undo(second.id)
+    undone = await folder.undo(first.id)
+    assert folder.state == {"a": b"1"}
+    await folder.undo(undone.id)
+    assert folder.state == {"a": b"2", "x": True, "x/y": True, "x/y/new": b"n"}
+    assert len(os.listdir(folder.home / "edits/done")) == 3
 
 
 @pytest.mark.parametrize(("bound", "value"), [("KEPT", 3), ("KEPT_BYTES", 3000)])
-async def test_a_busy_project_leaves_another_its_undo(desk, tmp_path, monkeypatch, bound, value):
+async def test_a_busy_project_leaves_another_its_undo(folder, tmp_path, monkeypatch, bound, value):
     monkeypatch.setattr(journal, bound, value)
-    quiet, only = desk.root, await desk.edit(("a", "", "1"))
-    desk.root = tmp_path / "busy"
-    desk.root.mkdir()
+    quiet, only = folder.root, await folder.edit(("a", "", "1"))
+    folder.root = tmp_path / "busy"
+    folder.root.mkdir()
     for n in range(8):
-        await desk.edit((f"f{n}", "", "x" * 1000))
-    assert len(os.listdir(desk.home / "edits/done")) <= 4
-    desk.root = quiet
-    await desk.undo(only.id)
-    assert desk.state == {}
+        await folder.edit((f"f{n}", "", "x" * 1000))
+    assert len(os.listdir(folder.home / "edits/done")) <= 4
+    folder.root = quiet
+    await folder.undo(only.id)
+    assert folder.state == {}
 
 
-async def test_edits_at_once_take_turns(desk):
-    desk.plant({"a": b"<0><1><2><3><4><5>"})
-    editor, workspace = Editor(desk.home), Workspace.at(desk.root)
+async def test_edits_at_once_take_turns(folder):
+    folder.plant({"a": b"<0><1><2><3><4><5>"})
+    editor, workspace = Editor(folder.home), Workspace.at(folder.root)
     await asyncio.gather(*(editor.edit(workspace, [Edit("a", f"<{n}>", str(n))]) for n in range(6)))
-    assert desk.state == {"a": b"012345"}
+    assert folder.state == {"a": b"012345"}
 
 
 TEXT = st.lists(st.sampled_from(["a", "b", "é", " ", "\n", "\n", "\r\n", "\x0c"]), max_size=25).map("".join)
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
 
-def test_edit_then_undo_restores_every_byte(desk):
+def test_edit_then_undo_restores_every_byte(folder):
     @SEEDED
     @given(st.binary(max_size=20), TEXT, TEXT, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "latin-1"]))
     def restores(noise, text, new, encoding):
         start, end = f"{text}<".encode(encoding), ">".encode(encoding.replace("-sig", ""))[-2:] + noise
         data = start + "old".encode("utf-16-le" if encoding == "utf-16" else "ascii") + end
         assume(decode(data) and decode(data)[0].count("<old>") == 1)
-        desk.plant({"f": data})
-        done = asyncio.run(desk.edit(("f", "<old>", f"<{new}>"), ("d/new", "", new)))
-        assert desk.state["f"].startswith(start) and desk.state["f"].endswith(end)
-        asyncio.run(desk.undo(done.id))
-        assert desk.state == {"f": data}
+        folder.plant({"f": data})
+        done = asyncio.run(folder.edit(("f", "<old>", f"<{new}>"), ("d/new", "", new)))
+        assert folder.state["f"].startswith(start) and folder.state["f"].endswith(end)
+        asyncio.run(folder.undo(done.id))
+        assert folder.state == {"f": data}
 
     restores()
 
 
-def test_the_diff_is_one_that_git_applies(desk):
+def test_the_diff_is_one_that_git_applies(folder):
     @SEEDED
     @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.randoms(use_true_random=False))
     def applies(parts, random):
@@ -184,12 +184,12 @@ def test_the_diff_is_one_that_git_applies(desk):
             draft.replace(old, new)
             expected = expected.replace(old, new)
         assert plain(draft.text) == expected
-        desk.plant({"f": before.encode()})
+        folder.plant({"f": before.encode()})
         patch, env = draft.diff(created=False).encode(), {"PATH": os.environ["PATH"]}
         subprocess.run(
-            ["git", "apply", "--whitespace=nowarn"], input=patch, cwd=desk.root, env=env, check=True
+            ["git", "apply", "--whitespace=nowarn"], input=patch, cwd=folder.root, env=env, check=True
         )
-        assert desk.state == {"f": draft.text.encode()}
+        assert folder.state == {"f": draft.text.encode()}
 
     applies()
 
@@ -225,8 +225,8 @@ NEW = {"a": b"2", "b": b"2", "x": True, "x/y": True, "x/y/new": b"n"}
 
 
 @pytest.fixture
-def killed(desk):
-    command = [sys.executable, "-c", DYING, desk.home / "edits", desk.root]
+def killed(folder):
+    command = [sys.executable, "-c", DYING, folder.home / "edits", folder.root]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def at(step, *words):
@@ -239,31 +239,31 @@ def killed(desk):
 
 
 @pytest.mark.parametrize("verb", ["edit", "undo"])
-async def test_a_kill_at_any_step_leaves_all_old_or_all_new(desk, killed, verb):
+async def test_a_kill_at_any_step_leaves_all_old_or_all_new(folder, killed, verb):
     seen = []
     for step in count():
-        shutil.rmtree(desk.root / "x", ignore_errors=True)
-        desk.plant(OLD)
+        shutil.rmtree(folder.root / "x", ignore_errors=True)
+        folder.plant(OLD)
         edits = ("a", "1", "2"), ("x/y/new", "", "n"), ("b", "1", "2")
-        died = killed(step, verb, *([(await desk.edit(*edits)).id] if verb == "undo" else []))
+        died = killed(step, verb, *([(await folder.edit(*edits)).id] if verb == "undo" else []))
         killed(step * 5 % 23, "recover")
-        await Editor(desk.home / "edits").recover()
-        files = {name: data for name, data in desk.state.items() if data is not True}
-        assert desk.state in (OLD, NEW) or (verb, files) == ("undo", OLD), step
+        await Editor(folder.home / "edits").recover()
+        files = {name: data for name, data in folder.state.items() if data is not True}
+        assert folder.state in (OLD, NEW) or (verb, files) == ("undo", OLD), step
         seen.append(files == OLD)
         if not died:
             break
-    assert len(seen) > 10 and seen[0] != seen[-1] and not os.listdir(desk.home / "edits/open")
+    assert len(seen) > 10 and seen[0] != seen[-1] and not os.listdir(folder.home / "edits/open")
 
 
-async def test_the_next_host_rolls_back_all_but_what_someone_changed_since(desk, killed):
-    desk.plant(OLD)
+async def test_the_next_host_rolls_back_all_but_what_someone_changed_since(folder, killed):
+    folder.plant(OLD)
     for step in count():
         killed(step, "edit")
-        if (desk.root / "x/y/new").exists():
+        if (folder.root / "x/y/new").exists():
             break
-        await Editor(desk.home / "edits").recover()
-    assert (desk.state["a"], desk.state["b"]) == (b"2", b"1")
-    desk.plant({"a": b"mine", "b": b"2"})
-    async with Host(desk.home):
-        assert desk.state == {"a": b"mine", "b": b"2"}
+        await Editor(folder.home / "edits").recover()
+    assert (folder.state["a"], folder.state["b"]) == (b"2", b"1")
+    folder.plant({"a": b"mine", "b": b"2"})
+    async with Host(folder.home):
+        assert folder.state == {"a": b"mine", "b": b"2"}

@@ -238,9 +238,9 @@ def config_import(data):
 @target("read_file read-file read.file Read_File " + "a" * 50)
 def names(data):
     originals = set(data.decode(errors="surrogateescape").split(" "))
-    minted = namespace("id", originals)
-    assert len(set(map(fold, minted.values()))) == len(originals)
-    assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == "id" for name in minted.values())
+    names = namespace("id", originals)
+    assert len(set(map(fold, names.values()))) == len(originals)
+    assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,56}", name) and owner(name) == "id" for name in names.values())
 
 
 SCHEMA = {

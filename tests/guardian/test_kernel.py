@@ -6,11 +6,11 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
-import keelson_mcp
 from keelson_mcp import Refusal
 from keelson_mcp.guardian import Guardian, Sandbox
 from keelson_mcp.guardian.linux.kernel import syscall_filter
@@ -193,17 +193,23 @@ with tempfile.TemporaryDirectory(dir="/tmp") as root:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.getuid() != 0, reason="every other test already runs as an ordinary user")
 def test_as_an_ordinary_user():
-    path = [str(Path(keelson_mcp.__file__).parents[1]), *(p for p in sys.path if "site-packages" in p)]
-    nobody = {"user": 65534, "group": 65534, "extra_groups": [], "env": {"PYTHONPATH": ":".join(path)}}
-
-    def python(code):
-        return subprocess.run(["/usr/bin/python3", "-c", code], capture_output=True, text=True, **nobody)
-
-    if not os.path.exists("/usr/bin/python3") or python("import tomllib, landlockpy").returncode:
-        pytest.skip("no Python that another user can run this checkout with")
-    result = python(AS_A_USER)
+    """It runs on copies of the packages that it loads, since that user may not reach this checkout."""
+    probe = "import keelson_mcp.guardian, keelson_mcp.settings.home, landlockpy, pyseccomp, sys; "
+    probe += "print(*(getattr(m, '__file__', '') for name, m in sys.modules.items() if '.' not in name))"
+    loaded = map(Path, subprocess.check_output([sys.executable, "-c", probe], text=True).split())
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        for file in loaded:
+            if "site-packages" in file.parts or file.parent.name == "keelson_mcp":
+                subprocess.run(
+                    ["cp", "-r", file.parent if file.stem == "__init__" else file, folder], check=True
+                )
+        nobody = {"user": 65534, "group": 65534, "extra_groups": [], "env": {"PYTHONPATH": folder}}
+        command = ["/usr/bin/python3", "-c", AS_A_USER]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=folder, **nobody)
     assert result.stdout.splitlines() == ["1 False", "0 False"], result.stderr
 
 

@@ -44,7 +44,7 @@ def visit_project(keelson, site, number):
     [
         (connect, 600 if FULL else 12, 3_000 if FULL else 60),
         (edit, 300 if FULL else 6, 300 if FULL else 6),
-        pytest.param(visit_project, 600, 1_000, marks=pytest.mark.skipif(not FULL, reason="LOAD=full")),
+        (visit_project, 600 if FULL else 12, 1_000 if FULL else 12),
     ],
 )
 @pytest.mark.slow

@@ -147,7 +147,7 @@ def test_huge_results_pass_at_once(keelson, site, count):
         assert [len(web.text(client.reply())) for client in clients] == [size] * count
 
 
-@pytest.mark.skipif(not FULL, reason="a figure for the docs; tests/protocol has the behaviour")
+@pytest.mark.slow
 def test_a_huge_result_of_small_objects_passes(keelson, site):
     with crowd.Socket(keelson, site, False) as client:
         with bystander(keelson, "60 MB of rows", 600):

@@ -100,7 +100,7 @@ class Keelson:
         return self.wires[-1]
 
     def connect(self, *args, cwd=None, stateless=False, **env):
-        """A client that has opened, in the handshake era unless it is `stateless`."""
+        """A client that has opened, in the handshake protocol unless it is `stateless`."""
         wire = self.spawn(*args, cwd=cwd, **env)
         return wire.discover() if stateless else wire.initialize()
 

@@ -59,7 +59,7 @@ class Bench:
     async def call(self, tool=TOUCH, actor="client:claude-code", /, **arguments):
         return await self.host.core.executor.call(Call(tool, arguments, self.caller(actor), self.channel))
 
-    async def act(self, name, /, **arguments):
+    async def command(self, name, /, **arguments):
         return (await self.call(f"mcp__host__{name}", "operator:cli", **arguments)).get("structuredContent")
 
     async def turn(self, actor="client:claude-code", /, **arguments):
@@ -70,7 +70,7 @@ class Bench:
         """The newest question, once the caller has been told its command."""
         while "approval resolve" not in (told := await self.channel.heard.get()):
             pass
-        question = (await self.act("approval_list"))["approvals"][-1]
+        question = (await self.command("approval_list"))["approvals"][-1]
         assert f"keelson-mcp approval resolve {question['id']} --approve" in told
         return question
 

@@ -48,7 +48,7 @@ class Wire:
         self._ids = itertools.count(100)
 
     def initialize(self, version=HANDSHAKE, capabilities=CAPABILITIES):
-        """Open in the handshake era."""
+        """Open in the handshake protocol."""
         self.envelope = {}
         hello = HELLO | {"protocolVersion": version, "capabilities": capabilities}
         self.opening = self.request("initialize", hello)
@@ -56,7 +56,7 @@ class Wire:
         return self
 
     def discover(self, capabilities=CAPABILITIES):
-        """Open in the stateless era."""
+        """Open in the stateless protocol."""
         self.envelope = ENVELOPE | {"io.modelcontextprotocol/clientCapabilities": capabilities}
         self.opening = self.request("server/discover")
         return self

@@ -55,7 +55,7 @@ async def test_an_unconfined_server_is_not_passed_off_as_confined(tmp_path):
 
 async def test_a_command_cannot_be_tried_as_a_tool(tmp_path):
     async with Host(tmp_path) as host:
-        with pytest.raises(Refusal, match="an act, not a tool"):
+        with pytest.raises(Refusal, match="an operator command, not a tool"):
             await look(host, "tool_call", name="mcp__host__stop", arguments={})
         assert not host.core.stopping.is_set()
 

@@ -59,7 +59,7 @@ def provide(core: Core, turns: Callable[[], Turns]) -> None:
             if not any(matches(pattern, spec) for spec in own):
                 remedy = f"A model gets the rib's own tools, and those in `may_call` under [ribs.{rib}]."
                 close = nearest(pattern, (spec.name for spec in own))
-                message = f"The rib {rib} has no tool {pattern[:200]!r} to lend to a model."
+                message = f"The rib {rib} has no tool {pattern[:200]!r} to give to a model."
                 raise Refusal("denied", message, f"{close} {remedy}".strip())
         return [spec.name for spec in own if any(matches(pattern, spec) for pattern in patterns)]
 

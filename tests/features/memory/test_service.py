@@ -18,7 +18,7 @@ def lines(*entries):
     return "\n".join(map(json.dumps, entries))
 
 
-async def test_the_definitions_are_small_and_no_act_is_among_them(memory):
+async def test_the_definitions_are_small_and_no_command_is_among_them(memory):
     tools = [tool for tool in await memory.host.tools(cwd=memory.project) if "__mem" in tool["name"]]
     required = {tool["name"]: tool["inputSchema"]["required"] for tool in tools}
     assert required == {

@@ -199,7 +199,7 @@ async def test_a_rib_gives_a_model_only_what_it_may_call_itself(tmp_path):
     grants = {"asker": {"may_call": ["mcp__host__turn", "mcp__lab__note", "mcp__code__*"]}}
     async with bench(tmp_path, uses("note"), uses("fail"), says("Done"), ribs=[asker()], grants=grants) as it:
         for tool in ("mcp__lab__fail", "Bash", "mcp__code__shell"):
-            with pytest.raises(Refusal, match="to lend"):
+            with pytest.raises(Refusal, match="to give"):
                 await it.host.call("mcp__asker__ask", {"tools": [tool]}, cwd=it.folder)
         result = await it.host.call("mcp__asker__ask", {"tools": ["*"]}, cwd=it.folder)
         assert (text_of(result), it.ran) == ("Done [True, False]", [""])

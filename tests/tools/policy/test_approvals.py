@@ -26,13 +26,15 @@ async def test_an_approval_covers_those_arguments_once(bench):
     assert question["text"] == '"path": "\\u202e[REDACTED:github]"'
     assert question["reasons"] == ["It writes. (rule 1 in config.toml)", "rule 2 in config.toml"]
     arguments["path"] = "another"
-    await bench.act("approval_resolve", id=question["id"], decision="approve")
+    await bench.command("approval_resolve", id=question["id"], decision="approve")
     await call
     assert bench.touched == [f"\u202e{TOKEN}"]
     with pytest.raises(Refusal, match="No call waits"):
-        await bench.act("approval_resolve", id=question["id"], decision="approve")
+        await bench.command("approval_resolve", id=question["id"], decision="approve")
     again = asyncio.create_task(bench.call(path=f"\u202e{TOKEN}"))
-    await bench.act("approval_resolve", id=(await bench.asked())["id"], decision="reject", reason="not now")
+    await bench.command(
+        "approval_resolve", id=(await bench.asked())["id"], decision="reject", reason="not now"
+    )
     with pytest.raises(Refusal, match=r"rejected by the user: not now\. Do without"):
         await again
     once = [("approval.asked", "client:claude-code"), ("approval.answered", "operator:cli")]
@@ -46,7 +48,7 @@ async def test_the_first_caller_is_told_of_the_wait_and_its_timeout_is_paused(be
     call = asyncio.create_task(bench.call(tool, path="x"))
     question = await bench.asked()
     await asyncio.sleep(0.6)  # Past the bounds of both ribs' tools.
-    await bench.act("approval_resolve", id=question["id"], decision="approve")
+    await bench.command("approval_resolve", id=question["id"], decision="approve")
     assert text_of(await call) == "touched"
 
 
@@ -59,7 +61,7 @@ async def test_a_question_expires_is_withdrawn_and_yields_to_a_new_deny(bench):
     call = asyncio.create_task(bench.call())
     question = await bench.asked()
     bench.configure({"decision": "deny"})
-    await bench.act("approval_resolve", id=question["id"], decision="approve")
+    await bench.command("approval_resolve", id=question["id"], decision="approve")
     with pytest.raises(Refusal, match="denied by rule 1"):
         await call
     bench.configure(ASK, policy={"ask_timeout": 0.01})
@@ -99,7 +101,7 @@ async def test_a_rib_policy_can_ask_and_its_deny_skips_the_approval(tmp_path):
         call = asyncio.create_task(bench.call(path="ask"))
         question = await bench.asked()
         assert question["reasons"] == ["Careful. (the policy careful of the rib guard)"]
-        await bench.act("approval_resolve", id=question["id"], decision="approve")
+        await bench.command("approval_resolve", id=question["id"], decision="approve")
         await call
         bench.configure(ASK)
         with pytest.raises(Refusal, match="Careful"):

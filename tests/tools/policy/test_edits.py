@@ -57,7 +57,7 @@ async def test_a_deny_that_cannot_be_read_denies_every_tool_but_no_operator_comm
     config.write_text(f'[policy]\ndeny = [\n  "mcp__x__*"\n  "{TOUCH}"\n]')
     with pytest.raises(Refusal, match="not valid TOML"):
         await bench.call(LOOK)
-    assert await bench.act("approval_list") == {"approvals": []}
+    assert await bench.command("approval_list") == {"approvals": []}
 
 
 async def test_an_edit_of_a_trusted_project_restricts_at_once_and_lifts_nothing(bench):

@@ -42,8 +42,8 @@ def test_web_pages_are_kept_out_even_with_the_token(web):
 
 
 def test_the_token_is_private_lasts_and_runs_no_command(keelson, web):
-    for act in ("token_show", "token_rotate", "project_add", "stop"):
-        assert "Unknown tool" in json.dumps(reply(web.stateless(call(f"mcp__host__{act}"))))
+    for name in ("token_show", "token_rotate", "project_add", "stop"):
+        assert "Unknown tool" in json.dumps(reply(web.stateless(call(f"mcp__host__{name}"))))
     keelson.stop()
     assert keelson.run("token").stdout == f"{web.token}\n"
     assert stat.S_IMODE((keelson.home / "token").stat().st_mode) == 0o600

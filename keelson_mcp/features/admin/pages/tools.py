@@ -32,7 +32,9 @@ def declare(rib: Rib, registry: Registry, executor: Executor) -> None:
     async def find_tool(name: str, caller: Caller) -> Spec:
         spec = (await registry.resolve(name, caller)).spec
         if spec.operator_only:
-            raise Refusal("unknown_tool", f"{name} is an act, not a tool.", "Use the command line for it.")
+            raise Refusal(
+                "unknown_tool", f"{name} is an operator command, not a tool.", "Use the command line for it."
+            )
         return spec
 
     @every.read(**OPERATOR)

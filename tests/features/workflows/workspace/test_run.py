@@ -1,11 +1,11 @@
 import asyncio
-import shutil
 
 import pytest
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.locks import lock_mode
 from keelson_mcp.features.workflows.node_context import Failed
+from tests.support.programs import npm_program
 from tests.support.waiting import eventually, is_running
 from tests.support.workspaces import executable, workflow
 
@@ -133,9 +133,8 @@ async def test_a_missing_runtime_is_named(bench):
         await bench.script("console.log(1)", "bun")
 
 
-@pytest.mark.skipif(not shutil.which("bun"), reason="bun is not installed")
 async def test_bun_scripts_find_the_projects_packages(bench):
-    bench.env["PATH"] += ":" + shutil.which("bun").removesuffix("/bun")
+    bench.env["PATH"] += ":" + npm_program("bun").removesuffix("/bun")
     executable(bench.project / "node_modules/seven/index.js", "module.exports = 7")
     source = "import seven from 'seven'; const n: number = seven; console.log(n)"
     assert await bench.script(source, "bun") == "7"
