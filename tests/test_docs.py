@@ -24,7 +24,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES], ids=lambda p: p.name)
 def test_links_resolve(page):
     def resolves(link):
         path, _, anchor = link.partition("#")
@@ -45,3 +45,10 @@ def test_the_table_of_layers_is_the_one_that_is_enforced():
     section = unfenced(ROOT / "docs/architecture.md").partition("## Layers")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| (`[^|]+)\|", section, flags=re.M)
     assert [" | ".join(re.findall(r"`(\w+)", row)) for row in rows] == enforced
+
+
+def test_the_paths_that_contributors_are_sent_to_exist():
+    table = unfenced(ROOT / "CONTRIBUTING.md").partition("| To change | Open |")[2]
+    paths = re.findall(r"`([^`]+)`", " ".join(re.findall(r"^\|[^|]+\|(.+)\|$", table, flags=re.M)))
+    assert paths
+    assert [path for path in paths if not (ROOT / "keelson_mcp" / path).exists()] == []
