@@ -67,6 +67,7 @@ class Core:
     ledger: Ledger
     retention: Retention
     large_results: LargeResults
+    disks: DiskWatch
     vault: Vault
     token: Token
     project_names: ProjectNames
@@ -94,6 +95,15 @@ class Core:
         runner = InProcess(rib, RibHostLink(rib.id, self.services))
         stack.push_async_callback(runner.close)
         self.registry.add(RibSource(rib.id, runner, resources))
+
+    def start_upkeep(self, stack: AsyncExitStack) -> None:
+        """Watch the config and the disks, and prune what has expired, until `stack` is closed."""
+        tasks = Tasks()
+        stack.push_async_callback(tasks.close)
+        tasks.start(self.settings.watch())
+        tasks.start(self.large_results.expire())
+        tasks.start(self.retention.keep())
+        tasks.start(self.disks.keep())
 
 
 async def open_core(
@@ -136,13 +146,7 @@ async def open_core(
     services, snapshots = RibServices(home), Snapshots(registry, executor)
     provide_basics(services, executor, vault)
     snapshots.provide(services)
-
-    retention = Retention(ledger, lambda: settings.config.ledger.max_mb)
-    large_results = LargeResults(registry)
-    upkeep = Tasks()
-    stack.push_async_callback(upkeep.close)
-    for work in (settings.watch(), large_results.expire(), retention.keep(), disks.keep()):
-        upkeep.start(work)
+    stack.push_async_callback(snapshots.close)  # A feature may start a composer while it stops.
     settings.changed.subscribe(lambda: _record_reload(settings, ledger, redactor))
 
     return Core(
@@ -151,8 +155,9 @@ async def open_core(
         settings=settings,
         db=db,
         ledger=ledger,
-        retention=retention,
-        large_results=large_results,
+        retention=Retention(ledger, lambda: settings.config.ledger.max_mb),
+        large_results=LargeResults(registry),
+        disks=disks,
         vault=vault,
         token=Token(home),
         project_names=ProjectNames(db),

@@ -82,14 +82,17 @@ class Host:
         for rib in self._ribs:
             core.add_rib(_checked(rib), stack)
         admin = Rib("host", title="Host")
-        for name in FEATURES:
-            setup = import_module(f"keelson_mcp.features.{name}.feature").setup
-            if feature := await setup(core, admin, stack):
-                core.features.add(feature)
-        core.add_rib(admin, stack, SnapshotResources(core.snapshots, core.redactor, core.approvals))
-        for feature in core.features:
-            stack.push_async_callback(feature.stop)
+        try:
+            for name in FEATURES:
+                setup = import_module(f"keelson_mcp.features.{name}.feature").setup
+                if feature := await setup(core, admin, stack):
+                    core.features.add(feature)
+            core.add_rib(admin, stack, SnapshotResources(core.snapshots, core.redactor, core.approvals))
+        finally:  # A boot that fails also stops the features that it has set up.
+            for feature in core.features:
+                stack.push_async_callback(feature.stop)
         stack.push_async_callback(core.snapshots.close)  # First, or a timer could start a stopped rib again.
+        core.start_upkeep(stack)  # It ends before the features do, so no reload reaches a closed one.
 
     @property
     def busy(self) -> bool:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from keelson_mcp.ledger.chain import Status, Summary, summarize
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.system.lazy import Lazy
 from keelson_mcp.tools.disk_watch import DiskWatch
 from keelson_mcp.tools.policy.approvals import Approvals
 from keelson_mcp.tools.redaction.masks import Mask
@@ -61,6 +63,10 @@ class Executor:
         self._disks = disks
         self._telemetry = telemetry
         self._validators: WeakKeyDictionary[Tool, ArgumentValidator] = WeakKeyDictionary()
+        self._validation = Lazy(
+            lambda: asyncio.create_task(asyncio.to_thread(import_module, "keelson_mcp.tools.validation"))
+        )
+        """`jsonschema` is slow to import, so neither the boot nor other clients' calls wait for it."""
 
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
@@ -124,7 +130,7 @@ class Executor:
         if spec.operator_only:
             return  # No policy may lock the operator out.
         if not spec.checks_arguments:
-            self._validate(tool, call)
+            await self._validate(tool, call)
         asks: list[Ask] = []
         try:
             for policy in self._policies:
@@ -137,12 +143,10 @@ class Executor:
             logger.error("a policy failed", exc_info=error)
             raise Refusal("denied", f"{spec.name} is denied, because a policy failed: {error!r}.") from None
 
-    def _validate(self, tool: Tool, call: Call) -> None:
-        # Imported on first use, because `jsonschema` would be a sixth of the boot time.
-        from keelson_mcp.tools.validation import ArgumentValidator
-
+    async def _validate(self, tool: Tool, call: Call) -> None:
+        validation = await asyncio.shield(self._validation())
         if tool not in self._validators:
-            self._validators[tool] = ArgumentValidator(tool.spec.definition.get("inputSchema"))
+            self._validators[tool] = validation.ArgumentValidator(tool.spec.definition.get("inputSchema"))
         self._validators[tool].check(tool.spec.name, call.arguments)
 
     def _mask_for(self, spec: Spec, call: Call) -> Mask:
