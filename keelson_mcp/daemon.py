@@ -24,6 +24,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import inherited_limits
 from keelson_mcp.host import Host
 from keelson_mcp.installation import Installation
+from keelson_mcp.system.fds import closing
 from keelson_mcp.tools.redaction.redactor import MaskedFormatter
 from keelson_mcp.transports.http.port import Port
 from keelson_mcp.transports.session.shared import SessionShared
@@ -59,10 +60,8 @@ def run(home: str | os.PathLike[str], *, persistent: bool, ready: Ready | None =
         lock, listener = host_launcher.take_over(home)
     except host_launcher.HostFailed as failure:
         raise Refusal(failure.code, failure.message) from None
-    try:
+    with closing(lock):
         _serve(Path(home), lock, listener, persistent, ready)
-    finally:
-        os.close(lock)
 
 
 def _serve(home: Path, lock: int, listener: socket.socket, persistent: bool, ready: Ready | None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system.fds import closing
 
 NAME, SPARE = "host.reserve", "host.spare"
 RESERVE_BYTES = 8 * 1024 * 1024
@@ -51,15 +52,12 @@ def spare_released_if_full(home: Home) -> Iterator[None]:
 def _fill(home: Home, name: str, divisor: int) -> None:
     with suppress(OSError):
         wanted = min(RESERVE_BYTES, shutil.disk_usage(home.root).total // 8) // divisor
-        file = os.open(home.root / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
+        with closing(os.open(home.root / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as file:
             for offset in range(os.fstat(file).st_size, wanted, _STEP):
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file, offset, _STEP)
                 else:
                     os.write(file, bytes(_STEP))
-        finally:
-            os.close(file)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import anyio
+
 from keelson_mcp.contract.json import well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.embeddings.loader import ModelLoader
@@ -114,7 +116,8 @@ class Embedder:
         self._retry_at = 0
         attempt, reported = self._ensure_started(env), (0, 0)
         while True:
-            await _wait_at_most(0.2, attempt.settled)
+            with anyio.move_on_after(0.2):
+                await attempt.settled.wait()
             if progress and attempt.fetched != reported:
                 progress(*(reported := attempt.fetched), f"Downloading {attempt.name}")
             if attempt.settled.is_set():
@@ -132,7 +135,8 @@ class Embedder:
         if not attempt.settled.is_set():
             if self._needs_download(attempt.name):
                 raise Refusal("model_pending", self.state().message)
-            await _wait_at_most(seconds, attempt.settled)
+            with anyio.move_on_after(seconds):
+                await attempt.settled.wait()
         if not attempt.settled.is_set():
             raise Refusal("model_pending", f"The embedding model {attempt.name} is still loading.")
         return attempt.loaded_model()
@@ -224,12 +228,6 @@ class Embedder:
         grace = attempt.model is not None and not self._backoff
         self._backoff = min(max(2 * self._backoff, FIRST_RETRY_SECONDS), LAST_RETRY_SECONDS)
         self._retry_at = 0 if grace else time.monotonic() + self._backoff
-
-
-async def _wait_at_most(seconds: float, event: asyncio.Event) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
 
 
 def _is_folder(name: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Launch
+from keelson_mcp.system.file_reads import read_regular
 from keelson_mcp.system.proxies import PROXY_VARIABLES
 
 _CERTIFICATES = """
@@ -155,7 +156,4 @@ def _uv_variables(config: Path) -> Iterator[tuple[str, str]]:
 
 
 def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError:
-        return ""
+    return read_regular(path).decode("utf-8-sig", "replace")

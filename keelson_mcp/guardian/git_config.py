@@ -13,10 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.file_reads import read_regular
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.system.atomic_write import replace_file
+from keelson_mcp.system.file_reads import read_regular
 
 _KEPT = re.compile(
     r"(user|author|committer)\.(name|email)|user\.useconfigonly|core\.(autocrlf|eol|safecrlf)"

@@ -53,9 +53,6 @@ class Profile:
     def can_read(self, path: str) -> bool:
         return any(grant.access != "list" and within(path, grant.path) for grant in self.grants)
 
-    def can_write(self, path: str) -> bool:
-        return any(grant.access == "write" and within(path, grant.path) for grant in self.grants)
-
     @property
     def hosts(self) -> tuple[str, ...]:
         return self.network if isinstance(self.network, tuple) else ()

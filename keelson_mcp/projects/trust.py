@@ -53,7 +53,7 @@ class Trust:
         self._home = home
         self._texts: dict[str, list[str]] = {}
         """By project, the texts that were trusted, oldest first. Its worktrees may be on different ones."""
-        self._seen: dict[Path, tuple[str, object, TrustState]] = {}
+        self._seen: dict[Path, tuple[object, TrustState]] = {}
         for project, text in database.execute("SELECT project, config FROM trust ORDER BY rowid"):
             self._texts.setdefault(os.fsdecode(project), []).append(text)
 
@@ -62,13 +62,12 @@ class Trust:
         if project is None or project.id not in self._texts:
             return _UNTRUSTED
         seen = self._seen.get(project.checkout)
-        path = seen[0] if seen else str(config_path(project))
-        stamp = stamp_of(path)
-        if seen and seen[1] == stamp:
-            return seen[2]
+        stamp = stamp_of(config_path(project))
+        if seen and seen[0] == stamp:
+            return seen[1]
         state = self._evaluate(project)
-        self._seen[project.checkout] = path, stamp, state
-        if seen and seen[2] != state:
+        self._seen[project.checkout] = stamp, state
+        if seen and seen[1] != state:
             self.changed.fire()
         return state
 

@@ -21,6 +21,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.settings.loader import parse_config, read_config
 from keelson_mcp.system.atomic_write import replace_file
+from keelson_mcp.system.fds import closing
 
 Edit = tuple[Sequence[str], object | None]
 _BOM = "\ufeff"
@@ -67,12 +68,9 @@ def remove_server(path: Path, id: str) -> None:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Allow one edit at a time. The lock is on the folder, since the file is replaced."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with closing(os.open(folder, os.O_RDONLY)) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _edited(text: str, edits: Iterable[Edit], path: Path) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.system.file_reads import entries
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +27,11 @@ class Home:
 
     def repair_modes(self) -> None:
         """Make the top two levels private to the owner. Private homes and links are not entered."""
-        for entry in _entries(self.root):
+        for entry in entries(self.root):
             _make_private(entry, stat.S_IRUSR if entry.name == self.config.name else 0o600)
             # The TypeScript Keelson keeps its packages here.
             if entry.is_dir(follow_symlinks=False) and entry.name != "node_modules":
-                for inner in _entries(entry.path):
+                for inner in entries(entry.path):
                     _make_private(inner, stat.S_IRUSR if entry.name == "workflows" else 0o600)
 
     @contextlib.contextmanager
@@ -86,14 +87,6 @@ class Home:
 
     def server_log(self, id: str) -> Path:
         return self.root / "logs" / f"{id}.log"
-
-
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
 
 
 def _make_private(entry: os.DirEntry[str], needed: int) -> None:

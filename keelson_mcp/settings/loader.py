@@ -53,7 +53,7 @@ def read_text(path: Path) -> str:
     return _text(_read(path), path)
 
 
-def stamp_of(path: str) -> tuple[int, int, int] | None:
+def stamp_of(path: str | Path) -> tuple[int, int, int] | None:
     """A value that changes whenever the file does."""
     try:
         found = os.stat(path)
@@ -176,8 +176,7 @@ class Settings:
         self.salvaged: list[PolicySettings] = []
         """The deny and ask rules of a broken edit. They apply in addition to the last good config's."""
         self._env = env
-        self._path = str(home.config)
-        self._stamp = stamp_of(self._path)
+        self._stamp = stamp_of(self.home.config)
         self.config, self.digest = self._load()
 
     def _load(self) -> tuple[Config, str]:
@@ -187,7 +186,7 @@ class Settings:
 
     def reload(self, *, changed: bool = False) -> None:
         """Apply the file as it is now. Pass `changed` if the environment has changed."""
-        self._stamp = stamp_of(self._path)
+        self._stamp = stamp_of(self.home.config)
         before = self.digest, str(self.error)
         try:
             self.config, self.digest = self._load()
@@ -205,10 +204,10 @@ class Settings:
 
     async def refresh(self) -> None:
         """Apply any edit. It costs one `stat`, so every call does it and never runs under old rules."""
-        while (stamp := stamp_of(self._path)) != self._stamp:
+        while (stamp := stamp_of(self.home.config)) != self._stamp:
             if stamp is None or abs(time.time() - stamp[0] / 1e9) < SETTLE_SECONDS:
                 await asyncio.sleep(SETTLE_SECONDS)
-            if stamp_of(self._path) == stamp:
+            if stamp_of(self.home.config) == stamp:
                 self.reload()
 
     async def watch(self) -> None:

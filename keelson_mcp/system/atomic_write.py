@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from keelson_mcp.system.fds import closing
+
 
 def replace_file(path: Path, contents: bytes, *, mode: int = 0o600, flush: bool = True) -> None:
     """Replace a file atomically. A link at `path` is replaced, not followed.
@@ -25,8 +27,5 @@ def replace_file(path: Path, contents: bytes, *, mode: int = 0o600, flush: bool 
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's entries, to disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with closing(os.open(path, os.O_RDONLY)) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -11,6 +11,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from keelson_mcp.system.fds import closing
+
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRAVERSE = FOLDER | getattr(os, "O_PATH", 0)  # It needs no right to list the folder.
 
@@ -37,11 +39,8 @@ def folder(
 def make_folder(fd: int, name: str, umask: int | None) -> None:
     """Create a folder under `umask`, or under this process's if it is None."""
     os.mkdir(name, 0o777 & ~(umask or 0), dir_fd=fd)
-    made = os.open(name, FOLDER, dir_fd=fd)
-    try:
+    with closing(os.open(name, FOLDER, dir_fd=fd)) as made:
         _allow(made, 0o777, umask)
-    finally:
-        os.close(made)
 
 
 def make_file(fd: int, name: str, umask: int | None) -> int:
@@ -61,13 +60,12 @@ def _allow(made: int, most: int, umask: int | None) -> None:
 def read_in(fd: int, name: str, limit: int) -> tuple[bytes, os.stat_result]:
     """A regular file of at most `limit` bytes. Raises `OSError`, and never waits on a pipe or a device."""
     _check(os.stat(name, dir_fd=fd, follow_symlinks=False), limit)
-    opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=fd)
-    try:
+    with closing(
+        os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=fd)
+    ) as opened:
         _check(status := os.fstat(opened), limit)
         with open(opened, "rb", closefd=False) as file:
             return file.read(status.st_size), status
-    finally:
-        os.close(opened)
 
 
 def read(path: Path, limit: int) -> tuple[bytes, os.stat_result]:

@@ -66,15 +66,3 @@ def finder(literals: Iterable[bytes]) -> Callable[[bytes], list[int]]:
         every.Add(literal)
     every.Compile()
     return lambda data: every.Match(data) or []
-
-
-def finder_of_any(pattern: str) -> Callable[[bytes], object]:
-    """A function whose value is true where the pattern occurs. It is fast, as it builds no match."""
-    re2 = _re2()
-    options = re2.Options()
-    options.max_mem = _SET_BYTES
-    alone = re2.Set.SearchSet(options)
-    alone.Add(raw(pattern))
-    alone.Compile()
-    find: Callable[[bytes], object] = alone.Match
-    return find

@@ -105,7 +105,7 @@ class Registry:
 
     def exposes(self, spec: Spec) -> bool:
         expose = self.settings.config.expose
-        return (not expose.read_only or spec.read_only) and not (expose.hide and self._hides(spec))
+        return (not expose.read_only or spec.read_only) and not self._hides(spec)
 
     def _hides(self, spec: Spec) -> bool:
         return any(matches(pattern, spec) for pattern in self.settings.config.expose.hide)
@@ -119,7 +119,6 @@ class Registry:
         return [
             tool
             for id, listing in self.listings(caller).items()
-            if favourites or id in _BUILT_IN
             for tool in listing.tools.values()
             if (id in _BUILT_IN or any(matches(pattern, tool.spec) for pattern in favourites))
             and self.lists(tool.spec, caller)

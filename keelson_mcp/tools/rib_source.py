@@ -1,9 +1,9 @@
 """A rib as a source of tools, wherever its code runs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
@@ -23,12 +23,9 @@ class Runner(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class _Bound:
+class FunctionTool:
     spec: Spec
-    function: Callable[[Call], Awaitable[Json]]
-
-    async def run(self, call: Call) -> Json:
-        return await self.function(call)
+    run: Callable[[Call], Coroutine[Any, Any, Json]]
 
 
 class RibSource:
@@ -67,7 +64,7 @@ class RibSource:
             result = await self._runner.invoke(name, call, hook=hook)
             return stamped(call, result) if is_read else result
 
-        return _Bound(spec, run)
+        return FunctionTool(spec, run)
 
     @cached_property
     def tools(self) -> dict[str, Tool]:
@@ -91,7 +88,7 @@ class RibSource:
         for verb, run in handlers.items():
             method = f"resources/{verb}"
             spec = Spec(f"mcp__{self.id}__{method}", {"name": method}, frozenset(["read"]), bounds)
-            operations[method] = _Bound(spec, run)
+            operations[method] = FunctionTool(spec, run)
         about = {"capabilities": {"resources": {"subscribe": True}}}
         return Listing(self.tools, operations=operations, about=about)
 

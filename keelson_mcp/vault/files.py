@@ -42,7 +42,7 @@ class PrivateFile(Generic[T]):
 
     def has_changed(self) -> bool:
         """Whether the file changed since the last call. It costs one `stat`."""
-        seen, self._seen = self._seen, stamp_of(str(self._path))
+        seen, self._seen = self._seen, stamp_of(self._path)
         return seen != self._seen
 
     def read(self) -> T:

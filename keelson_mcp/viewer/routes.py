@@ -6,9 +6,9 @@ The viewer's token makes its holder the operator. Any other authenticated caller
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 from urllib.parse import urlencode
 
 from starlette.requests import Request
@@ -18,12 +18,13 @@ from starlette.types import Receive, Scope, Send
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import Call, Spec
+from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.admin.feature import AdminFeature
 from keelson_mcp.features.admin.login_tickets import PREFIX
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.snapshots.resources import SOURCE, uri_of
 from keelson_mcp.tools import block_provenance
+from keelson_mcp.tools.rib_source import FunctionTool
 from keelson_mcp.transports.http.app import bearer, check_token
 from keelson_mcp.transports.http.clients import HttpClient, HttpClients
 from keelson_mcp.transports.http.websocket import GOING_AWAY
@@ -36,14 +37,6 @@ MAX_ACTION_BYTES = 8 * 1024 * 1024
 MAX_TICKET_BYTES = 1024
 _API = re.compile(r"/api/(?:session|ribs|openapi\.json|snapshots|(?:b|snapshots)/.+)")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class _OperatorRead:
-    """An operation run as a read-only operator command: it skips the policies and is not recorded."""
-
-    spec: Spec
-    run: Callable[[Call], Coroutine[Any, Any, Json]]
 
 
 class Routes:
@@ -157,7 +150,8 @@ class Routes:
         """Read the key's MCP resource, so that the same policies and the same ledger apply."""
         self._snapshots.require(key, caller)
         read = self._core.registry.source(SOURCE, caller).listing(caller).operations["resources/read"]
-        tool = _OperatorRead(replace(read.spec, operator_only=True), read.run) if caller.is_operator else read
+        # The operator's read is a read-only command: it skips the policies and is not recorded.
+        tool = FunctionTool(replace(read.spec, operator_only=True), read.run) if caller.is_operator else read
         result = await self._core.executor.call(Call(read.spec.name, {"uri": uri_of(key)}, caller), tool)
         return dict(decode(result["contents"][0]["text"]))
 

@@ -21,7 +21,7 @@ Folder = str | os.PathLike[str]
 
 
 class MemoryClient:
-    """Implements `contract.memory.Memories`."""
+    """Memory, as workflows and chat use it. Each use is a tool call, nested under the given call."""
 
     def __init__(self, executor: Executor, service: Callable[[], "MemoryService"]) -> None:
         self._executor, self._service = executor, service

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from keelson_mcp.guardian.linux.seccomp import checked, libc
 from keelson_mcp.guardian.linux.syscalls import number_of
+from keelson_mcp.system.fds import closing
 
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 _OPENAT2, _RESOLVE_NO_SYMLINKS = 437, 4
@@ -21,14 +22,6 @@ def open_real(path: str, flags: int, mode: int = 0) -> int:
     """Open a path that has no link in it, or fail."""
     how = struct.pack("QQQ", flags | os.O_CLOEXEC, mode if flags & os.O_CREAT else 0, _RESOLVE_NO_SYMLINKS)
     return checked(libc.syscall(_OPENAT2, -1, os.fsencode(path), how, ctypes.c_size_t(len(how))))
-
-
-@contextlib.contextmanager
-def closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ from typing import Any
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.launch import Enforcement
-from keelson_mcp.guardian.linux.descriptors import closing
 from keelson_mcp.guardian.linux.seccomp import NEW_LISTENER, listener_flags
 from keelson_mcp.guardian.linux.syscalls import FILE_CALLS, METADATA_CALLS, SIGNAL_CALLS, number_of
 from keelson_mcp.guardian.profile import Grant, Profile
+from keelson_mcp.system.fds import closing
 
 MOVE_ABI, TRUNCATE_ABI, PORT_ABI, _KILLABLE_ABI, _SCOPE_ABI, UNIX_ABI = 2, 3, 4, 2, 6, 9
 _TIOCLINUX, _FIOSETOWN, _SIOCSPGRP, _F_SETOWN_EX = 0x541C, 0x8901, 0x8902, 15

@@ -17,7 +17,6 @@ from keelson_mcp.guardian.linux.descriptors import (
     RENAME_EXCHANGE,
     RENAME_NOREPLACE,
     Name,
-    closing,
     folder_of,
     move,
     move_pinned,
@@ -41,6 +40,7 @@ from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
 from keelson_mcp.guardian.listener.rules import AccessRules, AllowedBy
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
+from keelson_mcp.system.fds import closing
 
 _PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _GITS_TEST = re.compile(r"t(?!esting)[A-Za-z0-9]{6}")

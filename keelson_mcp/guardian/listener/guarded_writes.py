@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from keelson_mcp.guardian.denials.log import Denial
-from keelson_mcp.guardian.linux.descriptors import Name, closing, draft_beside, folder_of, move
+from keelson_mcp.guardian.linux.descriptors import Name, draft_beside, folder_of, move
 from keelson_mcp.guardian.listener.rules import AccessRules
 from keelson_mcp.guardian.project_guard.git_files import MAX_BYTES, is_harmless
+from keelson_mcp.system.fds import closing
 
 _MAX_OPEN = 16
 

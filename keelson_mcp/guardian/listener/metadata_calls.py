@@ -7,10 +7,11 @@ import os
 import stat
 
 from keelson_mcp.guardian.denials.log import Denial
-from keelson_mcp.guardian.linux.descriptors import closing, open_real
+from keelson_mcp.guardian.linux.descriptors import open_real
 from keelson_mcp.guardian.linux.seccomp import Answer, checked, libc
 from keelson_mcp.guardian.linux.syscalls import HERE, ChangeMetadata
 from keelson_mcp.guardian.listener.rules import AccessRules
+from keelson_mcp.system.fds import closing
 
 _READ_AND_SEARCH = os.R_OK | os.X_OK
 _ACL_OWNER_RIGHTS = 6

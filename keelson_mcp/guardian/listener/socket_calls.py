@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from keelson_mcp.guardian.denials.log import Denial
-from keelson_mcp.guardian.linux.descriptors import closing, folder_of, open_real, pin
+from keelson_mcp.guardian.linux.descriptors import folder_of, open_real, pin
 from keelson_mcp.guardian.linux.kernel import UNIX_ABI, has_unix_sockets
 from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor
 from keelson_mcp.guardian.linux.syscalls import (
@@ -30,6 +30,7 @@ from keelson_mcp.guardian.linux.syscalls import (
 from keelson_mcp.guardian.listener.rules import AccessRules, AllowedBy
 from keelson_mcp.guardian.profile import Profile, within
 from keelson_mcp.settings.network_rules import WEB_PORTS
+from keelson_mcp.system.fds import closing
 
 _MAX_ADDRESS, _MAX_REMEMBERED = 107, 1024
 _WHOLE_NETWORK = ("--network", "all")

@@ -46,9 +46,8 @@ class ProcessMarks:
 
 def end_leftovers(home: Home) -> None:
     """End what the home's last host left, if that has ended. It blocks."""
-    marks = _recorded_range(
-        home
-    )  # Read before the lock is checked, so that it cannot be a later host's range.
+    # Read before the lock is checked, so that it cannot be a later host's range.
+    marks = _recorded_range(home)
     if marks and not home.is_locked():
         _end(marks)
 

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.file_reads import read_regular
 from keelson_mcp.guardian.git_config import parse_config
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.guardian.project_guard.guard import ProjectGuard
+from keelson_mcp.system.file_reads import read_regular
 
 MAX_BYTES = 1 << 20
 _HARMLESS = re.compile(

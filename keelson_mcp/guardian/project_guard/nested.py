@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from keelson_mcp.guardian.file_reads import entries, read_regular
-from keelson_mcp.guardian.linux.descriptors import closing, open_real
+from keelson_mcp.guardian.linux.descriptors import open_real
 from keelson_mcp.guardian.project_guard.git_files import MAX_BYTES
 from keelson_mcp.guardian.project_guard.guard import ProjectGuard
 from keelson_mcp.guardian.project_guard.setup import CONFIG_FILES, GuardSetup, git_dirs_of
+from keelson_mcp.system.fds import closing
+from keelson_mcp.system.file_reads import entries, read_regular
 
 _SUBMODULE = re.compile(r'^[ \t]*path[ \t]*=[ \t]*"?([^"\0\r\n]+)', re.MULTILINE)
 

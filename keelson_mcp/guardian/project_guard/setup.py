@@ -7,10 +7,10 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.default_paths import follow
-from keelson_mcp.guardian.file_reads import entries, read_regular
 from keelson_mcp.guardian.git_config import parse_config
 from keelson_mcp.guardian.profile import Grant, within
 from keelson_mcp.guardian.project_guard.guard import SETTINGS, ProjectGuard, is_env_file
+from keelson_mcp.system.file_reads import entries, read_regular
 
 CONFIG_FILES = ("config", "config.worktree")
 _MAX_INCLUDES = 10

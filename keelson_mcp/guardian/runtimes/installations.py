@@ -5,9 +5,9 @@ import re
 from glob import glob
 from pathlib import Path
 
-from keelson_mcp.guardian.file_reads import entries, head
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
+from keelson_mcp.system.file_reads import entries, head
 
 # Not the whole prefix: its etc/npmrc, pip.conf or .condarc may hold a token.
 _PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "ssl", "pyvenv.cfg")

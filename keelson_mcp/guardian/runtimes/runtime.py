@@ -14,7 +14,6 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.guardian.file_reads import head, is_program
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.guardian.runtimes.installations import Installations, is_system, package_store
@@ -22,6 +21,7 @@ from keelson_mcp.guardian.runtimes.source_files import CODE, SourceFiles
 from keelson_mcp.guardian.runtimes.toolchains import Toolchains
 from keelson_mcp.guardian.runtimes.version_managers import resolve_shim
 from keelson_mcp.guardian.runtimes.wrappers import SHELLS, Command, commands_in, inline_text, unwrap
+from keelson_mcp.system.file_reads import head, is_program
 
 _INTERPRETER = re.compile(
     rf"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php|java|dotnet|go|uv|{'|'.join(SHELLS)})[\d.]*t?"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import Path
 
-from keelson_mcp.guardian.file_reads import entries, head
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.guardian.runtimes.installations import package_store
+from keelson_mcp.system.file_reads import entries, head
 
 _JAVASCRIPT = {".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx"}
 CODE = {".py", ".sh", ".rb", ".pl", ".php", ".jar", ".java", *_JAVASCRIPT}

@@ -13,10 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from keelson_mcp.guardian.environment import without_login
-from keelson_mcp.guardian.file_reads import entries, head, is_program
 from keelson_mcp.guardian.launch import Launch
 from keelson_mcp.guardian.runtimes.inferred_grants import InferredGrants
 from keelson_mcp.guardian.runtimes.installations import Installations, is_system
+from keelson_mcp.system.file_reads import entries, head, is_program
 
 _CHOICES = """
     PYENV_VERSION RBENV_VERSION NODENV_VERSION GOENV_VERSION JENV_VERSION RUSTUP_TOOLCHAIN

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 _NAME = re.compile(
@@ -24,11 +23,8 @@ def is_weak(secret: str) -> bool:
 
 def names_a_password(name: object) -> bool:
     """Stricter than the test for variable names: the arguments `key` and `page_token` are not secrets."""
-    return isinstance(name, str) and len(name) <= 100 and _names_one(name)
-
-
-@lru_cache(maxsize=4096)
-def _names_one(name: str) -> bool:
+    if not isinstance(name, str) or len(name) > 100:
+        return False
     letters = re.sub(r"[\W_]", "", name).lower()
     return _NAME.search(letters) is not None and not ("token" in letters and _POSITION.search(letters))
 

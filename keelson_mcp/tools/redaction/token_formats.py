@@ -2,10 +2,10 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 
-from keelson_mcp.system.safe_regex import Pattern, compiled, finder_of_any
+from keelson_mcp.system.safe_regex import Pattern, compiled
 from keelson_mcp.tools.redaction.passwords import is_weak
 
 Span = tuple[int, int, str]
@@ -60,10 +60,10 @@ def _well_known() -> Pattern:
 
 
 @cache
-def _hints() -> Callable[[bytes], object]:
+def _hints() -> Pattern:
     """Matches the JSON of any text that `_well_known` matches."""
     escapable = {"url-password": '://[^/ "]*:[^/ "]*@', "private-key": _KEY_BEGINS}
-    return finder_of_any("|".join(escapable.get(category, pattern) for category, pattern in _FORMATS))
+    return compiled("|".join(escapable.get(category, pattern) for category, pattern in _FORMATS))
 
 
 class Formats:
@@ -74,7 +74,7 @@ class Formats:
 
     def hinted(self, encoded: bytes) -> bool:
         """Whether encoded JSON may hold one. An operator's pattern was not written for JSON's escapes."""
-        return bool(self._own) or bool(_hints()(encoded))
+        return bool(self._own) or _hints().search(encoded) is not None
 
     def spans(self, data: bytes) -> Iterator[Span]:
         for match in _well_known().finditer(data):

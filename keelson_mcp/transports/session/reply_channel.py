@@ -141,9 +141,8 @@ class SuspendedCalls:
         state = STATE_PREFIX + secrets.token_urlsafe(24)
         expiry = asyncio.get_running_loop().call_later(SUSPENDED_SECONDS, self._expire, state)
         self._waiting[state] = suspended, expiry
-        suspended.channel.send = lambda message: (
-            None
-        )  # The request is answered, so its progress token is void.
+        # The request is answered, so its progress token is void.
+        suspended.channel.send = lambda message: None
         questions = {key: question for key, (question, _) in suspended.questions.items()}
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 

@@ -20,7 +20,6 @@ from keelson_mcp.protocol.errors import (
 )
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, Send
-from keelson_mcp.tools.large_results import LargeResults
 from keelson_mcp.tools.names import owner
 from keelson_mcp.transports.session.client_view import ClientView
 from keelson_mcp.transports.session.reply_channel import ReplyChannel
@@ -43,7 +42,6 @@ class Session:
         self._peer = Peer(send, self._answer, self._on_notification)
         self._channel = caller.channel = ReplyChannel(self._peer, send, shared.core.redactor, False, {}, None)
         self._subscriptions = Subscriptions(shared, caller, self._view, send)
-        self._results = LargeResults(shared.core.registry)
         self._version = versions.HANDSHAKE
         self._initialized = False
 

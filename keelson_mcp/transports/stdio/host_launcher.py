@@ -199,9 +199,8 @@ class ConnectAttempt:
             return None
         lock, listener = claimed
         try:
-            connection = _connect_socket(
-                self.home
-            )  # Before the spawn, so that even the quickest failure is reported.
+            # Before the spawn, so that even the quickest failure is reported.
+            connection = _connect_socket(self.home)
             _spawn(self.home, lock, listener.fileno(), self._persistent)
         finally:
             listener.close()

@@ -4,15 +4,13 @@ import contextlib
 import os
 from pathlib import Path
 
+from keelson_mcp.system.fds import closing
+
 
 def head(path: str | Path, size: int = 4096) -> str:
     """The start of a file, up to any NUL. It does not wait on a pipe that a child left in its place."""
-    with contextlib.suppress(OSError):
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return os.fsdecode(os.read(fd, size).partition(b"\0")[0])
-        finally:
-            os.close(fd)
+    with contextlib.suppress(OSError), closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as fd:
+        return os.fsdecode(os.read(fd, size).partition(b"\0")[0])
     return ""
 
 
