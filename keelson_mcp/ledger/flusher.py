@@ -18,10 +18,10 @@ CHECKPOINT_ROWS = 2000
 class Flusher:
     """Syncs the write-ahead log soon after a commit, and sleeps while there are none."""
 
-    def __init__(self, database: Path, anchor: KeyAndHead) -> None:
+    def __init__(self, database: Path, key_and_head: KeyAndHead) -> None:
         self._database = database
-        self._anchor = anchor
-        self._checkpointed = anchor.latest.id
+        self._key_and_head = key_and_head
+        self._checkpointed = key_and_head.latest.id
         self._due = threading.Event()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ledger-flusher", daemon=True)
@@ -44,13 +44,13 @@ class Flusher:
                 self._flush()
 
     def _flush(self) -> None:
-        latest = self._anchor.latest
-        if latest == self._anchor.durable:
+        latest = self._key_and_head.latest
+        if latest == self._key_and_head.durable:
             return
         # If the disk fails, the durable head correctly stays behind. Commits report the fault.
         with suppress(OSError, apsw.Error):
             sync(log_of(self._database))
-            self._anchor.mark_durable(latest)
+            self._key_and_head.mark_durable(latest)
             if latest.id - self._checkpointed >= CHECKPOINT_ROWS:
                 with closing(connect(self._database)) as db:
                     db.pragma("wal_checkpoint", "PASSIVE")

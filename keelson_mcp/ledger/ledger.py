@@ -54,13 +54,13 @@ class Ledger:
         self._on_reserve: set[int] = set()
         """The running intents whose outcomes may use the disk reserve."""
         try:
-            self.anchor, self._spool = KeyAndHead(home), Spool(home)
+            self.key_and_head, self._spool = KeyAndHead(home), Spool(home)
             self._running = _unfinished(db)
             self._resume()
         except (apsw.Error, OSError, UnicodeDecodeError) as error:
             db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # A file that is refused stays as it is.
             raise refusal_for(self.path, error) from error
-        self._flusher = Flusher(self.path, self.anchor)
+        self._flusher = Flusher(self.path, self.key_and_head)
         self._flusher.wake()
         self._interrupt()
         disk_reserve.fill(home)
@@ -142,7 +142,7 @@ class Ledger:
         """Close the calls still running as interrupted, and wait for the disk. `db` stays open."""
         self._interrupt()
         self._flusher.close()
-        self.anchor.close()
+        self.key_and_head.close()
 
     def _record(
         self, kind: Kind, subject: Subject, closes: int | None, payload: bytes, use_reserve: bool
@@ -158,11 +158,13 @@ class Ledger:
     def _queue(
         self, kind: Kind, subject: Subject, closes: int | None, status: Status | None, summary: Summary
     ) -> LedgerRow:
-        last = self._backlog[-1] if self._backlog else self.anchor.latest
+        last = self._backlog[-1] if self._backlog else self.key_and_head.latest
         running = len(self._running) + (kind == "intent")
         at = time_ns() // 1000
         columns = (last.id + 1, at, kind, *subject, closes, status, running, *summary[:3], last.seal)
-        self._backlog.append(row := LedgerRow._make((*columns, seal(self.anchor.key, columns), summary[3])))
+        self._backlog.append(
+            row := LedgerRow._make((*columns, seal(self.key_and_head.key, columns), summary[3]))
+        )
         return row
 
     def _try_commit(self, use_reserve: bool) -> Refusal | None:
@@ -184,7 +186,7 @@ class Ledger:
         while self._backlog:
             self.db.execute(_INSERT, row := self._backlog[0])
             del self._backlog[0]
-            self.anchor.advance(ChainLink(row.id, row.seal))
+            self.key_and_head.advance(ChainLink(row.id, row.seal))
             self._flusher.wake()
         self._spool.clear()
 
@@ -199,12 +201,12 @@ class Ledger:
         tail = ChainLink(*last) if last else ORIGIN
         if tail.id >= _UNREACHED_ID or not isinstance(tail.seal, bytes):
             raise apsw.CorruptError(f"the ledger's last row, {tail.id}, is none that a host could write")
-        head = self.anchor.stored()
+        head = self.key_and_head.stored()
         if head is None:
-            if tail == ORIGIN and self.anchor.is_unused():
-                return self.anchor.start(ORIGIN, ORIGIN)
-            return self._record_damage(ChainLink(tail.id + 1, ORIGIN.seal), self.anchor.loss())
-        required = self.anchor.required_row(head)
+            if tail == ORIGIN and self.key_and_head.is_unused():
+                return self.key_and_head.start(ORIGIN, ORIGIN)
+            return self._record_damage(ChainLink(tail.id + 1, ORIGIN.seal), self.key_and_head.loss())
+        required = self.key_and_head.required_row(head)
         if tail.id < required.id:
             if not self.db.total_changes():  # Otherwise the log is our own, from making a new database.
                 save_log(self.path)
@@ -217,14 +219,14 @@ class Ledger:
             return self._record_damage(
                 ChainLink(tail.id + 1, ORIGIN.seal), f"row {required.id} was not the one written"
             )
-        self.anchor.start(tail, head.durable)
+        self.key_and_head.start(tail, head.durable)
         if tail.id < head.latest.id:
             return self._note("event", "ledger.power_loss", {"rows_lost": head.latest.id - tail.id})
         return self._replay_spool(tail)
 
     def _replay_spool(self, tail: ChainLink) -> None:
         """Queue the rows that the last host left in the spool. The first release spooled intents too."""
-        for row in self._spool.rows(self.anchor.key):
+        for row in self._spool.rows(self.key_and_head.key):
             if row.previous == tail.seal:
                 self._backlog.append(row)
                 tail = ChainLink(row.id, row.seal)
@@ -234,7 +236,7 @@ class Ledger:
                     self._running[row.id] = row.name, row.actor, row.project, row.trace, row.parent
 
     def _record_damage(self, link: ChainLink, reason: str) -> None:
-        self.anchor.start(link, link)
+        self.key_and_head.start(link, link)
         self._note("damage", "ledger.damaged", reason)
 
     def _note(self, kind: Kind, name: str, payload: object) -> None:

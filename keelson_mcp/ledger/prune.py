@@ -35,7 +35,7 @@ async def prune(
     The rows in `spare`, which is sorted, are kept too. `reason` is given for automatic pruning, which does
     not empty the write-ahead log, because that delays calls.
     """
-    through = max(0, min(through, ledger.anchor.latest.id, *(id - 1 for id in ledger.running)))
+    through = max(0, min(through, ledger.key_and_head.latest.id, *(id - 1 for id in ledger.running)))
     found = await inspect(ledger, through)
     if found.faults and not accept_damage:
         how = f"run `keelson-mcp ledger prune --before {through + 1}` with" if reason else "add"
@@ -57,7 +57,7 @@ async def prune(
 def _checkpoint(ledger: Ledger, through: int, spare: Sequence[int], reason: str, faults: list[str]) -> None:
     """Record which rows may be absent. This builds on the latest checkpoint, as prunings can overlap."""
     db = ledger.db
-    before, digest = last_pruning(db, ledger.anchor.key)
+    before, digest = last_pruning(db, ledger.key_and_head.key)
     listed = kept_rows.load(db, digest)
     wanted = set(spare)
     ids = [id for id in listed or () if id > through or id in wanted]

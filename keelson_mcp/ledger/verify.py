@@ -58,13 +58,13 @@ class Findings:
 
 async def verify(ledger: Ledger, newest: int | None = None) -> Json:
     """Check every row or only the `newest`, or raise `Refusal` naming those that are wrong."""
-    if ledger.anchor.stored() is None:
+    if ledger.key_and_head.stored() is None:
         raise Refusal(
             "ledger_broken",
-            f"The ledger does not verify: {ledger.anchor.loss()}.",
+            f"The ledger does not verify: {ledger.key_and_head.loss()}.",
             "Run `keelson-mcp stop`, then `keelson-mcp ledger verify` to check the rows themselves.",
         )
-    after = max(0, ledger.anchor.latest.id - newest) if newest else 0
+    after = max(0, ledger.key_and_head.latest.id - newest) if newest else 0
     found = await inspect(ledger, after=after)
     if found.faults:
         raise found.refusal(
@@ -85,7 +85,7 @@ async def verify(ledger: Ledger, newest: int | None = None) -> Json:
 async def inspect(ledger: Ledger, through: int | None = None, after: int = 0) -> Findings:
     """Walk the chain from the row after `after` to `through`, and collect its faults."""
     # The head is taken before the snapshot, so the snapshot holds it however many calls come between.
-    key, head = ledger.anchor.key, ledger.anchor.latest
+    key, head = ledger.key_and_head.key, ledger.key_and_head.latest
     try:
         return await read(ledger.path, lambda db: _walk(db, key, head, after, through))
     except Refusal as refusal:

@@ -237,7 +237,7 @@ async def test_a_power_loss_just_after_pruning_raises_no_alarm(home, tmp_path, m
 async def test_the_durable_head_catches_up_by_itself(ledger):
     calls(ledger, 1)
     async with asyncio.timeout(20):
-        while ledger.anchor.stored().durable.id < 2:
+        while ledger.key_and_head.stored().durable.id < 2:
             await asyncio.sleep(0.02)
 
 

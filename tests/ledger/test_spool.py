@@ -125,7 +125,7 @@ async def test_a_locked_database_refuses_intents_and_loses_no_outcome(home, reop
             ledger.outcome(intent, "ok", summarize(b'"private"'))
             with pytest.raises(Refusal, match="the ledger cannot record it"):
                 begin(ledger)
-        assert [row.closes for row in Spool(home).rows(ledger.anchor.key)] == intents
+        assert [row.closes for row in Spool(home).rows(ledger.key_and_head.key)] == intents
     retry(ledger)
     assert stored(ledger)[3:6] == [("ok", '"private"')] * 3
     assert b"private" not in (home.root / "ledger.spool").read_bytes()

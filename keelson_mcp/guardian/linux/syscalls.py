@@ -103,14 +103,14 @@ class InternetAddress(NamedTuple):
     binds: bool
 
 
-class Signal(NamedTuple):
+class SendSignal(NamedTuple):
     receiver: int
     """As for `kill`."""
 
 
 FileRequest = Open | Truncate | Make | Remove | Move | Execute
 SocketRequest = NewSocket | Listen | UnixAddress | InternetAddress
-Request = FileRequest | ChangeMetadata | SocketRequest | Signal
+Request = FileRequest | ChangeMetadata | SocketRequest | SendSignal
 
 
 class SyscallReader:
@@ -349,9 +349,9 @@ _SOCKET_CALLS: dict[str, Callable[..., Request]] = {
 SIGNAL_CALLS: dict[str, Callable[..., Request]] = {
     **dict.fromkeys(
         ["kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"],
-        lambda r, pid, *_: Signal(_int(pid)),
+        lambda r, pid, *_: SendSignal(_int(pid)),
     ),
-    "fcntl": lambda r, fd, command, owner, *_: Signal(_int(owner)),  # Only `F_SETOWN` is trapped.
+    "fcntl": lambda r, fd, command, owner, *_: SendSignal(_int(owner)),  # Only `F_SETOWN` is trapped.
 }
 
 

@@ -24,7 +24,7 @@ from keelson_mcp.guardian.linux.syscalls import (
     FileRequest,
     Open,
     Request,
-    Signal,
+    SendSignal,
     SyscallReader,
     may_open_to_read,
     number_of,
@@ -196,7 +196,7 @@ class Listener:
                 return self._files.answer(request, trap.thread)
             if isinstance(request, ChangeMetadata):
                 return change(request, trap.thread, self._rules)
-            if isinstance(request, Signal):
+            if isinstance(request, SendSignal):
                 return send(request, trap.thread, self._rules.owns)
             return self._sockets.answer(request, trap.thread)
         except OSError as error:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.linux.syscalls import Signal
+from keelson_mcp.guardian.linux.syscalls import SendSignal
 
 
-def send(request: Signal, thread: int, is_own: Callable[[int], bool]) -> int | None:
+def send(request: SendSignal, thread: int, is_own: Callable[[int], bool]) -> int | None:
     """Returns None to allow the signal, or else an errno."""
     if request.receiver == 0 or _namespaces(thread) > _namespaces(os.getpid()):
         return None  # The receiver is its own group, or is in a PID namespace that the child created.

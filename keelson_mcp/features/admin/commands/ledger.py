@@ -22,7 +22,7 @@ def declare(rib: Rib, ledger: Ledger) -> None:
     reading = rib.tool(read_only=True, **OPERATOR)
 
     def last_row(ctx: RibContext) -> int:
-        return ctx.call.intent - 1 if ctx.call.intent else ledger.anchor.latest.id
+        return ctx.call.intent - 1 if ctx.call.intent else ledger.key_and_head.latest.id
 
     @reading
     async def ledger_list(

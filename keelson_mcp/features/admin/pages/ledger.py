@@ -26,7 +26,7 @@ def declare(rib: Rib, ledger: Ledger) -> None:
 
     @rib.snapshot("rib:host:ledger", every=0.5)
     async def head(ctx: RibContext) -> int:
-        return ledger.anchor.latest.id
+        return ledger.key_and_head.latest.id
 
     async def recent(wanted: queries.Filter, limit: int) -> list[Json]:
         running = ledger.running
