@@ -129,13 +129,13 @@ class Embedder:
         await attempt.settled.wait()
         return attempt.loaded_model()
 
-    async def ready(self, env: Env = NO_ENV, seconds: float = LOAD_SECONDS) -> Model:
+    async def ready(self, env: Env = NO_ENV) -> Model:
         """Return the model if it is on disk and loads in time. Otherwise refuse, while it keeps loading."""
         attempt = self._ensure_started(env)
         if not attempt.settled.is_set():
             if self._needs_download(attempt.name):
                 raise Refusal("model_pending", self.state().message)
-            with anyio.move_on_after(seconds):
+            with anyio.move_on_after(LOAD_SECONDS):
                 await attempt.settled.wait()
         if not attempt.settled.is_set():
             raise Refusal("model_pending", f"The embedding model {attempt.name} is still loading.")

@@ -100,9 +100,6 @@ class Snapshots:
 
         return stop
 
-    def watched(self, key: str) -> bool:
-        return key in self._slots and bool(self._slots[key].watchers)
-
     def publish(self, key: str, data: object) -> None:
         """Publish JSON. If it is invalid, raise `Refusal` and keep the last frame."""
         slot = self._slot(key)

@@ -60,9 +60,8 @@ def _allow(made: int, most: int, umask: int | None) -> None:
 def read_in(fd: int, name: str, limit: int) -> tuple[bytes, os.stat_result]:
     """A regular file of at most `limit` bytes. Raises `OSError`, and never waits on a pipe or a device."""
     _check(os.stat(name, dir_fd=fd, follow_symlinks=False), limit)
-    with closing(
-        os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=fd)
-    ) as opened:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    with closing(os.open(name, flags, dir_fd=fd)) as opened:
         _check(status := os.fstat(opened), limit)
         with open(opened, "rb", closefd=False) as file:
             return file.read(status.st_size), status

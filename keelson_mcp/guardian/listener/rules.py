@@ -38,12 +38,8 @@ class AccessRules:
 
     def __init__(self, plan: Plan, inodes: Mapping[str, int], temporary: TemporaryFolders, mark: int) -> None:
         assert plan.profile
-        profile, self.temporary, self.guard, self._setup = (
-            plan.profile,
-            temporary,
-            plan.guard,
-            plan.guard_setup,
-        )
+        profile = plan.profile
+        self.temporary, self.guard, self._setup = temporary, plan.guard, plan.guard_setup
         self._inodes, self._protected, self._mark = inodes, plan.protected, mark
         self._listable = {rule.path for rule in profile.rules if rule.access == "list"}
         self._readable = {rule.path for rule in profile.rules if rule.access != "list"}

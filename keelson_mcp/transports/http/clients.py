@@ -210,10 +210,8 @@ class HttpClients:
             self._release(project)
 
     def _settings_changed(self) -> None:
-        required_before, self._requires_token = (
-            self._requires_token,
-            self._core.settings.config.http.require_token,
-        )
+        required_before = self._requires_token
+        self._requires_token = self._core.settings.config.http.require_token
         if self._requires_token and not required_before:
             self._revoke("a token is now required")
 
