@@ -23,6 +23,10 @@ LEARN_SECONDS = 3.0
 """The longest that a host's first calls wait for the keyring. A later answer still counts."""
 
 
+class NoSuchSecret(Refusal):
+    """No backend has the name, as opposed to a secret that cannot be reached just now."""
+
+
 def check_name(name: str) -> None:
     # The name is not repeated: a bad one is often NAME=value.
     if not re.fullmatch(r"[\w.-]{1,200}", name):
@@ -145,5 +149,5 @@ class Vault:
         elif holders:
             message = f'The secret {name} is in the {holders[0]} vault, but the backend is "{self.backend}".'
         else:
-            message = f"There is no secret named {name}."
+            return NoSuchSecret("unknown_secret", f"There is no secret named {name}.", remedy)
         return Refusal("unknown_secret", message, remedy)

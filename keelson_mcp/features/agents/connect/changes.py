@@ -22,7 +22,7 @@ from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables
-from keelson_mcp.vault.vault import Vault
+from keelson_mcp.vault.vault import NoSuchSecret, Vault
 
 # Finds tokens that `import` never saw, as in a comment. It skips the host's own, which is in the home anyway.
 _TOKEN_LIKE = re.compile(r"(?i)(token|secret|passw|key|bearer)\w{0,40}[\"' :=]{1,6}(?!keelson_)[\w+/.-]{12,}")
@@ -151,10 +151,8 @@ async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: En
         if step.secret:
             try:
                 step = replace(step, former=ReplacedValue(**json.loads(await vault.get(step.secret, env))))
-            except Refusal as error:
-                # A locked keyring or another backend may still have the entry. Continuing would lose it.
-                if not error.message.startswith("There is no secret"):
-                    raise
+            except NoSuchSecret:
+                # Only this refusal: a locked keyring or another backend may still have the entry.
                 notes.append(f"{where} is not restored, since the secret {step.secret} was removed.")
                 continue
             secrets.append(step.secret)

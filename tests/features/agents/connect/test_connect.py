@@ -80,6 +80,23 @@ def test_replace_leaves_no_token_and_disconnect_restores_every_byte(keelson):
     assert len(recorded(keelson, "mcp__host__disconnect")) == 1
 
 
+def test_disconnect_skips_an_entry_only_if_its_secret_is_really_gone(keelson):
+    keelson.configure(vault={"backend": "file"})
+    write(keelson, CLAUDE, {"mcpServers": {"alpha": server("alpha", env={"API_TOKEN": TOKEN})}})
+    keelson.data("import", "--yes")
+    keelson.data("connect", "claude", "--replace")
+    config = keelson.home / "config.toml"
+    text = config.read_text()
+
+    config.write_text(text.replace('"file"', '"keyring"'))
+    assert "error" in json.loads(keelson.cli("disconnect").stdout)
+
+    config.write_text(text)
+    for name in keelson.data("secret", "list")["names"]:
+        keelson.data("secret", "remove", name)
+    assert "is not restored, since the secret" in keelson.data("disconnect")["notes"][0]
+
+
 @pytest.mark.slow
 def test_what_was_created_is_removed_and_needs_no_keyring(keelson):
     before = snapshot(keelson)
