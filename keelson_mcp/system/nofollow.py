@@ -36,10 +36,15 @@ def folder(
         os.close(fd)
 
 
+def opened(name: str | Path, flags: int, fd: int | None = None) -> contextlib.AbstractContextManager[int]:
+    """A descriptor of `name`, in the folder `fd` if one is given. Its last part must not be a link."""
+    return closing(os.open(name, flags | os.O_NOFOLLOW, dir_fd=fd))
+
+
 def make_folder(fd: int, name: str, umask: int | None) -> None:
     """Create a folder under `umask`, or under this process's if it is None."""
     os.mkdir(name, 0o777 & ~(umask or 0), dir_fd=fd)
-    with closing(os.open(name, FOLDER, dir_fd=fd)) as made:
+    with opened(name, FOLDER, fd) as made:
         _allow(made, 0o777, umask)
 
 
@@ -60,10 +65,9 @@ def _allow(made: int, most: int, umask: int | None) -> None:
 def read_in(fd: int, name: str, limit: int) -> tuple[bytes, os.stat_result]:
     """A regular file of at most `limit` bytes. Raises `OSError`, and never waits on a pipe or a device."""
     _check(os.stat(name, dir_fd=fd, follow_symlinks=False), limit)
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-    with closing(os.open(name, flags, dir_fd=fd)) as opened:
-        _check(status := os.fstat(opened), limit)
-        with open(opened, "rb", closefd=False) as file:
+    with opened(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY, fd) as descriptor:
+        _check(status := os.fstat(descriptor), limit)
+        with open(descriptor, "rb", closefd=False) as file:
             return file.read(status.st_size), status
 
 

@@ -10,6 +10,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.proposals.server_memory_file import Facts, merge, parse, render
 from keelson_mcp.settings.home import Home
+from keelson_mcp.system import nofollow
 from keelson_mcp.system.atomic_write import replace_file, sync
 
 
@@ -98,17 +100,12 @@ def exchange(
 
 def _read(file: Path) -> Facts | None:
     """The server can write its private home, so a link there must not lead the host to another file."""
-    try:
-        descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except FileNotFoundError:
-        return None
-    try:
+    with suppress(FileNotFoundError), nofollow.opened(file, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", str(file))
         with open(descriptor, "rb", closefd=False) as stream:
             return parse(stream.read())
-    finally:
-        os.close(descriptor)
+    return None
 
 
 def _write(file: Path, content: bytes) -> None:

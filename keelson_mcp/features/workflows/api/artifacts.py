@@ -45,12 +45,11 @@ def _opened(folder: str, path: str) -> Iterator[int]:
     if not folder or ".." in (steps := path.split("/")):
         raise FileNotFoundError(path)
     target = Path(folder, *steps)
-    with nofollow.folder(target.parent, Path(folder).parent) as above:
-        descriptor = os.open(target.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=above)
-    try:
+    with (
+        nofollow.folder(target.parent, Path(folder).parent) as above,
+        nofollow.opened(target.name, os.O_RDONLY | os.O_NONBLOCK, above) as descriptor,
+    ):
         yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _is_file(folder: str, path: str) -> bool:

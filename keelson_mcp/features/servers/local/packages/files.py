@@ -13,7 +13,8 @@ import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+from keelson_mcp.system.nofollow import FOLDER, opened
+
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _PYTHON_LIBRARY = re.compile(r"^env/lib/python[^/]+/")
 _ASIDE = re.compile(r"\.shipped(?=/|$)")
@@ -71,7 +72,11 @@ def _merge(source: int, target: int) -> None:
         if not _exists(name, target):
             os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)
             continue
-        with contextlib.suppress(NotADirectoryError), _child(name, source) as a, _child(name, target) as b:
+        with (
+            contextlib.suppress(NotADirectoryError),
+            opened(name, FOLDER, source) as a,
+            opened(name, FOLDER, target) as b,
+        ):
             _merge(a, b)
 
 
@@ -88,7 +93,7 @@ def _walk(root: Path) -> Iterator[tuple[str, str, int]]:
                     yield prefix + name, hashlib.file_digest(file, "sha256").hexdigest()[:16], folder
             elif stat.S_ISDIR(mode) and name != "__pycache__":
                 yield prefix + name, "folder", folder
-                with _child(name, folder) as inner:
+                with opened(name, FOLDER, folder) as inner:
                     yield from visit(inner, f"{prefix}{name}/")
 
     with _enter(root) as top:
@@ -123,21 +128,12 @@ def _exists(name: str, folder: int) -> bool:
 
 
 @contextlib.contextmanager
-def _child(name: str | Path, folder: int | None) -> Iterator[int]:
-    fd = os.open(name, _FOLDER, dir_fd=folder)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextlib.contextmanager
 def _enter(root: Path, path: str = "", *, make: bool = False) -> Iterator[int]:
-    with contextlib.ExitStack() as opened:
-        folder = opened.enter_context(_child(root, None))
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(opened(root, FOLDER))
         for name in filter(None, path.split("/")):
             if make and not (_exists(name, folder) and stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)):
                 _set_aside(name, folder)
                 os.mkdir(name, dir_fd=folder)
-            folder = opened.enter_context(_child(name, folder))
+            folder = stack.enter_context(opened(name, FOLDER, folder))
         yield folder
