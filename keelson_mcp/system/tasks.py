@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -21,9 +21,14 @@ async def uncancellable(work: Coroutine[Any, Any, T]) -> T:
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        with suppress(Refusal):
+        with suppress(Refusal, OSError):
             await task
         raise
+
+
+async def finish_in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Run in a thread, to the end even if cancelled, so that no clean-up that follows races with it."""
+    return await uncancellable(asyncio.to_thread(work, *arguments))
 
 
 class Tasks:

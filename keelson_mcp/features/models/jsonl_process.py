@@ -8,12 +8,13 @@ from keelson_mcp.contract.json import Json, decode, to_text
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.models.vendor import Program, attached
 from keelson_mcp.guardian import Process
+from keelson_mcp.system.tasks import Tasks
 
 
 class JsonlProcess:
-    def __init__(self, program: Program, name: str, remedy: str) -> None:
+    def __init__(self, program: Program, name: str, remedy: str, tasks: Tasks) -> None:
         self._program, self._name, self._remedy = program, name, remedy
-        self._answering: set[asyncio.Task[Json]] = set()
+        self._tasks = tasks
 
     def send(self, record: Json) -> None:
         if not self._program.stdin.is_closing():
@@ -22,12 +23,9 @@ class JsonlProcess:
 
     def answer(self, reply: Coroutine[None, None, Json]) -> None:
         """Send a reply when it is ready, without blocking `receive`. If it fails, `receive` raises."""
-        task = asyncio.create_task(reply)
-        self._answering.add(task)
-        task.add_done_callback(self._deliver)
+        self._tasks.start(reply).add_done_callback(self._deliver)
 
     def _deliver(self, task: asyncio.Task[Json]) -> None:
-        self._answering.discard(task)
         try:
             if not task.cancelled():
                 self.send(task.result())
@@ -42,18 +40,13 @@ class JsonlProcess:
         message = f"{self._name} ended before the turn did.\n{await self._program.stderr_tail()}"
         raise Refusal("provider_failed", message.strip(), self._remedy)
 
-    async def cancel_answers(self) -> None:
-        for task in self._answering:
-            task.cancel()
-        await asyncio.gather(*self._answering, return_exceptions=True)
-
 
 @contextlib.asynccontextmanager
 async def open_jsonl(process: Process, name: str, remedy: str) -> AsyncIterator[JsonlProcess]:
     """`remedy` is shown if the program itself fails. Its tool calls are cancelled when the block ends."""
     async with attached(process) as program:
-        jsonl = JsonlProcess(program, name, remedy)
+        tasks = Tasks()
         try:
-            yield jsonl
+            yield JsonlProcess(program, name, remedy, tasks)
         finally:
-            await jsonl.cancel_answers()
+            await tasks.close()

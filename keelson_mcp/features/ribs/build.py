@@ -25,10 +25,9 @@ from keelson_mcp.features.servers.instance import Health, Instance
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.local.packages import files
 from keelson_mcp.features.servers.local.packages.fetch import MAX_SECONDS, run_installer
-from keelson_mcp.features.servers.local.packages.installs import to_completion
 from keelson_mcp.features.servers.log import ServerLog, Stderr
 from keelson_mcp.guardian import Sandbox
-from keelson_mcp.system.tasks import Tasks
+from keelson_mcp.system.tasks import Tasks, finish_in_thread
 
 _NOT_COPIED = frozenset({"__pycache__", "node_modules", ".tox", ".env"})
 
@@ -42,9 +41,9 @@ async def build(
     target = child_target(core, "being added", release, scratch, Sandbox(network=False), caller, log)
     if local := source.path or source.repository:
         await _check_sandbox(target, Sandbox(read=(local,)), f"A build cannot be given {local}.")
-    requirement = await to_completion(_prepare, source, release)
+    requirement = await finish_in_thread(_prepare, source, release)
     await _install(target, source, requirement, release, report)
-    await to_completion(files.remove, release / "tmp")
+    await finish_in_thread(files.remove, release / "tmp")
     described = await _describe(target, source)
     record = records.parse(described | {"source": source.text, "folder": release.name, "python": PYTHON})
     id = record.manifest.id

@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import apsw
 
@@ -28,9 +27,7 @@ from keelson_mcp.features.servers.local.packages.command_line import PackageRequ
 from keelson_mcp.features.servers.local.packages.fetch import fetch
 from keelson_mcp.guardian import Process
 from keelson_mcp.settings.home import Home
-from keelson_mcp.system.tasks import Tasks
-
-T = TypeVar("T")
+from keelson_mcp.system.tasks import Tasks, finish_in_thread
 
 DRAIN_SECONDS = 60
 """How long a change of version waits for the calls in flight."""
@@ -138,16 +135,16 @@ class Installs:
         try:
             if not (old := self.current(id)):
                 # Without a row nothing says whose data is in an earlier folder, so only its link goes.
-                await to_completion(files.remove, self._stages(id))
+                await finish_in_thread(files.remove, self._stages(id))
             fetched = await fetch(child, request, stage, report)
             new = Install(request.digest, name, fetched.versions, fetched.program)
-            shipped = await to_completion(files.inventory, stage / "package")
+            shipped = await finish_in_thread(files.inventory, stage / "package")
             async with self._stopped(id, stop_idle):
                 carried = []
                 if old:
                     written = private / old.folder, self._shipped(id), stage / "package"
-                    carried = await to_completion(files.carry, *written)
-                await to_completion(_place, stage, private / name)
+                    carried = await finish_in_thread(files.carry, *written)
+                await finish_in_thread(_place, stage, private / name)
                 if trial:
                     await trial(new)
                 row = (id, encode(vars(new)), encode(shipped))
@@ -157,12 +154,8 @@ class Installs:
             message = f"The package of {id} could not be put in place: {error}."
             raise Refusal("fetch_failed", message, f"Fix that, and run `keelson-mcp update {id}`.") from None
         finally:
-            await to_completion(
-                _remove_leftovers,
-                self._stages(id),
-                private,
-                kept.folder if (kept := self.current(id)) else "",
-            )
+            kept = self.current(id)
+            await finish_in_thread(_remove_leftovers, self._stages(id), private, kept.folder if kept else "")
 
     def _stages(self, id: str) -> Path:
         return self._home.root / "packages" / id
@@ -195,15 +188,6 @@ class Installs:
             yield
         finally:
             state.progress_channels = [other for other in state.progress_channels if other is not channel]
-
-
-async def to_completion(work: Callable[..., T], *arguments: object) -> T:
-    """Run in a thread, to the end even if cancelled: the clean-up that follows must not race with it."""
-    done = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
-    try:
-        return await asyncio.shield(done)
-    finally:
-        await asyncio.wait([done])
 
 
 def _place(stage: Path, folder: Path) -> None:
