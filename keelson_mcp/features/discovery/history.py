@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 import apsw
@@ -55,14 +56,14 @@ def search(db: apsw.Connection, query: HistoryQuery) -> Json:
     deadline, calls = time.monotonic() + SECONDS, list[Json]()
     top = db.execute("SELECT max(id) FROM ledger").get
     while top and len(calls) < query.limit:
-        calls += _calls(db, query, top)
+        calls += islice(_calls(db, query, top), query.limit - len(calls))
         # Pruning leaves wide gaps between the rows that it spares.
         top = db.execute("SELECT max(id) FROM ledger WHERE id <= ?", (top - STRIDE,)).get
         if top and len(calls) < query.limit and time.monotonic() > deadline:
             at = db.execute("SELECT at FROM ledger WHERE id > ? LIMIT 1", (top,)).get
             note = f"The ledger is long: calls before {_time(int(at or 0))} were not searched."
             return {"calls": calls, "note": note}
-    return {"calls": calls[: query.limit]}
+    return {"calls": calls}
 
 
 def _calls(db: apsw.Connection, query: HistoryQuery, top: int) -> Iterator[Json]:
@@ -76,7 +77,6 @@ def _calls(db: apsw.Connection, query: HistoryQuery, top: int) -> Iterator[Json]
         "tools": to_text(query.tools),
         "hint": max(_VERBATIM.findall(wanted), key=len, default=""),
     }
-    found = 0
     rows: list[Any] = db.execute(_CALLS, bindings).fetchall()
     for id, at, tool, actor, status, arguments, result in rows:
         text = "\n".join(_RESULT_TEXT.findall(result or "")) or result
@@ -87,8 +87,6 @@ def _calls(db: apsw.Connection, query: HistoryQuery, top: int) -> Iterator[Json]
         if any(wanted in (text or "").lower() for text in texts.values()):
             shown = {key: text and _excerpt(text, wanted) for key, text in texts.items()}
             yield {"id": id, "time": _time(at), "tool": tool, "caller": actor, "status": status} | shown
-            if (found := found + 1) == query.limit:
-                return
 
 
 def _without_password(member: re.Match[str]) -> str:

@@ -1,7 +1,7 @@
 """The entries' rows in `host.db`, and which calls wrote and recalled each."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, Literal
 
@@ -27,11 +27,10 @@ class MemoryStore:
     def __init__(self, db: apsw.Connection) -> None:
         self.db = db
 
-    def _select(self, clause: str, *values: Any) -> Iterator[Entry]:
-        for row in self.db.execute(f"{_SELECT} {clause}", values).fetchall():
-            found: dict[str, Any] = dict(zip(_NAMES, row, strict=True))
-            found["sources"] = tuple(decode(found["sources"]))
-            yield Entry(**found)
+    def _select(self, clause: str, *values: Any) -> list[Entry]:
+        rows = self.db.execute(f"{_SELECT} {clause}", values)
+        found: list[Json] = [dict(zip(_NAMES, row, strict=True)) for row in rows]
+        return [Entry(sources=tuple(decode(each.pop("sources"))), **each) for each in found]
 
     def insert(self, entry: Entry) -> Entry:
         row = vars(entry) | {"key": None, "sources": to_text(entry.sources), "gist": gist(entry.text)}
@@ -58,11 +57,11 @@ class MemoryStore:
         raise Refusal("unknown_memory", f"There is no memory {id[:100]!r}.", remedy)
 
     def by_ids(self, ids: Sequence[str]) -> list[Entry]:
-        return list(self._select("WHERE id IN (SELECT value FROM json_each(?))", to_text(ids)))
+        return self._select("WHERE id IN (SELECT value FROM json_each(?))", to_text(ids))
 
     def duplicates(self, text: str) -> list[Entry]:
         """The entries with the same words, in every scope."""
-        return list(self._select("WHERE gist = ?", gist(text)))
+        return self._select("WHERE gist = ?", gist(text))
 
     def newest(
         self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str
@@ -72,22 +71,18 @@ class MemoryStore:
             f"WHERE (? OR {_IN_SCOPES}) AND standing = coalesce(?, standing)"
             f" AND instr(lower(text), lower(?)) {_NEWEST} LIMIT ?"
         )
-        return list(
-            self._select(clause, scopes is None, to_text(scopes), standing, visible(containing), limit)
-        )
+        return self._select(clause, scopes is None, to_text(scopes), standing, visible(containing), limit)
 
     def after(self, scopes: Sequence[str] | None, key: int, limit: int) -> list[Entry]:
         clause = f"WHERE key > ? AND (? OR {_IN_SCOPES}) ORDER BY key LIMIT ?"
-        return list(self._select(clause, key, scopes is None, to_text(scopes), limit))
+        return self._select(clause, key, scopes is None, to_text(scopes), limit)
 
     def notes(self, scope: str, limit: int) -> list[Entry]:
         clause = f"WHERE scope = ? AND section != '' AND standing = 'evidence' {_NEWEST} LIMIT ?"
-        return list(self._select(clause, scope, limit))
+        return self._select(clause, scope, limit)
 
     def instructions(self, scopes: Sequence[str]) -> list[Entry]:
-        return list(
-            self._select(f"WHERE {_IN_SCOPES} AND standing = 'instruction' {_NEWEST}", to_text(scopes))
-        )
+        return self._select(f"WHERE {_IN_SCOPES} AND standing = 'instruction' {_NEWEST}", to_text(scopes))
 
     def touch(self, entries: Sequence[Entry], how: Literal["wrote", "recalled"], call: Call) -> None:
         who = (how, call.intent, label(call.caller.actor), label(call.trace), int(time.time()))

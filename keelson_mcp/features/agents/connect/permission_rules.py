@@ -113,7 +113,7 @@ class PermissionRules:
             (origin.name, origin.id, origin)
             for origin in self.imported
             if origin.client == client or (client == "copilot" and Path(origin.file).name == ".mcp.json")
-            if not (project and origin.project) or _same_project(project, Path(origin.project or ""))
+            if not (project and origin.project) or same_project(project, Path(origin.project or ""))
         ]
         own = {(name, id) for name, id, _ in pairs}
         others = {(origin.name, origin.id) for origin in self.imported} | {(id, id) for id in self.servers}
@@ -135,7 +135,7 @@ class PermissionRules:
         known = [origin.project for origin in self.imported if origin.project]
         known += table(self.edits.get(user_files(client, self.env)[0]), "projects")
         folders = dict.fromkeys([find_project(self.folder).checkout, self.folder, *map(Path, known)])
-        return [f for f in folders if os.path.isdir(f) and (only is None or _same_project(f, Path(only)))]
+        return [f for f in folders if os.path.isdir(f) and (only is None or same_project(f, Path(only)))]
 
     def _server_files(self) -> list[tuple[Path | None, Path]]:
         client = self.connection.client
@@ -243,7 +243,7 @@ def _is_allowed(tool: str, limits: Restrictions) -> bool:
     )
 
 
-def _same_project(one: Path, other: Path) -> bool:
+def same_project(one: Path, other: Path) -> bool:
     return find_project(one).id == find_project(other).id
 
 

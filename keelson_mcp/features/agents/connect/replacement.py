@@ -7,10 +7,9 @@ from pathlib import Path
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.features.agents.connect.file_edits import Keys
-from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
+from keelson_mcp.features.agents.connect.permission_rules import PermissionRules, same_project
 from keelson_mcp.features.agents.connect.registration import NAME, servers_key
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
-from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.variables import variables
 
 
@@ -50,7 +49,7 @@ def _reason_to_keep(
     if not server.enabled:
         return "It is disabled, so it could not be tried."
     if connection.project:
-        if not origin.project or _project_id(origin.project) != _project_id(connection.project):
+        if not origin.project or not same_project(Path(origin.project), Path(connection.project)):
             return "It serves other folders than this project, which `--local` does not connect."
     elif connection.http and (
         server.projects
@@ -65,10 +64,6 @@ def _reason_to_keep(
     if other := rules.adjusted.get(origin.name):
         return f"{other} adjusts it, and Codex does not start if it is missing."
     return ""
-
-
-def _project_id(folder: str) -> str:
-    return find_project(Path(folder)).id
 
 
 def _is_committed(file: Path, project: Path) -> bool:
