@@ -21,7 +21,7 @@ from pathlib import Path
 
 import uvloop
 
-from keelson_mcp.embeddings import fts_terms, ranking
+from keelson_mcp.embeddings import fts_terms, score_fusion
 from keelson_mcp.features.discovery.feature import DiscoveryFeature
 from keelson_mcp.features.discovery.tool_search import ToolIndex
 from keelson_mcp.host import Host
@@ -53,8 +53,8 @@ async def quality(host: Host, tools: dict[str, dict], queries: dict[str, list[st
             raise SystemExit(f"No such tool: {unknown}")
         [vector] = await host.core.embedder().embed(model, [query])
         found = {
-            "lexical": ranking.lexical(catalog.bm25(fts_terms.query_terms(query)), 5),
-            "vector": ranking.best(catalog.cosines(vector, vectors), 5),
+            "lexical": score_fusion.lexical(catalog.bm25(fts_terms.query_terms(query)), 5),
+            "vector": score_fusion.best(catalog.cosines(vector, vectors), 5),
             "fused": (await host.core.features[DiscoveryFeature].search().search(query, tools, 5)).hits,
         }
         for way, hits in found.items():

@@ -6,10 +6,10 @@ must not pay for the host.
 
 TYPE_CHECKING = False  # Importing `typing` for this flag would cost the shim several milliseconds.
 if TYPE_CHECKING:
+    from keelson_mcp.contract.code_checks import Diagnostic as Diagnostic
+    from keelson_mcp.contract.code_checks import SourceFile as SourceFile
     from keelson_mcp.contract.context import RibContext as RibContext
     from keelson_mcp.contract.manifest import Needs as Needs
-    from keelson_mcp.contract.quality import Diagnostic as Diagnostic
-    from keelson_mcp.contract.quality import SourceFile as SourceFile
     from keelson_mcp.contract.refusal import Refusal as Refusal
     from keelson_mcp.contract.rib import AuthStatus as AuthStatus
     from keelson_mcp.contract.rib import ProposedCall as ProposedCall
@@ -44,7 +44,7 @@ _EXPORTS = {
     "host": "Host",
     "contract.context": "RibContext",
     "contract.manifest": "Needs",
-    "contract.quality": "Diagnostic SourceFile",
+    "contract.code_checks": "Diagnostic SourceFile",
     "contract.refusal": "Refusal",
     "contract.rib": "AuthStatus ProposedCall Rib RunEvent Verdict",
     "contract.views": "Action Actions Bar Bars Board Card Cards Chart Graph Html Link Log Markdown "

@@ -22,9 +22,9 @@ def doctor() -> None:
 
     It checks the kernel, the config, the servers, the vault, the ledger and the connected agents.
     """
-    from keelson_mcp.features.admin.checks import without_host
     from keelson_mcp.features.admin.doctor import CHECK_SECONDS
-    from keelson_mcp.features.agents.checks import check_agents
+    from keelson_mcp.features.admin.doctor_checks import without_host
+    from keelson_mcp.features.agents.doctor_checks import check_agents
 
     home = keelson_home()
     remedy = f"See {home.root / host_launcher.LOG}. If it is stuck, run `keelson-mcp stop`."

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from keelson_mcp.contract.code_checks import LANGUAGES
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.quality import LANGUAGES
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Bounds, Capability, Trait
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
+from keelson_mcp.contract.code_checks import Diagnostic, Grammar, SourceFile
 from keelson_mcp.contract.context import RibContext as RibContext
 from keelson_mcp.contract.declaration import Declaration
 from keelson_mcp.contract.json import Json
@@ -21,7 +22,6 @@ from keelson_mcp.contract.manifest import (
     SnapshotEntry,
     Surface,
 )
-from keelson_mcp.contract.quality import Diagnostic, Grammar, SourceFile
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Bounds, Capability, Trait, only_reads
 

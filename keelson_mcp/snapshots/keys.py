@@ -13,7 +13,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Bounds, Call, Spec
 from keelson_mcp.snapshots.frame import Frame
-from keelson_mcp.snapshots.slot import Slot
+from keelson_mcp.snapshots.watched_key import Slot
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import Executor
 from keelson_mcp.tools.registry import Registry

@@ -4,7 +4,7 @@ Parsing holds the GIL, so the host calls `parse` and `syntax_errors` only throug
 """
 
 from keelson_mcp.code.languages.language import Import, Language, Range, SyntaxProblem
-from keelson_mcp.code.languages.packs import LANGUAGES, language_of, parse
+from keelson_mcp.code.languages.registry import LANGUAGES, language_of, parse
 from keelson_mcp.code.languages.syntax import has_syntax, syntax_errors
 
 __all__ = [

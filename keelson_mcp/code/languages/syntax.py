@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from keelson_mcp.code.files.text import Encoding, decode, plain, shown
 from keelson_mcp.code.languages.language import Range, SyntaxProblem, matches, text_of
-from keelson_mcp.code.languages.packs import FilePath, language_of, parse, suffix_of
 from keelson_mcp.code.languages.python import PYTHON
+from keelson_mcp.code.languages.registry import FilePath, language_of, parse, suffix_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node

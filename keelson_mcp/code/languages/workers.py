@@ -32,7 +32,7 @@ COUNT = max(2, min(os.cpu_count() or 1, 4))
 _MAX_ANSWER_BYTES = 256 << 20
 _ANSWER_TYPES = {
     "keelson_mcp.contract.refusal:Refusal",
-    "keelson_mcp.contract.quality:Diagnostic",
+    "keelson_mcp.contract.code_checks:Diagnostic",
     "keelson_mcp.code.languages.language:Import",
     "keelson_mcp.features.code.index.extract:Symbol",
     "keelson_mcp.features.code.index.extract:FileSymbols",

@@ -11,7 +11,7 @@ from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Finding
-from keelson_mcp.features.admin.checks import core_checks
+from keelson_mcp.features.admin.doctor_checks import core_checks
 from keelson_mcp.features.admin.unmatched_patterns import check_patterns
 
 CHECK_SECONDS = 120

@@ -13,7 +13,7 @@ from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
     from keelson_mcp.features.chat.turns import Chats
-    from keelson_mcp.features.memory.passage import Passage
+    from keelson_mcp.features.memory.text_copies import Passage
 
 
 @dataclass

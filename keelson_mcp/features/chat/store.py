@@ -10,7 +10,7 @@ from keelson_mcp.contract.caller import Project
 from keelson_mcp.contract.json import Json, decode, encode, well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.memory.erasure import erase_bodies
-from keelson_mcp.features.memory.passage import ERASED, Passage
+from keelson_mcp.features.memory.text_copies import ERASED, Passage
 from keelson_mcp.features.models.openai_api.transcripts import Transcripts
 from keelson_mcp.ledger import prune
 from keelson_mcp.ledger.ledger import Ledger

@@ -14,9 +14,9 @@ import apsw
 from keelson_mcp.contract.json import Json, well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import read, transaction
-from keelson_mcp.embeddings import fts_terms, ranking
+from keelson_mcp.embeddings import fts_terms, score_fusion
 from keelson_mcp.embeddings.embedder import BATCH, NO_ENV, Embedder, Env, Model, Progress, lexical_note
-from keelson_mcp.embeddings.ranking import Hit, Hits
+from keelson_mcp.embeddings.score_fusion import Hit, Hits
 from keelson_mcp.embeddings.vectors import with_vectors
 from keelson_mcp.system.tasks import Tasks
 
@@ -141,16 +141,18 @@ class ToolSearch:
                 if progress and not filling.done():
                     progress(len(tools.vectors), len(index.names), "Indexing tools")
         except Refusal as refusal:
-            hits = ranking.lexical(bm25, limit)
+            hits = score_fusion.lexical(bm25, limit)
             return Hits(_named_first(query, index.names, hits, limit), "lexical", lexical_note(refusal))
         vectors = dict(tools.vectors) if tools.model == model and query.strip() else {}
 
         def fused() -> list[Hit]:
-            hits = ranking.fuse(index.cosines(vector, vectors), bm25, limit, fts_terms.foreign_share(wanted))
+            hits = score_fusion.fuse(
+                index.cosines(vector, vectors), bm25, limit, fts_terms.foreign_share(wanted)
+            )
             return _named_first(query, index.names, hits, limit)
 
         missing = len(index.names) - len(vectors) if query.strip() else 0
-        return Hits(await asyncio.to_thread(fused), "fused", ranking.partial_note(missing, "tools"))
+        return Hits(await asyncio.to_thread(fused), "fused", score_fusion.partial_note(missing, "tools"))
 
     def _tool_list(self, definitions: dict[str, Json]) -> _ToolList:
         tools = next((each for each in self._tool_lists if each.definitions == definitions), None)

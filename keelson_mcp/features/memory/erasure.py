@@ -9,8 +9,8 @@ import apsw
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.database.connection import read
 from keelson_mcp.features.memory.entries import USER, Entry
-from keelson_mcp.features.memory.passage import Passage
 from keelson_mcp.features.memory.store import KEPT_TOUCHES
+from keelson_mcp.features.memory.text_copies import Passage
 
 
 @runtime_checkable

@@ -18,9 +18,9 @@ import apsw
 from keelson_mcp.contract.json import well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import read, transaction
-from keelson_mcp.embeddings import fts_terms, ranking
+from keelson_mcp.embeddings import fts_terms, score_fusion
 from keelson_mcp.embeddings.embedder import BATCH, NO_ENV, Embedder, Env, Model, lexical_note
-from keelson_mcp.embeddings.ranking import Hits
+from keelson_mcp.embeddings.score_fusion import Hits
 from keelson_mcp.embeddings.vectors import with_vectors
 from keelson_mcp.features.memory.ranking import Evidence
 from keelson_mcp.system.tasks import Tasks
@@ -104,7 +104,7 @@ class MemoryIndex:
             cosines = {id: cosine for id, cosine in near.items() if cosine >= UNRELATED}
             cosines |= _cosines(db, vector, generation, "id", whole.union(bm25, *rare) - cosines.keys())
             evidence = Evidence(bm25, cosines, fts_terms.foreign_share(wanted), whole, rare)
-            return evidence, ranking.partial_note(missing, "memories")
+            return evidence, score_fusion.partial_note(missing, "memories")
 
         for size in (max(pool, limit) for pool in _POOLS):
             evidence, note = await read(self._path, partial(gather, size))

@@ -6,8 +6,8 @@ A word match displaces a semantic match only if few entries hold the word and th
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from keelson_mcp.embeddings import ranking
-from keelson_mcp.embeddings.ranking import Hit
+from keelson_mcp.embeddings import score_fusion
+from keelson_mcp.embeddings.score_fusion import Hit
 
 NEARLY_UNIQUE = 5
 """If more entries than this hold a rare word, it counts only if the best BM25 match is among them."""
@@ -26,32 +26,32 @@ class Evidence:
 
     def pool(self, size: int) -> list[str]:
         """The entries that could be chosen: the best `size`, and those with strong words."""
-        best = (hit.id for hit in ranking.best(self._scores(0), size))
+        best = (hit.id for hit in score_fusion.best(self._scores(0), size))
         return list({*best, *self.whole}.union(*self.rare))
 
     def choose(self, weights: Mapping[str, float], limit: int) -> list[Hit]:
         """The best of the entries that have a weight, by which their scores are multiplied."""
-        meaning, fused = self._scores(0), self._scores(ranking.LEXICAL_WEIGHT)
+        meaning, fused = self._scores(0), self._scores(score_fusion.LEXICAL_WEIGHT)
         meaning = {id: meaning.get(id, 0) * weight for id, weight in weights.items()}
         one_word = len(self.rare) == 1
-        bonus = 1 if one_word else ranking.LEXICAL_WEIGHT
+        bonus = 1 if one_word else score_fusion.LEXICAL_WEIGHT
         fused = {id: (fused.get(id, 0) + bonus * (id in self.whole)) * weights[id] for id in weights}
 
         def ranked(ids: Set[str]) -> list[str]:
             return sorted(ids & weights.keys(), key=lambda id: (-fused[id], id))
 
         places = max(limit, 2)  # A single place goes to the better of the two kinds of evidence.
-        nearest = [hit.id for hit in ranking.best(meaning, places)]
+        nearest = [hit.id for hit in score_fusion.best(meaning, places)]
         strong = ranked(self.whole) if one_word else []
-        top = {hit.id for hit in ranking.best({id: self.bm25.get(id, 0) for id in weights}, 1)}
+        top = {hit.id for hit in score_fusion.best({id: self.bm25.get(id, 0) for id in weights}, 1)}
         for holders in (self.whole, *sorted(self.rare, key=len)):
             is_strong = len(holders) <= NEARLY_UNIQUE or top <= holders
             if is_strong and len(strong) < places // 2 and holders.isdisjoint(strong + nearest):
                 strong += ranked(holders)[:1]
         chosen = list(dict.fromkeys(strong + nearest))[:places]
-        return ranking.best({id: fused[id] for id in chosen}, limit)
+        return score_fusion.best({id: fused[id] for id in chosen}, limit)
 
     def _scores(self, weight: float) -> dict[str, float]:
         if self.cosines is None:
-            return ranking.shares(self.bm25)
-        return ranking.scores(self.cosines, self.bm25, self.foreign, weight)
+            return score_fusion.shares(self.bm25)
+        return score_fusion.scores(self.cosines, self.bm25, self.foreign, weight)

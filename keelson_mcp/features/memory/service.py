@@ -17,12 +17,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read, transaction
-from keelson_mcp.embeddings.ranking import Hits
+from keelson_mcp.embeddings.score_fusion import Hits
 from keelson_mcp.features.memory import entries, erasure, prompt
 from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
 from keelson_mcp.features.memory.index import MemoryIndex
-from keelson_mcp.features.memory.passage import Passage
 from keelson_mcp.features.memory.store import MemoryStore
+from keelson_mcp.features.memory.text_copies import Passage
 from keelson_mcp.ledger import prune
 from keelson_mcp.ledger.chain import label
 

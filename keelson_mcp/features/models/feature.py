@@ -11,7 +11,7 @@ from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
 from keelson_mcp.features.models import api, commands
-from keelson_mcp.features.models.checks import check_providers
+from keelson_mcp.features.models.doctor_checks import check_providers
 from keelson_mcp.features.models.usage import commands as usage_commands
 from keelson_mcp.features.models.usage import page as usage_page
 from keelson_mcp.system.lazy import Lazy

@@ -11,7 +11,7 @@ from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
 from keelson_mcp.features.ribs import commands
-from keelson_mcp.features.ribs.checks import check_rib
+from keelson_mcp.features.ribs.doctor_checks import check_rib
 from keelson_mcp.features.ribs.installed import InstalledRib
 from keelson_mcp.features.ribs.installed_set import InactiveRib, Ribs
 

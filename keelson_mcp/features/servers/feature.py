@@ -27,7 +27,7 @@ class ServersFeature(Feature):
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
         """The caller's own servers come first, by id. Other projects' follow, by key."""
-        from keelson_mcp.features.servers.checks import check_server
+        from keelson_mcp.features.servers.doctor_checks import check_server
 
         own = self.servers.of(caller)
         others = {server.key: server for server in self.servers if server not in own.values()}

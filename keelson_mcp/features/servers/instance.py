@@ -19,7 +19,7 @@ from keelson_mcp.features.servers.backoff import backoff
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.local.child import ChildConnection
-from keelson_mcp.features.servers.local.denials import DenialWatcher, OpenCall
+from keelson_mcp.features.servers.local.denial_watcher import DenialWatcher, OpenCall
 from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.features.servers.subscriptions import ResourceSubscriptions
 from keelson_mcp.protocol.errors import RpcError

@@ -19,7 +19,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.inline_credentials import MIN_LENGTH, names_a_credential
 from keelson_mcp.features.servers.local.child import ChildTarget
-from keelson_mcp.features.servers.local.denials import Permissions
+from keelson_mcp.features.servers.local.denial_watcher import Permissions
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.local.packages.target import PackageTarget, package_command
 from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, mark_real_home, sandbox_for

@@ -10,13 +10,13 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Feature
-from keelson_mcp.features.workflows import checks, commands, page, tools
+from keelson_mcp.features.workflows import commands, doctor_checks, page, tools
 from keelson_mcp.features.workflows.api.exposed_workflows import ExposedWorkflows
 from keelson_mcp.features.workflows.api.ribs import RibRuns
 from keelson_mcp.features.workflows.service import WorkflowService
 
 if TYPE_CHECKING:
-    from keelson_mcp.features.memory.passage import Passage
+    from keelson_mcp.features.memory.text_copies import Passage
 
 
 @dataclass
@@ -30,7 +30,7 @@ class WorkflowsFeature(Feature):
         return runs is not None and runs.busy
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
-        return {"workflows": partial(checks.check_workflows, self.workflows)}
+        return {"workflows": partial(doctor_checks.check_workflows, self.workflows)}
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
         return {"runs": await self.workflows.runs.erase(passage, traces)}

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from keelson_mcp.contract.caller import Project
-from keelson_mcp.contract.json import to_text
 from keelson_mcp.guardian.default_paths import STANDARD_FOLDERS
-from keelson_mcp.guardian.denials.log import UNSEEN, Denial, DenialSet
+from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.profile import Grant, Protected, exposed, within
 from keelson_mcp.guardian.project_guard.guard import has_guarded_name, is_env_file
@@ -147,24 +146,6 @@ def distinct(advices: Sequence[GrantAdvice]) -> list[GrantAdvice]:
         if not any(covers(other, advice) for other in kept):
             kept = [*(other for other in kept if not covers(advice, other)), advice]
     return kept
-
-
-def summary(found: DenialSet, plan: Plan, *, failed: bool, table: str = "") -> str:
-    """Describe denials for a command's output. `table` is the config table that widens its sandbox."""
-
-    def line(advice: GrantAdvice) -> str:
-        sentence = f"The sandbox denied {advice.denial.what}.{advice.warning}"
-        if not table or advice.kind in (None, "credential"):
-            return sentence
-        option, *value = advice.options[:2]
-        key, shown = option[2:].replace("-", "_"), value[0] if value and value[0] != "all" else None
-        change = f"add {to_text(shown)} to `{key}`" if shown else f"set `{key} = true`"
-        return f"{sentence} To allow it, the user can {change} under {table} in config.toml."
-
-    denials = found.all(probes=False) or found.all(probes=failed)
-    if failed and not denials and plan.profile and not plan.enforcement.listener:
-        return UNSEEN
-    return "\n".join(map(line, explain(denials, plan, None)))
 
 
 def explain(denials: Sequence[Denial], plan: Plan, project: Project | None) -> list[GrantAdvice]:

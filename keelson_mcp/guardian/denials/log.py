@@ -8,10 +8,6 @@ from typing import Literal
 from keelson_mcp.guardian.profile import Grant
 
 MAX_KEPT = 64
-UNSEEN = (
-    "The sandbox may be the cause. On this machine its denials cannot be seen: `keelson-mcp doctor` says "
-    "why, and what that costs."
-)
 FileAction = Literal["read", "list", "write", "create", "mkdir", "remove", "change", "run"]
 _VERBS = {
     "read": "reading",

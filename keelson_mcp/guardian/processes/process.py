@@ -7,7 +7,7 @@ import socket
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian import supervisor
-from keelson_mcp.guardian.denials.advice import summary
+from keelson_mcp.guardian.denials.messages import summary
 from keelson_mcp.guardian.processes.confinement import Confinement
 
 

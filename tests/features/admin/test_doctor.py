@@ -10,7 +10,7 @@ import pytest
 from keelson_mcp import Refusal
 from keelson_mcp.feature import Feature, Finding
 from keelson_mcp.features.admin import doctor
-from keelson_mcp.features.admin.checks import kernel_finding
+from keelson_mcp.features.admin.doctor_checks import kernel_finding
 from keelson_mcp.guardian.linux.kernel import probe
 from keelson_mcp.host import Host
 from keelson_mcp.settings.home import Home

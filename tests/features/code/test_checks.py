@@ -10,7 +10,7 @@ import pytest
 from keelson_mcp import Diagnostic, Host, Refusal, Rib, RibContext, SourceFile
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.features.code.checks import packs, run_linter
+from keelson_mcp.features.code.checks import run_linter, syntax_checks
 from keelson_mcp.projects.detect import find_project
 from tests.support.model import ScriptedModel, Use
 from tests.support.programs import npm_program
@@ -95,7 +95,7 @@ async def project(tmp_path):
     ],
 )
 def test_swallowed_errors(suffix, source, swallows):
-    assert len(packs.swallowed_error(f"a.{suffix}", source.encode())) == swallows
+    assert len(syntax_checks.swallowed_error(f"a.{suffix}", source.encode())) == swallows
 
 
 @pytest.mark.parametrize(
@@ -109,8 +109,8 @@ def test_swallowed_errors(suffix, source, swallows):
     ],
 )
 def test_complexity_counts_a_functions_own_branches(suffix, frame, branch):
-    assert packs.complexity(f"a.{suffix}", (frame % (branch * 19)).encode()) == []
-    [found] = packs.complexity(f"a.{suffix}", (frame % (branch * 20)).encode())
+    assert syntax_checks.complexity(f"a.{suffix}", (frame % (branch * 19)).encode()) == []
+    [found] = syntax_checks.complexity(f"a.{suffix}", (frame % (branch * 20)).encode())
     assert found.message.startswith("`busy` has a complexity of 21")
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from keelson_mcp.contract.json import encode, text_result
-from keelson_mcp.features.memory.passage import Passage
+from keelson_mcp.features.memory.text_copies import Passage
 from tests.support.workflow_runs import ask, outputs, sh, until
 
 TEXT = 'The "quokkazilla" launch is in Zürich.\nNobody outside may hear of the wombatron.'

@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
@@ -11,13 +10,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
+from keelson_mcp.features.agents.connect.journal import Agent
 from keelson_mcp.features.servers.commands.trial import AT_ONCE, trial
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.system.tasks import uncancellable
-
-Clients = list[Literal["claude", "codex", "copilot"]]
 
 
 def declare(admin: Rib, core: Core) -> None:
@@ -26,7 +24,7 @@ def declare(admin: Rib, core: Core) -> None:
     @admin.tool(**(OPERATOR | {"capabilities": ["execute"]}))
     async def connect(
         ctx: RibContext,
-        clients: Clients,
+        clients: list[Agent],
         program: list[str],
         folder: str,
         local: bool = False,
@@ -60,7 +58,7 @@ def declare(admin: Rib, core: Core) -> None:
         return report | {"failing": sorted(failures)}
 
     @admin.tool(**OPERATOR)
-    async def disconnect(ctx: RibContext, clients: Clients) -> Json:
+    async def disconnect(ctx: RibContext, clients: list[Agent]) -> Json:
         """Undo all that `connect` did to these clients."""
         from keelson_mcp.features.agents.connect import changes
 

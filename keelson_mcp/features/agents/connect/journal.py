@@ -1,7 +1,7 @@
 """`connections.json`: where the host is registered, and the edits that registered it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdit
@@ -9,7 +9,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.vault.files import PrivateFile
 
 Agent = Literal["claude", "codex", "copilot"]
-AGENTS: tuple[Agent, ...] = ("claude", "codex", "copilot")
+AGENTS: tuple[Agent, ...] = get_args(Agent)
 
 
 @dataclass(frozen=True, slots=True)

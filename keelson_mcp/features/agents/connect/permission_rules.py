@@ -16,9 +16,9 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
 from keelson_mcp.features.agents.connect.registration import NAME, locate, servers_key
-from keelson_mcp.features.agents.formats.dialects import Fields
 from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.features.agents.formats.translate_entry import Fields
 from keelson_mcp.features.agents.importing.history import Imported
 from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
 from keelson_mcp.projects.detect import find_project, is_among

@@ -10,9 +10,9 @@ from typing import BinaryIO
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats import parsing
-from keelson_mcp.features.agents.formats.dialects import Fields, is_entry, translate
 from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, find_configs
 from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.features.agents.formats.translate_entry import Fields, is_entry, translate
 from keelson_mcp.features.agents.formats.variables import VariableTranslator
 from keelson_mcp.features.agents.importing import restrictions
 from keelson_mcp.features.agents.importing.history import fingerprint

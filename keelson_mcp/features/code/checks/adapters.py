@@ -16,8 +16,8 @@ from typing import Any
 
 from keelson_mcp.code.languages.javascript import JAVASCRIPT, TYPESCRIPT
 from keelson_mcp.code.languages.python import PYTHON
+from keelson_mcp.contract.code_checks import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.json import decode
-from keelson_mcp.contract.quality import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.checks.check import Check, CheckAdvice, Found, Subject, as_check_failure
 from keelson_mcp.features.code.checks.run_linter import Output

@@ -9,13 +9,13 @@ from functools import cache, partial
 from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.code.languages import LANGUAGES
-from keelson_mcp.code.languages.packs import suffix_of
+from keelson_mcp.code.languages.registry import suffix_of
 from keelson_mcp.code.languages.workers import Workers
+from keelson_mcp.contract.code_checks import Diagnostic, SourceFile
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.quality import Diagnostic, SourceFile
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Tool
-from keelson_mcp.features.code.checks import cycles, packs
+from keelson_mcp.features.code.checks import cycles, syntax_checks
 from keelson_mcp.features.code.checks.adapters import ADAPTERS
 from keelson_mcp.features.code.checks.check import Check, Found, Subject, as_check_failure
 from keelson_mcp.features.code.services import CodeServices
@@ -24,14 +24,14 @@ from keelson_mcp.tools.rib_source import RibSource
 
 _BATCH = 32
 _SUFFIXES = {language.id: language.suffixes for language in LANGUAGES}
-_ALL = tuple(suffix for language in packs.PACKS for suffix in language.suffixes)
+_ALL = tuple(suffix for language in syntax_checks.PACKS for suffix in language.suffixes)
 
 
 def catalog(services: CodeServices, call: Call) -> list[Check]:
     """Several may share an id, as each language of a rib has a `syntax` of its own."""
     core, in_workers = services.core, partial(_in_workers, services.workers)
     return [
-        Check("syntax", _ALL, True, partial(in_workers, packs.syntax)),
+        Check("syntax", _ALL, True, partial(in_workers, syntax_checks.syntax)),
         Check(
             "import-cycle",
             _ALL,
@@ -40,8 +40,8 @@ def catalog(services: CodeServices, call: Call) -> list[Check]:
             configured=cycles.by_default,
             condense=cycles.once_each,
         ),
-        Check("swallowed-error", _ALL, False, partial(in_workers, packs.swallowed_error)),
-        Check("complexity", _ALL, False, partial(in_workers, packs.complexity)),
+        Check("swallowed-error", _ALL, False, partial(in_workers, syntax_checks.swallowed_error)),
+        Check("complexity", _ALL, False, partial(in_workers, syntax_checks.complexity)),
         *(adapter.check for adapter in ADAPTERS),
         *(check for rib in core.registry.ribs().values() for check in _of_rib(rib, core.executor, call)),
     ]

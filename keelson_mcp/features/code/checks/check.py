@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from keelson_mcp.code.files.workspace import Workspace
-from keelson_mcp.contract.quality import Diagnostic
+from keelson_mcp.contract.code_checks import Diagnostic
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.checks.run_linter import LinterRunner
 

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
 
 from keelson_mcp.code.files.workspace import Workspace
-from keelson_mcp.code.languages.packs import suffix_of
+from keelson_mcp.code.languages.registry import suffix_of
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.features.code.checks.check import Check, Subject

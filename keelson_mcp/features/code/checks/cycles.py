@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from posixpath import basename, dirname
 
-from keelson_mcp.contract.quality import Diagnostic
+from keelson_mcp.contract.code_checks import Diagnostic
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.checks.check import Found, Subject
 from keelson_mcp.features.code.index.graph import Edge, ImportGraph

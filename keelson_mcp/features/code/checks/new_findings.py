@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from difflib import SequenceMatcher
 
-from keelson_mcp.contract.quality import Diagnostic
+from keelson_mcp.contract.code_checks import Diagnostic
 
 Lines = Mapping[str, Sequence[str]]
 _NUMBER = re.compile(r"\b\d+\b")

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
+from keelson_mcp.contract.code_checks import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.quality import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.checks.check import (
     PER_FILE_CODES,

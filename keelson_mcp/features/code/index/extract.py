@@ -9,8 +9,8 @@ from importlib.util import decode_source
 from typing import TYPE_CHECKING, NamedTuple
 
 from keelson_mcp.code.languages.language import Import, line_of, matches, text_of
-from keelson_mcp.code.languages.packs import language_of, require_language, suffix_of
 from keelson_mcp.code.languages.python import PYTHON
+from keelson_mcp.code.languages.registry import language_of, require_language, suffix_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node

@@ -9,7 +9,7 @@ from itertools import islice
 from posixpath import dirname
 from typing import Any
 
-from keelson_mcp.code.languages.packs import require_language
+from keelson_mcp.code.languages.registry import require_language
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.features.code.index.index import CodeIndex

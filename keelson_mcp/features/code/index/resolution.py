@@ -11,7 +11,7 @@ from posixpath import basename, dirname, join, normpath, splitext
 from typing import Any
 
 from keelson_mcp.code.languages.language import Import
-from keelson_mcp.code.languages.packs import require_language
+from keelson_mcp.code.languages.registry import require_language
 from keelson_mcp.code.languages.syntax import uncommented
 
 MANIFEST = re.compile(r"go\.mod|Cargo\.toml|package\.json|[tj]sconfig.*\.json")

@@ -13,7 +13,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.servers.catalog.other_projects import moved
 from keelson_mcp.features.servers.catalog.pins import Definitions, canonical
 from keelson_mcp.features.servers.catalog.store import MAX_CATALOGS, ServerCatalog, storable
-from keelson_mcp.features.servers.tables import keep_newest
+from keelson_mcp.features.servers.trim_rows import keep_newest
 from keelson_mcp.tools.executor import new_trace
 
 MAX_UNREVIEWED = 1000

@@ -8,7 +8,7 @@ from typing import cast
 import apsw
 
 from keelson_mcp.contract.json import Json, decode, encode
-from keelson_mcp.features.servers.tables import keep_newest
+from keelson_mcp.features.servers.trim_rows import keep_newest
 from keelson_mcp.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError
 from keelson_mcp.protocol.versions import server_info
 

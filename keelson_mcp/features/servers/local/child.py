@@ -13,7 +13,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.features.servers.connection import ConnectionListener
-from keelson_mcp.features.servers.local.denials import DenialWatcher, Permissions
+from keelson_mcp.features.servers.local.denial_watcher import DenialWatcher, Permissions
 from keelson_mcp.features.servers.log import ServerLog, Stderr
 from keelson_mcp.guardian import Guardian, Launch, Process
 from keelson_mcp.guardian.pipes import read_pipe, write_pipe

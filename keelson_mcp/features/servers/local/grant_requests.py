@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import os
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +23,12 @@ from keelson_mcp.features.servers.local.sandbox_settings import (
     variables_for,
     with_project_grants,
 )
-from keelson_mcp.features.servers.tables import keep_newest
+from keelson_mcp.features.servers.trim_rows import keep_newest
 from keelson_mcp.guardian import Sandbox
 from keelson_mcp.guardian.default_paths import follow
 from keelson_mcp.guardian.denials.advice import GrantAdvice
 from keelson_mcp.guardian.denials.log import Denial
+from keelson_mcp.guardian.denials.messages import server_note
 from keelson_mcp.guardian.launch import holds_user_home
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.projects.detect import find_project
@@ -152,26 +152,11 @@ class ServerPermissions:
             await save(core.settings, self._id, old, new)
 
     def report(self, advice: GrantAdvice, caller: Caller) -> Json:
-        denial, options = advice.denial, advice.options
-        denied, command = f"The sandbox of {self._id} denied {denial.what}.{advice.warning}", None
-        if advice.kind in ("project", "ordinary") and self.is_granted(advice, caller):
-            note = f"{denied} That is allowed now, from its next call on."
-            return {"what": denial.what, "grant": None, "note": note}
-        if not options:
-            why = f"is suggested: {advice.why_not}" if advice.why_not else "can allow it"
-            note = f"{denied} No grant {why}."
-        elif self._of_project:
-            where = "the project's .keelson/config.toml, then run `keelson-mcp trust`"
-            note = (
-                f"{denied} To allow it, the user can widen its `sandbox` ({shlex.join(options)}) in {where}."
-            )
-        else:
-            command = shlex.join(["keelson-mcp", "grant", self._id, *options])
-            how = "If the server is meant to have that" if advice.warning else "To allow it"
-            note = f"{denied} {how}, the user can run:\n{command}"
-        if not denial.probe:
+        allowed = advice.kind in ("project", "ordinary") and self.is_granted(advice, caller)
+        note, command = server_note(self._id, advice, of_project=bool(self._of_project), allowed=allowed)
+        if not (allowed or advice.denial.probe):
             self._store_request(advice, command, caller)
-        return {"what": denial.what, "grant": command, "note": note}
+        return {"what": advice.denial.what, "grant": command, "note": note}
 
     def _store_request(self, advice: GrantAdvice, command: str | None, caller: Caller) -> None:
         denial, db = advice.denial, self._core.db

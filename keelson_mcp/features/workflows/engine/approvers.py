@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.scheduler import reusable
 from keelson_mcp.features.workflows.engine.views import Event, NodeStatus, PauseView, RunView
-from keelson_mcp.features.workflows.format.blocks import EXHAUST
 from keelson_mcp.features.workflows.format.definition import Workflow, reachable
+from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 
 NEEDS_PERSON = "needs_person"
 

@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from keelson_mcp.contract.json import Json, text_result
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import ALL_CAPABILITIES, Bounds, Call, Capability, Spec
-from keelson_mcp.features.workflows.format.blocks import Retry
 from keelson_mcp.features.workflows.format.definition import (
     ApprovalNode,
     BashNode,
@@ -16,6 +15,7 @@ from keelson_mcp.features.workflows.format.definition import (
     Node,
     ScriptNode,
 )
+from keelson_mcp.features.workflows.format.nested_sections import Retry
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
 from keelson_mcp.features.workflows.nodes.kinds import run_node
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read
-from keelson_mcp.features.memory.passage import Passage
+from keelson_mcp.features.memory.text_copies import Passage
 from keelson_mcp.features.workflows.engine.secret_values import FORGOTTEN
 from keelson_mcp.features.workflows.engine.store import INPUTS, RunRecord, RunStore
 from keelson_mcp.features.workflows.workspace.folders import Folders

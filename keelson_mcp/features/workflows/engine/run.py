@@ -20,9 +20,9 @@ from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
 from keelson_mcp.features.workflows.engine.store import Origin
 from keelson_mcp.features.workflows.engine.views import PauseView
-from keelson_mcp.features.workflows.format.blocks import EXHAUST
 from keelson_mcp.features.workflows.format.conditions import evaluate
 from keelson_mcp.features.workflows.format.definition import ModelNode, Node, Workflow
+from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import Answer, Decision, Done, NodeContext, Pause
 from keelson_mcp.features.workflows.run_owner import RunOwner

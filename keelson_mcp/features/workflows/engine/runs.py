@@ -19,7 +19,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
-from keelson_mcp.features.memory.passage import Passage
+from keelson_mcp.features.memory.text_copies import Passage
 from keelson_mcp.features.workflows.catalog import WorkflowCatalog, WorkflowEntry
 from keelson_mcp.features.workflows.engine import approvers, erasure
 from keelson_mcp.features.workflows.engine.journal import RunJournal

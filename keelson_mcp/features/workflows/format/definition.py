@@ -15,7 +15,7 @@ from pydantic.json_schema import SkipJsonSchema
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Effort
 from keelson_mcp.features.workflows.format import conditions, signature
-from keelson_mcp.features.workflows.format.blocks import (
+from keelson_mcp.features.workflows.format.nested_sections import (
     Approval,
     Converge,
     Loop,

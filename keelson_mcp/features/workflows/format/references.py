@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from keelson_mcp.contract.refusal import nearest
-from keelson_mcp.features.workflows.format import archon, conditions
+from keelson_mcp.features.workflows.format import archon_checks, conditions
 from keelson_mcp.features.workflows.format.definition import CommandNode, Node, ScriptNode, Workflow, strings
 from keelson_mcp.features.workflows.format.graph import UnknownIds
 from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
@@ -64,7 +64,7 @@ class References:
     def _template(self, node: Node | None, keys: Keys, text: str) -> Iterator[FormatFinding]:
         if "$" not in text:
             return
-        yield from archon.misuses(keys, text, "template", self._workflow.by_id)
+        yield from archon_checks.misuses(keys, text, "template", self._workflow.by_id)
         workflow, code = self._workflow, [edge for match in _CODE.finditer(text) for edge in match.span()]
         afterwards = keys[0] == "notebook" or keys[:2] == ("memory", "writeback")
         for match in REFERENCE.finditer(text):
@@ -95,8 +95,8 @@ class References:
 
     def _source(self, node: Node, keys: Keys, text: str) -> Iterator[FormatFinding]:
         workflow = self._workflow
-        language: archon.Language = node.runtime if isinstance(node, ScriptNode) else "bash"
-        yield from archon.misuses(keys, text, language, workflow.by_id)
+        language: archon_checks.Language = node.runtime if isinstance(node, ScriptNode) else "bash"
+        yield from archon_checks.misuses(keys, text, language, workflow.by_id)
         for match in VARIABLE.finditer(text):
             name = workflow.by_env_name.get(match[1], match[1])
             if fault := self._unreadable(name, node):

@@ -9,7 +9,6 @@ from keelson_mcp.contract.provider import Event, Notice, Reply, Request, Text, T
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.models.feature import ModelsFeature
-from keelson_mcp.features.workflows.format.blocks import Loop
 from keelson_mcp.features.workflows.format.definition import (
     CommandNode,
     LoopNode,
@@ -17,6 +16,7 @@ from keelson_mcp.features.workflows.format.definition import (
     PromptNode,
     Workflow,
 )
+from keelson_mcp.features.workflows.format.nested_sections import Loop
 from keelson_mcp.features.workflows.format.substitution import substitute
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
 from keelson_mcp.features.workflows.nodes.memory import system_prompt

@@ -13,11 +13,17 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.servers.inline_credentials import suspects_among
 from keelson_mcp.features.workflows.format.definition import ModelNode, Workflow
-from keelson_mcp.features.workflows.workspace.area import Location, WorkArea, gone, project_of, repository_of
 from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.features.workflows.workspace.grants import grants_for
 from keelson_mcp.features.workflows.workspace.run import RunWorkspace
 from keelson_mcp.features.workflows.workspace.shell import SPAWNER, SPAWNER_COMMAND, Shell
+from keelson_mcp.features.workflows.workspace.work_area import (
+    Location,
+    WorkArea,
+    gone,
+    project_of,
+    repository_of,
+)
 from keelson_mcp.features.workflows.workspace.worktree import GitWorktree, slug
 from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.inherited_limits import InheritedLimits

@@ -21,8 +21,8 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import refusal_for
 from keelson_mcp.features.workflows.run_owner import RunOwner
-from keelson_mcp.features.workflows.workspace.area import Location, WorkArea, repository_of
 from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
+from keelson_mcp.features.workflows.workspace.work_area import Location, WorkArea, repository_of
 from keelson_mcp.features.workflows.workspace.worktree import GitWorktree, slug
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
 

@@ -12,7 +12,6 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.format.definition import ScriptNode
 from keelson_mcp.features.workflows.format.substitution import substitute_round
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext
-from keelson_mcp.features.workflows.workspace.area import WorkArea
 from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.features.workflows.workspace.node_env import (
     MAX_VALUE_BYTES,
@@ -21,7 +20,8 @@ from keelson_mcp.features.workflows.workspace.node_env import (
     node_variables,
 )
 from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
-from keelson_mcp.guardian.denials.advice import summary
+from keelson_mcp.features.workflows.workspace.work_area import WorkArea
+from keelson_mcp.guardian.denials.messages import summary
 
 _ERROR_TAIL = 400
 _SMALL = 64 * 1024

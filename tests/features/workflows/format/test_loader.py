@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.workflows.format.editor_schema import editor_schema
 from keelson_mcp.features.workflows.format.loader import load, prepare
-from keelson_mcp.features.workflows.format.schema import editor_schema
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from tests.support import ROOT
 

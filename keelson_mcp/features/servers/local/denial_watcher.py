@@ -16,7 +16,8 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.guardian import Process
 from keelson_mcp.guardian.denials.advice import GrantAdvice, advise, explain
 from keelson_mcp.guardian.denials.harmless import is_usual_at_start
-from keelson_mcp.guardian.denials.log import UNSEEN, Decision, Denial, DenialSet
+from keelson_mcp.guardian.denials.log import Decision, Denial, DenialSet
+from keelson_mcp.guardian.denials.messages import UNSEEN
 from keelson_mcp.guardian.project_guard.guard import is_env_file
 from keelson_mcp.protocol.errors import RpcError
 

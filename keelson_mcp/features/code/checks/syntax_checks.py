@@ -12,10 +12,10 @@ from keelson_mcp.code.languages import Language, Range, parse, syntax_errors
 from keelson_mcp.code.languages.go import GO
 from keelson_mcp.code.languages.javascript import FUNCTION_NODES, JAVASCRIPT, TYPESCRIPT
 from keelson_mcp.code.languages.language import ancestors, matches, text_of
-from keelson_mcp.code.languages.packs import require_language
 from keelson_mcp.code.languages.python import PYTHON
+from keelson_mcp.code.languages.registry import require_language
 from keelson_mcp.code.languages.rust import RUST
-from keelson_mcp.contract.quality import MAX_EVIDENCE, Diagnostic
+from keelson_mcp.contract.code_checks import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """The JSON Schema that editors check workflow files with.
 
-`python -m keelson_mcp.features.workflows.format.schema > config/workflow.schema.json` writes it again.
+`python -m keelson_mcp.features.workflows.format.editor_schema > config/workflow.schema.json` writes it again.
 """
 
 import ast
@@ -12,8 +12,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.workflows.format.blocks import Part
 from keelson_mcp.features.workflows.format.definition import Workflow
+from keelson_mcp.features.workflows.format.nested_sections import Part
 
 
 class _ForEditors(GenerateJsonSchema):
