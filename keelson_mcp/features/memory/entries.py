@@ -1,4 +1,4 @@
-"""A memory entry, duplicate detection, and weighting by age. Nothing here does I/O."""
+"""An entry, and what makes two the same. Nothing here does I/O."""
 
 import re
 import unicodedata
@@ -21,9 +21,6 @@ MAX_SECTION = 60
 MAX_SOURCES = 20
 MAX_SOURCE = 500
 DAY = 86_400
-HALF_LIFE_DAYS = 90
-AGE_WEIGHT = 0.1
-"""The most that age takes from a score: an old entry that answers the query beats a new one that does not."""
 
 _BREAKS = re.compile(r"\r\n?|[\x85\u2028\u2029]")
 # Terminal sequences, and characters that a model reads but a reviewer does not see. Joiners stay.
@@ -116,9 +113,3 @@ def gist(text: str) -> bytes:
             word = word.lower()
             words += _SPELLED_OUT.get(word, re.sub("n't$", " not", word)).split()
     return sha256((" ".join(words) or text).encode()).digest()[:16]
-
-
-def weight(entry: Entry, now: float) -> float:
-    """The factor for an entry's relevance. An instruction does not age."""
-    days = 0 if entry.standing == "instruction" else max(0, now - entry.updated) / DAY
-    return float(1 - AGE_WEIGHT * (1 - 0.5 ** (days / HALF_LIFE_DAYS)))

@@ -8,9 +8,19 @@ from dataclasses import dataclass
 
 from keelson_mcp.embeddings import score_fusion
 from keelson_mcp.embeddings.score_fusion import Hit
+from keelson_mcp.features.memory.entries import DAY, Entry
 
+HALF_LIFE_DAYS = 90
+AGE_WEIGHT = 0.1
+"""The most that age takes from a score: an old entry that answers the query beats a new one that does not."""
 NEARLY_UNIQUE = 5
 """If more entries than this hold a rare word, it counts only if the best BM25 match is among them."""
+
+
+def age_weight(entry: Entry, now: float) -> float:
+    """The factor for an entry's relevance. An instruction does not age."""
+    days = 0 if entry.standing == "instruction" else max(0, now - entry.updated) / DAY
+    return float(1 - AGE_WEIGHT * (1 - 0.5 ** (days / HALF_LIFE_DAYS)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from keelson_mcp.embeddings.score_fusion import Hits
 from keelson_mcp.features.memory import entries, erasure, prompt
 from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
 from keelson_mcp.features.memory.index import MemoryIndex
+from keelson_mcp.features.memory.ranking import age_weight
 from keelson_mcp.features.memory.store import MemoryStore
 from keelson_mcp.features.memory.text_copies import Passage
 from keelson_mcp.ledger import prune
@@ -158,7 +159,7 @@ class MemoryService:
             found.clear()
             found.update((entry.id, entry) for entry in self.store.by_ids(ids))
             return {
-                entry.id: entries.weight(entry, now)
+                entry.id: age_weight(entry, now)
                 for entry in found.values()
                 if entry.standing in RECALLED and type in (None, entry.type)
                 if entry.updated >= since and not entry.is_stale(now)

@@ -1,4 +1,4 @@
-"""One server of the config as a source of tools. It decides which instance serves which caller."""
+"""One server of the config as a source of tools. It ties together its catalogs and its instances."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,7 @@ from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_cata
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.inline_credentials import suspects
 from keelson_mcp.features.servers.instance import Health, Instance
+from keelson_mcp.features.servers.instance_pool import InstancePool, Slot
 from keelson_mcp.features.servers.local.grant_requests import ServerPermissions
 from keelson_mcp.features.servers.local.packages.command_line import parse
 from keelson_mcp.features.servers.local.packages.installs import Installs
@@ -47,19 +48,6 @@ class SharedState:
     """Held from reading a `sandbox` table until it is saved."""
 
 
-@dataclass
-class _Slot:
-    """An instance, and the catalog that it last listed."""
-
-    instance: Instance
-    key: object
-    catalog_key: CatalogKey = ("", "")
-    catalog: ServerCatalog | None = None
-    listing: Listing | None = None
-    """What the running process lists. It may have gained tools that a new process lacks."""
-    expiry: asyncio.TimerHandle | None = None
-
-
 class Server:
     def __init__(self, id: str, entry: ServerEntry, key: str, core: Core, shared: SharedState) -> None:
         self.id = id
@@ -72,8 +60,8 @@ class Server:
         self._core, self._shared = core, shared
         self._fingerprint = Fingerprint(entry)
         self._health = Health()
-        self._slots: dict[object, _Slot] = {}
-        self._sessions: dict[object, _Slot] = {}
+        idle = None if entry.share == "none" else lambda: core.settings.config.host.idle_minutes * 60
+        self._pool = InstancePool(shared.tasks, idle)
         self._to_recheck: set[object] = set()
         """The sessions whose target is resolved again before their next call."""
         self._retired = False
@@ -84,7 +72,7 @@ class Server:
         return self._known(caller) or EMPTY
 
     def _known(self, caller: Caller) -> Listing | None:
-        if (slot := self._sessions.get(caller.session_key)) and slot.listing:
+        if (slot := self._pool.by_session.get(caller.session_key)) and slot.listing:
             return slot.listing
         if not self.entry.enabled:
             return EMPTY
@@ -98,7 +86,7 @@ class Server:
     def reapply_pins(self) -> None:
         """Rebuild the listings, after the operator has accepted some definitions."""
         self._catalogs.drop_listings()
-        for slot in self._slots.values():
+        for slot in self._pool:
             if slot.listing and slot.catalog:
                 slot.listing = self._make_listing(slot.catalog_key, slot.catalog)
         self._core.registry.changed.fire()
@@ -111,7 +99,7 @@ class Server:
         found = {id: withheld(listing) for id, listing in self._catalogs.by_project().items()} | {
             project: own
         }
-        for slot in self._slots.values():
+        for slot in self._pool:
             found[slot.catalog_key[0]] = withheld(slot.listing or EMPTY) | found.get(slot.catalog_key[0], {})
         return {project: held for project, held in found.items() if held}
 
@@ -119,19 +107,19 @@ class Server:
         return caller.project_id or "", self._fingerprint.take(self.values(caller))
 
     def prefetch(self, caller: Caller) -> asyncio.Future[None] | None:
-        if (slot := self._sessions.get(caller.session_key)) and slot.listing:
+        if (slot := self._pool.by_session.get(caller.session_key)) and slot.listing:
             if slot.catalog_key[1] != self._catalog_key(caller)[1]:
                 slot.listing = None  # Its script was edited, which counts as a changed entry.
                 self._shared.tasks.start(slot.instance.finish())
             elif slot.instance.relisting:
                 return self._shared.tasks.start(self._refresh.wait_briefly(slot.instance.relisting))
         known = self._known(caller)
-        if known is EMPTY or (known and (not self.entry.url or caller.session_key in self._sessions)):
+        if known is EMPTY or (known and (not self.entry.url or caller.session_key in self._pool.by_session)):
             return None
         return self._refresh.prefetch(caller, self._catalog_key(caller), known=bool(known))
 
     def _has_responded(self) -> bool:
-        return not self.entry.url or any(slot.instance.answered for slot in self._slots.values())
+        return not self.entry.url or any(slot.instance.answered for slot in self._pool)
 
     async def _fetch(self, caller: Caller, on_failed_start: Callable[[], None]) -> None:
         async with self._temporary_session(caller) as (slot, detached):
@@ -142,7 +130,7 @@ class Server:
                 raise
 
     @contextlib.asynccontextmanager
-    async def _temporary_session(self, caller: Caller) -> AsyncIterator[tuple[_Slot, Caller]]:
+    async def _temporary_session(self, caller: Caller) -> AsyncIterator[tuple[Slot, Caller]]:
         """Bind a detached copy of the caller, so that the work goes on if the caller leaves."""
         detached = caller.detached()
         try:
@@ -154,10 +142,9 @@ class Server:
         if not self.entry.enabled:
             remedy = f"Remove `enabled = false` from [servers.{self.id}] in config.toml."
             raise Refusal("server_disabled", f"The server {self.id} is disabled.", remedy)
-        if caller.session_key not in self._sessions:
-            self._mask_inline_credentials(
-                caller
-            )  # Now, since the call's intent is recorded before the server starts.
+        if caller.session_key not in self._pool.by_session:
+            # Now, since the call's intent is recorded before the server starts.
+            self._mask_inline_credentials(caller)
         known = self._known(caller)
         # Another project's catalog will do for a list, but a call needs this project's own.
         if known and known is not EMPTY and not self._catalogs.is_borrowed(known):
@@ -184,7 +171,7 @@ class Server:
         for value in suspects(self.entry, caller.env):
             self._core.redactor.suspect(value)
 
-    async def _start(self, slot: _Slot, caller: Caller) -> Listing:
+    async def _start(self, slot: Slot, caller: Caller) -> Listing:
         catalog_key = self._catalog_key(caller)
         if slot.instance.active and slot.catalog_key[1] != catalog_key[1]:
             await slot.instance.finish()
@@ -199,7 +186,7 @@ class Server:
         caller = call.caller
         if self._retired:
             raise Refusal("server_changed", f"The entry of {self.id} changed just now.", "Call again.")
-        slot = self._sessions.get(caller.session_key)
+        slot = self._pool.by_session.get(caller.session_key)
         if method == "resources/unsubscribe":
             if slot is not None:
                 slot.instance.subscriptions.drop(slot.instance.client, {caller}, params["uri"])
@@ -222,7 +209,7 @@ class Server:
         resolver = TargetResolver(self._core, self._shared.installs)
         return await resolver.resolve(self.entry, self.values(caller), caller, self.log, self.permissions)
 
-    async def _bind(self, caller: Caller) -> _Slot:
+    async def _bind(self, caller: Caller) -> Slot:
         """Assign the caller's session to an instance that it may use."""
         self._mask_inline_credentials(caller)
         try:
@@ -232,27 +219,20 @@ class Server:
             raise
         sharers = {"none": caller.session_key, "project": caller.project_id, "user": None}
         key = (sharers[self.entry.share], target.identity)
-        if (slot := self._sessions.get(caller.session_key)) and slot.key != key:
+        if (slot := self._pool.by_session.get(caller.session_key)) and slot.key != key:
             for subscriber in slot.instance.subscriptions.of_session(caller.session_key):
                 subscriber.on_dropped(self.id)
             self.release(caller)
-        if (slot := self._slots.get(key)) is None:
-            listed = partial(self._listed, key)
-            instance = Instance(
-                self.id, self.key, self.entry, target, self._health, self._shared.tasks, listed
-            )
-            slot = self._slots[key] = _Slot(instance, key)
-        if slot.expiry:
-            slot.expiry.cancel()
+        listed, tasks = partial(self._listed, key), self._shared.tasks
+        make = partial(Instance, self.id, self.key, self.entry, target, self._health, tasks, listed)
+        slot = self._pool.assign(caller, key, make)
         if not slot.instance.active:
             slot.instance.target = target
-        slot.instance.users[caller.session_key] = caller
-        self._sessions[caller.session_key] = slot
         self._to_recheck.discard(caller.session_key)
         return slot
 
     def _listed(self, key: object, found: ServerCatalog | Refusal | None) -> None:
-        if (slot := self._slots.get(key)) is None or self._retired:
+        if (slot := self._pool.by_key.get(key)) is None or self._retired:
             return
         catalog = found if isinstance(found, ServerCatalog) else None
         earlier = slot.catalog.tools if slot.catalog and slot.instance.used and not self.entry.url else None
@@ -273,42 +253,25 @@ class Server:
         self._core.registry.changed.fire()
 
     def roots_changed(self, caller: Caller) -> None:
-        client = slot.instance.client if (slot := self._sessions.get(caller.session_key)) else None
+        client = slot.instance.client if (slot := self._pool.by_session.get(caller.session_key)) else None
         if client and not client.stateless and self.entry.share == "none":
             client.connection.send(notification("notifications/roots/list_changed"))
 
     def release(self, caller: Caller) -> None:
         self._to_recheck.discard(caller.session_key)
-        if (slot := self._sessions.pop(caller.session_key, None)) is None:
-            return
-        del slot.instance.users[caller.session_key]
-        slot.instance.subscriptions.drop(
-            slot.instance.client, slot.instance.subscriptions.of_session(caller.session_key)
-        )
-        if slot.instance.users:
-            return
-        if self.entry.share != "none" and slot.instance.used:
-            # The next client expects the state that the last one left.
-            idle = self._core.settings.config.host.idle_minutes * 60
-            slot.expiry = asyncio.get_running_loop().call_later(idle, self._discard, slot)
-        else:
-            self._discard(slot)
-
-    def _discard(self, slot: _Slot) -> None:
-        if slot.expiry:
-            slot.expiry.cancel()
-        self._slots.pop(slot.key, None)
-        self._shared.tasks.start(slot.instance.finish())
+        self._pool.release(caller)
 
     def mark_for_recheck(self) -> None:
         """Resolve the entry again at each caller's next call, as a secret or a project's trust changed."""
-        self._to_recheck = set(self._sessions)
+        self._to_recheck = set(self._pool.by_session)
         self._refresh.reset_backoff()
 
     def recheck_callers_with(self, env: Mapping[str, str]) -> None:
         """The same for the callers who share this environment, which has changed."""
         self._to_recheck |= {
-            session for session, slot in self._sessions.items() if slot.instance.users[session].env is env
+            session
+            for session, slot in self._pool.by_session.items()
+            if slot.instance.users[session].env is env
         }
 
     def accepts(self, entry: ServerEntry | None) -> bool:
@@ -327,17 +290,14 @@ class Server:
         """The entry is gone or changed. Calls in flight finish, then the processes end."""
         self._retired = True
         self._refresh.retire()
-        self._sessions.clear()
-        for slot in list(self._slots.values()):
-            slot.instance.users.clear()
-            self._discard(slot)
+        self._pool.clear()
 
     async def stop(self) -> None:
-        await asyncio.gather(*(slot.instance.stop() for slot in list(self._slots.values())))
+        await asyncio.gather(*(slot.instance.stop() for slot in self._pool))
 
     def stop_when_idle(self) -> None:
         """Have each running process end once its calls are done. The next call starts another."""
-        for slot in self._slots.values():
+        for slot in self._pool:
             if slot.instance.client:
                 self._shared.tasks.start(slot.instance.finish())
 
@@ -355,15 +315,13 @@ class Server:
     def describe(self, caller: Caller) -> Json:
         """For `status`. A client sees its own process, and the operator all."""
         slots = [
-            slot
-            for slot in self._slots.values()
-            if caller.is_operator or caller.session_key in slot.instance.users
+            slot for slot in self._pool if caller.is_operator or caller.session_key in slot.instance.users
         ]
         processes = [slot.instance.client.connection.describe() for slot in slots if slot.instance.client]
         error, entry = self._health.error, self.entry
         is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
         install = self._shared.installs.current(self.key) if is_package else None
-        starting = any(slot.instance.active for slot in self._slots.values() if not slot.instance.client)
+        starting = any(slot.instance.active for slot in self._pool if not slot.instance.client)
         states = {"disabled": not entry.enabled, "running": processes, "starting": starting, "failed": error}
         held = {name for definitions in self.withheld(caller).values() for name in definitions}
         changed = {change["tool"] for change in self.changes.unreviewed()} - held

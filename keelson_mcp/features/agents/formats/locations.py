@@ -1,4 +1,4 @@
-"""Where each client keeps its MCP servers. `dialects` interprets the files."""
+"""Where each client keeps its MCP servers. `translate_entry` interprets the files."""
 
 import os
 import sys
