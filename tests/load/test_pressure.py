@@ -149,8 +149,9 @@ def test_huge_results_pass_at_once(keelson, site, count):
 
 @pytest.mark.slow
 def test_a_huge_result_of_small_objects_passes(keelson, site):
+    size = 60 if FULL else 6
     with crowd.Socket(keelson, site, False) as client:
-        with bystander(keelson, "60 MB of rows", 600):
-            client.open().start("mcp__a__rows", size=60_000_000)
+        with bystander(keelson, f"{size} MB of rows", 10 * size + 50):
+            client.open().start("mcp__a__rows", size=size * 1_000_000)
             client.wait_for_bytes()
-        assert len(client.reply()["result"]["structuredContent"]["rows"]) > 800_000
+        assert len(client.reply()["result"]["structuredContent"]["rows"]) > size * 13_000
