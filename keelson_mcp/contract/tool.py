@@ -1,7 +1,7 @@
 """What a tool is, and the interfaces that the executor composes."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, get_args
 
@@ -91,6 +91,10 @@ class Call:
     """How many calls enclose this one."""
     approved: bool = False
     """A person has approved this exact call."""
+    on_task: Callable[[str], None] | None = None
+    """Set if the caller takes an MCP task. Called with the status message of the server's task."""
+    may_add_tasks: bool = True
+    """Whether the host may declare the tasks extension for a caller that does not."""
 
     def nested(self, name: str, arguments: Json, caller: Caller | None = None) -> "Call":
         """A call that this one makes, in the same trace."""

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
 """The parameter that `Mcp-Name` repeats, by method."""
 _WRAPPED = re.compile(rb"=\?base64\?(.*)\?=")
 

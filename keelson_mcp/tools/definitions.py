@@ -29,7 +29,7 @@ _JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "nul
 def normalize_definition(definition: Json, *, flatten: bool = True) -> Json:
     """With `flatten`, branches such as `anyOf` at the top of the input schema become one object."""
     shown = _well_typed(definition, _FIELD_TYPES)
-    shown.pop("execution", None)  # The host does not support MCP tasks.
+    shown.pop("execution", None)  # The host runs a server's tasks, so no caller has to.
     if "annotations" in shown:
         shown["annotations"] = _well_typed(shown["annotations"], _HINT_TYPES)
     if "icons" in shown:

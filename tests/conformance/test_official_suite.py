@@ -19,6 +19,12 @@ def required_scenarios(revision):
     return re.search(r"^server:\n((?:  - .+\n)+)", listed, re.MULTILINE)[1].split()[1::2]
 
 
+def task_scenarios(revision):
+    """The suite runs these without scoring them. It skips `tasks-status-notifications` for every server."""
+    listed = (REQUIREMENTS / f"{revision}.yaml").read_text(encoding="utf-8")
+    return re.findall(r"scenario: (tasks-(?!status-notifications).+)", listed)
+
+
 def shortcomings(results, scenario):
     """Stricter than the suite's own verdict: a warning counts, and so does a check that it skipped."""
     (report,) = results.glob(f"server-{scenario}-[0-9][0-9][0-9][0-9]-*/checks.json")
@@ -31,7 +37,7 @@ def shortcomings(results, scenario):
     ]
 
 
-@pytest.mark.parametrize(("revision", "count"), [(HANDSHAKE, 30), (STATELESS, 37)])
+@pytest.mark.parametrize(("revision", "count"), [(HANDSHAKE, 30), (STATELESS, 37 + 9)])
 def test_every_required_server_scenario_passes(keelson, tmp_path, revision, count):
     suite = [node(22), npm_program("conformance")]
     # The suite has no way to send a token.
@@ -48,7 +54,7 @@ def test_every_required_server_scenario_passes(keelson, tmp_path, revision, coun
         timeout=110,
     )
 
-    scenarios = required_scenarios(revision)
+    scenarios = required_scenarios(revision) + task_scenarios(revision)
     assert len(scenarios) == count
     problems = [problem for scenario in scenarios for problem in shortcomings(tmp_path, scenario)]
     assert not problems, "\n".join(problems)

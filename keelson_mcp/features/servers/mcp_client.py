@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 
 from keelson_mcp.contract.caller import Channel
 from keelson_mcp.contract.json import Json
@@ -10,7 +12,8 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.connection import Connection, Target
 from keelson_mcp.features.servers.reply_routing import RELATED, ReplyRouter
-from keelson_mcp.protocol import versions
+from keelson_mcp.features.servers.server_task import ServerTask, created_task
+from keelson_mcp.protocol import tasks, versions
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION, RpcError
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, notification
@@ -135,7 +138,9 @@ class McpClient:
 
     async def forward(self, method: str, params: Json, call: Call) -> Json:
         """Send a caller's request. The server's notifications and questions meanwhile go to that caller."""
-        channel = call.channel
+        channel, offered = call.channel, self.handshake["capabilities"]
+        if "task" in params and (self.stateless or not tasks.takes_task_requests(offered)):
+            params = {key: value for key, value in params.items() if key != "task"}
         if not self.stateless:
             # A shared server logs everything, and each session filters for its own client.
             wanted = channel.log_level and (channel.log_level if self._owner() else "debug")
@@ -143,6 +148,20 @@ class McpClient:
                 await self._set_log_level(wanted)
             return await self._send(method, params, call, {})
         declared = channel.capabilities
+        if call.on_task and tasks.has_extension(offered):
+            declared = tasks.with_extension(declared)
+        try:
+            return await self._forward_stateless(method, params, call, declared)
+        except RpcError as error:
+            if tasks.has_extension(declared) or not (
+                call.may_add_tasks and tasks.is_extension_required(error)
+            ):
+                raise
+        # The tool runs only as a task, so the server has refused the call without running it.
+        return await self._forward_stateless(method, params, call, tasks.with_extension(declared))
+
+    async def _forward_stateless(self, method: str, params: Json, call: Call, declared: Json) -> Json:
+        channel = call.channel
         supplies_roots = "roots" not in declared and bool(self._target.roots or not channel.stateless)
         envelope = _envelope(declared | {"roots": {}} if supplies_roots else declared)
         # Before 2026 a client gets a server's whole log unless it asks for less.
@@ -171,7 +190,9 @@ class McpClient:
         self._router.enter(id, call)
         finished = True
         try:
-            return await self._peer.request(method, params, id=id)
+            result = await self._peer.request(method, params, id=id)
+            task = created_task(params, result) if method == "tools/call" else None
+            return await self._follow(task, call, envelope) if task else result
         except RpcError as error:
             needed = error.data.get("elicitations") if isinstance(error.data, dict) else None
             for elicitation in needed if isinstance(needed, list) else ():
@@ -182,6 +203,23 @@ class McpClient:
             raise
         finally:
             self._router.leave(id, finished)
+
+    async def _follow(self, created: Json, call: Call, envelope: Json) -> Json:
+        """Wait for the result of the server's task. If the call ends first, the task is cancelled."""
+        named, bare = {"taskId": created["taskId"]}, replace(call, extra={})
+
+        async def request(method: str, params: Json) -> Json:
+            return await self._send(method, named | params, bare, envelope)
+
+        task = ServerTask(call, created, request, partial(self._router.answer, call.channel))
+        try:
+            return await task.result(stateless=self.stateless)
+        except BaseException:
+            if not (task.ended or self.closed):
+                params = named | ({"_meta": envelope} if envelope else {})
+                with contextlib.suppress(Refusal):  # Nothing waits for the reply.
+                    self.connection.send(notification("tasks/cancel", params) | {"id": self._peer.next_id()})
+            raise
 
     async def _set_log_level(self, level: str | None) -> None:
         self._log_level = level
@@ -196,9 +234,12 @@ class McpClient:
             return await self._asked(request)
         if request.method not in versions.QUESTIONS:
             raise RpcError(METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
-        return await self._router.ask(request.method, request.params)
+        answer = await self._router.ask(request.method, tasks.unrelated(request.params))
+        task_id = tasks.related_id(request.params)
+        return answer if task_id is None else tasks.related_to(task_id, answer)
 
     def _on_notification(self, method: str, params: Json) -> None:
+        params = tasks.unrelated(params)
         if method == "notifications/progress":
             self._router.progress(params)
         elif method == "notifications/elicitation/complete":

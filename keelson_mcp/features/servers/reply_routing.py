@@ -103,16 +103,19 @@ class ReplyRouter:
                 return {"roots": self._roots}
             raise
 
+    async def answer(self, channel: Channel, question: object) -> Json:
+        """Ask one of a stateless server's `inputRequests`."""
+        asked = question if isinstance(question, dict) else {}
+        if str(asked.get("method")) not in versions.QUESTIONS:
+            raise Refusal("bad_reply", f"The server wants {asked.get('method')!r}, which is no question.")
+        return await self.ask(asked["method"], asked.get("params") or {}, channel)
+
     async def fulfil(self, result: Json, channel: Channel) -> Json:
         """Ask an `input_required` result's questions for an older client. Returns the retry's params."""
         retry = {"requestState": result["requestState"]} if "requestState" in result else {}
         questions, answers = result.get("inputRequests") or {}, {}
         for key, question in questions.items():
-            if question.get("method") not in versions.QUESTIONS:
-                raise Refusal(
-                    "bad_reply", f"The server wants {question.get('method')!r}, which is no question."
-                )
-            answers[key] = await self.ask(question["method"], question.get("params") or {}, channel)
+            answers[key] = await self.answer(channel, question)
         if not answers:
             await asyncio.sleep(0.25)  # The server is only asking to be called again.
         return retry | ({"inputResponses": answers} if answers else {})

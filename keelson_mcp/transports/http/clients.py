@@ -112,10 +112,13 @@ class HttpClients:
 
     @property
     def busy(self) -> bool:
-        return any(client.working or client.session.busy for client in self._all)
+        has_tasks = bool(self.shared.client_tasks.running())
+        return has_tasks or any(client.working or client.session.busy for client in self._all)
 
     @property
     def last_seen(self) -> float:
+        if self.shared.client_tasks.holders():
+            return self._loop.time()
         times = (self._loop.time() if client.connected else client.last_seen for client in self._all)
         return max([self._last_left, *times])
 
@@ -190,11 +193,15 @@ class HttpClients:
 
     def _sweep(self) -> None:
         now, idle = self._loop.time(), self._core.settings.config.host.idle_minutes * 60
+        with_tasks = self.shared.client_tasks.holders()
         for client in list(self._sessions.values()):
             limit = min(idle, RECONNECT_SECONDS) if client.hung_up else idle
-            if not client.connected and now - client.last_seen > limit:
+            if (
+                not (client.connected or client.caller.session_key in with_tasks)
+                and now - client.last_seen > limit
+            ):
                 self.end(client, "its session was abandoned")
-        in_use = {client.caller.session_key for client in self._all}
+        in_use = with_tasks | {client.caller.session_key for client in self._all}
         for project, group in list(self._groups.items()):
             if group.owner.session_key not in in_use and now - group.last_seen > idle:
                 self._release(project)

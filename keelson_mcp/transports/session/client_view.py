@@ -13,7 +13,7 @@ from keelson_mcp.contract.json import DENIED, Json, text_result, to_text
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Listing, Spec, Tool
 from keelson_mcp.core import Core
-from keelson_mcp.protocol import uris, versions
+from keelson_mcp.protocol import tasks, uris, versions
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
 from keelson_mcp.tools.names import namespace, owner
@@ -78,6 +78,7 @@ class ClientView:
 
     def handshake(self, version: str) -> Json:
         """The answer to `server/discover`, or to `initialize`."""
+        shared: Json
         if self._only is None:
             info, shared = _INFO, {"capabilities": _ALL_CAPABILITIES, "instructions": self._instructions()}
         else:
@@ -88,6 +89,8 @@ class ClientView:
                 relayed["resources"] = {"listChanged": True}
             info, shared = about.get("serverInfo") or _INFO, {"capabilities": _BASE_CAPABILITIES | relayed}
             shared |= {"instructions": about["instructions"]} if about.get("instructions") else {}
+        if self._only is None or tasks.has_extension(declared) or tasks.takes_task_requests(declared):
+            shared["capabilities"] = tasks.advertised(version, shared["capabilities"])
         if version == versions.STATELESS:
             return {"supportedVersions": [versions.STATELESS], **shared, "_meta": {versions.SERVER_KEY: info}}
         return {"protocolVersion": version, **shared, "serverInfo": info}
@@ -132,9 +135,19 @@ class ClientView:
             shown = [normalize_definition(spec.definition) | {"name": spec.name} for spec in specs]
         else:
             shown = [normalize_definition(spec.definition, flatten=False) for spec in specs]
+        if version == versions.HANDSHAKE:
+            self._offer_tasks(specs, shown)
         if self.result_limit:
             shown = list(map(without_output_schema, shown))
         return {"tools": [versions.definition_for(version, definition) for definition in shown]}
+
+    def _offer_tasks(self, specs: list[Spec], shown: list[Json]) -> None:
+        """Mark the tools that may run as tasks. With the extension, that is any of a server's tools."""
+        listings = self._listings().items()
+        extended = {id for id, listing in listings if tasks.has_extension(listing.about.get("capabilities"))}
+        for spec, definition in zip(specs, shown, strict=True):
+            if tasks.support(spec.definition) in ("optional", "required") or owner(spec.name) in extended:
+                definition["execution"] = {"taskSupport": "optional"}
 
     def _items(self, member: str) -> list[Json]:
         if member == "prompts":

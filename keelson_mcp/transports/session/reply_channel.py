@@ -57,15 +57,15 @@ class ReplyChannel:
         if needed := versions.missing_capability(method, params, self.capabilities):
             raise Refusal("cannot_ask", f"The client cannot answer {method}: it does not declare {needed}.")
         params = self.redactor.results.apply(params)
-        if not self.stateless:
-            return await self.peer.request(method, params, via=self.send)
-        if self.suspended is None:
+        if self.suspended is not None:
+            return await self.suspended.ask(method, params)
+        if self.stateless:
             raise Refusal("cannot_ask", "A stateless client can be asked only during a call.")
-        return await self.suspended.ask(method, params)
+        return await self.peer.request(method, params, via=self.send)
 
 
 class SuspendedCall:
-    """A stateless client's call that keeps running while the client answers a question."""
+    """A call that keeps running after its request was answered, with a question or with a task."""
 
     task: asyncio.Task[Json]
 
@@ -74,7 +74,17 @@ class SuspendedCall:
         self.identity = identity
         self.questions: dict[str, tuple[Json, asyncio.Future[Json]]] = {}
         self.changed = asyncio.Event()
+        self.early_reply: Json | None = None
         self._asked = 0
+
+    def start(self, work: asyncio.Task[Json]) -> None:
+        self.task = work
+        work.add_done_callback(self.on_done)
+
+    def reply_early(self, result: Json) -> None:
+        """Answer the request with this, and go on running."""
+        self.early_reply = result
+        self.changed.set()
 
     async def ask(self, method: str, params: Json) -> Json:
         self._asked += 1
@@ -112,8 +122,7 @@ class SuspendedCalls:
 
     async def run(self, work: Coroutine[Any, Any, Json], channel: ReplyChannel, identity: Identity) -> Json:
         suspended = channel.suspended = SuspendedCall(channel, identity)
-        suspended.task = self.tasks.start(work)
-        suspended.task.add_done_callback(suspended.on_done)
+        suspended.start(self.tasks.start(work))
         return await self._wait(suspended)
 
     async def resume(self, request: RpcRequest, channel: ReplyChannel, identity: Identity) -> Json:
@@ -130,19 +139,21 @@ class SuspendedCalls:
 
     async def _wait(self, suspended: SuspendedCall) -> Json:
         try:
-            while not suspended.task.done() and not suspended.questions:
+            while not (suspended.task.done() or suspended.questions or suspended.early_reply):
                 suspended.changed.clear()
                 await suspended.changed.wait()
         except asyncio.CancelledError:
             suspended.task.cancel()
             raise
-        if suspended.task.done():
+        if suspended.task.done() and not suspended.early_reply:
             return suspended.task.result()
+        # The request is answered, so its progress token is void.
+        suspended.channel.send = lambda message: None
+        if suspended.early_reply:
+            return suspended.early_reply
         state = STATE_PREFIX + secrets.token_urlsafe(24)
         expiry = asyncio.get_running_loop().call_later(SUSPENDED_SECONDS, self._expire, state)
         self._waiting[state] = suspended, expiry
-        # The request is answered, so its progress token is void.
-        suspended.channel.send = lambda message: None
         questions = {key: question for key, (question, _) in suspended.questions.items()}
         return {"resultType": "input_required", "inputRequests": questions, "requestState": state}
 

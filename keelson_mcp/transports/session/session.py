@@ -5,12 +5,15 @@ The protocol version is decided per request, so `initialize` may follow `server/
 
 import contextlib
 import re
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, refusal_result
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.contract.tool import Call, Tool
-from keelson_mcp.protocol import versions
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.protocol import tasks, versions
 from keelson_mcp.protocol.errors import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
@@ -21,6 +24,7 @@ from keelson_mcp.protocol.errors import (
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, Send
 from keelson_mcp.tools.names import owner
+from keelson_mcp.transports.session.client_tasks import Owner
 from keelson_mcp.transports.session.client_view import ClientView
 from keelson_mcp.transports.session.reply_channel import ReplyChannel
 from keelson_mcp.transports.session.shared import SessionShared
@@ -39,6 +43,7 @@ class Session:
         self._core = shared.core
         self._caller = caller
         self._view = ClientView(shared.core, caller, only)
+        self._owner = Owner(caller.session_key, only)
         self._peer = Peer(send, self._answer, self._on_notification)
         self._channel = caller.channel = ReplyChannel(self._peer, send, shared.core.redactor, False, {}, None)
         self._subscriptions = Subscriptions(shared, caller, self._view, send)
@@ -51,7 +56,8 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        return len(self._peer.serving) > self._subscriptions.listens
+        has_task = self._caller.session_key in self._shared.client_tasks.running()
+        return has_task or len(self._peer.serving) > self._subscriptions.listens
 
     def close(self, *, keep_servers: bool = False) -> None:
         """`keep_servers` is for a stateless HTTP client, whose servers and suspended calls must stay."""
@@ -89,6 +95,8 @@ class Session:
                 await self._view.prefetch()
                 self._subscriptions.listed(versions.kind_of_list(method))
                 result = self._view.list_result(method, version)
+            case _ if method.startswith("tasks/"):
+                result = await self._shared.client_tasks.answer(request, channel, self._owner)
             case "server/discover", True:
                 await self._view.prefetch(HANDSHAKE_WAIT_SECONDS)
                 result = self._view.handshake(version)
@@ -143,7 +151,28 @@ class Session:
             raise RpcError(INVALID_PARAMS, "tools/call needs a string `name`, and an object as `arguments`.")
         try:
             name, arguments = await self._view.unwrapped(await self._view.tool_name(name), arguments or {})
-            result = await self._run(request, channel, name, arguments)
+        except Refusal as refusal:
+            return refusal_result(refusal)
+        call, client_tasks = self._new_call(request, channel, name, arguments), self._shared.client_tasks
+        if channel.stateless:
+            # A single server's endpoint shows a client of its own version what the server would.
+            call.may_add_tasks = self._owner.only is None
+            if tasks.has_extension(channel.capabilities):
+                client_tasks.require_room(self._owner)
+                call.on_task = client_tasks.on_server_task(channel, self._owner)
+        elif self._version == versions.HANDSHAKE and isinstance(request.params.get("task"), dict):
+            client_tasks.require_room(self._owner)
+            task = client_tasks.start(
+                self._shared.suspended.tasks.start(self._tool_result(call)), channel, self._owner
+            )
+            call.on_task, channel.send = task.report, self._peer.send
+            return {"task": task.summary()}
+        return await self._run(request, channel, name, partial(self._tool_result, call))
+
+    async def _tool_result(self, call: Call) -> Json:
+        name = call.name
+        try:
+            result = await self._core.executor.call(call)
         except Refusal as refusal:
             return refusal_result(refusal)
         result = self._view.with_denials(name, result)
@@ -155,17 +184,13 @@ class Session:
     async def _run_operation(self, request: RpcRequest, channel: ReplyChannel) -> Json:
         params = {key: value for key, value in request.params.items() if key not in _RELAYED}
         route = await self._view.route(request.method, params)
-        result = await self._run(request, channel, route.operation.spec.name, route.params, route.operation)
+        call = self._new_call(request, channel, route.operation.spec.name, route.params)
+        result = await self._run(
+            request, channel, call.name, partial(self._core.executor.call, call, route.operation)
+        )
         return self._view.qualified(route.source, result) if route.qualified else result
 
-    async def _run(
-        self,
-        request: RpcRequest,
-        channel: ReplyChannel,
-        name: str,
-        arguments: Json,
-        tool: Tool | None = None,
-    ) -> Json:
+    def _new_call(self, request: RpcRequest, channel: ReplyChannel, name: str, arguments: Json) -> Call:
         call = Call(name, arguments, self._caller, channel)
         for key in _RELAYED:
             if (value := request.params.get(key)) is not None:
@@ -174,13 +199,22 @@ class Session:
             call.extra.pop("_meta", None)  # PHP and Lua write an empty object as `[]`.
         elif found := _TRACEPARENT.match(str(meta.get("traceparent"))):
             call.trace = found[1]
-        executor, suspended = self._core.executor, self._shared.suspended
+        return call
+
+    async def _run(
+        self,
+        request: RpcRequest,
+        channel: ReplyChannel,
+        name: str,
+        work: Callable[[], Coroutine[Any, Any, Json]],
+    ) -> Json:
+        suspended = self._shared.suspended
         if not (channel.stateless and channel.capabilities):
-            return await executor.call(call, tool)
+            return await work()
         identity = (self._caller.session_key, name)
         if suspended.is_retry(request):
             return await suspended.resume(request, channel, identity)
-        return await suspended.run(executor.call(call, tool), channel, identity)
+        return await suspended.run(work(), channel, identity)
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "notifications/roots/list_changed":

@@ -8,6 +8,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, OPERATIONS, Bounds, Call, Capability, Listing, Spec
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
+from keelson_mcp.protocol import tasks
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.names import namespace
 
@@ -21,6 +22,9 @@ class ServerTool:
 
     async def run(self, call: Call) -> Json:
         params = {"name": self.spec.definition["name"], "arguments": call.arguments}
+        support = tasks.support(self.spec.definition)
+        if support == "required" or (support == "optional" and call.on_task):
+            params["task"] = {}
         result = await self.forward("tools/call", params, call)
         content = result.get("content", [])
         if not isinstance(content, list) or not {*map(type, content)} <= {dict}:
