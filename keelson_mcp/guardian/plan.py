@@ -125,7 +125,7 @@ def _confined(
     outer = {
         name: value
         for name, value in {**launch.caller_env, **launch.env}.items()
-        if name.lower().endswith("_proxy") or name.startswith("SSL_CERT_")
+        if name.lower().endswith("_proxy") or name.startswith(("SSL_CERT_", "NODE_EXTRA_CA_CERTS"))
     }
     return Plan(
         (command, *launch.argv[1:]),

@@ -10,16 +10,16 @@ import contextlib
 import ipaddress
 import secrets
 import socket
-import ssl
 from collections.abc import Mapping
 from http import HTTPStatus
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.denials.log import Denial, DenialLog
 from keelson_mcp.settings.network_rules import WEB_PORTS, HostRule, parse_host
-from keelson_mcp.system.http_client import authorities
+from keelson_mcp.system.http_client import authorities, tls_context
 from keelson_mcp.system.proxies import PROXY_VARIABLES, proxy_for
 from keelson_mcp.system.tasks import Tasks
 
@@ -162,8 +162,10 @@ class Proxy:
             return await asyncio.open_connection(outer.hostname, outer.port or 80)
         if outer.scheme != "https":
             raise _Rejected(HTTPStatus.BAD_GATEWAY, "your own proxy must be an http:// or https:// one.")
-        file, folder = authorities(self._outer)
-        context = await asyncio.to_thread(ssl.create_default_context, cafile=file, capath=folder)
+        try:
+            context = await asyncio.to_thread(tls_context, authorities(self._outer))
+        except Refusal as refusal:
+            raise _Rejected(HTTPStatus.BAD_GATEWAY, refusal.message) from None
         return await asyncio.open_connection(outer.hostname, outer.port or 443, ssl=context)
 
 

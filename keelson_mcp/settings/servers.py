@@ -21,7 +21,8 @@ _TRANSPORT_HEADERS = frozenset(
     {"connection", "content-length", "transfer-encoding", "upgrade", "mcp-session-id", "last-event-id"}
 )
 _CHILD_KEYS = frozenset({"args", "env", "cwd", "sandbox"})
-_REMOTE_KEYS = frozenset({"headers", "transport", "insecure", "oauth"})
+_CERTIFICATE_KEYS = ("client_cert", "client_key", "client_key_password")
+_REMOTE_KEYS = frozenset({*_CERTIFICATE_KEYS, "headers", "headers_helper", "transport", "insecure", "oauth"})
 
 
 def check_url(url: str) -> str:
@@ -42,7 +43,7 @@ def _check_url_template(url: str) -> str:
     return url if any(variables(url)) else check_url(url.strip())
 
 
-def _check_header_name(name: str) -> str:
+def check_header_name(name: str) -> str:
     if not HEADER_NAME.fullmatch(name):
         raise ValueError("a header's name is letters, digits and '-', with no colon or space")
     if name.lower() in _TRANSPORT_HEADERS:
@@ -65,7 +66,12 @@ class ServerEntry(Section):
     env: dict[VariableName, Template] = {}
     cwd: Template | None = None
     url: Annotated[Template, AfterValidator(_check_url_template)] | None = None
-    headers: dict[Annotated[str, AfterValidator(_check_header_name)], Template] = {}
+    headers: dict[Annotated[str, AfterValidator(check_header_name)], Template] = {}
+    headers_helper: Annotated[Template, Field(min_length=1)] | None = None
+    """A shell command that prints more headers as a JSON object."""
+    client_cert: Template | None = None
+    client_key: Template | None = None
+    client_key_password: Template | None = None
     transport: Literal["http", "sse"] = "http"
     insecure: bool = False
     """Whether credentials may be sent unencrypted to a host that is not loopback."""
@@ -97,6 +103,8 @@ class ServerEntry(Section):
             raise ValueError(f"only a server with a {kind} can have {' or '.join(stray)}; take that out")
         if "transport" in self.model_fields_set and (self.url or "").lower().startswith("ws"):
             raise ValueError("a WebSocket url needs no transport; take that out")
+        if (self.client_key or self.client_key_password) and not self.client_cert:
+            raise ValueError("client_cert is missing; add the certificate that the key belongs to")
         if len({name.lower() for name in self.headers}) < len(self.headers):
             raise ValueError("two of its headers differ only in case; keep one")
         return self
@@ -104,6 +112,7 @@ class ServerEntry(Section):
     def templates(self) -> list[str]:
         """Every value that may hold variables."""
         if self.command is None:
-            return [self.url or "", *self.headers.values()]
+            optional = (self.headers_helper, self.client_cert, self.client_key, self.client_key_password)
+            return [self.url or "", *self.headers.values(), *filter(None, optional)]
         grants = [*self.sandbox.read, *self.sandbox.write] if self.sandbox else []
         return [self.command, *self.args, *self.env.values(), self.cwd or "", *grants]

@@ -5,8 +5,9 @@ import logging
 import os
 import ssl
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keelson_mcp.contract.refusal import Refusal
 
@@ -15,7 +16,22 @@ if TYPE_CHECKING:
 
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # Below that, it logs whole URLs.
 
-Authorities = tuple[str | None, str | None]
+logger = logging.getLogger(__name__)
+
+
+class Authorities(NamedTuple):
+    """The certificates to trust. A file or a folder replaces the system's, and `extra` adds to them."""
+
+    file: str | None = None
+    folder: str | None = None
+    extra: str | None = None
+
+
+@dataclass(frozen=True)
+class ClientCertificate:
+    file: str
+    key_file: str | None
+    password: str = field(repr=False)
 
 
 class BadProxy(Refusal):
@@ -23,15 +39,47 @@ class BadProxy(Refusal):
 
 
 def authorities(env: Mapping[str, str]) -> Authorities:
-    """The file and the folder of certificates that an environment names."""
-    return env.get("SSL_CERT_FILE") or None, env.get("SSL_CERT_DIR") or None
+    return Authorities(
+        *(env.get(name) or None for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"))
+    )
 
 
-@lru_cache(maxsize=8)
-def trust(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
-    """A context that trusts these certificates, or else the system's. It reads files, so use a thread."""
+def tls_context(trusted: Authorities, certificate: ClientCertificate | None = None) -> ssl.SSLContext:
+    """It reads files, so use a thread. A client certificate is read each time, as it may be renewed."""
+    if certificate is None:
+        return _shared_context(trusted)
+    context = _new_context(trusted)
+    try:
+        # Given no password at all, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(certificate.file, certificate.key_file, certificate.password)
+    except (OSError, ValueError) as error:
+        cause = "it is not PEM, or its key or password is wrong"
+        if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+            cause = f"it or its key cannot be read ({error.strerror})"
+        message = f"The client certificate {certificate.file} cannot be used: {cause}."
+        raise Refusal(
+            "bad_config", message, "Correct client_cert, client_key or client_key_password."
+        ) from None
+    return context
+
+
+def _new_context(trusted: Authorities) -> ssl.SSLContext:
+    context = _trusting(trusted.file, trusted.folder)
+    if trusted.extra:
+        try:
+            context.load_verify_locations(trusted.extra)
+        except OSError as error:  # Node only warns too, so a stale value must not cut off every server.
+            logger.warning("NODE_EXTRA_CA_CERTS names %s, which cannot be read: %s", trusted.extra, error)
+    return context
+
+
+_shared_context = lru_cache(maxsize=8)(_new_context)
+
+
+def _trusting(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
     if not (ca_file or ca_folder):
-        if not any(authorities(os.environ)):
+        inherited = authorities(os.environ)
+        if not (inherited.file or inherited.folder):
             import httpx2
 
             return httpx2.create_ssl_context(trust_env=False)
@@ -49,17 +97,23 @@ def trust(ca_file: str | None, ca_folder: str | None) -> ssl.SSLContext:
 
 
 async def route(
-    to: str, proxy: str | None, trusted: Authorities, *, encrypted: bool, **options: Any
+    to: str,
+    proxy: str | None,
+    trusted: Authorities,
+    *,
+    encrypted: bool,
+    certificate: ClientCertificate | None = None,
+    **options: Any,
 ) -> "httpx2.AsyncHTTPTransport":
     """An HTTP transport that ignores the host's environment. `to` names the destination in a refusal."""
     import httpx2
 
     if encrypted or proxy:
-        context = await asyncio.to_thread(trust, *trusted)
+        context = await asyncio.to_thread(tls_context, trusted, certificate)
     else:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody, and so reads no files.
+    tunnel = await asyncio.to_thread(tls_context, trusted) if proxy and proxy.startswith("https:") else None
     try:
-        tunnel = context if proxy and proxy.startswith("https:") else None
         through = httpx2.Proxy(proxy, ssl_context=tunnel) if proxy else None
         return httpx2.AsyncHTTPTransport(verify=context, proxy=through, trust_env=False, **options)
     except (ValueError, ImportError, httpx2.InvalidURL):
@@ -76,7 +130,11 @@ def cause_of(error: BaseException) -> str:
             break
         error = inner
     if problem := getattr(error, "verify_message", None):
-        return f"its certificate is not trusted ({problem.rstrip('.')}; SSL_CERT_FILE can name your own CA)"
+        return (
+            f"its certificate is not trusted ({problem.rstrip('.')}; NODE_EXTRA_CA_CERTS can add your own CA)"
+        )
+    if getattr(error, "reason", None) == "TLSV13_ALERT_CERTIFICATE_REQUIRED":
+        return "it requires a client certificate (see client_cert)"
     if isinstance(error, TimeoutError):
         return "the connection timed out"
     if isinstance(error, ConnectionRefusedError):

@@ -16,6 +16,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.backoff import backoff
+from keelson_mcp.features.servers.catalog.optional_lists import GRACE_SECONDS, OptionalLists
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
 from keelson_mcp.features.servers.local.child import ChildConnection
@@ -39,9 +40,14 @@ class Health:
     error: Refusal | None = None
     handshake_only: bool = False
     """The server did not accept `server/discover`, so it is not sent that again."""
+    tools_only: bool = False
+    """The server broke off when it was asked for its prompts or resources, so it is not asked again."""
 
 
 class Instance:
+    _optional: OptionalLists
+    """Those of the running server."""
+
     def __init__(
         self,
         id: str,
@@ -71,6 +77,8 @@ class Instance:
         self._concurrency = asyncio.Semaphore(entry.concurrency) if entry.concurrency else None
         self._starting: asyncio.Task[McpClient] | None = None
         self.relisting: asyncio.Task[None] | None = None
+        self.completing: asyncio.Task[None] | None = None
+        """Waits for the prompts and resources that the catalog was announced without."""
         self._outdated = False
         self._failures = 0
         self._not_before = 0.0
@@ -175,9 +183,13 @@ class Instance:
                 self._health.handshake_only |= prefer_stateless and not client.stateless
                 await self.subscriptions.restore(client)
                 catalog = await fetch_catalog(client.ask, client.handshake)
-            if watcher:
-                watcher.started()
-            return client, catalog
+            self._optional = OptionalLists(self._key, client.ask, client.handshake["capabilities"], seconds)
+            skipped = self._health.tools_only
+            catalog = await self._completed(client, catalog)
+            if skipped or not (client.closed and self._optional.declared):
+                if watcher:
+                    watcher.started()
+                return client, catalog
         except BaseException as error:
             await connection.close()
             remedy = f"`keelson-mcp logs {self._key}` has its log."
@@ -192,10 +204,33 @@ class Instance:
             exited = isinstance(error, Refusal) and error.code == "server_exited"
             if opened or not (exited and prefer_stateless):
                 raise
+        else:
+            self._health.tools_only = True
+            await connection.close()
+            return await self._open(prefer_stateless)
         # Some older servers crash on a method that they do not know.
         retried = await self._open(prefer_stateless=False)
         self._health.handshake_only = True
         return retried
+
+    async def _completed(self, client: McpClient, catalog: ServerCatalog) -> ServerCatalog:
+        """The catalog with the other lists that come promptly. It is announced again if more come later."""
+        optional = self._optional
+        if self.completing:
+            self.completing.cancel()
+        if self._health.tools_only or not optional.declared:
+            return catalog
+
+        def announce(task: asyncio.Task[None]) -> None:
+            if client is self.client and not task.cancelled() and optional.added_to(catalog) != early:
+                self._listed(optional.added_to(catalog))
+
+        self.completing = fetching = self._tasks.start(optional.fetch())
+        await asyncio.wait([fetching], timeout=GRACE_SECONDS)
+        early = optional.added_to(catalog)
+        if not fetching.done():
+            fetching.add_done_callback(announce)
+        return early
 
     def _failed(self, why: Refusal) -> None:
         self._failures += 1
@@ -234,6 +269,8 @@ class Instance:
                 self._outdated = False
                 async with asyncio.timeout(self._entry.startup_timeout):
                     catalog = await fetch_catalog(client.ask, client.handshake)
+                if client is self.client:
+                    catalog = await self._completed(client, catalog)
                 if client is self.client:
                     self._listed(catalog)
                 if self._outdated:

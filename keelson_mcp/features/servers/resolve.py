@@ -26,6 +26,7 @@ from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, ma
 from keelson_mcp.features.servers.local.untrusted_code import PROJECT, Place, ProjectCode, screen
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.endpoint import Endpoint, locate
+from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
 from keelson_mcp.features.servers.remote.loop_guard import host_mark
 from keelson_mcp.features.servers.remote.target import RemoteTarget
 from keelson_mcp.guardian import Launch, Sandbox
@@ -34,6 +35,7 @@ from keelson_mcp.guardian.launch import holds_user_home, user_homes
 from keelson_mcp.projects.detect import is_among
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import Variable, fill, variables
+from keelson_mcp.system.http_client import ClientCertificate
 from keelson_mcp.system.proxies import is_loopback
 from keelson_mcp.tools.config_variables import ConfigVariables
 
@@ -122,7 +124,7 @@ class TargetResolver:
 
     def _remote(self, entry: ServerEntry, values: ConfigVariables, log: ServerLog) -> Target:
         env, mark = values.env, host_mark(self.core.home.root)
-        endpoint = locate(values.id, entry, values.of, env)
+        endpoint = locate(values.id, entry, values.of, env, _certificate(entry, values))
         for value in endpoint.credentials:
             if len(value) >= MIN_LENGTH:
                 self.core.redactor.suspect(value)
@@ -132,7 +134,41 @@ class TargetResolver:
                 f"The server {values.id} at {endpoint.origin} is this very host, which cannot mount itself.",
                 f"Run `keelson-mcp remove {values.id}`, or give it the url and token of another host.",
             )
-        return RemoteTarget(endpoint, entry.transport == "sse", mark, self.core.vault, env, log)
+        helper = self._headers_helper(entry, values, endpoint, log)
+        return RemoteTarget(
+            endpoint, entry.transport == "sse", mark, self.core.vault, env, log, helper=helper
+        )
+
+    def _headers_helper(
+        self, entry: ServerEntry, values: ConfigVariables, endpoint: Endpoint, log: ServerLog
+    ) -> HeadersHelper | None:
+        """A helper fetches the user's credentials, so it is not confined, and nothing untrusted may steer it.
+
+        An entry for certain projects may have been imported from their files, so it needs their trust.
+        """
+        if (command := entry.headers_helper) is None:
+            return None
+        project, cwd = values.project, next((home for home in user_homes(values.env) if home.is_dir()), None)
+        follows = any(v.kind == "project" or _FOLLOWS_THE_PROJECT.search(v.name) for v in variables(command))
+        if follows or entry.projects is not None or "." in values.id:
+            if project is None or not (entry.projects is None or is_among(project, entry.projects)):
+                message = f"The headers_helper of {values.id} runs only in a project that has that server."
+                raise Refusal("no_project", message, "Run the command there.")
+            if not self.core.trust.state(project).trusted:
+                raise Refusal(
+                    "untrusted_project",
+                    f"The headers_helper of {values.id} would run unconfined for an untrusted project.",
+                    f"If you trust both, run `keelson-mcp trust {shlex.quote(str(project.checkout))}`.",
+                )
+            cwd = project.checkout
+        env = {name: value for name, value in values.env.items() if name not in ("PATH", "PWD")}
+        env |= {
+            "CLAUDE_CODE_MCP_SERVER_NAME": values.id.partition(".")[0],
+            "CLAUDE_CODE_MCP_SERVER_URL": endpoint.url,
+        }
+        argv = ("/bin/sh", "-c", values.text(command))
+        launch = Launch(argv, cwd, env, values.private_home, None, values.env, real_home=True)
+        return HeadersHelper(endpoint, launch, self.core.guardian, self.core.vault.hold, log)
 
     def _is_this_host(self, endpoint: Endpoint) -> bool:
         """Port and token must both match: a tunnel may have the port, and a copied home the token."""
@@ -174,6 +210,15 @@ class TargetResolver:
             project=values.project.checkout if values.project and not _serves_all_projects(entry) else None,
             hides_env=True,
         )
+
+
+def _certificate(entry: ServerEntry, values: ConfigVariables) -> ClientCertificate | None:
+    if not entry.client_cert:
+        return None
+    key_file = values.place(entry.client_key) if entry.client_key else None
+    return ClientCertificate(
+        values.place(entry.client_cert), key_file, values.text(entry.client_key_password or "")
+    )
 
 
 def _public(values: ConfigVariables, variable: Variable) -> str:

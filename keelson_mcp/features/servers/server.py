@@ -136,7 +136,11 @@ class Server:
         try:
             yield await self._bind(detached), detached
         finally:
-            self.release(detached)
+            slot = self._pool.by_session.get(detached.session_key)
+            if slot and (late := slot.instance.completing) and not late.done():
+                late.add_done_callback(lambda _: self.release(detached))
+            else:
+                self.release(detached)
 
     async def load(self, caller: Caller) -> Listing:
         if not self.entry.enabled:
@@ -310,7 +314,7 @@ class Server:
     def forget(self) -> None:
         self._catalogs.forget()
         self._refresh.forget()
-        self._health.error, self._health.handshake_only = None, False
+        self._health.error, self._health.handshake_only, self._health.tools_only = None, False, False
 
     def describe(self, caller: Caller) -> Json:
         """For `status`. A client sees its own process, and the operator all."""

@@ -143,11 +143,13 @@ def _remote(url: str, kind: str, fields: Fields, translator: VariableTranslator)
         headers["Authorization"] = f"Bearer {literal(token)}"
     if name := fields.text("bearer_token_env_var"):
         headers["Authorization"] = f"Bearer ${{env:{name}}}"
-    provider = fields.text("authProviderType") not in ("", "dynamic_discovery")
-    if fields.any("headersHelper", "http_headers_helper") or provider:
+    if helper := fields.text("headersHelper", "http_headers_helper"):
+        when = ", once you have run `keelson-mcp trust` in its project" if translator.project else ""
+        translator.notes.append(f"Its headers_helper runs unconfined{when}.")
+    if fields.text("authProviderType") not in ("", "dynamic_discovery"):
         translator.problems.append(
-            "Its client computes its credentials, which the host cannot do. Give the entry a header that "
-            "names a secret, or use `keelson-mcp login`."
+            "Its client computes its credentials, which the host cannot do. Give the entry a "
+            "headers_helper, or use `keelson-mcp login`."
         )
     # Where no transport is named, and always in VS Code, a client falls back to SSE by itself.
     is_explicit = fields.any("httpUrl") or translator.dialect == "codex" or "http" in kind
@@ -157,6 +159,7 @@ def _remote(url: str, kind: str, fields: Fields, translator: VariableTranslator)
         "url": translator.template(url),
         "transport": "sse" if legacy else None,
         "headers": headers,
+        "headers_helper": literal(helper),  # The shell expands its variables.
         "oauth": _oauth(fields, translator),
     }
 

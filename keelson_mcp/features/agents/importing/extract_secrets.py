@@ -62,6 +62,8 @@ class SecretExtractor:
             entry["url"] = self._from_url(self._rewrite_variables(entry["url"]))
         for key in sorted(entry.keys() & {"command", "cwd"}):
             entry[key] = self._rewrite_variables(entry[key])
+        if "headers_helper" in entry:
+            entry["headers_helper"] = self._from_text(entry["headers_helper"])
         if "args" in entry:
             args = [self._rewrite_variables(arg) for arg in entry["args"]]
             entry["args"] = [self._from_argument(*pair) for pair in zip(["", *args], args, strict=False)]

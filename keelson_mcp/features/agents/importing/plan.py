@@ -37,7 +37,7 @@ from keelson_mcp.tools.names import fold
 from keelson_mcp.vault.vault import Vault, check_value
 
 _TIMEOUTS = ("timeout", "startup_timeout")
-_LAUNCH = ("command", "args", "env", "cwd", "url", "headers")
+_LAUNCH = ("command", "args", "env", "cwd", "url", "headers", "headers_helper")
 
 
 @dataclass

@@ -32,28 +32,19 @@ class ServerCatalog:
 
 
 async def fetch_catalog(ask: Ask, handshake: Json) -> ServerCatalog:
-    """Ask a server for its lists. `handshake` is its answer to `initialize` or `server/discover`."""
+    """Ask a server for its tools. `handshake` is its answer to `initialize` or `server/discover`."""
     declared = handshake["capabilities"]
-
-    async def fetch(method: str, member: str, key: str) -> list[Json]:
-        kind = method.partition("/")[0]
-        if kind not in declared and kind != "tools":  # Some servers forget to declare their tools.
-            return []
-        try:
-            return await _fetch_list(ask, method, member, key)
-        except RpcError as error:
-            if kind == "tools" and kind in declared and error.code != METHOD_NOT_FOUND:
-                raise
-            return []
-
+    try:
+        tools = await fetch_list(ask, "tools/list", "tools", "name")  # Some forget to declare their tools.
+    except RpcError as error:
+        if "tools" in declared and error.code != METHOD_NOT_FOUND:
+            raise
+        tools = []
     info = server_info(handshake)
     instructions = handshake.get("instructions")
     return ServerCatalog(
-        await fetch("tools/list", "tools", "name"),
-        await fetch("prompts/list", "prompts", "name"),
-        await fetch("resources/list", "resources", "uri"),
-        await fetch("resources/templates/list", "resourceTemplates", "uriTemplate"),
-        {
+        tools,
+        about={
             "capabilities": {name: value for name, value in declared.items() if isinstance(value, dict)},
             "instructions": instructions if isinstance(instructions, str) else None,
             "serverInfo": None if info is None else _INFO | info,
@@ -61,7 +52,7 @@ async def fetch_catalog(ask: Ask, handshake: Json) -> ServerCatalog:
     )
 
 
-async def _fetch_list(ask: Ask, method: str, member: str, key: str) -> list[Json]:
+async def fetch_list(ask: Ask, method: str, member: str, key: str) -> list[Json]:
     """Every page. An item with no usable key is left out, and a cursor that repeats ends the list."""
     items: dict[str, Json] = {}
     cursors: list[str] = []

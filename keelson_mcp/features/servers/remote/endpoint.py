@@ -12,11 +12,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.inline_credentials import names_a_credential
 from keelson_mcp.settings.servers import ServerEntry, check_url
 from keelson_mcp.settings.variables import Variable, fill, variables
-from keelson_mcp.system.http_client import authorities
+from keelson_mcp.system.http_client import Authorities, ClientCertificate, authorities
 from keelson_mcp.system.proxies import is_loopback, proxy_for
 from keelson_mcp.tools.redaction.masks import Mask
 
 CONNECT_SECONDS = 10
+MAX_QUOTED_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Endpoint:
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     insecure: bool = False
     proxy: str | None = field(default=None, repr=False)
-    ca_file: str | None = None
-    ca_folder: str | None = None
+    trusted: Authorities = field(default_factory=Authorities)
+    certificate: ClientCertificate | None = None
 
     @property
     def origin(self) -> str:
@@ -78,12 +79,26 @@ class Endpoint:
         message = f"The server {self.id} at {self.origin} broke off: {self.mask.apply(cause)}."
         return Refusal("server_exited", message, "`keelson-mcp status` shows whether it is back.")
 
-    def unauthorized(self) -> Refusal:
+    def explanation(self, body: bytes | bytearray, retry_after: str | None) -> str:
+        """What the server said with an error status, to put after that status."""
+        said, wait = self._quoted(body.decode(errors="replace")), self._quoted(retry_after or "")
+        return (f", Retry-After: {wait}" if wait else "") + (f": {said}" if said else "")
+
+    def _quoted(self, text: str) -> str:
+        """One masked line. It is cut between words, since half a token would no longer be masked."""
+        line = " ".join(self.mask.apply(text).split())
+        if len(line) > MAX_QUOTED_CHARACTERS:
+            line = re.sub(r"[\w.~+/=%-]*$", "…", line[:MAX_QUOTED_CHARACTERS], count=1, flags=re.ASCII)
+        return "".join(filter(str.isprintable, line)).rstrip(".")
+
+    def unauthorized(self, explanation: str = "") -> Refusal:
         if self.has_authorization:
-            message = f"The server {self.id} did not accept the credentials in its entry (HTTP 401)."
+            message = (
+                f"The server {self.id} did not accept the credentials in its entry (HTTP 401{explanation})."
+            )
             remedy = f"Correct them, or take them out and run `keelson-mcp login {self.id}`."
             return Refusal("login_required", message, remedy)
-        message = f"The server {self.id} wants a login (HTTP 401)."
+        message = f"The server {self.id} wants a login (HTTP 401{explanation})."
         return Refusal("login_required", message, f"Run `keelson-mcp login {self.id}`.")
 
     def redirected(self, location: str) -> Refusal:
@@ -109,8 +124,16 @@ def status_text(status: int) -> str:
     return f"HTTP {status} {next((known.phrase for known in HTTPStatus if known == status), '')}".rstrip()
 
 
+def is_header_value(value: str) -> bool:
+    return value.isascii() and value.replace("\t", " ").isprintable()
+
+
 def locate(
-    id: str, entry: ServerEntry, value_of: Callable[[Variable], str], env: Mapping[str, str]
+    id: str,
+    entry: ServerEntry,
+    value_of: Callable[[Variable], str],
+    env: Mapping[str, str],
+    certificate: ClientCertificate | None = None,
 ) -> Endpoint:
     """A remote entry, filled in for a caller whose environment is `env`."""
     template = entry.url or ""
@@ -120,7 +143,7 @@ def locate(
         raise Refusal("bad_config", f"The url of the server {id}, once filled in: {error}.") from None
     headers = {name.lower(): fill(value, value_of).strip() for name, value in entry.headers.items()}
     for name, value in headers.items():
-        if not (value.isascii() and value.replace("\t", " ").isprintable()):
+        if not is_header_value(value):
             message = f"The header {name} of the server {id} holds a line break or is not printable ASCII."
             raise Refusal("bad_config", message, "Correct its value, or the secret or variable in it.")
     if url.username or url.password:
@@ -133,7 +156,8 @@ def locate(
         tuple(headers.items()),
         entry.insecure,
         proxy_for(address, env),
-        *authorities(env),
+        authorities(env),
+        certificate,
     )
     secret_in_url = any(v.kind == "secret" or names_a_credential(v.name) for v in variables(template))
     if headers or secret_in_url or endpoint.credentials:

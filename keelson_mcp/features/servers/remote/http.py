@@ -12,6 +12,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.features.servers.remote.connection import HANDSHAKE_METHODS
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, Endpoint, origin_of, status_text
+from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
 from keelson_mcp.protocol.errors import INVALID_REQUEST
 from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, read, too_large
 from keelson_mcp.system.http_client import BadProxy, cause_of, route
@@ -21,6 +22,7 @@ JSON = "application/json"
 EVENTS = "text/event-stream"
 MAX_REDIRECTS = 5
 MAX_ERROR_BYTES = 1024 * 1024
+ERROR_BODY_SECONDS = 5
 KEEP_ALIVE_SECONDS = 4
 """Under the 5 s of Node and uvicorn: a request that meets a closing connection cannot be sent again."""
 
@@ -28,24 +30,29 @@ KEEP_ALIVE_SECONDS = 4
 class HttpRejected(Exception):
     """An HTTP error status, with the JSON-RPC error in its body if there was one."""
 
-    def __init__(self, status: int, error: Json | None) -> None:
+    def __init__(self, status: int, error: Json | None, explanation: str = "") -> None:
         self.status = status
         self.error = error
+        self.cause = f"answered {status_text(status)}{explanation}"
 
 
 class HttpSession:
-    def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient) -> None:
+    def __init__(self, endpoint: Endpoint, client: httpx2.AsyncClient, helper: HeadersHelper | None) -> None:
         self.endpoint = endpoint
         self._client = client
-        self._headers = {"user-agent": f"keelson-mcp/{VERSION}", **dict(endpoint.headers)}
+        self._helper = helper
+        self._renewing = asyncio.Lock()
 
     @classmethod
-    async def create(cls, endpoint: Endpoint, auth: httpx2.Auth | None) -> "HttpSession":
+    async def create(
+        cls, endpoint: Endpoint, auth: httpx2.Auth | None, helper: HeadersHelper | None = None
+    ) -> "HttpSession":
         try:
             transport = await route(
                 endpoint.origin,
                 endpoint.proxy,
-                (endpoint.ca_file, endpoint.ca_folder),
+                endpoint.trusted,
+                certificate=endpoint.certificate,
                 encrypted=endpoint.encrypted or auth is not None,
                 limits=httpx2.Limits(max_keepalive_connections=8, keepalive_expiry=KEEP_ALIVE_SECONDS),
             )
@@ -53,12 +60,14 @@ class HttpSession:
             raise endpoint.unreachable("the proxy is not a valid http:// or https:// URL") from None
         timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS)
         return cls(
-            endpoint, httpx2.AsyncClient(auth=auth, transport=transport, trust_env=False, timeout=timeout)
+            endpoint,
+            httpx2.AsyncClient(auth=auth, transport=transport, trust_env=False, timeout=timeout),
+            helper,
         )
 
     async def clone(self) -> "HttpSession":
         """A session like this one, with its own connection pool."""
-        return await self.create(self.endpoint, self._client.auth)
+        return await self.create(self.endpoint, self._client.auth, self._helper)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -72,17 +81,21 @@ class HttpSession:
         body = None if message is None else encode(message)
         ours = {"accept": EVENTS} if method == "GET" else {"accept": f"{JSON}, {EVENTS}"}
         ours |= {"accept-encoding": "identity"} | ({"content-type": JSON} if body else {})
-        headers = {**self._headers, **ours, **headers}
+        may_renew = True
         try:
             for _ in range(MAX_REDIRECTS):
-                async with self._client.stream(method, url, headers=headers, content=body) as response:
+                endpoint = self.endpoint
+                sent = {"user-agent": f"keelson-mcp/{VERSION}", **dict(endpoint.headers), **ours, **headers}
+                async with self._client.stream(method, url, headers=sent, content=body) as response:
                     if response.is_success:
                         yield response
                         return
-                    if response.status_code == 401:
-                        raise endpoint.unauthorized()
+                    if response.status_code == 401 and self._helper and may_renew:
+                        may_renew = False
+                        await self._renew_headers(self._helper, endpoint)
+                        continue
                     if not response.has_redirect_location:
-                        raise HttpRejected(response.status_code, await self._error_in(response))
+                        raise await _rejection(endpoint, response)
                     url = self.within_origin(url, response.headers["location"])
                     if method != "GET" and response.status_code not in (307, 308):
                         raise HttpRejected(response.status_code, None)  # It would turn into a GET.
@@ -106,29 +119,45 @@ class HttpSession:
             raise self.endpoint.redirected(location)
         return location
 
-    async def _error_in(self, response: httpx2.Response) -> Json | None:
-        with contextlib.suppress(ValueError, RecursionError, TimeoutError, httpx2.HTTPError):
-            async with asyncio.timeout(CONNECT_SECONDS):
-                body = await _read(response, MAX_ERROR_BYTES) if kind_of(response) == JSON else b""
-            match decode(body):
-                case {"jsonrpc": "2.0", "error": {"code": int()} as error}:
-                    return self.endpoint.mask.apply(dict(error))
-        return None
+    async def _renew_headers(self, helper: HeadersHelper, refused: Endpoint) -> None:
+        """Requests that were refused with the same headers share one run of the helper."""
+        async with self._renewing:
+            if self.endpoint is refused:
+                self.endpoint = await helper.run()
 
     def answer_to(self, request: Json, rejected: HttpRejected) -> Json:
         """The JSON-RPC error that a rejection stands for. Where it stands for none, raises `Refusal`."""
         endpoint, status, error = self.endpoint, rejected.status, rejected.error
-        cause = f"it answered {status_text(status)}"
+        cause = f"it {rejected.cause}"
         if error is None and request["method"] in HANDSHAKE_METHODS:
             if status > 500 or (status == 500 and request["method"] == "initialize"):
                 raise endpoint.unreachable(cause)
             # As an error of the protocol, so that the other protocol version is tried.
-            error = {"code": INVALID_REQUEST, "message": f"{endpoint.origin} answered {status_text(status)}."}
+            error = {"code": INVALID_REQUEST, "message": f"{endpoint.origin} {rejected.cause}."}
         if error is not None:
             return {"jsonrpc": "2.0", "id": request["id"], "error": error}
         if status >= 500:
             raise endpoint.interrupted(cause)
         raise Refusal("server_refused", f"The server {endpoint.id} refused the request: {cause}.")
+
+
+async def _rejection(endpoint: Endpoint, response: httpx2.Response) -> HttpRejected | Refusal:
+    status, retry_after, body = response.status_code, response.headers.get("retry-after"), bytearray()
+    with contextlib.suppress(TimeoutError, httpx2.HTTPError):
+        async with asyncio.timeout(ERROR_BODY_SECONDS):
+            body = await _read(response, MAX_ERROR_BYTES)
+    explanation = endpoint.explanation(body, retry_after)
+    if status == 401:
+        return endpoint.unauthorized(explanation)
+    error = None
+    with contextlib.suppress(ValueError, RecursionError):
+        match decode(body) if kind_of(response) == JSON else None:
+            case {"jsonrpc": "2.0", "error": {"code": int()} as found}:
+                error = endpoint.mask.apply(dict(found))
+    if error and retry_after:
+        wait = endpoint.explanation(b"", retry_after)
+        error["message"] = f"{error.get('message', '')} ({status_text(status)}{wait})"
+    return HttpRejected(status, error, explanation)
 
 
 def kind_of(response: httpx2.Response) -> str:

@@ -7,7 +7,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.connection import ConnectionListener
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.connection import FATAL_CODES, RemoteConnection
-from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, status_text
+from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS
 from keelson_mcp.features.servers.remote.http import (
     EVENTS,
     HttpRejected,
@@ -56,7 +56,7 @@ class SseConnection(RemoteConnection):
                         self._listener.receive(message)
             raise self._endpoint.interrupted("it ended its event stream")
         except HttpRejected as rejected:
-            raise self._endpoint.unreachable(f"it answered {status_text(rejected.status)}") from None
+            raise self._endpoint.unreachable(f"it {rejected.cause}") from None
         except Refusal as refusal:
             if self._post_url.done():
                 self._lose(refusal)

@@ -10,6 +10,7 @@ from keelson_mcp.features.servers.connection import Connection, ConnectionListen
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.remote.endpoint import Endpoint
+from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
 from keelson_mcp.features.servers.remote.loop_guard import LoopGuard
 from keelson_mcp.vault.vault import Vault
 
@@ -23,10 +24,11 @@ class RemoteTarget:
     vault: Vault
     env: Mapping[str, str] = field(repr=False)
     log: ServerLog
+    helper: HeadersHelper | None = field(default=None, repr=False)
 
     @property
     def identity(self) -> object:
-        return self.endpoint
+        return self.endpoint, self.helper and (self.helper.launch.argv, self.helper.launch.cwd)
 
     @property
     def roots(self) -> list[Json]:
@@ -34,7 +36,8 @@ class RemoteTarget:
         return []
 
     async def connect(self, listener: ConnectionListener) -> Connection:
-        endpoint, listener = self.endpoint, LoopGuard(listener, self.host_mark)
+        endpoint = await self.helper.run() if self.helper else self.endpoint
+        listener = LoopGuard(listener, self.host_mark)
         if endpoint.url.startswith("ws"):
             await _load("websockets.asyncio.client")
             from keelson_mcp.features.servers.remote.websocket import WebSocketConnection
@@ -55,7 +58,7 @@ class RemoteTarget:
             from keelson_mcp.features.servers.remote.oauth_client import Authorizer
 
             auth = Authorizer(endpoint.id, login, self.vault, self.env)
-        http = await HttpSession.create(endpoint, auth)
+        http = await HttpSession.create(endpoint, auth, self.helper)
         if self.legacy:
             return await SseConnection(http, listener, self.log).open()
         return StreamableConnection(http, listener, self.log)

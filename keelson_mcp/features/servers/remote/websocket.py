@@ -14,7 +14,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.features.servers.remote.connection import CLOSE_SECONDS, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, origin_of, status_text
 from keelson_mcp.protocol.framing import read, too_large
-from keelson_mcp.system.http_client import cause_of, trust
+from keelson_mcp.system.http_client import cause_of, tls_context
 from keelson_mcp.version import VERSION
 
 PONG_SECONDS = 120
@@ -45,12 +45,11 @@ class WebSocketConnection(RemoteConnection):
 
     async def _connect(self) -> ClientConnection:
         endpoint, headers = self._endpoint, dict(self._endpoint.headers)
-        secured = {"ssl": endpoint.encrypted, "proxy_ssl": (endpoint.proxy or "").startswith("https:")}
-        tls: dict[str, Any] = {
-            option: await asyncio.to_thread(trust, endpoint.ca_file, endpoint.ca_folder)
-            for option, needed in secured.items()
-            if needed
-        }
+        tls: dict[str, Any] = {}
+        if endpoint.encrypted:
+            tls["ssl"] = await asyncio.to_thread(tls_context, endpoint.trusted, endpoint.certificate)
+        if (endpoint.proxy or "").startswith("https:"):
+            tls["proxy_ssl"] = await asyncio.to_thread(tls_context, endpoint.trusted)
         try:
             return await _ConnectWithinOrigin(
                 endpoint.url,
@@ -68,11 +67,13 @@ class WebSocketConnection(RemoteConnection):
             )
         except InvalidStatus as error:
             status, locations = error.response.status_code, error.response.headers.get_all("location")
+            retry_after = next(iter(error.response.headers.get_all("retry-after")), None)
+            explanation = endpoint.explanation(error.response.body, retry_after)
             if status == 401:
-                raise endpoint.unauthorized() from None
+                raise endpoint.unauthorized(explanation) from None
             if locations and 300 <= status < 400:
                 raise endpoint.redirected(locations[0]) from None
-            raise endpoint.unreachable(f"it answered {status_text(status)}") from None
+            raise endpoint.unreachable(f"it answered {status_text(status)}{explanation}") from None
         except ProxyError:
             raise endpoint.unreachable("the proxy refused the connection") from None
         except (WebSocketException, OSError, ValueError, ImportError) as error:
