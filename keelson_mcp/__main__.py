@@ -4,19 +4,14 @@ import sys
 
 
 def main() -> None:
-    match sys.argv[1:]:
-        case ["stdio"]:
-            only = None
-        case ["stdio", "--only", id] if not id.startswith("-"):
-            only = id
-        case ["stdio", option] if option.startswith("--only="):
-            only = option.removeprefix("--only=")
-        case _:
-            _run_command()
+    from keelson_mcp.transports.stdio.selection import parse
 
-    from keelson_mcp.transports.stdio.shim import run
+    if sys.argv[1:2] == ["stdio"] and (selection := parse(sys.argv[2:])):
+        from keelson_mcp.transports.stdio.shim import run
 
-    run(only)
+        run(selection)
+    else:
+        _run_command()
 
 
 def _run_command() -> None:

@@ -8,7 +8,7 @@ A feature is a package in `features/` whose `feature.py` has
 its clean-up on `stack`. It runs at every boot, so anything slow to import belongs behind a `Lazy`.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Literal, TypeVar
 
@@ -67,6 +67,10 @@ class Feature:
     def instructions(self, caller: Caller) -> str:
         """Its paragraph of the instructions that an MCP client gets in the handshake."""
         return ""
+
+    def registrations(self) -> Iterable[tuple[str, str | None]]:
+        """The agent and profile of each client that will run `stdio`. The startup cache is kept for them."""
+        return ()
 
     def env_changed(self) -> None:
         """Called when `keelson-mcp start` has updated `Core.env` in the running host."""

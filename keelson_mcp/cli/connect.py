@@ -15,6 +15,7 @@ from keelson_mcp.cli.output import emit, note, say, table
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
+from keelson_mcp.transports.stdio.selection import Selection
 
 Choice = Literal["claude", "codex", "copilot", "all"]
 _CACHE_WAIT_SECONDS = 10
@@ -28,13 +29,17 @@ def connect(
         bool,
         typer.Option("--replace", help="Remove the agent's own entry for each imported server that works."),
     ] = False,
+    profile: Annotated[str | None, typer.Option(metavar="NAME", help="Give it only this profile.")] = None,
+    no_profile: Annotated[bool, typer.Option("--no-profile", help="Remove the profile that it has.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="Show which agents are connected.")] = False,
 ) -> None:
     """Register the host in a coding agent. The agent's permission rules are carried over."""
     from keelson_mcp.features.agents.connect.journal import AGENTS
     from keelson_mcp.features.agents.connect.registration import is_installed
 
-    if listing and not (local or http or replace):
+    if profile == "" or (profile and no_profile):
+        raise Refusal("bad_arguments", "Give --profile with a name, or --no-profile.")
+    if listing and not (local or http or replace or profile or no_profile):
         _list(client)
         return
     if listing or client is None:
@@ -46,10 +51,19 @@ def connect(
         raise Refusal("unknown_client", "Neither Claude Code, Codex nor Copilot is installed.", remedy)
     folder, url = os.getcwd(), _serve_http(local) if http else ""
     report = request(
-        "connect", clients=clients, program=_program(), folder=folder, local=local, url=url, replacing=replace
+        "connect",
+        clients=clients,
+        program=_program(),
+        folder=folder,
+        local=local,
+        url=url,
+        replacing=replace,
+        profile="" if no_profile else profile,
     )
     if not http:
-        _wait_for_startup_cache(folder)
+        _wait_for_startup_cache(
+            folder, [Selection(None, c["client"], c["profile"]) for c in report["clients"]]
+        )
     emit(report, lambda: _render_connected(report))
 
 
@@ -106,14 +120,15 @@ def _program() -> list[str]:
     return [path] if os.path.basename(path) == "keelson-mcp" else [sys.executable, "-P", "-m", "keelson_mcp"]
 
 
-def _wait_for_startup_cache(folder: str) -> None:
+def _wait_for_startup_cache(folder: str, selections: list[Selection]) -> None:
     """Wait for the host to save its startup cache, which it does after this command disconnects.
 
     Without the cache, an agent's first turn may start before it has the tools.
     """
     home, deadline = home_path(), time.monotonic() + _CACHE_WAIT_SECONDS
-    while not startup_cache_file.load(home, folder, None) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    for selection in selections:
+        while not startup_cache_file.load(home, folder, selection) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def _serve_http(local: bool) -> str:
@@ -131,6 +146,8 @@ def _render_connected(report: Json) -> None:
     for client in report["clients"]:
         name = client["client"] + (f" in {client['project']}" if client["project"] else "")
         say(f"Connected {name}." if client["files"] else f"{name} is connected already.", bold=True)
+        if client["profile"]:
+            say(f"  It has the profile {client['profile']!r}.")
         for file in client["files"]:
             say(f"  Wrote {file}")
         for row in client["replaced"]:

@@ -13,7 +13,7 @@ import typer
 from keelson_mcp.cli.connect import warn_of_codex
 from keelson_mcp.cli.host_client import keelson_home, request
 from keelson_mcp.cli.output import as_json, emit, note, say
-from keelson_mcp.cli.terminal import confirm
+from keelson_mcp.cli.terminal import agrees, confirm
 from keelson_mcp.cli.trial_start import grant_and_retry, still_denied
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -33,6 +33,9 @@ def import_(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and do nothing.")] = False,
     yes: Annotated[
         bool, typer.Option("--yes", "-y", help="Accept the plan, and grant the paths needed at startup.")
+    ] = False,
+    share: Annotated[
+        bool, typer.Option("--share", help="Give the servers to all agents, not only to those that had them.")
     ] = False,
 ) -> None:
     """Import the MCP servers that your agents and editors use.
@@ -55,15 +58,21 @@ def import_(
         raise Refusal("bad_import", "\n".join(discovery.unread))
     planner = Planner(home, os.environ, folder)
     items = planner.plan(discovery.found)
+    if share and file is None:
+        items += planner.unshared(items)
+    for item in items if share else ():
+        item.share()
     vault_error = _check_vault(planner.vault) if any(item.secrets for item in items) else None
     servers = [item.describe() for item in items]
     report = {"servers": servers, "files": discovery.files, "unread": discovery.unread, "written": False}
     report["vault_problem"] = str(vault_error) if vault_error else None
-    has_work = any(item.records for item in items)
+    has_work = any(item.records or item.changes for item in items)
     asks = has_work and not (dry_run or yes)
     show: Callable[[str], None] = note if asks and as_json.get() else say
     for line in _plan_lines(servers, discovery.unread):
         show(line)
+    if offer := _sharing_offer(items):
+        show(f"{offer} `keelson-mcp import --share` gives every agent all of them, with their denies.\n")
     if vault_error and not dry_run:
         raise Refusal(vault_error.code, f"Nothing was imported. {vault_error.message}", vault_error.remedy)
     if vault_error:
@@ -80,11 +89,28 @@ def import_(
             undone="Nothing was written",
             remedy="To accept the plan, run the command again with --yes.",
         )
+        if offer and agrees(f"{offer} Share them with every agent?"):
+            for item, server in zip(items, servers, strict=True):
+                item.share()
+                server |= item.describe()
     listed = grant_and_retry(_apply(items), yes=yes)
     for server in servers:
         server |= listed.get(server["id"], {}) if server["action"] == "add" else {}
     emit(report | {"written": True}, "\n".join(_outcome_lines(servers, home.config)))
     warn_of_codex()
+
+
+def _sharing_offer(items: "list[ImportItem]") -> str:
+    """Say which servers each installed agent will not have. Empty if each has them all."""
+    from keelson_mcp.features.agents.connect.journal import AGENTS
+    from keelson_mcp.features.agents.connect.registration import is_installed
+
+    lacking = {
+        agent: [item.id for item in items if item.agents is not None and agent not in item.agents]
+        for agent in AGENTS
+        if is_installed(agent, os.environ)
+    }
+    return " ".join(f"{agent} does not get {', '.join(ids)}." for agent, ids in lacking.items() if ids)
 
 
 def _check_vault(vault: "Vault") -> Refusal | None:
@@ -102,6 +128,7 @@ def _apply(items: "list[ImportItem]") -> Json:
     done = request(
         "import_servers",
         entries={item.id: item.entry for item in items if item.action == "add"},
+        updates={item.id: item.changes for item in items if item.changes},
         secrets={name: value for item in items for name, value in item.secrets.items()},
         copies=[[str(copy.source), str(copy.target)] for item in items for copy in item.copies],
         origins=[asdict(record) for item in items for record in item.records],
@@ -133,6 +160,11 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
     for label, key in _LIMITS.items():
         if key in entry:
             yield label, ", ".join(entry[key]) or "none"
+    if server["agents"] is not None or "agents" in server["changes"]:
+        yield "for", "all agents" if server["agents"] is None else ", ".join(server["agents"]) or "no agent"
+    for deny in (entry | server["changes"]).get("deny", ()):
+        where = f" in {', '.join(deny['projects'])}" if "projects" in deny else ""
+        yield "denies", f"{', '.join(deny['tools'])}{where} to agents that gain it, as Claude Code does"
     for label, key in (("vault", "secrets"), ("note", "notes"), ("problem", "problems"), ("to do", "needs")):
         yield from ((label, text) for text in server[key])
 
@@ -140,6 +172,8 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
 def _outcome_lines(servers: list[Json], config: Path) -> Iterator[str]:
     added = [server for server in servers if server["action"] == "add"]
     yield f"Imported {count(len(added), 'server')} into {config}."
+    if updated := [server["id"] for server in servers if server["changes"]]:
+        yield f"Updated the agents or denies of {', '.join(updated)}."
     for server in added:
         if "tools" in server:
             state = count(len(server["tools"]), "tool")

@@ -16,10 +16,13 @@ def stdio(
     only: Annotated[
         str | None, typer.Option(metavar="ID", help="Serve one server, under its own tool names.")
     ] = None,
+    profile: Annotated[str | None, typer.Option(metavar="NAME", help="Serve only this profile.")] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Serve this agent's servers.")] = None,
 ) -> None:
     """Serve MCP on stdin and stdout. This is the command that agents run."""
     # `__main__` runs the shim before this module is imported, so only invalid arguments get here.
-    raise Refusal("bad_arguments", "`stdio` accepts only one option, `--only ID`.", "Leave the others out.")
+    message = "`stdio` accepts only `--only ID`, `--profile NAME` and `--agent NAME`, each at most once."
+    raise Refusal("bad_arguments", message, "Leave the others out.")
 
 
 def serve() -> None:

@@ -115,6 +115,10 @@ class Caller:
     """The actors on whose behalf it works, outermost first. Their restrictions also apply to it."""
     folder: Path | None = None
     """Where in the checkout it was started, if that is known."""
+    agent: str | None = None
+    """The agent that its registration names, such as `codex`. It has only that agent's servers."""
+    profile: str | None = None
+    """The profile that it is limited to. Like `agent`, this also binds whatever works on its behalf."""
 
     def delegate(self, kind: Kind, name: str) -> "Caller":
         """A rib or a model that works for this caller."""

@@ -1,14 +1,20 @@
 """The types that the tables of `config.toml` share: ids, templates and sandbox grants."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from keelson_mcp.settings.network_rules import parse_host
 from keelson_mcp.settings.variables import check_variables
 
-RESERVED_IDS = frozenset({"host", "workflow", "flow", "mem", "code"})
+BuiltinGroup = Literal["host", "mem", "code", "workflow", "flow"]
+"""A group of built-in tools, named by the id in their names. `flow` has the exposed workflows."""
+BUILTIN_GROUPS: tuple[BuiltinGroup, ...] = get_args(BuiltinGroup)
+RESERVED_IDS: frozenset[str] = frozenset(BUILTIN_GROUPS)
+Client = Literal["claude", "claude-desktop", "codex", "copilot", "vscode", "cursor", "gemini", "opencode"]
+"""The agents and editors that the host knows by name."""
+CLIENTS: tuple[Client, ...] = get_args(Client)
 MAX_ID_LENGTH = 40
 _ID = re.compile(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*")
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from keelson_mcp.settings.base import Folder, Id, Sandbox, SandboxSettings, Section, Template, VariableName
 from keelson_mcp.settings.policy import PolicySettings, ToolPattern
+from keelson_mcp.settings.profiles import Profile, ProfileName
 from keelson_mcp.settings.providers import Budgets, ProviderEntry
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.system.safe_regex import compiled
@@ -121,6 +122,7 @@ class Config(ProjectConfig):
     host: HostSettings = HostSettings()
     http: HttpSettings = HttpSettings()
     expose: ExposeSettings = ExposeSettings()
+    profiles: dict[ProfileName, Profile] = {}
     ledger: LedgerSettings = LedgerSettings()
     results: ResultsSettings = ResultsSettings()
     telemetry: TelemetrySettings = TelemetrySettings()

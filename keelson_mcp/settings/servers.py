@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from keelson_mcp.protocol.headers import HEADER_NAME
 from keelson_mcp.settings.base import (
+    Client,
     Folder,
     Seconds,
     Section,
@@ -58,6 +59,15 @@ class OAuthSettings(Section):
     scopes: list[Annotated[str, Field(pattern=r"^\S+$")]] | None = None
 
 
+class Deny(Section):
+    """Tools that MCP clients do not have."""
+
+    tools: list[str]
+    """Patterns, by the server's own names."""
+    except_agents: list[Client] = []
+    projects: list[Folder] | None = None
+
+
 class ServerEntry(Section):
     """A child, which has a `command`, or a remote server, which has a `url`."""
 
@@ -80,6 +90,9 @@ class ServerEntry(Section):
     projects: list[Folder] | None = None
     """The only projects that have this server, each named by any folder in it."""
     except_projects: list[Folder] = []
+    agents: list[Client] | None = None
+    """The only agents that have this server."""
+    deny: list[Deny] = []
     tools: list[str] | None = None
     """Patterns for the only tools to offer, by the server's own names."""
     disabled_tools: list[str] = []
@@ -108,6 +121,10 @@ class ServerEntry(Section):
         if len({name.lower() for name in self.headers}) < len(self.headers):
             raise ValueError("two of its headers differ only in case; keep one")
         return self
+
+    def serves(self, agent: str | None) -> bool:
+        """Whether an agent has this server. A caller that names no agent has them all."""
+        return agent is None or self.agents is None or agent in self.agents
 
     def templates(self) -> list[str]:
         """Every value that may hold variables."""

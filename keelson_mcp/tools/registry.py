@@ -8,10 +8,11 @@ from typing import Protocol
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Listing, Source, Spec, Tool, Trait
-from keelson_mcp.settings.base import RESERVED_IDS
+from keelson_mcp.settings.base import CLIENTS, RESERVED_IDS
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.system.signal import Signal
 from keelson_mcp.tools.names import fold, matches, owner
+from keelson_mcp.tools.profiles import Profiles
 from keelson_mcp.tools.rib_source import RibSource
 
 TURN_RESULT_BYTES = 20_000
@@ -28,12 +29,16 @@ class Scope(Protocol):
     def problem(self, caller: Caller) -> Refusal | None:
         """Why the sources of the caller's project are unavailable, if an edit turned them off."""
 
+    def denies(self, spec: Spec, caller: Caller) -> bool:
+        """Whether a tool of one of these sources is kept from the caller."""
+
     def __iter__(self) -> Iterator[Source]: ...
 
 
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.profiles = Profiles(settings)
         self.changed = Signal()
         """Fires when any caller's listings may have changed."""
         self._sources: dict[str, Source] = {}
@@ -67,14 +72,28 @@ class Registry:
         if pending := [work for source in self._of(caller).values() if (work := source.prefetch(caller))]:
             await asyncio.wait(pending, timeout=timeout)
 
+    def check_selection(self, caller: Caller) -> None:
+        """Raise `Refusal` if the caller names an agent or a profile that does not exist."""
+        if caller.agent is not None and caller.agent not in CLIENTS:
+            remedy = f"Use one of: {', '.join(CLIENTS)}."
+            raise Refusal("unknown_agent", f"There is no agent {caller.agent[:100]!r}.", remedy)
+        self.profiles.require(caller.profile)
+
     def _of(self, caller: Caller) -> dict[str, Source]:
-        return self.scoped(caller) | self._sources
+        common = {id: source for id, source in self._sources.items() if self._includes(id, caller)}
+        return self.scoped(caller) | common
+
+    def _includes(self, id: str, caller: Caller) -> bool:
+        # A model's long results are cut, so it needs the host's reader whatever its profile has.
+        return self.profiles.includes(caller.profile, id) or (id == "host" and caller.kind == "model")
 
     def scoped(self, caller: Caller) -> dict[str, Source]:
         """The sources that this caller has and others may not: its servers."""
         return {id: source for scope in self._scopes for id, source in scope.of(caller).items()}
 
     def _find(self, id: str, caller: Caller) -> Source | None:
+        if not self._includes(id, caller):
+            return None
         return self._sources.get(id) or self.scoped(caller).get(id)
 
     def source(self, id: str, caller: Caller) -> Source:
@@ -93,6 +112,8 @@ class Registry:
 
     def lists(self, spec: Spec, caller: Caller) -> bool:
         """Whether a tool exists for this caller. `[expose]` narrows what MCP clients have."""
+        if not self._permits(spec, caller):
+            return False
         if "calls_tools" in spec.traits:  # It bypasses a client's own permissions, so the user must opt in.
             return self.searches(caller) and not self._hides(spec)
         if "needs_workplace" in spec.traits and (caller.place is None or caller.kind == "client"):
@@ -103,6 +124,13 @@ class Registry:
             return not spec.operator_only
         return self.exposes(spec)
 
+    def _permits(self, spec: Spec, caller: Caller) -> bool:
+        """The limits of the caller's profile and agent. They also hold for its workflows, ribs and models."""
+        if caller.kind == "model" and "reads_results" in spec.traits:
+            return True
+        denied = any(scope.denies(spec, caller) for scope in self._scopes)
+        return not denied and self.profiles.allows(caller.profile, spec)
+
     def exposes(self, spec: Spec) -> bool:
         expose = self.settings.config.expose
         return (not expose.read_only or spec.read_only) and not self._hides(spec)
@@ -112,7 +140,11 @@ class Registry:
 
     def searches(self, caller: Caller) -> bool:
         """Whether the caller sees only the `shortlist`, and searches for the other tools."""
-        return caller.kind == "client" and self.settings.config.expose.catalog == "search"
+        if caller.kind != "client" or self.settings.config.expose.catalog != "search":
+            return False
+        # Without the tool that calls what a search finds, a profile needs the full list.
+        wrapper = self.builtin("calls_tools") if caller.profile else None
+        return wrapper is None or self.profiles.allows(caller.profile, wrapper)
 
     def shortlist(self, caller: Caller) -> list[Tool]:
         favourites = self.settings.config.expose.favourites
@@ -157,6 +189,8 @@ class Registry:
             return tool
         known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
         remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."
+        if caller.profile:
+            remedy += f" Only the tools of the profile {caller.profile!r} are available here."
         for scope in self._scopes if source is None else ():
             if problem := scope.problem(caller):
                 remedy += f" This project's own servers are off: {problem}"

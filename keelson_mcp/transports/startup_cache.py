@@ -16,6 +16,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, encode
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Listing
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.framing import Malformed
@@ -24,6 +25,7 @@ from keelson_mcp.tools.names import owner
 from keelson_mcp.transports.session.session import Session
 from keelson_mcp.transports.session.shared import SessionShared
 from keelson_mcp.transports.stdio import startup_cache_file
+from keelson_mcp.transports.stdio.selection import Selection
 
 MAX_FILES = 64
 SETTLE_SECONDS = 0.1
@@ -39,7 +41,7 @@ class CachedConnection:
 
     caller: Caller
     checkout: str | None
-    only: str | None
+    selection: Selection
     saw_change: bool = False
     only_reads: bool = True
 
@@ -49,13 +51,14 @@ class StartupCache:
         self._shared = shared
         self._core = shared.core
         self._connections: set[CachedConnection] = set()
-        self._due: dict[tuple[str | None, str | None], Caller] = {}
+        self._due: dict[tuple[str | None, Selection], Caller] = {}
         self._saver: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
         """An entry holds every list, so only one is built at a time."""
 
     def enter(self, caller: Caller, folder: str | None, only: str | None) -> CachedConnection:
-        connection = CachedConnection(caller, startup_cache_file.checkout_of(folder), only)
+        selection = Selection(only, caller.agent, caller.profile)
+        connection = CachedConnection(caller, startup_cache_file.checkout_of(folder), selection)
         self._connections.add(connection)
         if not caller.is_operator:
             self._schedule(connection)
@@ -73,6 +76,9 @@ class StartupCache:
         self._connections.discard(connection)
         if connection.saw_change and not connection.only_reads and not self._core.stopping.is_set():
             self._schedule(connection)
+            for feature in self._core.features:
+                for agent, profile in feature.registrations():
+                    self._due[connection.checkout, Selection(None, agent, profile)] = connection.caller
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -93,7 +99,7 @@ class StartupCache:
                 self._schedule(connection)
 
     def _schedule(self, connection: CachedConnection) -> None:
-        self._due[connection.checkout, connection.only] = connection.caller
+        self._due[connection.checkout, connection.selection] = connection.caller
         if self._saver is None or self._saver.done():
             self._saver = asyncio.create_task(self._save_due())
 
@@ -102,12 +108,17 @@ class StartupCache:
             await asyncio.sleep(SETTLE_SECONDS)
             due, self._due = list(self._due.items())[-MAX_FILES:], {}
             await asyncio.gather(*(self._save(caller, *view) for view, caller in due))
-            for only, caller in {only: caller for (_, only), caller in due}.items():
-                await self._save(caller, None, only)
+            for selection, caller in {selection: caller for (_, selection), caller in due}.items():
+                await self._save(caller, None, selection)
 
-    async def _save(self, template: Caller, checkout: str | None, only: str | None) -> None:
+    async def _save(self, template: Caller, checkout: str | None, selection: Selection) -> None:
         # A separate caller, because closing the session releases the caller's servers.
         caller = Caller("client", template.name, template.project if checkout else None, template.env)
+        only, caller.agent, caller.profile = selection
+        try:
+            self._core.registry.check_selection(caller)
+        except Refusal:
+            return  # The client must get this refusal, not a cached answer.
         digest = self._core.settings.digest  # Of the config in force, which a broken file is not.
         try:
             with contextlib.closing(Session(self._shared, caller, lambda _: None, only=only)) as session:
@@ -117,9 +128,11 @@ class StartupCache:
                     return
                 async with self._writing:
                     if digest != self._core.settings.digest:
-                        self._due.setdefault((checkout, only), template)
+                        self._due.setdefault((checkout, selection), template)
                         return
-                    path = Path(startup_cache_file.path_of(str(self._core.home.root), digest, checkout, only))
+                    path = Path(
+                        startup_cache_file.path_of(str(self._core.home.root), digest, checkout, selection)
+                    )
                     await asyncio.to_thread(_write, path, _dump(session))
         except Exception as error:  # This only makes the next cold start slower.
             logger.warning("Could not save the startup cache for %s: %r", checkout, error)

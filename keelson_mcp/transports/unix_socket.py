@@ -45,6 +45,8 @@ class Hello(BaseModel):
     umask: int | None = Field(None, ge=0, le=0o777)
     open_files: int | None = Field(None, ge=-1, lt=2**63)
     only: str | None = None
+    agent: str | None = None
+    profile: str | None = None
     start: bool = False
     """Whether the caller would start a host if this one left."""
     persistent: bool = False
@@ -54,7 +56,8 @@ class Hello(BaseModel):
         name = "stdio" if self.role == "client" else "cli"
         folder = Path(self.cwd) if self.cwd else None
         env = self.env | InheritedLimits(self.umask, self.open_files).as_env()
-        return Caller(self.role, name, find_project(folder) if folder else None, env, folder=folder)
+        project = find_project(folder) if folder else None
+        return Caller(self.role, name, project, env, folder=folder, agent=self.agent, profile=self.profile)
 
 
 def is_newer(version: str, than: str) -> bool:
@@ -204,7 +207,8 @@ class SocketConnection(asyncio.Protocol):
             return
         if must_persist:
             server.host.persist(caller.env)
-        self._send({"version": VERSION, "pid": os.getpid(), "persistent": server.host.persistent})
+        welcome = {"version": VERSION, "pid": os.getpid(), "persistent": server.host.persistent}
+        self._send(welcome | ({"profile": hello.profile} if hello.profile else {}))
         self._is_operator = caller.is_operator
         self._session = Session(server.shared, caller, self._send, only=hello.only)
         self._cached = server.startup_cache.enter(caller, hello.cwd, hello.only)

@@ -57,7 +57,7 @@ def test_a_second_import_changes_nothing_even_after_an_edit(keelson):
     assert [known.name for known in history.load(Home.at(keelson.home))] == ["a", "alias"]
     save(file, a=WORKS)
     assert "has changed since" in keelson.run("import").stdout
-    assert keelson.config.read_text() == edited
+    assert keelson.config.read_text() == edited.replace('["claude"]', '["claude", "cursor"]')
     assert keelson.data("secret", "list")["names"] == ["a.API_TOKEN"]
 
 

@@ -13,18 +13,19 @@ from keelson_mcp.features.admin.login_tickets import LoginTickets
 from keelson_mcp.features.admin.pages import ledger as ledger_page
 from keelson_mcp.features.admin.pages import tools as tools_page
 
-INSTRUCTIONS = (
-    "keelson-mcp hosts the user's MCP servers. Each tool is named mcp__<server>__<tool>. "
-    "If a tool is missing or failing, mcp__host__status says why."
-)
+INSTRUCTIONS = "keelson-mcp hosts the user's MCP servers. Each tool is named mcp__<server>__<tool>."
+STATUS_HINT = " If a tool is missing or failing, mcp__host__status says why."
 
 
 @dataclass
 class AdminFeature(Feature):
+    core: Core
     tickets: LoginTickets
 
     def instructions(self, caller: Caller) -> str:
-        return INSTRUCTIONS
+        registry = self.core.registry
+        status = registry.ribs()["host"].tools["mcp__host__status"].spec
+        return INSTRUCTIONS + (STATUS_HINT if registry.lists(status, caller) else "")
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AdminFeature:
@@ -38,4 +39,4 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AdminFeature:
     backup.declare(admin, core.home)
     tools_page.declare(admin, core.registry, core.executor)
     ledger_page.declare(admin, core.ledger)
-    return AdminFeature(tickets)
+    return AdminFeature(core, tickets)

@@ -1,13 +1,31 @@
 """Sets up `import`, `connect` and `disconnect`."""
 
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
+from keelson_mcp.feature import Feature
 from keelson_mcp.features.agents.connect import commands as connect_commands
+from keelson_mcp.features.agents.connect import journal
 from keelson_mcp.features.agents.importing import commands as import_commands
 
 
-async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> None:
+@dataclass
+class AgentsFeature(Feature):
+    core: Core
+
+    def registrations(self) -> Iterable[tuple[str, str | None]]:
+        try:
+            connections = journal.load(self.core.home).connections
+        except Refusal:  # `doctor` reports it.
+            return ()
+        return {(each.client, each.profile) for each in connections if not each.http}
+
+
+async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AgentsFeature:
     import_commands.declare(admin, core)
     connect_commands.declare(admin, core)
+    return AgentsFeature(core)

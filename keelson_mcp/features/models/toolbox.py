@@ -50,6 +50,9 @@ class TurnTools:
         if patterns:
             await registry.prefetch(self._caller)
         specs = [tool.spec for tool in registry.tools(self._caller)]
+        if (profile := self._caller.profile) and named and not registry.profiles.includes(profile, "code"):
+            message = f"allowed_tools names {named[0]}, which is outside the profile {profile!r}."
+            raise Refusal("unknown_tool", message, 'Add "code" to the profile\'s `builtins`.')
         for pattern in patterns:
             if "*" not in pattern and not any(_matches(pattern, spec) for spec in specs):
                 if id := owner(pattern):

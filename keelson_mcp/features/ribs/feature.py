@@ -22,7 +22,8 @@ class RibsFeature(Feature):
     ribs: Ribs
 
     def status(self, caller: Caller) -> Json:
-        return {"ribs": self.ribs.describe(caller)}
+        profiles, ribs = self.core.registry.profiles, self.ribs.describe(caller)
+        return {"ribs": [rib for rib in ribs if profiles.includes(caller.profile, rib["id"])]}
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
         return {f"rib {id}": partial(check_rib, self.core, self.ribs, id) for id in self.ribs.ids()}

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
+from keelson_mcp.contract.tool import Spec
 from keelson_mcp.core import Core
+from keelson_mcp.features.servers import audience
 from keelson_mcp.features.servers.catalog.pins import Pins
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.server import Server, SharedState
-from keelson_mcp.projects.detect import is_among
 from keelson_mcp.projects.trust import TrustState
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.names import fold
+from keelson_mcp.tools.names import fold, owner
 
 MAX_VIEWS = 1024
 
@@ -52,6 +53,22 @@ class Servers:
 
     def of(self, caller: Caller) -> Mapping[str, Server]:
         """The servers that a caller has, by id."""
+        servers, profiles = self._in_project(caller), self._core.registry.profiles
+        if caller.agent is None and caller.profile is None:
+            return servers
+        return {
+            id: server
+            for id, server in servers.items()
+            if server.entry.serves(caller.agent) and profiles.includes(caller.profile, id)
+        }
+
+    def denies(self, spec: Spec, caller: Caller) -> bool:
+        # This runs for every tool of a list, so it uses the view that the list came from.
+        view = self._views.get(caller.project)
+        server = (view[1] if view else self._in_project(caller)).get(owner(spec.name) or "")
+        return server is not None and audience.denies(server.entry, spec.definition["name"], caller)
+
+    def _in_project(self, caller: Caller) -> Mapping[str, Server]:
         trust, view = self._core.trust.state(caller.project), self._views.get(caller.project)
         if view is None or view[0] is not trust:
             if len(self._views) >= MAX_VIEWS:  # Only those that keep a project's own servers are needed.
@@ -68,14 +85,27 @@ class Servers:
 
         home, own = self._core.home, self.of(caller).values()
         return [
-            server.describe(caller)
+            self._within_profile(server, caller)
             | {"container": containers.describe(server.entry, server.key, caller, home)}
             for server in self
             if caller.is_operator or server in own
         ]
 
+    def _within_profile(self, server: Server, caller: Caller) -> Json:
+        """The server's state, which under a profile counts and names only the tools that the caller has."""
+        state = server.describe(caller)
+        if caller.profile is None:
+            return state
+        names = {tool.spec.definition["name"] for tool in self._core.registry.tools(caller, server.id)}
+        named = {key: [name for name in state[key] if name in names] for key in ("withheld", "changed")}
+        return state | named | {"tools": len(names)}
+
     def _view(self, project: Project | None, trust: TrustState) -> dict[str, Server]:
-        view = {id: server for id, server in self._servers.items() if _belongs(server.entry, project)}
+        view = {
+            id: server
+            for id, server in self._servers.items()
+            if audience.serves_project(server.entry, project)
+        }
         for id, entry in trust.config.servers.items():
             if project and fold(id) not in map(fold, view) and not self._core.registry.has(id):
                 view[id] = self._project_server(project, id, entry)
@@ -126,10 +156,3 @@ class Servers:
         for server in self:
             server.retire()
         await self.shared.tasks.close()
-
-
-def _belongs(entry: ServerEntry, project: Project | None) -> bool:
-    if project is None:  # Such a client may be working anywhere.
-        return entry.projects is None and not entry.except_projects
-    is_listed = entry.projects is None or is_among(project, entry.projects)
-    return is_listed and not is_among(project, entry.except_projects)

@@ -22,7 +22,7 @@ def declare(rib: Rib, service: WorkflowService) -> None:
 
     @query
     async def workflow_list(ctx: RibContext) -> Any:
-        return service.listing(ctx.project)
+        return service.listing(ctx.caller)
 
     @query
     async def workflow_validate(ctx: RibContext, path: str) -> Any:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from keelson_mcp.contract.caller import Project
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import MAX_SECONDS
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
-from keelson_mcp.features.workflows.catalog import WorkflowCatalog
+from keelson_mcp.features.workflows.catalog import WorkflowCatalog, WorkflowEntry
 from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -40,9 +41,22 @@ class WorkflowService:
     def runs(self) -> "Runs":
         return self.engine()
 
-    def listing(self, project: Project | None) -> Json:
+    def entries(self, caller: Caller) -> list[WorkflowEntry]:
+        return [entry for entry in self.catalog.entries(caller.project) if self.shows(entry, caller)]
+
+    def find(self, name: str, caller: Caller) -> WorkflowEntry:
+        if not self.shows(entry := self.catalog.find(name, caller.project), caller):
+            raise Refusal("unknown_workflow", f"The profile {caller.profile!r} has no workflow {name!r}.")
+        return entry
+
+    def shows(self, entry: WorkflowEntry, caller: Caller) -> bool:
+        """A rib's workflows are in the profiles that the rib is in."""
+        rib = entry.path.removeprefix("rib:").partition("/")[0]
+        return entry.scope != "rib" or self.core.registry.profiles.includes(caller.profile, rib)
+
+    def listing(self, caller: Caller) -> Json:
         """The workflows that can be run, and why any others cannot."""
-        entries, ignored = self.catalog.entries(project), self.catalog.ignored(project)
+        entries, ignored = self.entries(caller), self.catalog.ignored(caller.project)
         workflows = [
             {"name": entry.name, "scope": entry.scope, "description": entry.workflow.description}
             | ({"inputs": entry.workflow.input_schema()} if entry.workflow.inputs else {})

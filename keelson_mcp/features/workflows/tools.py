@@ -47,15 +47,15 @@ def _files(rib: Rib, service: WorkflowService) -> None:
     @rib.tool(name="list", read_only=True)
     async def listing(ctx: RibContext) -> Any:
         """List the workflows (graphs of shell, tool, model and approval steps) and their inputs."""
-        return structured_result(service.listing(ctx.project))
+        return structured_result(service.listing(ctx.caller))
 
     @rib.tool(read_only=True, max_output=8 * MAX_BYTES)
     async def get(ctx: RibContext, name: str) -> Any:
         """Read a workflow's YAML. The bundled ones show the format."""
-        entries = service.catalog.entries(ctx.project)
+        entries = service.entries(ctx.caller)
         alike = [entry for entry in entries if entry.name == name]
         broken = alike and all(entry.errors for entry in alike)  # A broken file must be readable to be fixed.
-        return text_result((alike[0] if broken else service.catalog.find(name, ctx.project)).text)
+        return text_result((alike[0] if broken else service.find(name, ctx.caller)).text)
 
     @rib.tool(read_only=True)
     async def validate(ctx: RibContext, yaml: str) -> Any:
@@ -98,7 +98,7 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         ctx: RibContext, name: str, arguments: str = "", inputs: Json = _NO_INPUTS, provider: str = ""
     ) -> Any:
         """Run a workflow. Returns when it ends or needs an approval, or after 50 s while it goes on."""
-        entry = service.catalog.find(name, ctx.project)
+        entry = service.find(name, ctx.caller)
         run = service.runs.start(
             entry, ctx.call, arguments=arguments, inputs=inputs, provider=provider or None
         )

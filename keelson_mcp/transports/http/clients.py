@@ -76,6 +76,11 @@ class HttpClient:
                 self.stream, self.hung_up = None, True
                 self.last_seen = asyncio.get_running_loop().time()
 
+    def answers_at(self, scope: Scope) -> bool:
+        """Whether a later request's URL agrees with the one that opened the session."""
+        profile = _query(scope).get("profile", self.caller.profile)
+        return (self.only, self.caller.profile) == (scope["path_params"].get("only"), profile)
+
     def touch(self) -> None:
         self.last_seen, self.hung_up = asyncio.get_running_loop().time(), False
 
@@ -148,7 +153,7 @@ class HttpClients:
 
     def session(self, scope: Scope, id: bytes) -> HttpClient:
         client = self._sessions.get(id)
-        if client is None or client.only != scope["path_params"].get("only"):
+        if client is None or not client.answers_at(scope):
             raise Refusal("unknown_session", "Session not found: it has ended.", "Send `initialize` again.")
         client.touch()
         return client
@@ -174,8 +179,11 @@ class HttpClients:
 
     def _admit(self, scope: Scope, name: str, stateless: bool) -> HttpClient:
         core, only = self._core, scope["path_params"].get("only")
-        project = self._project(scope["query_string"]) if scope["query_string"] else None
-        caller = Caller("client", name, project, core.env)
+        query = _query(scope)
+        project = core.project_names.find(query["project"]) if "project" in query else None
+        agent, profile = query.get("agent"), query.get("profile")
+        caller = Caller("client", name, project, core.env, agent=agent, profile=profile)
+        core.registry.check_selection(caller)
         if only is not None:
             core.registry.source(only, caller)
         if stateless:
@@ -184,12 +192,6 @@ class HttpClients:
         client = HttpClient(self.shared, caller, only, keep_servers=stateless)
         self._all.add(client)
         return client
-
-    def _project(self, query: bytes) -> Project:
-        match parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
-            case [("project", wanted)]:
-                return self._core.project_names.find(wanted)
-        raise Refusal("bad_arguments", "The URL takes one parameter.", "Write ?project=NAME, or nothing.")
 
     def _sweep(self) -> None:
         now, idle = self._loop.time(), self._core.settings.config.host.idle_minutes * 60
@@ -229,3 +231,12 @@ class HttpClients:
             self.end(client, "its project was removed")
         for project in gone.intersection(self._groups):
             self._release(project)
+
+
+def _query(scope: Scope) -> dict[str, str]:
+    pairs = parse_qsl(scope["query_string"].decode(errors="replace"), keep_blank_values=True)
+    query = dict(pairs)
+    if len(query) < len(pairs) or not query.keys() <= {"project", "profile", "agent"}:
+        remedy = "Write ?project=NAME, profile=NAME or agent=NAME, each at most once."
+        raise Refusal("bad_arguments", "The URL has an unknown or repeated parameter.", remedy)
+    return query

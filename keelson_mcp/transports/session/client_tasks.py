@@ -28,6 +28,8 @@ class Owner:
 
     session_key: object
     only: str | None
+    agent: str | None
+    profile: str | None
 
 
 class ClientTask:

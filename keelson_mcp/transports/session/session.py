@@ -43,7 +43,7 @@ class Session:
         self._core = shared.core
         self._caller = caller
         self._view = ClientView(shared.core, caller, only)
-        self._owner = Owner(caller.session_key, only)
+        self._owner = Owner(caller.session_key, only, caller.agent, caller.profile)
         self._peer = Peer(send, self._answer, self._on_notification)
         self._channel = caller.channel = ReplyChannel(self._peer, send, shared.core.redactor, False, {}, None)
         self._subscriptions = Subscriptions(shared, caller, self._view, send)
@@ -85,6 +85,9 @@ class Session:
     async def _answer(self, request: RpcRequest) -> Json:
         method, params = request.method, request.params
         channel = self._reply_channel(request)
+        if self._caller.profile:
+            await self._core.settings.refresh()
+        self._core.registry.check_selection(self._caller)
         version = versions.STATELESS if channel.stateless else self._version
         match method, channel.stateless:
             case "tools/call", _:

@@ -17,6 +17,7 @@ import resource
 import sys
 import time
 
+from keelson_mcp.transports.stdio.selection import EVERYTHING, Selection
 from keelson_mcp.version import VERSION
 
 TYPE_CHECKING = False
@@ -97,7 +98,7 @@ class ConnectAttempt:
         home: "str | os.PathLike[str]",
         *,
         role: "Literal['client', 'operator']",
-        only: str | None = None,
+        selection: Selection = EVERYTHING,
         start: bool,
         persistent: bool = False,
     ) -> None:
@@ -108,7 +109,7 @@ class ConnectAttempt:
         self.deadline = time.monotonic() + CONNECT_SECONDS
         self._persistent = persistent
         self._role = role
-        self._only = only
+        self._selection = selection
         self._hangups = 0
 
     def complete(self) -> "socket":
@@ -144,7 +145,7 @@ class ConnectAttempt:
             "method": "hello",
             "version": VERSION,
             "role": self._role,
-            "only": self._only,
+            **self._selection._asdict(),
             "cwd": working_folder(),
             "env": dict(os.environ),
             "umask": umask,
@@ -169,7 +170,11 @@ class ConnectAttempt:
         self.welcome = json.loads(answer)
         if error := self.welcome.get("error"):
             raise HostFailed(error["code"], error["message"])
-        return not self.welcome.get("leaving")
+        if self.welcome.get("leaving"):
+            return False
+        if self.welcome.get("profile") != self._selection.profile:  # It would serve everything.
+            raise HostFailed("host_outdated", "The running host has no profiles. Run `keelson-mcp stop`.")
+        return True
 
     def check_deadline(self) -> None:
         if time.monotonic() < self.deadline:

@@ -11,6 +11,7 @@ import time
 
 from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
 from keelson_mcp.transports.stdio.relay import MAX_LINE_BYTES, Relay
+from keelson_mcp.transports.stdio.selection import Selection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,12 +37,12 @@ LINGER_SECONDS = 30.0
 _TAIL_BYTES = 4096
 
 
-def run(only: str | None) -> None:
+def run(selection: Selection) -> None:
     # The mode is shared with whoever else holds the descriptor, so a terminal is left alone.
     was_blocking = os.get_blocking(STDOUT)
     os.set_blocking(STDOUT, was_blocking and os.isatty(STDOUT))
     try:
-        Shim(host_launcher.home_path(os.environ), only).run()
+        Shim(host_launcher.home_path(os.environ), selection).run()
     except (KeyboardInterrupt, ConnectionError):
         pass  # Both are ways for a client to say that it is done.
     finally:
@@ -71,9 +72,9 @@ class LineSplitter:
 class Shim:
     """With no `_socket` there is no host. With a `_socket` and an `_attempt`, the welcome is pending."""
 
-    def __init__(self, home: str, only: str | None) -> None:
+    def __init__(self, home: str, selection: Selection) -> None:
         self._home = home
-        self._only = only
+        self._selection = selection
         self._relay = Relay()
         self._from_client = LineSplitter(MAX_LINE_BYTES)
         self._from_host = LineSplitter()
@@ -164,7 +165,9 @@ class Shim:
             self._relay.from_host(line)
 
     def _begin_attempt(self, *, start: bool) -> None:
-        self._attempt = host_launcher.ConnectAttempt(self._home, role="client", only=self._only, start=start)
+        self._attempt = host_launcher.ConnectAttempt(
+            self._home, role="client", selection=self._selection, start=start
+        )
         self._next_connect = time.monotonic()
         self._booting_from = self._next_connect + WELCOME_SECONDS
         self._cache = {}
@@ -204,7 +207,7 @@ class Shim:
 
     def _cached(self, folder: str | None) -> startup_cache_file.CachedResults:
         if folder not in self._cache:
-            self._cache[folder] = startup_cache_file.load(self._home, folder, self._only)
+            self._cache[folder] = startup_cache_file.load(self._home, folder, self._selection)
         return self._cache[folder]
 
     def _receive_welcome(self, attempt: host_launcher.ConnectAttempt, answer: bytes) -> None:

@@ -6,6 +6,7 @@ so the shim can pass a result on byte for byte, without parsing it.
 
 import os
 
+from keelson_mcp.transports.stdio.selection import EVERYTHING, Selection
 from keelson_mcp.version import VERSION
 
 FOLDER = "openings"
@@ -22,8 +23,8 @@ def checkout_of(folder: str | None) -> str | None:
     return above or folder
 
 
-def path_of(home: str, config_digest: str, checkout: str | None, only: str | None) -> str:
-    return os.path.join(home, FOLDER, _digest(ascii((VERSION, config_digest, checkout, only)).encode()))
+def path_of(home: str, config_digest: str, checkout: str | None, selection: Selection) -> str:
+    return os.path.join(home, FOLDER, _digest(ascii((VERSION, config_digest, checkout, *selection)).encode()))
 
 
 def dump(results: CachedResults) -> bytes:
@@ -32,14 +33,14 @@ def dump(results: CachedResults) -> bytes:
     )
 
 
-def load(home: str, folder: str | None, only: str | None) -> CachedResults:
+def load(home: str, folder: str | None, selection: Selection = EVERYTHING) -> CachedResults:
     """The results saved for the current config. Empty if the file is missing or incomplete.
 
     With no folder, they are the results for a client in no project, which all projects have in common.
     """
     try:
         digest = _digest(_read(os.path.join(home, "config.toml")))
-        *lines, rest = _read(path_of(home, digest, checkout_of(folder), only)).split(b"\n")
+        *lines, rest = _read(path_of(home, digest, checkout_of(folder), selection)).split(b"\n")
         rows = [line.split(b" ", 2) for line in lines]
         return {} if rest else {(style.decode(), method.decode()): result for style, method, result in rows}
     except (OSError, ValueError):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from keelson_mcp.transports.stdio import host_launcher, startup_cache_file
+from keelson_mcp.transports.stdio.selection import Selection
 from tests.support.keelson import faulty
 from tests.support.observe import starts
 from tests.support.waiting import eventually, is_running
@@ -19,7 +20,7 @@ STATUS = "mcp__host__status"
 
 
 def cached_results(keelson, only=None):
-    return startup_cache_file.load(str(keelson.home), str(keelson.project), only)
+    return startup_cache_file.load(str(keelson.home), str(keelson.project), Selection(only))
 
 
 def kill_host(keelson):
@@ -110,7 +111,7 @@ def test_a_new_checkout_is_answered_what_all_projects_have_while_a_host_boots(ke
     servers = {id: faulty(id, projects=[str(at)]) for id, at in (("b", keelson.project), ("c", other))}
     keelson.configure({"a": faulty("a"), **servers}).connect().tools()
     eventually(
-        lambda: b"[a/echo]" in startup_cache_file.dump(startup_cache_file.load(str(keelson.home), None, None))
+        lambda: b"[a/echo]" in startup_cache_file.dump(startup_cache_file.load(str(keelson.home), None))
     )
     keelson.stop()
     lock, listener = host_launcher.take_over(str(keelson.home))
@@ -127,7 +128,7 @@ def test_a_cache_entry_is_for_one_config_and_checkout_and_holds_no_environment(k
     (inner := keelson.project / "inner").mkdir()
     keelson.connect(cwd=inner, DECOY="decoy-value")
     assert b"decoy-value" not in startup_cache_file.dump(eventually(lambda: cached_results(keelson)))
-    assert not startup_cache_file.load(str(keelson.home), str(keelson.root), None)
+    assert not startup_cache_file.load(str(keelson.home), str(keelson.root))
     assert not cached_results(keelson, only="a")
     keelson.write_config("[broken")
     keelson.connect().tools()

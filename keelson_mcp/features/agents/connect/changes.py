@@ -20,6 +20,7 @@ from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.servers.proposals import credential_paths
 from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 from keelson_mcp.settings.home import Home
+from keelson_mcp.settings.profiles import Profile
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables
 from keelson_mcp.vault.vault import NoSuchSecret, Vault
@@ -38,6 +39,7 @@ class ConnectRequest:
     servers: Mapping[str, ServerEntry]
     tools: dict[str, list[str]]
     failures: Mapping[str, str]
+    profiles: Mapping[str, Profile]
 
 
 async def connect(home: Home, vault: Vault, request: ConnectRequest) -> Json:
@@ -106,8 +108,18 @@ def _plan(
         edits, connection, env, request.folder, request.servers, history.load(home), tools
     )
     rules.carry()
+    profile = request.profiles[connection.profile] if connection.profile else Profile()
+    if lacking := [
+        id
+        for id, entry in request.servers.items()
+        if entry.enabled and profile.includes(id) and not entry.serves(client)
+    ]:
+        notes.append(
+            f"{client} does not have {', '.join(lacking)}. To share them, run `keelson-mcp import --share`, "
+            "or edit a server's `agents` in config.toml."
+        )
     outcome = (
-        replacement.remove_entries(rules, request.failures)
+        replacement.remove_entries(rules, profile, request.failures)
         if request.replace
         else {"replaced": [], "kept": []}
     )

@@ -30,14 +30,20 @@ def declare(admin: Rib, core: Core) -> None:
         local: bool = False,
         url: str = "",
         replacing: bool = False,
+        profile: str | None = None,
     ) -> Json:
-        """Register the host in these clients: as `program`, or at `url` if there is one."""
+        """Register the host in these clients: as `program`, or at `url` if there is one.
+
+        With no `profile`, each client keeps the one that it has. An empty one removes it.
+        """
         from keelson_mcp.features.agents.connect import changes
         from keelson_mcp.features.agents.connect.journal import AgentConnection
-        from keelson_mcp.features.agents.connect.registration import Address
+        from keelson_mcp.features.agents.connect.registration import Address, registered_profile
         from keelson_mcp.features.agents.importing import history
 
         servers = core.features[ServersFeature].servers
+        core.settings.reload_or_refuse()
+        await asyncio.to_thread(_copy_new_denies, core, ctx.caller, Path(folder))
         core.settings.reload_or_refuse()
         entries = {id: server.entry for id, server in servers.of(ctx.caller).items()}
         entries |= core.settings.config.servers
@@ -48,9 +54,23 @@ def declare(admin: Rib, core: Core) -> None:
         tools, failures = await _list_tools(servers, enabled, restart, caller)
         project = str(find_project(Path(folder)).checkout) if local else None
         connections = [AgentConnection(client, project, bool(url)) for client in clients]
+        for index, each in enumerate(connections):
+            name = profile
+            if name is None:
+                name = await asyncio.to_thread(registered_profile, each, ctx.caller.env)
+            core.registry.profiles.require(name or None)
+            connections[index] = replace(each, profile=name or None)
         address = Address(program, url, core.token.value if url else "")
         request = changes.ConnectRequest(
-            connections, address, ctx.caller.env, Path(folder), replacing, entries, tools, failures
+            connections,
+            address,
+            ctx.caller.env,
+            Path(folder),
+            replacing,
+            entries,
+            tools,
+            failures,
+            core.settings.config.profiles,
         )
         async with one_at_a_time:
             report = await uncancellable(changes.connect(core.home, core.vault, request))
@@ -64,6 +84,22 @@ def declare(admin: Rib, core: Core) -> None:
 
         async with one_at_a_time:
             return await uncancellable(changes.disconnect(core.home, core.vault, clients, ctx.caller.env))
+
+
+def _copy_new_denies(core: Core, caller: Caller, folder: Path) -> None:
+    """Add the deny rules that Claude Code has gained since the import to the servers' entries."""
+    from keelson_mcp.features.agents.importing import history
+    from keelson_mcp.features.agents.importing.denies import ClaudeDenies
+    from keelson_mcp.settings import editing
+
+    imported, denies = history.load(core.home), ClaudeDenies(caller.env, folder)
+    edits = [
+        (("servers", id, "deny"), deny)
+        for id, entry in core.settings.config.servers.items()
+        if (deny := denies.updated(entry, [origin for origin in imported if origin.id == id]))
+    ]
+    if edits:
+        editing.put_all(core.home.config, edits)
 
 
 async def _list_tools(

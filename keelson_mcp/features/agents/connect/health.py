@@ -78,6 +78,7 @@ def _check_connection(
             _check_http(entry, home, env, url)
         else:
             _check_stdio(client, entry, home, env)
+        _check_options(client, entry, home)
         servers = read_config(home.config).servers
         imported = history.load(home)
         rules = PermissionRules(edits, connection, env, folder, servers, imported, known.tools)
@@ -89,6 +90,15 @@ def _check_connection(
             raise
         return replace(row, state="broken", problem=error.message, fix=error.remedy or reconnect)
     return row
+
+
+def _check_options(client: str, entry: object, home: Home) -> None:
+    config, options = read_config(home.config), registration.options_of(entry)
+    if (profile := options.get("profile")) and profile not in config.profiles:
+        fix = f"Add [profiles.{profile}] to config.toml, or connect again with --profile or --no-profile."
+        raise Refusal("miswired", f"It uses the profile {profile!r}, which the config does not have.", fix)
+    if "agent" not in options and not all(server.serves(client) for server in config.servers.values()):
+        raise Refusal("miswired", "Its entry does not name the agent, so it gets other agents' servers too.")
 
 
 def _check_stdio(client: str, entry: object, home: Home, env: Env) -> None:

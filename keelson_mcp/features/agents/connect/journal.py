@@ -18,6 +18,7 @@ class AgentConnection:
     project: str | None = None
     """The checkout that the connection is limited to, or None for all projects."""
     http: bool = False
+    profile: str | None = None
 
     @property
     def command(self) -> str:

@@ -16,7 +16,13 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
 from keelson_mcp.features.agents.connect.registration import NAME, locate, servers_key
-from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.locations import (
+    CLAUDE_MANAGED,
+    PROJECT_FILES,
+    Env,
+    client_folder,
+    user_files,
+)
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.formats.translate_entry import Fields
 from keelson_mcp.features.agents.importing.history import Imported
@@ -24,11 +30,6 @@ from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_
 from keelson_mcp.projects.detect import find_project, is_among
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.names import MAX_LENGTH, namespace
-
-_MANAGED = (
-    "/etc/claude-code/managed-settings.json",
-    "/Library/Application Support/ClaudeCode/managed-settings.json",
-)
 
 
 class Alias(NamedTuple):
@@ -146,12 +147,12 @@ class PermissionRules:
     def _carry_claude(self) -> None:
         names, own = ("settings.json", "settings.local.json"), client_folder("claude", self.env)
         files: list[tuple[Path | None, Path]] = [(None, own / name) for name in names]
-        files += [(None, Path(file)) for file in _MANAGED]
+        files += [(None, Path(file)) for file in CLAUDE_MANAGED]
         files += [(project, project / ".claude" / name) for project in self._projects() for name in names]
         for project, file in files:
             if not os.path.isfile(file):
                 continue
-            aliases, target = self._aliases(project), own / names[0] if str(file) in _MANAGED else file
+            aliases, target = self._aliases(project), own / names[0] if str(file) in CLAUDE_MANAGED else file
             for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
                 allows = verdict == "allow"
                 denied = _list(self.edits.get(file, "deniedMcpServers")) if verdict == "deny" else []

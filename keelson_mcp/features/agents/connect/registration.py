@@ -1,11 +1,13 @@
 """Writes the server entry and the skill that make a client use the host."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import parse_qsl, urlencode
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -84,9 +86,30 @@ def locate(connection: AgentConnection, env: Env) -> tuple[Path, Keys]:
 
 def is_shim(entry: object) -> bool:
     """Whether an entry runs `keelson-mcp stdio` without `--only`."""
+    words = _words(entry)
+    is_ours = any("keelson-mcp" in word.replace("_", "-") for word in words)
+    return is_ours and "stdio" in words and "only" not in options_of(entry)
+
+
+def options_of(entry: object) -> dict[str, str]:
+    """The options in the host's entry, such as `agent` and `profile`: of `stdio`, or of its URL."""
+    if url := at(entry, "url"):
+        return dict(parse_qsl(str(url).partition("?")[2]))
+    return dict(re.findall(r"--(\w+)[= ](\S+)", " ".join(_words(entry)).rpartition(" stdio ")[2]))
+
+
+def _words(entry: object) -> list[str]:
     args = at(entry, "args")
-    words = [str(at(entry, "command")), *map(str, args if isinstance(args, list) else [])]
-    return words[-1] == "stdio" and any("keelson-mcp" in word.replace("_", "-") for word in words)
+    return [str(at(entry, "command")), *map(str, args if isinstance(args, list) else [])]
+
+
+def registered_profile(connection: AgentConnection, env: Env) -> str | None:
+    file, keys = locate(connection, env)
+    return options_of(FileEdits().get(file, *keys)).get("profile")
+
+
+def _options(connection: AgentConnection) -> dict[str, str]:
+    return {"agent": connection.client} | ({"profile": connection.profile} if connection.profile else {})
 
 
 def needed_variables(entries: Sequence[ServerEntry]) -> list[str]:
@@ -127,7 +150,7 @@ def register(
     if connection.http:
         wanted = dict.fromkeys(_STDIO_KEYS) | _http_entry(connection, address, home, file)
     else:
-        wanted = dict.fromkeys(_HTTP_KEYS) | _stdio_entry(client, address, home, env, entries, old or {})
+        wanted = dict.fromkeys(_HTTP_KEYS) | _stdio_entry(connection, address, home, env, entries, old or {})
     wanted |= _timeouts(client, entries, old or {})
     if old is None:
         edits.put(client, file, keys, {key: value for key, value in wanted.items() if value}, "entry")
@@ -156,8 +179,14 @@ def register(
 
 
 def _stdio_entry(
-    client: Agent, address: Address, home: Home, env: Env, entries: Sequence[ServerEntry], old: Json
+    connection: AgentConnection,
+    address: Address,
+    home: Home,
+    env: Env,
+    entries: Sequence[ServerEntry],
+    old: Json,
 ) -> Json:
+    client = connection.client
     given = {name: value for name, value in table(old, "env").items() if name != "KEELSON_HOME"}
     if home.root != (user_home(env) / ".keelson").resolve():
         given["KEELSON_HOME"] = str(home.root)
@@ -166,7 +195,8 @@ def _stdio_entry(
         # Put the agent's own PATH first, except for Codex, which expands no variables.
         given["PATH"] = env["PATH"] if client == "codex" else ":".join(["${PATH}", *folders])
     command, *args = address.program
-    entry = {"command": command, "args": [*args, "stdio"], "env": given}
+    options = [word for name, value in _options(connection).items() for word in (f"--{name}", value)]
+    entry = {"command": command, "args": [*args, "stdio", *options], "env": given}
     if client != "codex":
         return {"type": "stdio" if client == "claude" else "local"} | entry
     passed = list(old.get("env_vars") or [])
@@ -174,14 +204,15 @@ def _stdio_entry(
 
 
 def _http_entry(connection: AgentConnection, address: Address, home: Home, file: Path) -> Json:
+    url = address.url + ("&" if "?" in address.url else "?") + urlencode(_options(connection))
     token_file = shlex.quote(str(home.token))
     helper = f"""printf '{{"Authorization": "Bearer %s"}}' "$(cat {token_file})\""""
     if connection.client == "claude":
-        return {"type": "http", "url": address.url, "headersHelper": helper}
+        return {"type": "http", "url": url, "headersHelper": helper}
     if connection.client == "codex":
-        return {"url": address.url, "http_headers_helper": helper}
+        return {"url": url, "http_headers_helper": helper}
     token = address.token if connection.project is None and _is_private(file) else f"${{{TOKEN_VARIABLE}}}"
-    return {"type": "http", "url": address.url, "headers": {"Authorization": f"Bearer {token}"}}
+    return {"type": "http", "url": url, "headers": {"Authorization": f"Bearer {token}"}}
 
 
 def _is_private(file: Path) -> bool:

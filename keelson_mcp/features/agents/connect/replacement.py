@@ -10,10 +10,11 @@ from keelson_mcp.features.agents.connect.file_edits import Keys
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules, same_project
 from keelson_mcp.features.agents.connect.registration import NAME, servers_key
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
+from keelson_mcp.settings.profiles import Profile
 from keelson_mcp.settings.variables import variables
 
 
-def remove_entries(rules: PermissionRules, failures: Mapping[str, str]) -> Json:
+def remove_entries(rules: PermissionRules, profile: Profile, failures: Mapping[str, str]) -> Json:
     """Remove the entries that are safe to remove. Return them as `replaced`, and the rest as `kept`."""
     client, edits = rules.connection.client, rules.edits
     replaced, kept = [], []
@@ -24,7 +25,7 @@ def remove_entries(rules: PermissionRules, failures: Mapping[str, str]) -> Json:
         if (entry := edits.get(file, *keys)) is None or origin.name == NAME:
             continue
         row = {"name": origin.name, "id": origin.id, "file": origin.file}
-        if reason := _reason_to_keep(origin, entry, rules, failures):
+        if reason := _reason_to_keep(origin, entry, rules, profile, failures):
             kept.append(row | {"reason": reason})
         else:
             edits.put(client, file, keys, None)
@@ -39,7 +40,7 @@ def keys_of(origin: Imported) -> Keys:
 
 
 def _reason_to_keep(
-    origin: Imported, entry: object, rules: PermissionRules, failures: Mapping[str, str]
+    origin: Imported, entry: object, rules: PermissionRules, profile: Profile, failures: Mapping[str, str]
 ) -> str:
     connection, server = rules.connection, rules.servers.get(origin.id)
     if server is None:
@@ -48,6 +49,10 @@ def _reason_to_keep(
         return "It has changed since it was imported."
     if not server.enabled:
         return "It is disabled, so it could not be tried."
+    if not server.serves(connection.client):
+        return f"The `agents` of {origin.id!r} leave out {connection.client}."
+    if not profile.includes(origin.id):
+        return f"It is outside the profile {connection.profile!r}."
     if connection.project:
         if not origin.project or not same_project(Path(origin.project), Path(connection.project)):
             return "It serves other folders than this project, which `--local` does not connect."

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.base import Client
 
-Client = Literal["claude", "claude-desktop", "codex", "copilot", "vscode", "cursor", "gemini", "opencode"]
 Env = Mapping[str, str]
 
 PROJECT_FILES: Mapping[Client, tuple[str, ...]] = {
@@ -21,6 +20,10 @@ PROJECT_FILES: Mapping[Client, tuple[str, ...]] = {
     "gemini": (".gemini/settings.json",),
     "opencode": ("opencode.json", "opencode.jsonc", ".opencode/opencode.json", ".opencode/opencode.jsonc"),
 }
+CLAUDE_MANAGED = (
+    "/etc/claude-code/managed-settings.json",
+    "/Library/Application Support/ClaudeCode/managed-settings.json",
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ def declare(admin: Rib, core: Core) -> None:
 
     async def write(
         entries: dict[str, Json],
+        updates: dict[str, Json],
         secrets: dict[str, str],
         copies: list[tuple[Path, Path]],
         origins: list[Imported],
@@ -35,14 +36,16 @@ def declare(admin: Rib, core: Core) -> None:
         async with one_at_a_time, contextlib.AsyncExitStack() as undo:
             settings.reload()
             stored = {name: await vault.get(name, env) for name in secrets.keys() & vault.names()}
-            if entries.keys() & read_config(home.config).servers or not stored.items() <= secrets.items():
+            present = read_config(home.config).servers.keys()
+            if entries.keys() & present or updates.keys() - present or not stored.items() <= secrets.items():
                 message = "The config or the vault has changed since the plan was made."
                 raise Refusal("plan_outdated", message, "Run `keelson-mcp import` again.")
             for name in sorted(secrets.keys() - stored):
                 await vault.set(name, secrets[name], env)
                 undo.push_async_callback(vault.remove, name, env)
             await asyncio.to_thread(carry_over, [DataCopy(*pair) for pair in copies], home)
-            changes = [(("servers", id), entry) for id, entry in entries.items()]
+            changes: list[editing.Edit] = [(("servers", id), entry) for id, entry in entries.items()]
+            changes += [(("servers", id, key), new) for id in updates for key, new in updates[id].items()]
             async with history.recording(home, origins):
                 await asyncio.to_thread(editing.put_all, home.config, changes)
             undo.pop_all()
@@ -56,11 +59,12 @@ def declare(admin: Rib, core: Core) -> None:
         copies: list[tuple[Path, Path]],
         origins: list[Imported],
         start: list[str],
+        updates: dict[str, Json] | None = None,
     ) -> Json:
-        """Add these servers and secrets, all or none. Then list the tools of those in `start`."""
+        """Add servers and secrets and update entries, all or none. Then list the tools of `start`."""
         servers = core.features[ServersFeature].servers
         try:
-            await uncancellable(write(entries, secrets, copies, origins, ctx.caller.env))
+            await uncancellable(write(entries, updates or {}, secrets, copies, origins, ctx.caller.env))
         except Refusal as refusal:
             raise Refusal(refusal.code, f"Nothing was imported. {refusal.message}", refusal.remedy) from None
         listed = await try_all(ctx, servers, home, start)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
@@ -34,6 +35,13 @@ class Imported:
     def place(self) -> tuple[str, str | None, str]:
         """Identifies the entry. Standard input counts as a different file each time."""
         return self.fingerprint if self.file == "-" else self.file, self.project, self.name
+
+
+def agents_of(origin: Imported) -> list[str]:
+    """The agents that had this entry. Copilot reads `.mcp.json` too. A loose file is no agent's."""
+    if not origin.client:
+        return []
+    return [origin.client, *(["copilot"] if os.path.basename(origin.file) == ".mcp.json" else [])]
 
 
 def fingerprint(entry: object) -> str:

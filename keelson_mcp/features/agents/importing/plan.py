@@ -21,6 +21,7 @@ from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats.locations import Env
 from keelson_mcp.features.agents.importing import history
+from keelson_mcp.features.agents.importing.denies import ClaudeDenies
 from keelson_mcp.features.agents.importing.discover import FoundServer
 from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
@@ -56,6 +57,10 @@ class ImportItem:
     problems: list[str] = field(default_factory=list)
     copies: list[DataCopy] = field(default_factory=list)
     records: list[Imported] = field(default_factory=list)
+    agents: list[str] | None = None
+    """The agents that will have it. None means all."""
+    changes: Json = field(default_factory=dict)
+    """The keys to change in the entry of a server that is here already. None removes a key."""
     starts: bool = False
     """Whether to start it and list its tools after the import."""
 
@@ -70,6 +75,13 @@ class ImportItem:
     def projects(self) -> list[str] | None:
         return _scope(self.origins).get("projects")
 
+    def share(self) -> None:
+        """Give it to every agent."""
+        if self.agents is not None and self.action == "keep":
+            self.changes["agents"] = None
+        self.entry.pop("agents", None)
+        self.agents = None
+
     def describe(self) -> Json:
         """The parts that are safe to show, which excludes the secrets' values."""
         return {
@@ -80,6 +92,8 @@ class ImportItem:
                 for o in self.origins
             ],
             "entry": self.entry or None,
+            "agents": self.agents,
+            "changes": self.changes,
             "secrets": list(self.secrets),
             "needs": list(self.needs.values()),
             "notes": list(dict.fromkeys(self.notes)),
@@ -112,7 +126,35 @@ class Planner:
         _assign_ids(new, self.config.servers)
         for item in new:
             self._complete(item)
+        denies = ClaudeDenies(self._env, self._folder)
+        for item in items:
+            if item.action != "skip":
+                self._assign_agents(item, denies)
         return items
+
+    def unshared(self, planned: list[ImportItem]) -> list[ImportItem]:
+        """The other imported servers that only some agents have. `connect --replace` took their entries."""
+        ids = sorted({known.id for known in self._known} - {item.id for item in planned})
+        items = [ImportItem(id, "keep", []) for id in ids if self.config.servers[id].agents is not None]
+        denies = ClaudeDenies(self._env, self._folder)
+        for item in items:
+            self._assign_agents(item, denies)
+        return items
+
+    def _assign_agents(self, item: ImportItem, denies: ClaudeDenies) -> None:
+        """Give a server to the agents that had it, and copy the denies that others must get with it."""
+        is_new = item.action == "add"
+        entry = ServerEntry.model_validate(item.entry) if is_new else self.config.servers[item.id]
+        keys = item.entry if is_new else item.changes
+        # Only new origins count, so that importing again does not undo the user's edit of `agents`.
+        gained = [history.agents_of(record) for record in item.records]
+        if (is_new or entry.agents is not None) and all(gained):
+            item.agents = sorted({*(entry.agents or ()), *chain(*gained)})
+        if item.agents != (entry.agents and sorted(entry.agents)):
+            keys["agents"] = item.agents
+        origins = [*item.records, *(known for known in self._known if known.id == item.id)]
+        if deny := denies.updated(entry, origins):
+            keys["deny"] = deny
 
     def _classify(self, found: FoundServer) -> ImportItem:
         item = ImportItem(_valid_id(found.name), "skip", [found])

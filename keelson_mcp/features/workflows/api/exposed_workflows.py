@@ -66,7 +66,11 @@ class ExposedWorkflows:
         if caller.kind == "client":
             self._sessions[caller.session_key] = caller.project
         self._timer = self._timer or asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll)
-        return self._refresh(caller.project)
+        listing = self._refresh(caller.project)
+        if caller.profile is None:
+            return listing
+        flows = ((name, tool) for name, tool in listing.tools.items() if isinstance(tool, ExposedWorkflow))
+        return Listing({name: flow for name, flow in flows if self._service.shows(flow.entry, caller)})
 
     def _refresh(self, project: Project | None) -> Listing:
         entries = self._service.catalog.exposed(project)

@@ -59,6 +59,8 @@ class ActiveRun:
             env,
             session_key=RunOwner(view.id, journal.record.state.root),
             origins=tuple(journal.record.state.callers or [view.actor]),
+            agent=journal.record.state.agent,
+            profile=journal.record.state.profile,
         )
         self._workspace: RunWorkspace | None = None
         self._call: Call | None = None

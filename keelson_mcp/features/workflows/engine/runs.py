@@ -101,6 +101,7 @@ class Runs:
             nodes=tuple(NodeView(node.id, node.kind, node.depends_on) for node in workflow.nodes),
         )
         state = EngineState(parent.root if parent else id, lock_mode(workflow), callers=caller.chain)
+        state.agent, state.profile = caller.agent, caller.profile
         self._recover()
         check_lock(view, state, self._store.unfinished())
         git_dirs = [str(path) for path in project.git_dirs] if project else []
@@ -129,7 +130,9 @@ class Runs:
         """The project's runs, newest first and without their nodes. `everywhere` is for the operator."""
         self._recover()
         everywhere = caller.is_operator and (everywhere or caller.project is None)
-        return [record.view for record in self._store.latest(caller.project_id, everywhere, limit)]
+        return [
+            record.view for record in self._store.latest(caller.project_id, everywhere, limit, caller.profile)
+        ]
 
     def events(self, id: str, caller: Caller, after: int = 0, limit: int = 200) -> Sequence[Event]:
         return self._store.events(self._find(id, caller), after, max(limit, 0))
@@ -199,6 +202,7 @@ class Runs:
         self._record_event("workflow.resumed", record, call.caller.actor, {})
         before = record.state.callers or [view.actor]
         record.state.callers = [*(actor for actor in call.caller.chain if actor not in before), *before]
+        record.state.agent = call.caller.agent or record.state.agent
         prepare_resume(journal, workflow, call.caller.actor)
         self._launch(self._new_run(journal, workflow, origin, call.caller.env, resumed=True))
         return self._view(record)
@@ -286,7 +290,9 @@ class Runs:
 
     def _find(self, id: str, caller: Caller | None = None) -> RunRecord:
         self._recover()
-        return self._store.find(id, caller.project_id if caller else None, not caller or caller.is_operator)
+        if caller is None:
+            return self._store.find(id, None, everywhere=True)
+        return self._store.find(id, caller.project_id, caller.is_operator, caller.profile)
 
     def _view(self, record: RunRecord) -> RunView:
         active = self._active.get(record.view.id)

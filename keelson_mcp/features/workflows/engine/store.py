@@ -27,6 +27,8 @@ KEPT_IN_ALL = 2000
 INPUTS, RESULT = "$inputs", "$result"
 _STORED_KEYS = {"location": "site", "leftovers": "left", "pause_states": "states"}
 """The fields of `EngineState` that are stored under another name."""
+_IN_PROFILE = "(?4 IS NULL OR json_extract(CAST(keeping AS TEXT), '$.profile') = ?4)"
+"""A caller with a profile has only that profile's runs. Others may hold what is outside it."""
 _FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 
 
@@ -61,6 +63,9 @@ class EngineState:
     """The state that each paused node saved, by pause id."""
     callers: Sequence[str] = ()
     """The caller chains of those who resumed the run, then of the caller that started it."""
+    agent: str | None = None
+    profile: str | None = None
+    """With `agent`, the caller's limits, which bind the run's nodes."""
     withheld: dict[str, list[str]] = field(default_factory=dict)
     """The marks of the secrets removed from each value, by node id, `INPUTS` or `RESULT`."""
 
@@ -128,12 +133,12 @@ class RunStore:
     def drop(self, key: int) -> None:
         self._execute("DELETE FROM runs WHERE key = ?", (key,))
 
-    def find(self, id: str, project: str | None, everywhere: bool) -> RunRecord:
+    def find(self, id: str, project: str | None, everywhere: bool, profile: str | None = None) -> RunRecord:
         """Return the only run whose id starts with `id`, or raise `Refusal`."""
         prefix, found = id.strip().lower(), []
         if re.fullmatch(r"[0-9a-f]+", prefix):
-            where = "id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3) LIMIT 3"
-            found = self._records(where, prefix, everywhere, _blob(project))
+            where = f"id >= ?1 AND id < ?1 || '~' AND (?2 OR project IS ?3) AND {_IN_PROFILE} LIMIT 3"
+            found = self._records(where, prefix, everywhere, _blob(project), profile)
         if not found:
             message = f"There is no run {id[:100]!r}{'' if everywhere else ' in this project'}."
             raise Refusal("unknown_run", message, "`keelson-mcp workflow runs` lists the runs.")
@@ -142,8 +147,11 @@ class RunStore:
             raise Refusal("bad_arguments", message, "Give more of the id.")
         return found[0]
 
-    def latest(self, project: str | None, everywhere: bool, limit: int) -> list[RunRecord]:
-        return self._records("? OR project IS ? ORDER BY key DESC LIMIT ?", everywhere, _blob(project), limit)
+    def latest(
+        self, project: str | None, everywhere: bool, limit: int, profile: str | None = None
+    ) -> list[RunRecord]:
+        where = f"(?1 OR project IS ?2) AND {_IN_PROFILE} ORDER BY key DESC LIMIT ?3"
+        return self._records(where, everywhere, _blob(project), limit, profile)
 
     def unfinished(self) -> list[RunRecord]:
         return self._records("status IN ('running', 'paused')")

@@ -9,6 +9,7 @@ import pytest
 import tomlkit
 
 from keelson_mcp.transports.stdio import startup_cache_file
+from keelson_mcp.transports.stdio.selection import Selection
 from tests.support.agents import AGENTS, run_agent
 from tests.support.keelson import FIXTURES, faulty
 from tests.support.model import ScriptedModel, use_once
@@ -66,6 +67,7 @@ def test_replace_leaves_no_token_and_disconnect_restores_every_byte(keelson):
     assert "does not work here" in reasons["dead"] and "changed since" in reasons["edited"]
     assert read(keelson, CLAUDE)["mcpServers"]["edited"] == servers["edited"]
     assert link.is_symlink() and link.stat().st_mode & 0o777 == 0o640
+    keelson.stop()  # It may still be replacing a file of the startup cache.
     files = [path for path in keelson.root.rglob("*") if path.is_file()]
     assert [path.name for path in files if TOKEN.encode() in path.read_bytes()] == ["secrets.json"]
 
@@ -172,7 +174,7 @@ def test_a_later_variable_or_deny_is_noticed_and_connecting_again_fixes_it(keels
     assert {"LATER", "DBUS_SESSION_BUS_ADDRESS"} < {
         *read(keelson, CODEX)["mcp_servers"]["keelson"]["env_vars"]
     }
-    assert startup_cache_file.load(str(keelson.home), str(keelson.project), None)
+    assert startup_cache_file.load(str(keelson.home), str(keelson.project), Selection(agent="codex"))
 
 
 def test_a_command_is_found_from_an_agent_with_a_bare_path(keelson):

@@ -45,7 +45,9 @@ class User:
         }
 
     def entries(self, file=None):
-        return {id: step.entry for id, step in self.plan(file).items()}
+        """Without `agents`, which every entry from a known client has."""
+        steps = self.plan(file).items()
+        return {id: {key: v for key, v in step.entry.items() if key != "agents"} for id, step in steps}
 
 
 @pytest.fixture
@@ -306,7 +308,7 @@ def test_a_server_that_a_project_turns_off_is_off_only_there(user, own, entry, p
     user.plan()
     steps = Planner(user.keelson, user.env, user.project).plan(user.discovery.found)
     [added] = [step.entry for step in steps if step.action == "add" and step.id == "a"]
-    assert added == {"url": URL, "except_projects": [str(user.project)]}
+    assert added == {"url": URL, "except_projects": [str(user.project)], "agents": added["agents"]}
 
 
 def test_a_loose_files_workspace_script_does_not_run_in_every_project(user):
@@ -323,6 +325,19 @@ def test_opencodes_tool_rules_become_filters(user):
         (None, ["drop_*"]),
         (None, None),
     ]
+
+
+def test_a_server_goes_to_the_agents_that_had_it_with_claudes_denies(user):
+    user.save("~/.claude.json", servers(a={"type": "http", "url": URL}))
+    user.save("~/.cursor/mcp.json", servers(alias={"url": URL}))
+    user.save(".mcp.json", servers(b={"type": "http", "url": f"{URL}/b"}))
+    user.save(".claude/settings.json", {"permissions": {"deny": ["mcp__a__push(x)", "mcp__b", "Bash(rm:*)"]}})
+    a, b = (user.plan()[id].entry for id in "ab")
+    here = {"projects": [str(user.project)]}
+    assert (a["agents"], b["agents"]) == (["claude", "cursor"], ["claude", "copilot"])
+    assert a["deny"] == [{"tools": ["push"], "except_agents": a["agents"], **here}]
+    assert b["deny"] == [{"tools": ["*"], "except_agents": b["agents"], **here}]
+    assert "agents" not in user.plan(user.save("~/loose.json", servers(c={"url": URL})))["c"].entry
 
 
 def test_duplicates_merge_under_the_stricter_limits(user):
