@@ -78,6 +78,9 @@ class NoChannel:
     stateless = False
     log_level = None
 
+    def __init__(self, stateless: bool = False) -> None:
+        self.stateless = stateless
+
     @property
     def capabilities(self) -> Json:
         return {}
@@ -126,8 +129,8 @@ class Caller:
         return replace(self, kind=kind, name=name, origins=origins)
 
     def detached(self) -> "Caller":
-        """A copy with its own session key and no channel, for starting a server briefly."""
-        return replace(self, channel=NO_CHANNEL, session_key=object())
+        """A copy with its own session key and no channel, to start a server briefly in its version."""
+        return replace(self, channel=NoChannel(self.channel.stateless), session_key=object())
 
     @property
     def chain(self) -> tuple[str, ...]:

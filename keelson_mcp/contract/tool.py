@@ -125,6 +125,8 @@ class Listing:
     """Those of `OPERATIONS` that it serves. As tools, they take the same path as any call."""
     about: Json = field(default_factory=dict)
     """Its `capabilities`, `instructions` and `serverInfo`."""
+    provisional: bool = False
+    """It is for another protocol version. The source has yet to be asked in the caller's."""
 
 
 class Source(Protocol):

@@ -262,4 +262,20 @@ MIGRATIONS = (
         CREATE INDEX usage_by_project ON usage (project);
         """,
     ),
+    Migration(
+        "tool definitions by variant",
+        """
+        ALTER TABLE tool_definitions RENAME TO unversioned_definitions;
+        CREATE TABLE tool_definitions (
+            server TEXT NOT NULL,
+            project TEXT NOT NULL,
+            variant TEXT NOT NULL,
+            body BLOB NOT NULL,
+            UNIQUE (server, project, variant)
+        ) STRICT;
+        INSERT INTO tool_definitions
+            SELECT server, project, '2025-11-25', body FROM unversioned_definitions ORDER BY rowid;
+        DROP TABLE unversioned_definitions;
+        """,
+    ),
 )

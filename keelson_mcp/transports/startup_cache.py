@@ -123,7 +123,7 @@ class StartupCache:
         try:
             with contextlib.closing(Session(self._shared, caller, lambda _: None, only=only)) as session:
                 if checkout:
-                    await session.prefetch()
+                    await session.prefetch(stateless=template.channel.stateless)
                 elif not self._has_every_catalog(caller, only):
                     return
                 async with self._writing:

@@ -11,6 +11,7 @@ from keelson_mcp.database.connection import open_database
 from keelson_mcp.features.code import shell
 from keelson_mcp.features.discovery import history
 from keelson_mcp.features.servers.catalog import store
+from keelson_mcp.features.servers.catalog.key import CatalogKey
 from keelson_mcp.host import Host
 from keelson_mcp.ledger import prune, verify
 from keelson_mcp.ledger.chain import summarize
@@ -173,8 +174,11 @@ async def test_a_host_keeps_to_its_configured_bound_by_itself(tmp_path, monkeypa
 def test_the_catalogs_saved_longest_ago_make_way(ledger, monkeypatch):
     monkeypatch.setattr(store, "MAX_CATALOGS", 2)
     for server in "abc":
-        store.CatalogStore(ledger.db, server).save("p", "f", store.ServerCatalog())
-    assert [server for server in "abc" if store.CatalogStore(ledger.db, server).load("p", "f")] == ["b", "c"]
+        store.CatalogStore(ledger.db, server).save(CatalogKey(), store.ServerCatalog())
+    assert [server for server in "abc" if store.CatalogStore(ledger.db, server).load(CatalogKey())] == [
+        "b",
+        "c",
+    ]
 
 
 def test_a_new_shell_home_displaces_those_long_unused(tmp_path):

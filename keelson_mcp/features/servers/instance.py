@@ -67,6 +67,8 @@ class Instance:
         """Whether the running process has had a call, and so may hold a client's state."""
         self.answered = False
         """Whether the server has ever responded."""
+        self.refused_version = False
+        """Whether the running server refused the protocol version that it was started for."""
         self.subscriptions = ResourceSubscriptions(id, tasks)
         self._key = key
         self._entry = entry
@@ -152,6 +154,7 @@ class Instance:
         finally:
             self._starting = None
         self.client, self.used, self._health.error = client, False, None
+        self.refused_version = client.stateless != prefer_stateless
         self._listed(catalog)
         if self._outdated:
             self._notified("notifications/tools/list_changed", {})

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.tool import Listing
-from keelson_mcp.features.servers.catalog.cache import CatalogKey
+from keelson_mcp.features.servers.catalog.key import CatalogKey
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
 from keelson_mcp.features.servers.instance import Instance
 from keelson_mcp.system.tasks import Tasks
@@ -18,11 +18,17 @@ class Slot:
 
     instance: Instance
     key: object
-    catalog_key: CatalogKey = ("", "")
+    catalog_key: CatalogKey = field(default_factory=CatalogKey)
     catalog: ServerCatalog | None = None
     listing: Listing | None = None
     """What the running process lists. It may have gained tools that a new process lacks."""
     expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def listed_key(self) -> CatalogKey:
+        """The key in the protocol version that the server speaks, which may not be the one asked for."""
+        client = self.instance.client
+        return self.catalog_key.in_version(stateless=client.stateless) if client else self.catalog_key
 
 
 class InstancePool:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from keelson_mcp.contract.caller import Caller
@@ -13,9 +13,10 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call, Listing, Tool
 from keelson_mcp.core import Core
 from keelson_mcp.features.servers.catalog.as_tools import make_listing
-from keelson_mcp.features.servers.catalog.cache import CatalogCache, CatalogKey
+from keelson_mcp.features.servers.catalog.cache import CatalogCache
 from keelson_mcp.features.servers.catalog.changes import ToolChanges
 from keelson_mcp.features.servers.catalog.fingerprint import Fingerprint
+from keelson_mcp.features.servers.catalog.key import CatalogKey, Variant
 from keelson_mcp.features.servers.catalog.pins import Definitions, Pins, defined, withheld
 from keelson_mcp.features.servers.catalog.refresh import CatalogRefresh
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
@@ -69,7 +70,7 @@ class Server:
         self._catalogs = CatalogCache(key, entry, core, self._make_listing, self._refresh.expire)
 
     def listing(self, caller: Caller) -> Listing:
-        return self._known(caller) or EMPTY
+        return self._known(caller) or self._catalogs.provisional(self._catalog_key(caller)) or EMPTY
 
     def _known(self, caller: Caller) -> Listing | None:
         if (slot := self._pool.by_session.get(caller.session_key)) and slot.listing:
@@ -81,34 +82,36 @@ class Server:
 
     def _make_listing(self, catalog_key: CatalogKey, catalog: ServerCatalog) -> Listing:
         listing, pins = make_listing(self.id, self.entry, catalog, self.forward), self._shared.pins
-        return pins.apply(self.key, catalog_key[0], catalog.tools, listing) if self.entry.pin else listing
+        return (
+            pins.apply(self.key, catalog_key.pin_scope, catalog.tools, listing) if self.entry.pin else listing
+        )
 
     def reapply_pins(self) -> None:
         """Rebuild the listings, after the operator has accepted some definitions."""
         self._catalogs.drop_listings()
         for slot in self._pool:
             if slot.listing and slot.catalog:
-                slot.listing = self._make_listing(slot.catalog_key, slot.catalog)
+                slot.listing = self._make_listing(slot.listed_key, slot.catalog)
         self._core.registry.changed.fire()
 
     def withheld(self, caller: Caller) -> dict[str, Definitions]:
-        """The tools that the pin withholds, by project: from its latest catalog and running processes."""
-        project, own = self._catalog_key(caller)[0], withheld(self.listing(caller))
+        """The tools that the pin withholds, by its scope: from the latest catalogs and running processes."""
+        own = {self._catalog_key(caller).pin_scope: withheld(self.listing(caller))}
         if not caller.is_operator:
-            return {project: own}
-        found = {id: withheld(listing) for id, listing in self._catalogs.by_project().items()} | {
-            project: own
-        }
+            return own
+        found = {scope: withheld(listing) for scope, listing in self._catalogs.by_pin_scope().items()} | own
         for slot in self._pool:
-            found[slot.catalog_key[0]] = withheld(slot.listing or EMPTY) | found.get(slot.catalog_key[0], {})
-        return {project: held for project, held in found.items() if held}
+            scope = slot.listed_key.pin_scope
+            found[scope] = withheld(slot.listing or EMPTY) | found.get(scope, {})
+        return {scope: held for scope, held in found.items() if held}
 
     def _catalog_key(self, caller: Caller) -> CatalogKey:
-        return caller.project_id or "", self._fingerprint.take(self.values(caller))
+        fingerprint = self._fingerprint.take(self.values(caller))
+        return CatalogKey(caller.project_id or "", fingerprint, Variant.of(caller))
 
     def prefetch(self, caller: Caller) -> asyncio.Future[None] | None:
         if (slot := self._pool.by_session.get(caller.session_key)) and slot.listing:
-            if slot.catalog_key[1] != self._catalog_key(caller)[1]:
+            if slot.catalog_key.fingerprint != self._catalog_key(caller).fingerprint:
                 slot.listing = None  # Its script was edited, which counts as a changed entry.
                 self._shared.tasks.start(slot.instance.finish())
             elif slot.instance.relisting:
@@ -177,13 +180,14 @@ class Server:
 
     async def _start(self, slot: Slot, caller: Caller) -> Listing:
         catalog_key = self._catalog_key(caller)
-        if slot.instance.active and slot.catalog_key[1] != catalog_key[1]:
+        if slot.instance.active and slot.catalog_key.fingerprint != catalog_key.fingerprint:
             await slot.instance.finish()
         if not slot.instance.active:
             slot.catalog_key = catalog_key
         await slot.instance.start(caller.channel.stateless)
-        if slot.catalog is not None and slot.catalog_key != catalog_key:
-            self._catalogs.store(catalog_key, slot.catalog)  # It was running already, for another project.
+        if slot.catalog is not None and slot.catalog_key.entry != catalog_key.entry:
+            # It was running already, for another project.
+            self._catalogs.store(catalog_key._replace(variant=slot.listed_key.variant), slot.catalog)
         return slot.listing or EMPTY
 
     async def forward(self, method: str, params: Json, call: Call) -> Json:
@@ -238,22 +242,23 @@ class Server:
     def _listed(self, key: object, found: ServerCatalog | Refusal | None) -> None:
         if (slot := self._pool.by_key.get(key)) is None or self._retired:
             return
-        catalog = found if isinstance(found, ServerCatalog) else None
+        refused = slot.instance.refused_version
+        catalog = replace(found, only_version=refused) if isinstance(found, ServerCatalog) else None
         earlier = slot.catalog.tools if slot.catalog and slot.instance.used and not self.entry.url else None
         slot.catalog = catalog = catalog and ServerCatalog(
             **self._core.redactor.results.definition(vars(catalog))
         )
         if catalog is not None:
-            self.changes.listed(slot.catalog_key[0], catalog.tools, earlier)
+            self.changes.listed(slot.listed_key, catalog.tools, earlier)
         if isinstance(found, Refusal) and self.entry.url and found.code != "login_required":
             if slot.instance.users:
                 self._refresh.lost(next(iter(slot.instance.users.values())), slot.catalog_key)
         elif found is not None:
             self._refresh.reached(slot.catalog_key)
         if catalog is not None and (self.entry.url or not slot.instance.used):
-            slot.listing = self._catalogs.store(slot.catalog_key, catalog)
+            slot.listing = self._catalogs.store(slot.listed_key, catalog)
         else:
-            slot.listing = self._make_listing(slot.catalog_key, catalog) if catalog else None
+            slot.listing = self._make_listing(slot.listed_key, catalog) if catalog else None
         self._core.registry.changed.fire()
 
     def roots_changed(self, caller: Caller) -> None:

@@ -59,7 +59,8 @@ class ClientView:
                 self._registry.source(self._only, self._caller).prefetch(self._caller)
         else:
             await self._registry.settings.refresh()
-            if not self._registry.source(self._only, self._caller).listing(self._caller).about:
+            listing = self._registry.source(self._only, self._caller).listing(self._caller)
+            if not listing.about or listing.provisional:
                 await self._load(self._only)
 
     async def _load(self, id: str) -> Listing:
@@ -68,6 +69,11 @@ class ClientView:
 
     def _listings(self) -> dict[str, Listing]:
         return self._registry.listings(self._caller, self._only)
+
+    @property
+    def provisional(self) -> bool:
+        """Whether a server has yet to be listed in this client's protocol version."""
+        return any(listing.provisional for listing in self._listings().values())
 
     def _serving(self, method: str) -> Iterator[tuple[str, Listing]]:
         for id, listing in self._listings().items():

@@ -72,14 +72,17 @@ class Session:
             return tool.spec.definition.get("inputSchema")
         return None
 
-    async def prefetch(self) -> None:
+    async def prefetch(self, *, stateless: bool) -> None:
+        self._channel.stateless = stateless
         await self._view.prefetch()
 
     def startup_results(self, version: str) -> Json:
         """By method, the handshake and the lists that a new client would get, for the startup cache."""
-        handshake = "server/discover" if version == versions.STATELESS else "initialize"
+        self._channel.stateless = version == versions.STATELESS
+        handshake = "server/discover" if self._channel.stateless else "initialize"
         results = {handshake: self._view.handshake(version)}
-        results |= {method: self._view.list_result(method, version) for method in versions.LISTS}
+        if not self._view.provisional:
+            results |= {method: self._view.list_result(method, version) for method in versions.LISTS}
         return {method: versions.result_for(version, method, result) for method, result in results.items()}
 
     async def _answer(self, request: RpcRequest) -> Json:
@@ -142,6 +145,8 @@ class Session:
         self._set_client_name(params.get("clientInfo"))
         declared = params.get("capabilities")
         self._channel.capabilities = declared if isinstance(declared, dict) else {}
+        if self._channel.stateless:  # What `server/discover` started speaks the other version.
+            self._core.registry.release(self._caller)
         self._channel.stateless, self._initialized = False, True
         self._version = versions.negotiate(params.get("protocolVersion"))
         await self._view.prefetch(HANDSHAKE_WAIT_SECONDS)

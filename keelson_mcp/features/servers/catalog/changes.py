@@ -10,6 +10,7 @@ import apsw
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
+from keelson_mcp.features.servers.catalog.key import CatalogKey
 from keelson_mcp.features.servers.catalog.other_projects import moved
 from keelson_mcp.features.servers.catalog.pins import Definitions, canonical
 from keelson_mcp.features.servers.catalog.store import MAX_CATALOGS, ServerCatalog, storable
@@ -39,16 +40,16 @@ class ToolChanges:
     def __init__(self, server: str, core: Core) -> None:
         self._server, self._core = server, core
 
-    def listed(self, project: str, tools: list[Json], earlier: list[Json] | None = None) -> None:
+    def listed(self, key: CatalogKey, tools: list[Json], earlier: list[Json] | None = None) -> None:
         """Record what changed. If a running process changed its list, `earlier` is its previous one."""
         try:
-            own, last = (True, earlier) if earlier is not None else self._last(project)
+            own, last = (True, earlier) if earlier is not None else self._last(key, tools)
             if own and encode(last) == encode(tools):
                 return
             if last is not None and (found := changes(_by_name(last), _by_name(tools))):
-                self._record(project, found)
+                self._record(key.project, found)
             if earlier is None:
-                self._keep(project, tools)
+                self._keep(key, tools)
         except (Refusal, apsw.Error) as error:  # The last definitions stay, so the next listing tries again.
             logger.error("A change in the tools of %s is not on record: %s", self._server, error)
 
@@ -64,20 +65,26 @@ class ToolChanges:
         rows = [(self._server, encode(change)) for change in found]
         self._core.db.executemany("DELETE FROM tool_changes WHERE server = ? AND body = ?", rows)
 
-    def _last(self, project: str) -> tuple[bool, list[Json] | None]:
-        """Whether the last definitions are this project's, and what they are. Else the newest are used."""
+    def _last(self, key: CatalogKey, tools: list[Json]) -> tuple[bool, list[Json] | None]:
+        """Whether the last definitions are this key's, and what they are. Else the nearest are used."""
         query = (
-            "SELECT project, body FROM tool_definitions WHERE server = ?"
-            " ORDER BY project = ? DESC, rowid DESC LIMIT 1"
+            "SELECT project, variant, body FROM tool_definitions WHERE server = ?"
+            " ORDER BY variant = ? DESC, project = ? DESC, rowid DESC LIMIT 1"
         )
-        for other, body in self._core.db.execute(query, (self._server, storable(project))).fetchall():
-            catalog, own = ServerCatalog(decode(cast(bytes, body))["tools"]), other == storable(project)
-            return own, (catalog if own else moved(catalog, str(other), project)).tools
+        wanted = (self._server, key.variant.name, storable(key.project))
+        for project, variant, body in self._core.db.execute(query, wanted).fetchall():
+            catalog, own = ServerCatalog(decode(cast(bytes, body))["tools"]), project == storable(key.project)
+            last = (catalog if own else moved(catalog, str(project), key.project)).tools
+            if variant == key.variant.name:
+                return own, last
+            # A tool that only one variant has was neither added nor removed.
+            known = _by_name(last)
+            return False, [known.get(tool["name"], tool) for tool in tools]
         return False, None
 
-    def _keep(self, project: str, tools: list[Json]) -> None:
-        row = (self._server, storable(project), encode({"tools": tools}))
-        self._core.db.execute("INSERT OR REPLACE INTO tool_definitions VALUES (?, ?, ?)", row)
+    def _keep(self, key: CatalogKey, tools: list[Json]) -> None:
+        row = (self._server, storable(key.project), key.variant.name, encode({"tools": tools}))
+        self._core.db.execute("INSERT OR REPLACE INTO tool_definitions VALUES (?, ?, ?, ?)", row)
         keep_newest(self._core.db, "tool_definitions", MAX_CATALOGS)
 
     def _record(self, project: str, found: list[Json]) -> None:

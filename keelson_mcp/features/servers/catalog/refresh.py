@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.backoff import MAX_BACKOFF_SECONDS, backoff
-from keelson_mcp.features.servers.catalog.cache import CatalogKey
+from keelson_mcp.features.servers.catalog.key import CatalogKey
 from keelson_mcp.system.tasks import Tasks
 
 LISTING_WAIT_SECONDS = 8
@@ -48,8 +48,8 @@ class CatalogRefresh:
         self._has_responded = has_responded
         self._attempts: dict[CatalogKey, _Attempts] = {}
         self._fresh_until: dict[CatalogKey, float] = {}
-        self._recoveries: dict[CatalogKey, asyncio.Task[None]] = {}
-        """The retry loop for each catalog whose remote server is unreachable."""
+        self._recoveries: dict[tuple[str, str], asyncio.Task[None]] = {}
+        """The retry loop for each project and entry whose remote server is unreachable."""
         self._retired = False
 
     def prefetch(
@@ -73,14 +73,14 @@ class CatalogRefresh:
             await asyncio.wait([task], timeout=LISTING_WAIT_SECONDS - REMOTE_WAIT_SECONDS)
 
     def is_unreachable(self, catalog_key: CatalogKey) -> bool:
-        return catalog_key in self._recoveries
+        return catalog_key.entry in self._recoveries
 
     def lost(self, caller: Caller, catalog_key: CatalogKey) -> None:
-        if catalog_key not in self._recoveries:
-            self._recoveries[catalog_key] = self._tasks.start(self._recover(caller, catalog_key))
+        if catalog_key.entry not in self._recoveries:
+            self._recoveries[catalog_key.entry] = self._tasks.start(self._recover(caller, catalog_key))
 
     def reached(self, catalog_key: CatalogKey) -> None:
-        self._recoveries.pop(catalog_key, None)
+        self._recoveries.pop(catalog_key.entry, None)
 
     def expire(self, catalog_key: CatalogKey) -> None:
         self._fresh_until.pop(catalog_key, None)
@@ -108,7 +108,7 @@ class CatalogRefresh:
         """Try an unreachable server until it answers: every few seconds at first, then twice a minute."""
         for retry in itertools.count():
             await asyncio.sleep(min(backoff(retry + 2), 4) if retry < 30 else MAX_BACKOFF_SECONDS)
-            if self._recoveries.get(catalog_key) is not asyncio.current_task() or self._retired:
+            if self._recoveries.get(catalog_key.entry) is not asyncio.current_task() or self._retired:
                 return
             with contextlib.suppress(Refusal):
                 await self._list(caller, catalog_key, _Attempts())
