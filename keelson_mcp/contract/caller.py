@@ -114,6 +114,8 @@ class Caller:
     """Called when a resource that the caller subscribes to has changed."""
     on_dropped: Callable[[str], None] = lambda source: None
     """Called when a source was replaced, which drops the caller's subscriptions."""
+    watches_lists: bool = False
+    """Whether the caller is told when a list changes."""
     origins: tuple[str, ...] = ()
     """The actors on whose behalf it works, outermost first. Their restrictions also apply to it."""
     folder: Path | None = None
@@ -130,7 +132,9 @@ class Caller:
 
     def detached(self) -> "Caller":
         """A copy with its own session key and no channel, to start a server briefly in its version."""
-        return replace(self, channel=NoChannel(self.channel.stateless), session_key=object())
+        return replace(
+            self, channel=NoChannel(self.channel.stateless), session_key=object(), watches_lists=False
+        )
 
     @property
     def chain(self) -> tuple[str, ...]:

@@ -13,6 +13,9 @@ INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
+# The stateless version has retired these two.
+RESOURCE_NOT_FOUND = -32002
+URL_ELICITATION_REQUIRED = -32042
 
 
 class RpcError(Exception):
@@ -34,6 +37,15 @@ class RpcError(Exception):
         return {"code": self.code, "message": self.message} | (
             {} if self.data is None else {"data": self.data}
         )
+
+
+def without_retired_code(method: str, error: RpcError) -> RpcError:
+    """A handshake server's error, as a stateless client may be sent it."""
+    if error.code == RESOURCE_NOT_FOUND and method.startswith("resources/"):
+        return RpcError(INVALID_PARAMS, error.message, error.data)
+    if error.code in (RESOURCE_NOT_FOUND, URL_ELICITATION_REQUIRED):
+        return RpcError(INTERNAL_ERROR, error.message, error.data)
+    return error
 
 
 def id_in_use(id: int | str) -> RpcError:

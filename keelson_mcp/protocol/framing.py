@@ -13,6 +13,7 @@ from keelson_mcp.contract.json import Json, decode
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
+from keelson_mcp.protocol.versions import MAX_BATCH, WITH_BATCHES
 
 MAX_DEPTH = 128
 EDGE_BYTES = 1024
@@ -22,6 +23,7 @@ _MEMBER = rb'\s*"\w+"\s*:\s*' + _SCALAR + rb"\s*"
 # A message has one nested member, so its id lies among the plain ones at its start or its end.
 _HEAD = re.compile(rb"\s*\{(?:" + _MEMBER + rb',)*(?:\s*"\w+"\s*:)?')
 _TAIL = re.compile(rb"(?:," + _MEMBER + rb")+\}\s*\Z")
+_BATCH = re.compile(rb"\[\s*\{")
 _ID = re.compile(rb'"id"\s*:\s*(' + _SCALAR + rb")")
 
 
@@ -38,6 +40,17 @@ class Malformed:
     def error(self) -> RpcError:
         """The error to send back."""
         return RpcError(self.code, f"Refused: {self.problem}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Batch(Malformed):
+    """An array of messages. It is refused like any malformed message, except where batches are expected."""
+
+    members: tuple[Json | Malformed, ...] = ()
+
+
+def members_of(message: Json | Malformed) -> tuple[Json | Malformed, ...]:
+    return message.members if isinstance(message, Batch) else (message,)
 
 
 Line = bytes | bytearray | Malformed
@@ -74,7 +87,7 @@ def _is_too_deep(value: object) -> bool:
 
 def _shape_problem(message: object) -> str | None:
     if not isinstance(message, dict):
-        return "batches are not supported" if isinstance(message, list) else "it is not an object"
+        return "it is not an object"
     if "method" in message:
         if not isinstance(message["method"], str):
             return "its method is not a string"
@@ -122,6 +135,17 @@ def _decode_repairing_replies(line: bytes | bytearray) -> object:
         raise
 
 
+def _checked(message: object, line: bytes | bytearray) -> Json | Malformed:
+    if (fault := _shape_problem(message)) is None:
+        return cast(Json, message)
+    members = message if isinstance(message, dict) else {}
+    id = members.get("id") if type(members.get("id")) in (int, str) else None
+    is_reply = "method" not in members and "result" in members
+    return Malformed(
+        INVALID_REQUEST, f"the message is invalid: {fault}", id, is_reply, bytes(line[:EDGE_BYTES])
+    )
+
+
 def parse(line: Line) -> Json | Malformed:
     """Parse one whole message."""
     if isinstance(line, Malformed):
@@ -133,19 +157,19 @@ def parse(line: Line) -> Json | Malformed:
     except ValueError as error:
         code, problem = PARSE_ERROR, f"the message is not valid JSON: {error}"
     else:
-        if (fault := _shape_problem(message)) is None:
-            return cast(Json, message)
-        members = message if isinstance(message, dict) else {}
-        id = members.get("id") if type(members.get("id")) in (int, str) else None
-        is_reply = "method" not in members and "result" in members
-        problem = f"the message is invalid: {fault}"
-        return Malformed(INVALID_REQUEST, problem, id, is_reply, bytes(line[:EDGE_BYTES]))
+        if not isinstance(message, list):
+            return _checked(message, line)
+        if 0 < len(message) <= MAX_BATCH:
+            members = tuple(_checked(member, line) for member in message)
+            problem = f"a batch needs a session in protocol version {WITH_BATCHES}"
+            return Batch(INVALID_REQUEST, problem, start=bytes(line[:EDGE_BYTES]), members=members)
+        code, problem = INVALID_REQUEST, f"a batch must have 1 to {MAX_BATCH} messages"
     return _salvage(code, problem, bytes(line[:EDGE_BYTES]), bytes(line[-EDGE_BYTES:]))
 
 
 def _start_of_message(line: bytes | bytearray) -> int:
     """Where a message begins in a server's line, or the line's length if it holds none."""
-    if line.startswith(b"{"):
+    if line.startswith(b"{") or (_BATCH.match(line) and b'"jsonrpc"' in line):
         return 0
     return line.find(b"{") if b'"jsonrpc"' in line and b"{" in line else len(line)
 

@@ -64,6 +64,13 @@ class Encoded(dict[str, Any]):
         self.json = encode(message)
 
 
+class EncodedBatch(Encoded):
+    """An array of replies, in the form that transports send. It has no members of its own."""
+
+    def __init__(self, replies: Iterable[Json]) -> None:
+        self.json = b"[%b]" % b",".join(map(json_of, replies))
+
+
 def json_of(message: Json) -> bytes:
     return message.json if isinstance(message, Encoded) else json.encode(message)
 

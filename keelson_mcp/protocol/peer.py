@@ -21,7 +21,7 @@ from keelson_mcp.protocol.errors import (
     RpcError,
     id_in_use,
 )
-from keelson_mcp.protocol.framing import Malformed
+from keelson_mcp.protocol.framing import Batch, Malformed
 
 Send = Callable[[Json], None]
 RequestId = int | str
@@ -133,6 +133,23 @@ class Peer:
             self.cancel((message.get("params") or {}).get("requestId"))
         else:
             self._on_notification(message["method"], message.get("params") or {})
+
+    def receive_batch(self, batch: Batch, send: Send | None = None) -> asyncio.Future[Any]:
+        """Handle each member, and send the replies as one array. The future is done once that is sent."""
+        send, replies, before = send or self.send, list[Json](), set(self.serving.values())
+
+        def collect(message: Json) -> None:
+            (send if "method" in message else replies.append)(message)
+
+        def answer(_: object) -> None:
+            if replies and self._closed is None:
+                send(large_json.EncodedBatch(replies))
+
+        for member in batch.members:
+            self.receive(member, collect)
+        served = asyncio.gather(*(set(self.serving.values()) - before), return_exceptions=True)
+        served.add_done_callback(answer)
+        return served
 
     def cancel(self, id: object) -> None:
         """Stop serving a request. It gets no reply."""

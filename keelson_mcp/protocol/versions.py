@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 HANDSHAKE = HANDSHAKE_VERSIONS[0]
 STATELESS = "2026-07-28"
+WITH_BATCHES = "2025-03-26"
+"""The only version that has JSON-RPC batches."""
+MAX_BATCH = 1000
 
 VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"

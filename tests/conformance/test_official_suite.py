@@ -12,17 +12,19 @@ from tests.support.programs import NODE_MODULES, node, npm_program
 from tests.support.wire import HANDSHAKE, STATELESS
 
 REQUIREMENTS = NODE_MODULES / "@modelcontextprotocol" / "conformance" / "requirements"
+COUNTS = {HANDSHAKE: 32, STATELESS: 49}
+NO_VERDICT = {
+    "tasks-status-notifications",  # The suite skips it for every server.
+    "server-sse-polling",  # It checks nothing when a quick reply comes as plain JSON.
+}
 
 
-def required_scenarios(revision):
+def scenarios_of(revision):
+    """Those that the revision requires, and those that the suite runs for it without scoring them."""
     listed = (REQUIREMENTS / f"{revision}.yaml").read_text(encoding="utf-8")
-    return re.search(r"^server:\n((?:  - .+\n)+)", listed, re.MULTILINE)[1].split()[1::2]
-
-
-def task_scenarios(revision):
-    """The suite runs these without scoring them. It skips `tasks-status-notifications` for every server."""
-    listed = (REQUIREMENTS / f"{revision}.yaml").read_text(encoding="utf-8")
-    return re.findall(r"scenario: (tasks-(?!status-notifications).+)", listed)
+    required = re.search(r"^server:\n((?:  - .+\n)+)", listed, re.MULTILINE)[1].split()[1::2]
+    unscored = re.findall(r"scenario: (.+)\n +leg: server", listed)
+    return [scenario for scenario in required + unscored if scenario not in NO_VERDICT]
 
 
 def shortcomings(results, scenario):
@@ -37,28 +39,36 @@ def shortcomings(results, scenario):
     ]
 
 
-@pytest.mark.parametrize(("revision", "count"), [(HANDSHAKE, 30), (STATELESS, 37 + 9)])
-def test_every_required_server_scenario_passes(keelson, tmp_path, revision, count):
+def run_suite(keelson, url, revision, results):
+    results.mkdir()
     suite = [node(22), npm_program("conformance")]
-    # The suite has no way to send a token.
-    keelson.configure({"fixture": child("conformance_server.py")}, http={"require_token": False})
-    keelson.data("start")
-    url = f"{keelson.data('status')['url']}/api/mcp/servers/fixture"
-
     done = subprocess.run(
-        [*suite, "server", "--url", url, "--requirements", revision, "--output-dir", tmp_path],
+        [*suite, "server", "--url", url, "--requirements", revision, "--output-dir", results],
         env=keelson.env,
-        cwd=tmp_path,
+        cwd=results,
         capture_output=True,
         encoding="utf-8",
         timeout=110,
     )
 
-    scenarios = required_scenarios(revision) + task_scenarios(revision)
-    assert len(scenarios) == count
-    problems = [problem for scenario in scenarios for problem in shortcomings(tmp_path, scenario)]
+    scenarios = scenarios_of(revision)
+    assert len(scenarios) == COUNTS[revision]
+    problems = [problem for scenario in scenarios for problem in shortcomings(results, scenario)]
     assert not problems, "\n".join(problems)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("order", [(HANDSHAKE, STATELESS), (STATELESS, HANDSHAKE)], ids=" then ".join)
+def test_every_server_scenario_passes(keelson, tmp_path, order):
+    # The suite has no way to send a token.
+    keelson.configure({"fixture": child("conformance_server.py")}, http={"require_token": False})
+    keelson.data("start")
+    url = f"{keelson.data('status')['url']}/api/mcp/servers/fixture"
+
+    for revision in order:
+        run_suite(keelson, url, revision, tmp_path / revision)
+
     assert recorded(keelson, "mcp__fixture__test_simple_text")[0]["status"] == "ok"
     assert keelson.data("ledger", "verify")["ok"]
     wire = keelson.connect("--only", "fixture")

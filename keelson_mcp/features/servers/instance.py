@@ -69,7 +69,7 @@ class Instance:
         """Whether the server has ever responded."""
         self.refused_version = False
         """Whether the running server refused the protocol version that it was started for."""
-        self.subscriptions = ResourceSubscriptions(id, tasks)
+        self.subscriptions = ResourceSubscriptions(id, tasks, self._list_changed)
         self._key = key
         self._entry = entry
         self._health = health
@@ -157,7 +157,7 @@ class Instance:
         self.refused_version = client.stateless != prefer_stateless
         self._listed(catalog)
         if self._outdated:
-            self._notified("notifications/tools/list_changed", {})
+            self._list_changed()
         return client
 
     async def _wait_out_backoff(self) -> None:
@@ -262,9 +262,12 @@ class Instance:
     def _notified(self, method: str, params: Json) -> None:
         self.subscriptions.notified(method, params)
         if method.endswith("/list_changed"):
-            self._outdated = True
-            if self.client is not None and self.relisting is None:
-                self.relisting = self._tasks.start(self._relist(self.client))
+            self._list_changed()
+
+    def _list_changed(self) -> None:
+        self._outdated = True
+        if self.client is not None and self.relisting is None:
+            self.relisting = self._tasks.start(self._relist(self.client))
 
     async def _relist(self, client: McpClient) -> None:
         try:

@@ -14,8 +14,14 @@ from keelson_mcp.features.servers.connection import Connection, Target
 from keelson_mcp.features.servers.reply_routing import RELATED, ReplyRouter
 from keelson_mcp.features.servers.server_task import ServerTask, created_task
 from keelson_mcp.protocol import tasks, versions
-from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION, RpcError
-from keelson_mcp.protocol.framing import Malformed
+from keelson_mcp.protocol.errors import (
+    METHOD_NOT_FOUND,
+    UNSUPPORTED_VERSION,
+    URL_ELICITATION_REQUIRED,
+    RpcError,
+    without_retired_code,
+)
+from keelson_mcp.protocol.framing import Batch, Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, notification
 from keelson_mcp.version import VERSION
 
@@ -59,7 +65,7 @@ class McpClient:
         self._log_level: str | None = None
 
     def receive(self, message: Json | Malformed, related: int | None = None) -> None:
-        if isinstance(message, Malformed):
+        if isinstance(message, Malformed) and not isinstance(message, Batch):
             if message.is_reply or b'"method"' not in message.start:
                 id = related if message.id is None else message.id
                 self._peer.receive(Malformed(message.code, message.problem, id, is_reply=True))
@@ -69,7 +75,10 @@ class McpClient:
         # The task that serves a question starts with a copy of the context, and so with this value.
         token = RELATED.set(related)
         try:
-            self._peer.receive(message)
+            if isinstance(message, Batch):
+                self._peer.receive_batch(message)
+            else:
+                self._peer.receive(message)
         finally:
             RELATED.reset(token)
 
@@ -146,6 +155,8 @@ class McpClient:
             wanted = channel.log_level and (channel.log_level if self._owner() else "debug")
             if wanted not in (None, self._log_level):
                 await self._set_log_level(wanted)
+            if channel.stateless:
+                return await self._send_for_stateless_client(method, params, call)
             return await self._send(method, params, call, {})
         declared = channel.capabilities
         if call.on_task and tasks.has_extension(offered):
@@ -177,7 +188,18 @@ class McpClient:
             ):
                 return result
             retry = await self._router.fulfil(result, channel)
-        raise Refusal("too_many_questions", f"The server still wanted input after {MAX_ROUNDS} rounds.")
+        raise _too_many_questions()
+
+    async def _send_for_stateless_client(self, method: str, params: Json, call: Call) -> Json:
+        """A handshake server's error that a URL must be visited first becomes a question."""
+        for _ in range(MAX_ROUNDS):
+            try:
+                return await self._send(method, params, call, {})
+            except RpcError as error:
+                if error.code != URL_ELICITATION_REQUIRED or not _elicitations(error):
+                    raise without_retired_code(method, error) from None
+                await self._router.send_to_urls(_elicitations(error), error.message, call.channel)
+        raise _too_many_questions()
 
     async def _send(self, method: str, params: Json, call: Call, envelope: Json) -> Json:
         id = self._peer.next_id()
@@ -194,8 +216,7 @@ class McpClient:
             task = created_task(params, result) if method == "tools/call" else None
             return await self._follow(task, call, envelope) if task else result
         except RpcError as error:
-            needed = error.data.get("elicitations") if isinstance(error.data, dict) else None
-            for elicitation in needed if isinstance(needed, list) else ():
+            for elicitation in _elicitations(error):
                 self._router.expect_completion(elicitation, call.caller)
             raise
         except asyncio.CancelledError:
@@ -248,6 +269,15 @@ class McpClient:
             self._router.notify(method, params)
         else:
             self._notified(method, params)
+
+
+def _elicitations(error: RpcError) -> list[Json]:
+    needed = error.data.get("elicitations") if isinstance(error.data, dict) else None
+    return [each for each in needed if isinstance(each, dict)] if isinstance(needed, list) else []
+
+
+def _too_many_questions() -> Refusal:
+    return Refusal("too_many_questions", f"The server still wanted input after {MAX_ROUNDS} rounds.")
 
 
 def _envelope(capabilities: Json) -> Json:

@@ -15,7 +15,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.protocol import versions
-from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.protocol.errors import MISSING_CAPABILITY, RpcError
 
 MAX_URL_ELICITATIONS = 100
 LINGER_SECONDS = 10
@@ -109,6 +109,17 @@ class ReplyRouter:
         if str(asked.get("method")) not in versions.QUESTIONS:
             raise Refusal("bad_reply", f"The server wants {asked.get('method')!r}, which is no question.")
         return await self.ask(asked["method"], asked.get("params") or {}, channel)
+
+    async def send_to_urls(self, elicitations: list[Json], reason: str, channel: Channel) -> None:
+        """Have a stateless client's user agree to visit each URL, or raise."""
+        method, urls = "elicitation/create", ", ".join(str(each.get("url")) for each in elicitations)
+        if versions.missing_capability(method, {"mode": "url"}, channel.capabilities):
+            needed: Json = {"requiredCapabilities": {"elicitation": {"url": {}}}}
+            raise RpcError(MISSING_CAPABILITY, f"{reason} Open {urls}, then call again.", needed)
+        for elicitation in elicitations:
+            answer = await self.ask(method, elicitation | {"mode": "url"}, channel)
+            if answer.get("action") != "accept":
+                raise Refusal("declined", f"The server needs a visit to {urls}, and the user did not agree.")
 
     async def fulfil(self, result: Json, channel: Channel) -> Json:
         """Ask an `input_required` result's questions for an older client. Returns the retry's params."""

@@ -29,6 +29,7 @@ from keelson_mcp.features.servers.local.packages.command_line import parse
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, variables_for
 from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.features.servers.remote.list_watch import ListWatch
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.protocol.peer import notification
 from keelson_mcp.settings.servers import ServerEntry
@@ -67,6 +68,7 @@ class Server:
         """The sessions whose target is resolved again before their next call."""
         self._retired = False
         self._refresh = CatalogRefresh(shared.tasks, self._fetch, self._has_responded)
+        self._list_watch = ListWatch(shared.tasks, self._stay_connected)
         self._catalogs = CatalogCache(key, entry, core, self._make_listing, self._refresh.expire)
 
     def listing(self, caller: Caller) -> Listing:
@@ -117,9 +119,18 @@ class Server:
             elif slot.instance.relisting:
                 return self._shared.tasks.start(self._refresh.wait_briefly(slot.instance.relisting))
         known = self._known(caller)
+        if known and self.entry.url:
+            self._list_watch.start(caller, known)
         if known is EMPTY or (known and (not self.entry.url or caller.session_key in self._pool.by_session)):
             return None
         return self._refresh.prefetch(caller, self._catalog_key(caller), known=bool(known))
+
+    async def _stay_connected(self, caller: Caller) -> None:
+        slot = self._pool.by_session.get(caller.session_key)
+        if not (slot and slot.instance.active) and not self._refresh.is_unreachable(
+            self._catalog_key(caller)
+        ):
+            await self._start(await self._bind(caller), caller)
 
     def _has_responded(self) -> bool:
         return not self.entry.url or any(slot.instance.answered for slot in self._pool)
@@ -230,7 +241,7 @@ class Server:
         if (slot := self._pool.by_session.get(caller.session_key)) and slot.key != key:
             for subscriber in slot.instance.subscriptions.of_session(caller.session_key):
                 subscriber.on_dropped(self.id)
-            self.release(caller)
+            self._pool.release(caller)
         listed, tasks = partial(self._listed, key), self._shared.tasks
         make = partial(Instance, self.id, self.key, self.entry, target, self._health, tasks, listed)
         slot = self._pool.assign(caller, key, make)
@@ -267,6 +278,7 @@ class Server:
             client.connection.send(notification("notifications/roots/list_changed"))
 
     def release(self, caller: Caller) -> None:
+        self._list_watch.stop(caller.session_key)
         self._to_recheck.discard(caller.session_key)
         self._pool.release(caller)
 
@@ -299,6 +311,7 @@ class Server:
         """The entry is gone or changed. Calls in flight finish, then the processes end."""
         self._retired = True
         self._refresh.retire()
+        self._list_watch.stop()
         self._pool.clear()
 
     async def stop(self) -> None:

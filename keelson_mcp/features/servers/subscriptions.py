@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
@@ -16,9 +17,12 @@ ACKNOWLEDGE_SECONDS = 5
 
 
 class ResourceSubscriptions:
-    def __init__(self, id: str, tasks: Tasks) -> None:
+    def __init__(self, id: str, tasks: Tasks, relist: Callable[[], None]) -> None:
+        """`relist` is called when a list change may have been missed."""
         self._id = id
         self._tasks = tasks
+        self._relist = relist
+        self._interrupted = False
         self._subscribers: dict[str, set[Caller]] = {}
         self._stream: asyncio.Task[None] | None = None
         self._acknowledged = asyncio.Event()
@@ -109,6 +113,7 @@ class ResourceSubscriptions:
                 break
             except Refusal:
                 pass
+            self._interrupted = True
             self._acknowledged.set()
             await asyncio.sleep(1)
         self._acknowledged.set()
@@ -116,6 +121,9 @@ class ResourceSubscriptions:
     def notified(self, method: str, params: Json) -> None:
         if method == "notifications/subscriptions/acknowledged":
             self._acknowledged.set()
+            if self._interrupted:
+                self._interrupted = False
+                self._relist()
         elif method == "notifications/resources/updated" and isinstance(uri := params.get("uri"), str):
             watching = (callers for watched, callers in self._subscribers.items() if covers(watched, uri))
             for caller in set().union(*watching):

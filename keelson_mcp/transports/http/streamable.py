@@ -8,6 +8,7 @@ cancels by disconnecting.
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from starlette.requests import Request
@@ -18,8 +19,8 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
 from keelson_mcp.protocol.errors import INVALID_REQUEST, RpcError, id_in_use
-from keelson_mcp.protocol.framing import Line, Malformed, is_long_line, read
-from keelson_mcp.protocol.peer import failure
+from keelson_mcp.protocol.framing import Batch, Line, Malformed, is_long_line, read
+from keelson_mcp.protocol.peer import failure, is_request
 from keelson_mcp.transports.http import stateless
 from keelson_mcp.transports.http.clients import HttpClient, HttpClients
 from keelson_mcp.transports.http.messages import Headers, check_content_type, json_response, read_body
@@ -72,6 +73,8 @@ class Streamable:
         message = await self._parse(await read_body(request, MAX_MESSAGE_BYTES), headers.get(_SESSION))
         if self._clients.revocations != revocations:
             raise Refusal("unauthorized", "Access was withdrawn while the request was arriving.")
+        if isinstance(message, Batch) and _SESSION in headers and self._client(request).session.takes_batches:
+            return await _answer_batch(self._client(request), request, message, stack)
         if isinstance(message, Malformed):
             if message.is_reply and _SESSION in headers:
                 self._client(request).session.receive(message)
@@ -114,11 +117,24 @@ class Streamable:
         if method is not None and "id" in message:
             return await _answer(client, request, message, stack)
         client.session.receive(message)
-        if method == "notifications/cancelled":
-            id = (message.get("params") or {}).get("requestId")
-            if isinstance(id, int | str) and id in client.replies:
-                client.replies[id].close()
+        _end_cancelled_response(client, message)
         return Response(status_code=202)
+
+
+def _end_cancelled_response(client: HttpClient, message: Json | Malformed) -> None:
+    if isinstance(message, dict) and message.get("method") == "notifications/cancelled":
+        id = (message.get("params") or {}).get("requestId")
+        if isinstance(id, int | str) and id in client.replies:
+            client.replies[id].close()
+
+
+async def _answer_batch(client: HttpClient, request: Request, batch: Batch, stack: ExitStack) -> Response:
+    for member in batch.members:
+        _end_cancelled_response(client, member)
+    if any(is_request(each) if isinstance(each, dict) else not each.is_reply for each in batch.members):
+        return await _answer(client, request, batch, stack)
+    client.session.receive(batch)
+    return Response(status_code=202)
 
 
 def _check_accept(headers: Headers, *kinds: bytes) -> None:
@@ -131,10 +147,15 @@ def _check_accept(headers: Headers, *kinds: bytes) -> None:
 
 
 async def _answer(
-    client: HttpClient, request: Request, message: Json, stack: ExitStack, statuses: Mapping[int, int] = {}
+    client: HttpClient,
+    request: Request,
+    message: Json | Batch,
+    stack: ExitStack,
+    statuses: Mapping[int, int] = {},
 ) -> Response:
-    """Run a JSON-RPC request. `statuses` maps the code of an error reply to its HTTP status."""
-    id, outbox = message["id"], Outbox()
+    """Run a JSON-RPC request or batch. `statuses` maps the code of an error reply to its HTTP status."""
+    outbox = Outbox()
+    id = f"batch-{uuid4()}" if isinstance(message, Batch) else message["id"]
     status: int | None = None
     if client.ended:
         raise Refusal("unknown_session", "The session has ended.", "Connect again.")
@@ -160,7 +181,10 @@ async def _answer(
 
     client.replies[id] = outbox
     stack.callback(asyncio.create_task(_close_on_disconnect(request, outbox)).cancel)
-    client.session.receive(message, send)
+    if isinstance(message, Batch):  # It gets no reply if all its requests are cancelled.
+        client.session.receive_batch(message, send).add_done_callback(lambda _: outbox.close())
+    else:
+        client.session.receive(message, send)
     await outbox.wait(SILENCE_SECONDS)
     if status and len(outbox.waiting) == 1:
         return Response(outbox.take(), status, media_type="application/json")

@@ -57,11 +57,19 @@ class ReplyChannel:
         if needed := versions.missing_capability(method, params, self.capabilities):
             raise Refusal("cannot_ask", f"The client cannot answer {method}: it does not declare {needed}.")
         params = self.redactor.results.apply(params)
+        if method == "elicitation/create" and params.get("mode") == "url":
+            params = self._url_elicitation(params)
         if self.suspended is not None:
             return await self.suspended.ask(method, params)
         if self.stateless:
             raise Refusal("cannot_ask", "A stateless client can be asked only during a call.")
         return await self.peer.request(method, params, via=self.send)
+
+    def _url_elicitation(self, params: Json) -> Json:
+        """The handshake version requires an `elicitationId`, and the stateless version has none."""
+        if self.stateless:
+            return {key: value for key, value in params.items() if key != "elicitationId"}
+        return {"elicitationId": secrets.token_urlsafe(12)} | params
 
 
 class SuspendedCall:

@@ -3,6 +3,7 @@
 The protocol version is decided per request, so `initialize` may follow `server/discover` on one connection.
 """
 
+import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Coroutine
@@ -21,7 +22,7 @@ from keelson_mcp.protocol.errors import (
     no_envelope,
     unsupported_version,
 )
-from keelson_mcp.protocol.framing import Malformed
+from keelson_mcp.protocol.framing import Batch, Malformed
 from keelson_mcp.protocol.peer import Peer, RpcRequest, Send
 from keelson_mcp.tools.names import owner
 from keelson_mcp.transports.session.client_tasks import Owner
@@ -49,10 +50,21 @@ class Session:
         self._subscriptions = Subscriptions(shared, caller, self._view, send)
         self._version = versions.HANDSHAKE
         self._initialized = False
+        self.takes_batches = False
 
     def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
         """Handle one message. If `send` is given, every message about this request goes through it."""
+        if isinstance(message, Batch) and self.takes_batches:
+            self.receive_batch(message, send)
+            return
+        if isinstance(message, dict) and message.get("method") == "initialize":
+            # Decided now, as a batch may arrive before the handshake is answered.
+            self.takes_batches = (message.get("params") or {}).get("protocolVersion") == versions.WITH_BATCHES
         self._peer.receive(message, send)
+
+    def receive_batch(self, batch: Batch, send: Send | None = None) -> asyncio.Future[Any]:
+        """The future is done once the replies are sent."""
+        return self._peer.receive_batch(batch, send)
 
     @property
     def busy(self) -> bool:

@@ -52,12 +52,20 @@ class Subscriptions:
 
     def close(self) -> None:
         self._unsubscribe()
+        self._session.kinds, self._caller.watches_lists = (), False
         self._tasks.cancel()
         self._session.resources.clear()
 
     def open_session(self) -> None:
         """After `initialize`, list changes are announced without a subscription."""
         self._session.kinds, self._shown = KINDS, self._states()
+        self._watch_lists()
+
+    def _watch_lists(self) -> None:
+        """Let the sources know whether list changes are wanted. They act on it at a prefetch."""
+        self._caller.watches_lists = any(stream.kinds for stream in self._streams)
+        if self._caller.watches_lists:
+            self._registry_changed()
 
     def listed(self, kind: str) -> None:
         if self._shown:
@@ -99,6 +107,7 @@ class Subscriptions:
         stream = NotificationStream(early.append, {"_meta": {versions.SUBSCRIPTION_KEY: request.id}}, kinds)
         self._shown = self._shown or self._states()
         self._streams.append(stream)
+        self._watch_lists()
         try:
             for uri in wanted.get("resourceSubscriptions", ()):
                 with contextlib.suppress(Refusal, RpcError):  # The acknowledgement leaves it out.
@@ -112,6 +121,7 @@ class Subscriptions:
             return await asyncio.Future[Json]()
         finally:
             self._streams.remove(stream)
+            self._caller.watches_lists &= any(other.kinds for other in self._streams)
             self._shared.tasks.start(self._end(stream))
 
     async def _end(self, stream: NotificationStream) -> None:

@@ -37,6 +37,7 @@ _REMEMBERED = {
 }
 # Nearly every line from the host starts like this. Matching it avoids parsing a huge result.
 _RESULT = re.compile(rb'\{"jsonrpc":"2\.0","id":(?:(\d{1,18})|"([^"\\]*)"),"result":')
+_ARRAY = re.compile(rb"\s*\[")
 
 Id = int | str
 
@@ -62,6 +63,7 @@ class Relay:
         self._acknowledged: set[Id] = set()
         self._lists: dict[str, tuple[Json, bytes]] = {}
         """The client's last request for each list, and the reply that it got."""
+        self._has_batches = False
 
     @property
     def waiting(self) -> bool:
@@ -80,11 +82,17 @@ class Relay:
     def from_client(self, lines: "Iterable[bytes]") -> None:
         for line in filter(bytes.strip, lines):
             message = _parse(line) if len(line) <= MAX_LINE_BYTES else {}
+            if message.get("method") == "initialize":
+                self._has_batches = _params(message).get("protocolVersion") == versions.WITH_BATCHES
             (self._forward if self.connected else self._hold)(line, message)
 
     def from_host(self, line: bytes) -> None:
         if head := _RESULT.match(line):
             passes = self._track_reply(int(head[1]) if head[1] else head[2].decode(), line, succeeded=True)
+        elif replies := self._members(line):
+            passes = True
+            for reply in replies:
+                self._track_reply(_id(reply.get("id")), _encode(reply), succeeded="result" in reply)
         elif "method" in (message := _parse(line)):
             passes = self._track_host(message)
         else:
@@ -129,9 +137,10 @@ class Relay:
                 self._hold(line, message)
 
     def refuse_waiting(self, code: str, reason: str) -> None:
-        for _, message in self._take_held():
-            if not _needs_no_reply(message):
-                self._fail(_id(message.get("id")), code, reason)
+        for line, held in self._take_held():
+            for message in self._members(line) or [held]:
+                if not _needs_no_reply(message):
+                    self._fail(_id(message.get("id")), code, reason)
 
     def give_up(self, reason: str) -> None:
         self.refuse_waiting("input_ended", reason)
@@ -139,6 +148,20 @@ class Relay:
 
     def _forward(self, line: bytes, message: "Json") -> None:
         self.to_host += line + b"\n"
+        for member in self._members(line) or [message]:
+            self._track_forwarded(line, member)
+
+    def _members(self, line: bytes) -> "list[Json]":
+        """A batch's messages. Empty for any other line, and for a batch that the host refuses whole."""
+        if not (self._has_batches and _ARRAY.match(line) and len(line) <= MAX_LINE_BYTES):
+            return []
+        try:
+            members = _decode(line.decode())
+        except (ValueError, RecursionError):
+            return []
+        return list(map(_object, members)) if len(members) <= versions.MAX_BATCH else []
+
+    def _track_forwarded(self, line: bytes, message: "Json") -> None:
         method, id = message.get("method"), _id(message.get("id"))
         if id is not None and isinstance(method, str):
             if method == _LISTEN:

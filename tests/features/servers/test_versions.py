@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.keelson import faulty
+from tests.support.keelson import child, faulty
 from tests.support.observe import tools_of
 from tests.support.waiting import eventually
 from tests.support.wire import ENVELOPE, HANDSHAKE, STATELESS, text_of
@@ -113,3 +113,38 @@ def test_a_stateless_childs_progress_and_cancellation_are_relayed(keelson, state
     assert wire.hear("progress")[0] == {"progressToken": id, "progress": 1}
     wire.notify("notifications/cancelled", {"requestId": id})
     eventually(lambda: wire.call("mcp__a__cancellations") == "1", "the child was not told")
+
+
+def dated(keelson, version):
+    return keelson.configure({"a": child("dated_server.py", version)}).spawn("--only", "a")
+
+
+def test_a_childs_batches_are_read_and_its_empty_cursor_is_followed(keelson):
+    assert dated(keelson, "2025-03-26").initialize().names() == ["login", "second_page"]
+
+
+def test_retired_error_codes_reach_only_handshake_clients(keelson):
+    def errors(wire):
+        requests = {"resources/read": {"uri": "note://none"}, "tools/call": {"name": "login"}}
+        return [wire.reply(wire.send(*request))["error"] for request in requests.items()]
+
+    assert [error["code"] for error in errors(dated(keelson, HANDSHAKE).initialize())] == [-32002, -32042]
+    missing, login = errors(keelson.connect("--only", "a", stateless=True))
+    assert (missing["code"], missing["data"]) == (-32602, {"uri": "note://none"})
+    assert login["code"] == -32021 and "https://example.com/login" in login["message"]
+
+
+def test_a_stateless_client_is_asked_to_visit_the_url_that_a_handshake_child_requires(keelson):
+    wire = dated(keelson, HANDSHAKE).discover({"elicitation": {"url": {}}})
+    for action, outcome in (("accept", "in"), ("decline", "The server needs a visit")):
+        first = wire.result("login")
+        ((key, question),) = first["inputRequests"].items()
+        assert question["params"] == {"mode": "url", "url": "https://example.com/login", "message": "Log in."}
+        retry = {"requestState": first["requestState"], "inputResponses": {key: {"action": action}}}
+        assert text_of(wire.request("tools/call", {"name": "login"} | retry)).startswith(outcome)
+
+
+def test_a_stateless_childs_url_elicitation_gets_an_id_for_a_handshake_client(keelson):
+    wire, asked = dated(keelson, STATELESS).initialize(capabilities={"elicitation": {"url": {}}}), []
+    wire.answer = lambda request: asked.append(request["params"]) or {"action": "accept"}
+    assert wire.call("login") == "in" and asked[0]["elicitationId"]

@@ -35,7 +35,7 @@ from keelson_mcp.features.servers.remote.request_headers import RequestHeaders, 
 from keelson_mcp.features.servers.remote.sse import SseConnection
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION
-from keelson_mcp.protocol.framing import Malformed, too_large
+from keelson_mcp.protocol.framing import Malformed, members_of, too_large
 from keelson_mcp.protocol.headers import header_value
 from keelson_mcp.protocol.peer import is_request, notification
 
@@ -205,9 +205,9 @@ class StreamableConnection(RemoteConnection):
                         return reply
                     raise self._endpoint.interrupted("its stream ended without a reply")
                 if kind_of(response) == JSON and response.status_code != 202:
-                    body = await message_in(response)
-                    if reply := _as_reply(request, body, alone=True):
-                        return self._handle_reply(request, reply, headers)
+                    for body in members_of(await message_in(response)):
+                        if reply := _as_reply(request, body, alone=True):
+                            return self._handle_reply(request, reply, headers)
                 if request["method"] == "server/discover":
                     raise HttpRejected(response.status_code, None)
                 message = f"The server {self._endpoint.id} answered with something other than an MCP reply."
@@ -227,11 +227,17 @@ class StreamableConnection(RemoteConnection):
                 position.advance(event)
                 if (message := await message_of(event)) is None:
                     continue
-                if reply := _as_reply(request, message):
-                    self._handle_reply(request, reply, headers)
+                reply = None
+                for member in members_of(message):
+                    if found := _as_reply(request, member):
+                        reply = self._handle_reply(request, found, headers)
+                    else:
+                        self._listener.receive(
+                            member, request["id"] if request["id"] in self._pending else None
+                        )
+                if reply:
                     await _finish(events)
                     return reply
-                self._listener.receive(message, request["id"] if request["id"] in self._pending else None)
         except httpx2.SSEError:
             return self._handle_reply(request, replace(too_large(b"", b""), id=request["id"], is_reply=True))
         return None
