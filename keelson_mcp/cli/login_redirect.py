@@ -1,5 +1,6 @@
 """Receives the redirect that ends an OAuth login, from the browser or pasted by the user."""
 
+import re
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,6 +9,8 @@ from urllib.parse import parse_qsl
 
 from keelson_mcp.cli.output import note
 from keelson_mcp.contract.refusal import Refusal
+
+_LOOPBACK = re.compile(r"(?:http://)?(?:127\.0\.0\.1|localhost)[:/]")
 
 
 class RedirectServer(ThreadingHTTPServer):
@@ -18,7 +21,7 @@ class RedirectServer(ThreadingHTTPServer):
             super().__init__(("127.0.0.1", port), _RedirectHandler)
         except OSError as error:
             message = f"The login cannot listen on port {port}: {error.strerror}."
-            raise Refusal("port_taken", message, "Free the port, or give another with --port.") from None
+            raise Refusal("port_taken", message, "Free the port, and log in again.") from None
 
     def has_state(self, address: str) -> bool:
         return ("state", self._state) in parse_qsl(address.partition("?")[2].partition("#")[0])
@@ -40,13 +43,11 @@ class RedirectServer(ThreadingHTTPServer):
         with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pastes:
             for line in pastes:
                 address = line.decode("utf-8-sig", "replace").strip().strip("'\"<>")
-                if self.has_state(address) and "127.0.0.1" in address.partition("?")[0]:
+                if self.has_state(address) and _LOOPBACK.match(address):
                     self.addresses.put(address if address.startswith("http") else f"http://{address}")
                     return
                 if address:
-                    note(
-                        "That is not where this login ended. Paste the whole address, from http://127.0.0.1."
-                    )
+                    note("That is not where this login ended. Paste the whole address of the last page.")
 
 
 class _RedirectHandler(BaseHTTPRequestHandler):

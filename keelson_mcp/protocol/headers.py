@@ -4,25 +4,52 @@ import base64
 import re
 from collections.abc import Iterator
 
+from keelson_mcp.contract.json import Json
+
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
     ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
 )
 """The parameter that `Mcp-Name` repeats, by method."""
+_MARK = "x-mcp-header"
 _WRAPPED = re.compile(rb"=\?base64\?(.*)\?=")
 
 
-def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, object]]:
-    """Yield (header, argument name, value) for each argument that the schema marks `x-mcp-header`."""
+def _marked(schema: object, arguments: object) -> Iterator[tuple[str, Json, object]]:
+    """Yield (argument name, its schema, value) for each property that is marked `x-mcp-header`."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     for key, inner in properties.items() if isinstance(properties, dict) else ():
         if isinstance(inner, dict):
             value = arguments.get(key) if isinstance(arguments, dict) else None
-            field = inner.get("x-mcp-header")
-            if not (isinstance(field, str) and HEADER_NAME.fullmatch(field)):
-                yield from mirrored(inner, value)
-            elif inner.get("type") in ("string", "integer", "boolean"):
-                yield f"Mcp-Param-{field}", key, value
+            if _MARK in inner:
+                yield key, inner, value
+            yield from _marked(inner, value)
+
+
+def _fault(marked: Json) -> str | None:
+    if not (isinstance(marked[_MARK], str) and HEADER_NAME.fullmatch(marked[_MARK])):
+        return "is not a header's name"
+    if marked.get("type") not in ("string", "integer", "boolean"):
+        return "is not on a string, integer or boolean"
+    return None
+
+
+def mirrored(schema: object, arguments: object) -> Iterator[tuple[str, str, object]]:
+    """Yield (header, argument name, value) for each argument that the schema marks `x-mcp-header`."""
+    for key, inner, value in _marked(schema, arguments):
+        if not _fault(inner):
+            yield f"Mcp-Param-{inner[_MARK]}", key, value
+
+
+def invalid_mark(schema: object) -> str | None:
+    """What is wrong with a schema's `x-mcp-header` marks, if anything."""
+    seen: set[str] = set()
+    for key, inner, _ in _marked(schema, None):
+        name = str(inner[_MARK]).lower()
+        if fault := _fault(inner) or (name in seen and "repeats another"):
+            return f"the {_MARK} of {key!r:.100} {fault}"
+        seen.add(name)
+    return None
 
 
 def header_value(text: str) -> str:

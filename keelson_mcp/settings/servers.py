@@ -16,6 +16,7 @@ from keelson_mcp.settings.base import (
     Template,
     VariableName,
 )
+from keelson_mcp.settings.oauth import OAuthSettings
 from keelson_mcp.settings.variables import variables
 
 _TRANSPORT_HEADERS = frozenset(
@@ -50,13 +51,6 @@ def check_header_name(name: str) -> str:
     if name.lower() in _TRANSPORT_HEADERS:
         raise ValueError("the transport sets this header itself; take it out")
     return name
-
-
-class OAuthSettings(Section):
-    client_id: Template | None = None
-    client_secret: Template | None = None
-    issuer: str | None = None
-    scopes: list[Annotated[str, Field(pattern=r"^\S+$")]] | None = None
 
 
 class Deny(Section):
@@ -130,6 +124,8 @@ class ServerEntry(Section):
         """Every value that may hold variables."""
         if self.command is None:
             optional = (self.headers_helper, self.client_cert, self.client_key, self.client_key_password)
-            return [self.url or "", *self.headers.values(), *filter(None, optional)]
+            # A browser login reads its client once, and keeps it in the vault.
+            client = self.oauth.templates() if self.oauth.grant == "client_credentials" else []
+            return [self.url or "", *self.headers.values(), *filter(None, optional), *client]
         grants = [*self.sandbox.read, *self.sandbox.write] if self.sandbox else []
         return [self.command, *self.args, *self.env.values(), self.cwd or "", *grants]

@@ -18,6 +18,12 @@ class Issuer(ThreadingHTTPServer):
         self.url = f"{self.origin}/mcp"
         self.registers = True
         self.client_secret = None
+        self.listed = self.origin
+        """The issuer that the server names."""
+        self.metadata = {}
+        """What the issuer publishes in place of the usual."""
+        self.redirect_uri = None
+        """The only one that is registered, if any."""
         self.lifetime = 3600
         self.down = False
         self.codes, self.access, self.refresh = {}, {}, {}
@@ -68,17 +74,21 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/.well-known/oauth-protected-resource/mcp":
             metadata = {
                 "resource": issuer.url,
-                "authorization_servers": [origin],
+                "authorization_servers": [issuer.listed],
                 "scopes_supported": ["read"],
             }
             return self.reply(200, metadata)
-        if path == "/.well-known/oauth-authorization-server":
+        if path.startswith("/.well-known/oauth-authorization-server"):
             endpoints = ["authorization", "token", "revocation"] + ["registration"] * issuer.registers
             metadata = {"issuer": origin, "response_types_supported": ["code"]}
             metadata["code_challenge_methods_supported"] = ["S256"]
-            return self.reply(200, metadata | {f"{name}_endpoint": f"{origin}/{name}" for name in endpoints})
+            metadata["token_endpoint_auth_methods_supported"] = ["client_secret_post", "none"]
+            metadata |= {f"{name}_endpoint": f"{origin}/{name}" for name in endpoints}
+            return self.reply(200, metadata | issuer.metadata)
         if path == "/authorization":
             asked = dict(parse_qsl(query))
+            if issuer.redirect_uri not in (None, asked["redirect_uri"]):
+                return self.reply(400)
             answer = urlencode({"code": issuer.mint(issuer.codes, asked), "state": asked["state"]})
             return self.reply(302, Location=f"{asked['redirect_uri']}?{answer}")
         return self.reply(405 if path == "/mcp" else 404)
@@ -103,7 +113,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(503)
         if form.get("client_secret") != issuer.client_secret:
             return self.reply(401, {"error": "invalid_client"})
-        if form["grant_type"] == "refresh_token":
+        if form["grant_type"] == "client_credentials":
+            scope = form.get("scope", "read")
+        elif form["grant_type"] == "refresh_token":
             issuer.refreshes += 1
             scope = issuer.refresh.pop(form["refresh_token"], None)
             issuer.refreshing.set()

@@ -109,9 +109,7 @@ class McpClient:
 
     async def _discover(self) -> bool:
         """Some servers ignore an unknown method. A ping sent after it shows whether they are just slow."""
-        probe = asyncio.ensure_future(
-            self._peer.request("server/discover", {"_meta": _envelope(CAPABILITIES)})
-        )
+        probe = asyncio.ensure_future(self._request_discovery())
         ping = asyncio.ensure_future(self._ping_after(DISCOVER_GRACE_SECONDS))
         try:
             await asyncio.wait([probe, ping], return_when=asyncio.FIRST_COMPLETED)
@@ -133,6 +131,17 @@ class McpClient:
             self.stateless = True
             self._set_handshake(handshake)
         return self.stateless
+
+    async def _request_discovery(self) -> Json:
+        """A server that rejects the version but lists it, as in a rolling upgrade, is asked once more."""
+        params = {"_meta": _envelope(CAPABILITIES)}
+        try:
+            return await self._peer.request("server/discover", params)
+        except RpcError as error:
+            supported = error.data.get("supported") if isinstance(error.data, dict) else None
+            if error.code != UNSUPPORTED_VERSION or versions.STATELESS not in str(supported):
+                raise
+        return await self._peer.request("server/discover", params)
 
     async def _ping_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

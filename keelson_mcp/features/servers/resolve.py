@@ -28,6 +28,7 @@ from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.endpoint import Endpoint, locate
 from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
 from keelson_mcp.features.servers.remote.loop_guard import host_mark
+from keelson_mcp.features.servers.remote.oauth import client_credentials
 from keelson_mcp.features.servers.remote.target import RemoteTarget
 from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.inherited_limits import InheritedLimits
@@ -135,8 +136,9 @@ class TargetResolver:
                 f"Run `keelson-mcp remove {values.id}`, or give it the url and token of another host.",
             )
         helper = self._headers_helper(entry, values, endpoint, log)
+        credentials = client_credentials(endpoint, entry, values.text)
         return RemoteTarget(
-            endpoint, entry.transport == "sse", mark, self.core.vault, env, log, helper=helper
+            endpoint, entry.transport == "sse", mark, self.core.vault, env, log, helper, credentials
         )
 
     def _headers_helper(

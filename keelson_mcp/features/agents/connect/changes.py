@@ -87,7 +87,7 @@ def _holds_a_token(former: ReplacedValue, vault: Vault) -> bool:
 
 
 def _names_a_secret(entry: ServerEntry) -> bool:
-    templates = [*entry.templates(), entry.oauth.client_secret or ""]
+    templates = [*entry.templates(), *entry.oauth.templates()]
     return any(found.kind == "secret" for template in templates for found in variables(template))
 
 

@@ -114,7 +114,7 @@ def _options(connection: AgentConnection) -> dict[str, str]:
 
 def needed_variables(entries: Sequence[ServerEntry]) -> list[str]:
     templates = [template for entry in entries for template in entry.templates()]
-    templates += [text or "" for e in entries for text in (e.oauth.client_id, e.oauth.client_secret)]
+    templates += [template for entry in entries for template in entry.oauth.templates()]
     named = {found.name for template in templates for found in variables(template) if found.kind == "env"}
     return sorted(named.union(_KEYRING_VARIABLES) - {"HOME", "PATH"})
 

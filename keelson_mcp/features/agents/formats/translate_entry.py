@@ -167,9 +167,12 @@ def _remote(url: str, kind: str, fields: Fields, translator: VariableTranslator)
 def _oauth(fields: Fields, translator: VariableTranslator) -> Json:
     given = {key.replace("_", "").lower(): value for key, value in table(fields.any("oauth", "auth")).items()}
     scopes = given.get("scopes") or given.get("scope") or fields.texts("scopes")
+    port = given.get("callbackport")
     oauth = {
         "client_id": translator.template(_text(given.get("clientid"), "the OAuth client's id")),
         "client_secret": translator.template(_text(given.get("clientsecret"), "the OAuth client's secret")),
+        "redirect_uri": _text(given.get("redirecturi"), "the OAuth redirect URI")
+        or (port and f"http://localhost:{port}/callback"),
         "scopes": scopes.split() if isinstance(scopes, str) else scopes,
     }
     return {key: value for key, value in oauth.items() if value}

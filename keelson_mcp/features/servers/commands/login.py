@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
     vault = core.vault
     attempts: dict[str, Attempt] = {}
+
+    @rib.tool(operator_only=True, read_only=True)
+    async def login_method(ctx: RibContext, id: str) -> Json:
+        """A server's OAuth grant, and the port of its redirect URI if the config fixes one."""
+        own = servers.current(id, ctx.caller).entry.oauth
+        return {"grant": own.grant, "port": urlsplit(own.redirect_uri or "").port}
 
     @rib.tool(**OPERATOR | {"capabilities": ["network"]})
     async def login_begin(ctx: RibContext, id: str, port: int) -> Json:
@@ -40,23 +47,18 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         from keelson_mcp.features.servers.remote.oauth_client import Attempt
 
         own, client = entry.oauth, None
-        login = oauth.Login(url=url, insecure=entry.insecure, wanted=wanted)
-        attempt = Attempt(id, login, own.scopes, caller.env)
+        attempt = Attempt(id, oauth.Login.configured(url, entry, wanted=wanted), caller.env)
         if own.client_id:
             issuer = own.issuer or await attempt.issuer()
-            if own.client_secret and not own.issuer:
+            if (own.client_secret or own.private_key) and not own.issuer:
                 # Otherwise the server could name an issuer of its own, and be sent the secret.
                 raise Refusal(
                     "bad_config",
-                    f"A client secret goes only to an issuer named in the config; {id} says {issuer!r}.",
+                    f"A client's secret or key is only for an issuer in the config; {id} says {issuer!r}.",
                     f"If you registered the client there, add that as `issuer` to `oauth` in [servers.{id}].",
                 )
-            values = server.values(caller)
-            client = oauth.OAuthClient(
-                issuer=issuer,
-                client_id=await values.read(vault, own.client_id),
-                client_secret=own.client_secret and await values.read(vault, own.client_secret),
-            )
+            values = await server.values(caller).with_secrets(vault, own.templates())
+            client = oauth.OAuthClient.configured(own, issuer, values.text)
         request = await attempt.begin(client, port)
         attempts[id] = attempt
         return {"url": request.url, "state": request.state}
@@ -85,9 +87,9 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
             remedy = "`keelson-mcp secret list` shows each login as oauth-login.ID."
             raise Refusal("unknown_login", f"There is no login to {id[:100]!r}.", remedy)
         await oauth.import_client()
-        from keelson_mcp.features.servers.remote.oauth_client import Authorizer
+        from keelson_mcp.features.servers.remote.oauth_client import LoginAuthorizer
 
-        revoked = await Authorizer(id, login, vault, env).logout()
+        revoked = await LoginAuthorizer(id, login, vault, env).logout()
         with suppress(Refusal):  # It is expected to ask for a login now.
             await servers.get(id).restart(ctx.caller)
         return {"id": id, "revoked": revoked}

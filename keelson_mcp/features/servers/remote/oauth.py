@@ -5,12 +5,16 @@ The SDK takes a second to import, so this module does without it until there is 
 
 import asyncio
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.servers.remote.endpoint import Endpoint
+from keelson_mcp.settings.oauth import OAuthSettings
+from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.vault import Vault
 
@@ -20,9 +24,23 @@ _REFRESHES: WeakKeyDictionary[Vault, Tasks] = WeakKeyDictionary()
 class OAuthClient(BaseModel):
     """A client that the user registered with the issuer by hand."""
 
+    model_config = ConfigDict(frozen=True)
+
     issuer: str
     client_id: str
     client_secret: str | None = Field(default=None, repr=False)
+    private_key: str | None = Field(default=None, repr=False)
+    signing_algorithm: str = "RS256"
+
+    @classmethod
+    def configured(cls, settings: OAuthSettings, issuer: str, fill: Callable[[str], str]) -> Self:
+        return cls(
+            issuer=issuer,
+            client_id=fill(settings.client_id or ""),
+            client_secret=settings.client_secret and fill(settings.client_secret),
+            private_key=settings.private_key and fill(settings.private_key),
+            signing_algorithm=settings.signing_algorithm,
+        )
 
 
 class Login(BaseModel):
@@ -34,12 +52,41 @@ class Login(BaseModel):
     """The only server that the tokens go to."""
     insecure: bool = False
     client: OAuthClient | None = None
+    client_metadata_url: str | None = None
+    redirect_uri: str | None = None
+    scopes: tuple[str, ...] | None = None
+    issuer: str | None = None
+    resource: str | None = None
+    allow_issuer_mismatch: bool = False
+    assume_pkce: bool = False
     wanted: tuple[str, ...] = ()
     """Scopes that the server demanded of a call, which the next login asks for."""
     state: str = Field(default="", repr=False)
     """The SDK's own record: the tokens, the issuer's endpoints and a dynamic registration."""
     writer: str = ""
     """The host process that wrote `state`."""
+
+    @classmethod
+    def configured(
+        cls, url: str, entry: ServerEntry, client: OAuthClient | None = None, wanted: tuple[str, ...] = ()
+    ) -> Self:
+        """A login that has the entry's settings, and no tokens yet."""
+        settings = entry.oauth.model_dump(include=set(cls.model_fields))
+        return cls(url=url, insecure=entry.insecure, client=client, wanted=wanted, **settings)
+
+
+def client_credentials(endpoint: Endpoint, entry: ServerEntry, fill: Callable[[str], str]) -> Login | None:
+    """What an entry with that grant gets its tokens with. It is never stored."""
+    if entry.oauth.grant != "client_credentials":
+        return None
+    if endpoint.has_authorization or endpoint.url.startswith("ws"):
+        raise Refusal(
+            "bad_config",
+            f"The server {endpoint.id} has a WebSocket url or credentials of its own, so it takes no token.",
+            f"Take those or `oauth` out of [servers.{endpoint.id}].",
+        )
+    client = OAuthClient.configured(entry.oauth, entry.oauth.issuer or "", fill)
+    return Login.configured(endpoint.url, entry, client)
 
 
 def secret_name(id: str) -> str:

@@ -6,14 +6,17 @@ Load this module with `oauth.import_client`.
 """
 
 import asyncio
+import hashlib
 import json
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from weakref import WeakKeyDictionary
 
 import httpx2
 from mcp.client import oauth as sdk
+from mcp.client.auth.extensions.client_credentials import SignedJWTParameters
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.remote.endpoint import origin_of
@@ -25,6 +28,7 @@ from keelson_mcp.features.servers.remote.oauth import (
     refreshes,
     secret_name,
 )
+from keelson_mcp.features.servers.remote.oauth_refusals import credentials_refused, refusing
 from keelson_mcp.system.http_client import authorities, route
 from keelson_mcp.system.proxies import proxy_for
 from keelson_mcp.vault.vault import Vault
@@ -34,6 +38,8 @@ _THIS_PROCESS = secrets.token_hex(8)
 _ATTEMPTS = 3
 """A request is sent with the stored token, with a refreshed one, and with one that overtook that."""
 _EDITING: WeakKeyDictionary[Vault, asyncio.Lock] = WeakKeyDictionary()
+_GRANTED: WeakKeyDictionary[Vault, sdk.InMemoryOAuthStore] = WeakKeyDictionary()
+"""The tokens from client credentials, which all the connections of a host share."""
 
 
 class TokenStore:
@@ -94,19 +100,20 @@ class TokenStore:
                     self._vault.hold(value)
 
 
-class Authorizer(httpx2.Auth):
-    """Puts a login's token on requests to its server. It never asks the user: it raises `Refusal`."""
+class _Authorizer(httpx2.Auth, ABC):
+    """Puts a token on requests to one server. It never asks the user: it raises `Refusal`."""
 
-    def __init__(self, id: str, login: Login, vault: Vault, env: Mapping[str, str]) -> None:
-        self._id, self._url = id, login.url
-        self._store = TokenStore(id, login.url, vault, env)
-        self._user = _user(login, self._store, env)
+    def __init__(self, id: str, user: sdk.UserAuth, vault: Vault) -> None:
+        self._id, self._url, self._user, self._vault = id, user.server_url, user, vault
         self._refreshes = refreshes(vault)
 
+    @abstractmethod
     async def _token(self, rejected: str | None, challenge: sdk.Challenge | None) -> str:
-        """The access token, refreshed if it is about to expire or is the `rejected` one."""
-        with _refusing(self._id):
-            return await self._user.get_access_token(rejected_token=rejected, challenge=challenge)
+        """The access token, renewed if it is about to expire or is the `rejected` one."""
+
+    @abstractmethod
+    async def _refusal(self, cause: str, missing_scopes: Sequence[str] = ()) -> Refusal:
+        """The refusal for a request that a renewed token would not help."""
 
     async def async_auth_flow(
         self, request: httpx2.Request
@@ -123,44 +130,77 @@ class Authorizer(httpx2.Auth):
             if (challenge := sdk.Challenge.from_response(response, self._url)) is None:
                 return
             if challenge.insufficient_scope:
-                await self._store.want(challenge.scopes)
-                raise login_required(
-                    self._id, f"this call needs the scopes {' '.join(challenge.scopes)!r:.200}"
-                )
-        raise login_required(self._id, "it rejects the tokens that its issuer gives")
+                cause = f"this call needs the scopes {' '.join(challenge.scopes)!r:.200}"
+                raise await self._refusal(cause, challenge.scopes)
+        raise await self._refusal("it rejects the tokens that its issuer gives")
+
+
+class CredentialsAuthorizer(_Authorizer):
+    """Gets tokens with the client credentials grant. They stay in memory, as more can always be had."""
+
+    def __init__(self, id: str, login: Login, vault: Vault, env: Mapping[str, str]) -> None:
+        store = _GRANTED.setdefault(vault, sdk.InMemoryOAuthStore())
+        super().__init__(id, _user(id, login, store, env, sdk.client_credentials), vault)
+
+    async def _token(self, rejected: str | None, challenge: sdk.Challenge | None) -> str:
+        with refusing(self._id, browser=False):
+            token = await self._user.get_access_token(rejected_token=rejected, challenge=challenge)
+        self._vault.hold(token)
+        return token
+
+    async def _refusal(self, cause: str, missing_scopes: Sequence[str] = ()) -> Refusal:
+        remedy = f"Add them to `oauth.scopes` in [servers.{self._id}]." if missing_scopes else ""
+        return credentials_refused(self._id, cause, remedy)
+
+
+class LoginAuthorizer(_Authorizer):
+    """Uses and refreshes the tokens of a stored login."""
+
+    def __init__(self, id: str, login: Login, vault: Vault, env: Mapping[str, str]) -> None:
+        self._store = TokenStore(id, login.url, vault, env)
+        super().__init__(id, _user(id, login, self._store, env), vault)
+
+    async def _token(self, rejected: str | None, challenge: sdk.Challenge | None) -> str:
+        with refusing(self._id):
+            return await self._user.get_access_token(rejected_token=rejected, challenge=challenge)
+
+    async def _refusal(self, cause: str, missing_scopes: Sequence[str] = ()) -> Refusal:
+        await self._store.want(missing_scopes)
+        return login_required(self._id, cause)
 
     async def logout(self) -> bool:
         """Forget the login, and return whether the issuer revoked its tokens too."""
-        with _refusing(self._id):
+        with refusing(self._id):
             return await self._user.delete_tokens()
 
 
 class Attempt:
     """A login under way. It is kept in memory, so one that fails leaves the stored login as it was."""
 
-    def __init__(self, id: str, login: Login, scopes: Sequence[str] | None, env: Mapping[str, str]) -> None:
-        self._id, self._login, self._scopes, self._env = id, login, scopes, env
+    def __init__(self, id: str, login: Login, env: Mapping[str, str]) -> None:
+        self._id, self._login, self._env = id, login, env
         self._memory = sdk.InMemoryOAuthStore()
         self._session = secrets.token_hex(16)
 
     async def issuer(self) -> str:
         """The issuer that the server names."""
-        with _refusing(self._id):
-            return (await _user(self._login, self._memory, self._env).discover()).authorization_server.issuer
+        with refusing(self._id):
+            found = await _user(self._id, self._login, self._memory, self._env).discover()
+        return found.authorization_server.issuer
 
     async def begin(self, client: OAuthClient | None, port: int) -> sdk.AuthorizationRequest:
         self._login = self._login.model_copy(update={"client": client})
-        with _refusing(self._id):
-            self._user = _user(self._login, self._memory, self._env, self._scopes)
+        with refusing(self._id):
+            self._user = _user(self._id, self._login, self._memory, self._env)
             return await self._user.start_authorization(
                 session_id=self._session,
-                additional_scopes=self._login.wanted if self._scopes is None else (),
-                redirect_uri=f"http://127.0.0.1:{port}/{{issuer_hash}}/callback",
+                additional_scopes=self._login.wanted if self._login.scopes is None else (),
+                redirect_uri=self._login.redirect_uri or f"http://127.0.0.1:{port}/{{issuer_hash}}/callback",
             )
 
     async def finish(self, address: str, vault: Vault) -> None:
         """Trade the code in the address that the browser landed on for tokens, and store them."""
-        with _refusing(self._id):
+        with refusing(self._id):
             await self._user.finish_authorization(address, session_id=self._session)
         context = sdk.AuthContext(server_url=self._login.url, user_id=_USER)
         state = await self._memory.get(sdk.StoreKey(kind="tokens", context=context))
@@ -186,42 +226,59 @@ class _CallersRoute(httpx2.AsyncBaseTransport):
 
 
 def _user(
-    login: Login, store: sdk.OAuthStore, env: Mapping[str, str], scopes: Sequence[str] | None = None
+    id: str, login: Login, store: sdk.OAuthStore, env: Mapping[str, str], grant: sdk.Grant | None = None
 ) -> sdk.UserAuth:
-    client = sdk.RegisteredClient(**login.client.model_dump()) if login.client else None
-    settings = sdk.ServerSettings(client=client, scopes=scopes, allow_insecure_http=login.insecure)
-    app = sdk.OAuthApp(
-        "keelson-mcp",
-        store=store,
-        server_settings={login.url: settings},
-        http_client_factory=lambda: httpx2.AsyncClient(transport=_CallersRoute(env), trust_env=False),
-    )
-    return app.auth(login.url, user_id=_USER)
-
-
-@contextmanager
-def _refusing(id: str) -> Iterator[None]:
     try:
-        yield
-    except sdk.OAuthError as error:
-        raise _refusal(id, error) from None
+        settings = sdk.ServerSettings(
+            client=_registered(id, login.client) if login.client else None,
+            grant=grant,
+            scopes=(login.scopes or ()) if grant else login.scopes,
+            issuer=login.issuer,
+            resource=login.resource,
+            # The SDK's default is a redirect URI for each issuer, which these two cannot have.
+            allow_fixed_redirect_uri=bool(login.redirect_uri or login.client_metadata_url),
+            assume_pkce_support=login.assume_pkce,
+            skip_issuer_metadata_validation=login.allow_issuer_mismatch,
+            allow_insecure_http=login.insecure,
+        )
+        app = sdk.OAuthApp(
+            "keelson-mcp",
+            store=store,
+            client_metadata_url=login.client_metadata_url,
+            server_settings={login.url: settings},
+            http_client_factory=lambda: httpx2.AsyncClient(transport=_CallersRoute(env), trust_env=False),
+        )
+    except ValueError as error:
+        message = f"The `oauth` of {id} cannot be used: {error}."
+        raise Refusal("bad_config", message, f"Correct it in [servers.{id}].") from None
+    # Other credentials share neither a token nor the pause after a failure.
+    account = hashlib.sha256(login.model_dump_json().encode()).hexdigest() if grant else None
+    return app.auth(login.url, user_id=_USER, account=account)
 
 
-def _refusal(id: str, error: sdk.OAuthError) -> Refusal:
-    if isinstance(error.__cause__, Refusal):
-        return error.__cause__  # The vault's, or the route's.
-    match error:
-        case sdk.AuthorizationRequiredError():
-            return login_required(id, f"its tokens no longer work ({error})")
-        case sdk.OAuthUnavailableError():
-            message = f"The issuer of {id} is unavailable: {error}."
-            return Refusal("issuer_unavailable", message, "Nothing is lost; try again shortly.")
-        case sdk.PreRegistrationRequiredError():
-            return Refusal(
-                "registration_required",
-                f"The issuer of {id}, {error.issuer}, does not register clients by itself.",
-                f"Register one there with the redirect URI {error.redirect_uri}, and add "
-                f'`oauth = {{ client_id = "…" }}` to [servers.{id}]. If the issuer insists on that port, '
-                f"give it to `keelson-mcp login {id} --port`.",
-            )
-    return Refusal("login_failed", f"The login to {id} failed: {error}.", f"Run `keelson-mcp login {id}`.")
+def _registered(id: str, client: OAuthClient) -> sdk.RegisteredClient:
+    return sdk.RegisteredClient(
+        issuer=client.issuer,
+        client_id=client.client_id,
+        client_secret=client.client_secret,
+        assertion_provider=_signer(id, client, client.private_key) if client.private_key else None,
+    )
+
+
+def _signer(id: str, client: OAuthClient, key: str) -> sdk.AssertionProvider:
+    algorithm = client.signing_algorithm
+    sign = SignedJWTParameters(
+        issuer=client.client_id, subject=client.client_id, signing_key=key, signing_algorithm=algorithm
+    ).create_assertion_provider()
+
+    async def assertion(audience: str) -> str:
+        try:
+            return await sign(audience)
+        except Exception:  # Its type depends on the kind of key, and the SDK would report an outage.
+            raise Refusal(
+                "bad_config",
+                f"The `oauth.private_key` of {id} cannot sign with {algorithm}.",
+                "Give an unencrypted PEM key, and its `oauth.signing_algorithm`, such as ES256 for P-256.",
+            ) from None
+
+    return assertion

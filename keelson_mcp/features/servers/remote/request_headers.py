@@ -1,16 +1,30 @@
 """The headers in which a stateless request repeats parts of its body, for routers that read no JSON."""
 
+from collections.abc import Callable
 from decimal import Decimal
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.protocol import versions
-from keelson_mcp.protocol.headers import NAMED_BY, header_value, mirrored
+from keelson_mcp.protocol.headers import NAMED_BY, header_value, invalid_mark, mirrored
 
 
 def version_of(request: Json) -> str | None:
     """The version in a request's envelope. Only stateless requests have one."""
     version: str | None = request.get("params", {}).get("_meta", {}).get(versions.VERSION_KEY)
     return version
+
+
+def without_invalid_tools(listed: Json, note: Callable[[str], None]) -> Json:
+    """A page of `tools/list` without the tools whose headers cannot be sent, as the protocol requires."""
+    if not isinstance(listed.get("tools"), list):
+        return listed
+    valid = []
+    for tool in listed["tools"]:
+        if isinstance(tool, dict) and (fault := invalid_mark(tool.get("inputSchema"))):
+            note(f"the tool {tool.get('name')!r:.100} is left out: {fault}")
+        else:
+            valid.append(tool)
+    return listed | {"tools": valid}
 
 
 class RequestHeaders:

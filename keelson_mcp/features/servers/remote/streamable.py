@@ -31,7 +31,11 @@ from keelson_mcp.features.servers.remote.http import (
     message_in,
     message_of,
 )
-from keelson_mcp.features.servers.remote.request_headers import RequestHeaders, version_of
+from keelson_mcp.features.servers.remote.request_headers import (
+    RequestHeaders,
+    version_of,
+    without_invalid_tools,
+)
 from keelson_mcp.features.servers.remote.sse import SseConnection
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, UNSUPPORTED_VERSION
@@ -275,6 +279,8 @@ class StreamableConnection(RemoteConnection):
                 version = header_value(str(reply["result"].get("protocolVersion", versions.HANDSHAKE)))
                 self._session = (headers or {}) | {"mcp-protocol-version": version}
             elif method == "tools/list":
+                if version_of(request):
+                    reply = reply | {"result": without_invalid_tools(reply["result"], self._log.note)}
                 self._headers.learn(reply["result"])
             elif method in ("logging/setLevel", "resources/subscribe"):
                 self._session_setup[method, str(params.get("uri"))] = params

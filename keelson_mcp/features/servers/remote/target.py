@@ -4,6 +4,7 @@ import asyncio
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.features.servers.connection import Connection, ConnectionListener
@@ -13,6 +14,9 @@ from keelson_mcp.features.servers.remote.endpoint import Endpoint
 from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
 from keelson_mcp.features.servers.remote.loop_guard import LoopGuard
 from keelson_mcp.vault.vault import Vault
+
+if TYPE_CHECKING:
+    import httpx2
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,12 @@ class RemoteTarget:
     env: Mapping[str, str] = field(repr=False)
     log: ServerLog
     helper: HeadersHelper | None = field(default=None, repr=False)
+    client_credentials: oauth.Login | None = None
 
     @property
     def identity(self) -> object:
-        return self.endpoint, self.helper and (self.helper.launch.argv, self.helper.launch.cwd)
+        helper = self.helper and (self.helper.launch.argv, self.helper.launch.cwd)
+        return self.endpoint, helper, self.client_credentials
 
     @property
     def roots(self) -> list[Json]:
@@ -48,20 +54,23 @@ class RemoteTarget:
         from keelson_mcp.features.servers.remote.sse import SseConnection
         from keelson_mcp.features.servers.remote.streamable import StreamableConnection
 
-        auth = None
-        login = (
-            None if endpoint.has_authorization else await oauth.read_login(endpoint.id, self.vault, self.env)
-        )
-        if login and login.url == endpoint.url:
-            endpoint.require_safe_transport()
-            await oauth.import_client()
-            from keelson_mcp.features.servers.remote.oauth_client import Authorizer
-
-            auth = Authorizer(endpoint.id, login, self.vault, self.env)
-        http = await HttpSession.create(endpoint, auth, self.helper)
+        http = await HttpSession.create(endpoint, await self._authorizer(endpoint), self.helper)
         if self.legacy:
             return await SseConnection(http, listener, self.log).open()
         return StreamableConnection(http, listener, self.log)
+
+    async def _authorizer(self, endpoint: Endpoint) -> "httpx2.Auth | None":
+        if endpoint.has_authorization:
+            return None
+        login = self.client_credentials or await oauth.read_login(endpoint.id, self.vault, self.env)
+        if login is None or login.url != endpoint.url:
+            return None
+        endpoint.require_safe_transport()
+        await oauth.import_client()
+        from keelson_mcp.features.servers.remote.oauth_client import CredentialsAuthorizer, LoginAuthorizer
+
+        kind = CredentialsAuthorizer if self.client_credentials else LoginAuthorizer
+        return kind(endpoint.id, login, self.vault, self.env)
 
 
 async def _load(*libraries: str) -> None:

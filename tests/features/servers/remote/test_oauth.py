@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -197,6 +198,57 @@ def test_a_client_registered_by_hand(keelson, issuer):
     assert "data" in paste_login(keelson)
     issuer.access.clear()
     assert keelson.connect().call(WHOAMI).startswith("write by")
+
+
+def test_an_imported_client_keeps_its_registered_redirect(keelson, issuer):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    issuer.registers, issuer.redirect_uri = False, f"http://localhost:{port}/callback"
+    entry = {"type": "http", "url": issuer.url, "oauth": {"clientId": "mine", "callbackPort": port}}
+    keelson.user_file(".claude.json", json.dumps({"mcpServers": {"docs": entry}}))
+    keelson.configure(vault={"backend": "file"})
+    keelson.data("import", "--yes")
+    assert "oauth.redirect_uri" in keelson.cli("login", "docs", "--port", 1).stdout
+    assert WHOAMI in paste_login(keelson)["data"]["tools"]
+
+
+@pytest.mark.parametrize("key", ["issuer", "allow_issuer_mismatch", "assume_pkce"])
+@pytest.mark.slow
+def test_an_irregular_issuer_is_refused_until_the_key_that_the_remedy_names_is_set(keelson, issuer, key):
+    if key == "assume_pkce":
+        issuer.metadata = {"code_challenge_methods_supported": []}
+    else:
+        issuer.listed += "/tenant"
+    refusal = json.dumps(paste_login(keelson))
+    assert f"oauth.{key}" in refusal and "ServerSettings" not in refusal
+    configure(keelson, issuer.url, oauth={key: issuer.origin if key == "issuer" else True})
+    assert "data" in paste_login(keelson)
+    issuer.access.clear()
+    assert keelson.connect().call(WHOAMI).startswith("read by")
+
+
+def test_client_credentials_need_no_login_and_leave_no_token_on_disk(keelson, issuer):
+    issuer.client_secret = "the-client-secret"
+    own = {"client_id": "mine", "client_secret": "${secret:app}", "issuer": issuer.origin}
+    configure(keelson, issuer.url, oauth=own | {"grant": "client_credentials"})
+    keelson.data("secret", "set", "app", input="a-mistyped-secret")
+    assert "client credentials of docs do not work" in keelson.cli("login", "docs").stdout
+    keelson.data("secret", "set", "app", input=issuer.client_secret)
+    first, second = keelson.connect(), keelson.connect(stateless=True)
+    answers = [first.call(WHOAMI), second.call(WHOAMI)]
+    assert len(issuer.access) == 1
+    issuer.access.clear()
+    answers.append(first.call(WHOAMI))
+    assert "oauth.scopes" in first.refused("mcp__docs__erase")
+    keelson.stop()
+    stored = b"".join(path.read_bytes() for path in keelson.home.rglob("*") if path.is_file())
+    assert not [token for token in issuer.issued if token.encode() in stored or token in str(answers)]
+
+
+def test_a_private_key_that_cannot_sign_is_named(keelson, issuer):
+    own = {"client_id": "mine", "private_key": "no key", "issuer": issuer.origin}
+    configure(keelson, issuer.url, oauth=own | {"grant": "client_credentials"})
+    assert "cannot sign with RS256" in keelson.cli("login", "docs").stdout
 
 
 def test_without_a_login_neither_sdk_is_imported(keelson, issuer):
