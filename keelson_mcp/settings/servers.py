@@ -92,6 +92,8 @@ class ServerEntry(Section):
     disabled_tools: list[str] = []
     roots: bool = True
     """False sends no roots, for a server that would use them instead of its configured folders."""
+    always_load: bool = False
+    """Asks Claude Code to show the model these tools at once, not behind its tool search."""
     pin: bool = False
     share: Literal["none", "project", "user"] = "none"
     concurrency: Annotated[int, Field(ge=1)] | None = None

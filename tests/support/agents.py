@@ -70,6 +70,7 @@ class Claude:
 
 class Codex:
     name = "codex"
+    model = MODEL
 
     def register(self, home, entry):
         config = {"mcp_servers": {SERVER: {"default_tools_approval_mode": "approve", **entry}}}
@@ -78,7 +79,7 @@ class Codex:
 
     def launch(self, home, url):
         settings = {
-            "model": MODEL,
+            "model": self.model,
             "model_provider": "mock",
             "model_providers.mock.name": "mock",
             "model_providers.mock.base_url": f"{url}/v1",

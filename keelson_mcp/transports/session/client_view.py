@@ -17,6 +17,7 @@ from keelson_mcp.protocol import tasks, uris, versions
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
 from keelson_mcp.tools.names import namespace, owner
+from keelson_mcp.transports.session import instructions
 from keelson_mcp.version import VERSION
 
 _RESTRICTING_KEYWORDS = frozenset(
@@ -102,15 +103,17 @@ class ClientView:
         return {"protocolVersion": version, **shared, "serverInfo": info}
 
     def _instructions(self) -> str:
-        """The features' instructions, then those of the servers whose tools are listed."""
-        parts = [feature.instructions(self._caller) for feature in self._features]
-        if not self._registry.searches(self._caller):
-            parts += (
-                f"## The server {id}, whose tools are mcp__{id}__*\n\n{listing.about['instructions']}"
-                for id, listing in self._listings().items()
-                if listing.about.get("instructions") and (not listing.tools or self._lists_any(listing))
-            )
-        return "\n\n".join(filter(None, parts))
+        ribs = self._registry.ribs()
+        servers = {
+            id: str(listing.about.get("instructions") or "")
+            for id, listing in self._listings().items()
+            if listing.about.get("instructions") or (listing.about and id not in ribs)
+            if not listing.tools or self._lists_any(listing)
+        }
+        own = [feature.instructions(self._caller) for feature in self._features]
+        if self._registry.searches(self._caller):
+            servers = dict.fromkeys(servers, "")  # The model reads their instructions on demand.
+        return instructions.joined(own, servers)
 
     def _lists_any(self, listing: Listing) -> bool:
         return any(self._registry.lists(tool.spec, self._caller) for tool in listing.tools.values())

@@ -13,6 +13,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect import data_files, journal, registration, replacement
 from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, ReplacedValue
+from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
 from keelson_mcp.features.agents.formats.locations import Env
@@ -108,6 +109,7 @@ def _plan(
         edits, connection, env, request.folder, request.servers, history.load(home), tools
     )
     rules.carry()
+    Hooks(rules).carry()
     profile = request.profiles[connection.profile] if connection.profile else Profile()
     if lacking := [
         id

@@ -126,7 +126,9 @@ class FileEdits:
             )
         if current == wanted or (step.kind == "text" and not text):
             return True
-        if step.kind not in ("entry", "items") and fingerprint(current) != step.fingerprint:
+        if step.kind == "text" and wanted and (reversal := next(_reversals(step, text), None)):
+            wanted = reversal
+        elif step.kind not in ("entry", "items") and fingerprint(current) != step.fingerprint:
             return False
         if step.kind == "text":
             self._texts[_real(file)] = wanted

@@ -10,6 +10,7 @@ from typing import Literal
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect import journal, registration
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
+from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import AGENTS, AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
 from keelson_mcp.features.agents.formats.locations import Env, user_home
@@ -82,9 +83,13 @@ def _check_connection(
         servers = read_config(home.config).servers
         imported = history.load(home)
         rules = PermissionRules(edits, connection, env, folder, servers, imported, known.tools)
-        replace(rules, restrictions_only=True).carry()
+        rules.restrictions_only = True
+        rules.carry()
         if edits.steps:
             raise Refusal("miswired", "A deny or ask rule does not cover its tool under the host's name.")
+        Hooks(rules).carry()
+        if edits.steps:
+            raise Refusal("miswired", "A hook or a tool list does not cover its tool under the host's name.")
     except Refusal as error:
         if error.code == "bad_config":  # The host's own config is broken, which `connect` cannot fix.
             raise

@@ -94,6 +94,8 @@ class PermissionRules:
     notes: list[str] = field(default_factory=list)
     adjusted: dict[str, Path] = field(default_factory=dict)
     """Servers whose entry is extended by another file. Codex would not start if that entry were removed."""
+    needed: dict[str, str] = field(default_factory=dict)
+    """The ids of the servers whose own entries a hook or a tool list depends on, each with the reason."""
 
     def carry(self) -> None:
         client = self.connection.client
@@ -101,13 +103,13 @@ class PermissionRules:
             self._carry_claude()
             return
         for project, file in self._server_files():
-            for alias in self._aliases(project):
+            for alias in self.aliases(project):
                 if entry := table(self.edits.get(file), servers_key(client), alias.name):
                     self._carry_entry(project, file, alias, entry)
         if client == "copilot":
             self._carry_copilot()
 
-    def _aliases(self, project: Path | None) -> list[Alias]:
+    def aliases(self, project: Path | None) -> list[Alias]:
         """The server names that a file of this project (or of the user, for None) can refer to."""
         client = self.connection.client
         pairs: list[tuple[str, str, Imported | None]] = [
@@ -130,7 +132,7 @@ class PermissionRules:
         only = self.servers[id].projects if id in self.servers else None
         return not (project and only) or is_among(find_project(project), only)
 
-    def _projects(self) -> list[Path]:
+    def projects(self) -> list[Path]:
         """Every known folder where the client is used and is connected to the host."""
         client, only = self.connection.client, self.connection.project
         known = [origin.project for origin in self.imported if origin.project]
@@ -141,18 +143,18 @@ class PermissionRules:
     def _server_files(self) -> list[tuple[Path | None, Path]]:
         client = self.connection.client
         names = [*PROJECT_FILES[client], *([".mcp.json"] if client == "copilot" else [])]
-        files = [(project, project / name) for project in self._projects() for name in names]
+        files = [(project, project / name) for project in self.projects() for name in names]
         return [(None, user_files(client, self.env)[0]), *((p, f) for p, f in files if os.path.isfile(f))]
 
     def _carry_claude(self) -> None:
         names, own = ("settings.json", "settings.local.json"), client_folder("claude", self.env)
         files: list[tuple[Path | None, Path]] = [(None, own / name) for name in names]
         files += [(None, Path(file)) for file in CLAUDE_MANAGED]
-        files += [(project, project / ".claude" / name) for project in self._projects() for name in names]
+        files += [(project, project / ".claude" / name) for project in self.projects() for name in names]
         for project, file in files:
             if not os.path.isfile(file):
                 continue
-            aliases, target = self._aliases(project), own / names[0] if str(file) in CLAUDE_MANAGED else file
+            aliases, target = self.aliases(project), own / names[0] if str(file) in CLAUDE_MANAGED else file
             for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
                 allows = verdict == "allow"
                 denied = _list(self.edits.get(file, "deniedMcpServers")) if verdict == "deny" else []
@@ -177,7 +179,7 @@ class PermissionRules:
             raise Refusal("bad_client_config", message, "Nothing was changed. Correct it there.") from None
         # Disabling applies to every project, so skip it if the host already excludes this one.
         if not (project and is_among(find_project(project), self.servers[alias.id].except_projects)):
-            self._disable_tools(alias, limits)
+            self.disable_tools(alias, limits)
         if self.connection.client != "codex":
             return
         if not entry.keys() & {"command", "url"}:
@@ -200,7 +202,7 @@ class PermissionRules:
             elif at(now, "approval_mode") in (None, "approve") and mode != "approve":
                 self.edits.put("codex", ours, (*keys, "tools", namespaced, "approval_mode"), mode)
 
-    def _disable_tools(self, alias: Alias, limits: Restrictions) -> None:
+    def disable_tools(self, alias: Alias, limits: Restrictions) -> None:
         server = self.servers[alias.id]
         if not server.enabled:
             return
@@ -214,14 +216,14 @@ class PermissionRules:
         own = client_folder("copilot", self.env)
         settings = [own / "settings.json", own / "config.json"]
         off = [name for file in settings for name in _list(self.edits.get(file, "disabledMcpServers"))]
-        for alias in self._aliases(None):
+        for alias in self.aliases(None):
             if alias.name in off:
-                self._disable_tools(alias, Restrictions(enabled=False))
+                self.disable_tools(alias, Restrictions(enabled=False))
         if self.restrictions_only:
             return
         file = own / "permissions-config.json"
         for location, state in table(self.edits.get(file), "locations").items():
-            aliases = self._aliases(Path(location) if os.path.isdir(location) else None)
+            aliases = self.aliases(Path(location) if os.path.isdir(location) else None)
             approvals = list(_copilot_approvals(_list(at(state, "tool_approvals")), aliases))
             self.edits.extend("copilot", file, ("locations", location, "tool_approvals"), approvals)
 

@@ -50,6 +50,9 @@ _HTTP_KEYS = ("url", "headers", "headersHelper", "http_headers_helper")
 _CALL_SECONDS = 3600
 _FIRST_TURN_MS = 15_000
 """How long a first turn may wait for tools. A client's default of 1 or 2 s is too short in a new project."""
+_TEXT_LIMIT = "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH"
+"""Claude Code cuts each server's instructions at about 4,100 characters, and the host's hold all of them."""
+_CLAUDE_ENV = {"CLAUDE_CODE_MCP_STARTUP_WAIT_MS": str(_FIRST_TURN_MS), _TEXT_LIMIT: "200000"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,11 +168,13 @@ def register(
     if client == "codex" and edits.get(file, grace := "mcp_optional_startup_grace_ms") is None:
         edits.put(client, file, (grace,), _FIRST_TURN_MS)
     settings = base / ("settings.local.json" if connection.project else "settings.json")
-    wait = ("env", "CLAUDE_CODE_MCP_STARTUP_WAIT_MS")
-    if client == "claude" and edits.get(settings, *wait) is None:
-        edits.put(client, settings, wait, str(_FIRST_TURN_MS))
-
     notes = []
+    if client == "claude":
+        for name, value in _CLAUDE_ENV.items():
+            if edits.get(settings, "env", name) is None:
+                edits.put(client, settings, ("env", name), value)
+        if (limit := str(edits.get(settings, "env", _TEXT_LIMIT))) != _CLAUDE_ENV[_TEXT_LIMIT]:
+            notes.append(f"{_TEXT_LIMIT} is {limit} in {settings}. All servers' instructions now share that.")
     if connection.project and client != "claude":
         notes.append(f"{client} reads {file} only in a folder that you have told it to trust.")
     if TOKEN_VARIABLE in str(wanted):
@@ -226,7 +231,7 @@ def _timeouts(client: Agent, entries: Sequence[ServerEntry], old: Json) -> Json:
     """Long client timeouts. The host limits each call itself, so the client must not give up first."""
     seconds = int(max([_CALL_SECONDS, *(entry.timeout for entry in entries)])) + 60
     settings: dict[Agent, Json] = {
-        "claude": {},
+        "claude": {"timeout": seconds * 1000},
         "codex": {"startup_timeout_sec": 60, "tool_timeout_sec": seconds},
         "copilot": {"tools": ["*"], "timeout": seconds * 1000},
     }

@@ -9,6 +9,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.features.agents.connect.file_edits import Keys
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules, same_project
 from keelson_mcp.features.agents.connect.registration import NAME, servers_key
+from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
 from keelson_mcp.settings.profiles import Profile
 from keelson_mcp.settings.variables import variables
@@ -62,16 +63,20 @@ def _reason_to_keep(
         or any(v.kind == "project" for text in server.templates() for v in variables(text))
     ):
         return "It needs a project, which an HTTP client names only when connected with `--local`."
-    elif origin.project and _is_committed(Path(origin.file), Path(origin.project)):
+    elif origin.project and is_committed(Path(origin.file), Path(origin.project)):
         return "Its file is committed, and others may need it. `--local --replace` removes it anyway."
     if origin.id not in rules.tools or origin.id in failures:
         return f"It does not work here yet. {failures.get(origin.id, '')}".strip()
+    if at(entry, "alwaysLoad") is True and not server.always_load:
+        return f"It has alwaysLoad. Set `always_load = true` under [servers.{origin.id}] in config.toml."
+    if origin.id in rules.needed:
+        return rules.needed[origin.id]
     if other := rules.adjusted.get(origin.name):
         return f"{other} adjusts it, and Codex does not start if it is missing."
     return ""
 
 
-def _is_committed(file: Path, project: Path) -> bool:
+def is_committed(file: Path, project: Path) -> bool:
     if not file.is_relative_to(project) or not (git := shutil.which("git")):
         return False
     # A repository's config can name an fsmonitor program, which git would run.

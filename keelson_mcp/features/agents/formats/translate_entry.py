@@ -82,6 +82,7 @@ def translate(fields: Fields, translator: VariableTranslator, folder: Path) -> J
     else:
         return {}
     entry |= dict(_timeouts(fields, translator.dialect))
+    entry["always_load"] = fields.flag("alwaysLoad")
     return {key: value for key, value in entry.items() if value}
 
 

@@ -37,7 +37,8 @@ from keelson_mcp.system.proxies import is_loopback
 from keelson_mcp.tools.names import fold
 from keelson_mcp.vault.vault import Vault, check_value
 
-_TIMEOUTS = ("timeout", "startup_timeout")
+_MERGED = ("timeout", "startup_timeout", "always_load")
+"""The keys in which duplicates may differ. The largest value wins."""
 _LAUNCH = ("command", "args", "env", "cwd", "url", "headers", "headers_helper")
 
 
@@ -227,7 +228,9 @@ class Planner:
         """Fingerprint what the entry runs. Paths are made absolute first, as they depend on the folder."""
         extractor = SecretExtractor("x", (), self._env)
         proposal = self._propose(found, "x", extractor, _scope([found]))
-        entry = {key: value for key, value in proposal.entry.items() if key not in (*_TIMEOUTS, "projects")}
+        entry = {
+            key: value for key, value in proposal.entry.items() if key not in (*_MERGED, "projects")
+        }
         is_npx = os.path.basename(entry.get("command", "")) == "npx"
         if is_npx and entry.get("args", [""])[0] in ("-y", "--yes"):
             entry["args"] = entry["args"][1:]
@@ -266,7 +269,7 @@ class Planner:
     def _complete(self, item: ImportItem) -> None:
         first, limits = item.origins[0], item.limits
         keys = _scope(item.origins)
-        for key in _TIMEOUTS:
+        for key in _MERGED:
             if given := [origin.entry[key] for origin in item.origins if key in origin.entry]:
                 keys[key] = max(given)
         extractor = SecretExtractor(item.id, self._secrets, self._env, holds=self._vault_has)

@@ -51,6 +51,9 @@ def make_listing(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: F
         hints = definition.get("annotations")
         read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
         capabilities: frozenset[Capability] = reads if read_only else reads | {"write", "execute"}
+        if entry.always_load:
+            own = meta if isinstance(meta := definition.get("_meta"), dict) else {}
+            definition = definition | {"_meta": {"anthropic/alwaysLoad": True} | own}
         return ServerTool(Spec(name, definition, capabilities, bounds, checks_arguments=True), forward)
 
     return Listing(
