@@ -19,12 +19,13 @@ def _first_line(servers: Mapping[str, str]) -> str:
     """Name every server, and share the room that is left among the first lines of their instructions."""
     if not servers:
         return ""
-    summaries = {id: text.strip().splitlines()[0] for id, text in servers.items() if text.strip()}
+    names = f"Servers: {', '.join(sorted(servers))}."
+    summaries = {id: text.strip().splitlines()[0] for id, text in sorted(servers.items()) if text.strip()}
     for width in range(_FIRST_LINE, _SHORTEST_SUMMARY - 1, -1):
-        named = [f"{id} ({_cut(summaries[id], width)})" if id in summaries else id for id in sorted(servers)]
-        if len(line := f"Servers: {', '.join(named)}") <= _FIRST_LINE:
+        line = " ".join([names, *(f"[{id}] {_cut(text, width)}" for id, text in summaries.items())])
+        if len(line) <= _FIRST_LINE:
             return line
-    return ",".join(sorted(servers))
+    return names if len(names) <= _FIRST_LINE else ",".join(sorted(servers))
 
 
 def _cut(text: str, width: int) -> str:

@@ -66,6 +66,4 @@ def depends_on_name(client: Agent, source: str, server: str, id: str) -> bool:
         return bool(re.search(rf"(?<![\w/.-]){tool_name(client, server)}", source))
     # It may take the name apart, or pick the server out with a pattern.
     word = re.escape(tool_name(client, server)[5:-2])
-    return bool(
-        re.search(rf"""["'/]__["'/]|-F ?__|#mcp__|mcp__\(|(?:__|["'(|]){word}(?:__|["')|])""", source)
-    )
+    return bool(_SPLITS_NAME.search(source) or re.search(rf"""(__|["'(|]){word}(__|["')|])""", source))

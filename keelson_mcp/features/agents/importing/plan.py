@@ -228,9 +228,7 @@ class Planner:
         """Fingerprint what the entry runs. Paths are made absolute first, as they depend on the folder."""
         extractor = SecretExtractor("x", (), self._env)
         proposal = self._propose(found, "x", extractor, _scope([found]))
-        entry = {
-            key: value for key, value in proposal.entry.items() if key not in (*_MERGED, "projects")
-        }
+        entry = {key: value for key, value in proposal.entry.items() if key not in (*_MERGED, "projects")}
         is_npx = os.path.basename(entry.get("command", "")) == "npx"
         if is_npx and entry.get("args", [""])[0] in ("-y", "--yes"):
             entry["args"] = entry["args"][1:]

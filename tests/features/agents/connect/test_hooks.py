@@ -46,9 +46,7 @@ def test_claude_hooks_are_carried_over_or_the_entry_stays_and_disconnect_undoes_
     write(keelson, "plugin/hooks/hooks.json", hooks(("mcp__plugin__echo", "exit 2")))
     installed = {"p@market": [{"installPath": str(home / "plugin")}]}
     write(keelson, ".claude/plugins/installed_plugins.json", {"plugins": installed})
-    agent = save(
-        home / ".claude/agents/a.md", "---\nname: a: b\ntools:\n  - mcp__own__echo\n---\nHi.\n"
-    )
+    agent = save(home / ".claude/agents/a.md", "---\nname: a: b\ntools:\n  - mcp__own__echo\n---\nHi.\n")
     shared = save(project / SETTINGS, json.dumps(hooks(("mcp__shared__echo", "exit 2"))))
     save(project / ".claude/agents/b.md", "---\ndisallowedTools: mcp__team__echo\n---\n")
     for command in (["init", "-q"], ["add", ".claude"]):
@@ -83,9 +81,7 @@ def test_claude_hooks_are_carried_over_or_the_entry_stays_and_disconnect_undoes_
 
 def test_a_copilot_agent_keeps_its_tools(keelson):
     write(keelson, COPILOT, {"mcpServers": {"alpha": server("alpha")}})
-    agent = save(
-        keelson.user_home / ".copilot/agents/a.md", "---\ntools: ['view', 'alpha/echo']\n---\n"
-    )
+    agent = save(keelson.user_home / ".copilot/agents/a.md", "---\ntools: ['view', 'alpha/echo']\n---\n")
     keelson.data("import", "--yes")
     assert keelson.data("connect", "copilot", "--replace")["clients"][0]["kept"] == []
     assert front_matter.items(agent.read_text(), "tools")[2:] == ["keelson/mcp__alpha__echo"]
