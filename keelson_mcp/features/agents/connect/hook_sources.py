@@ -15,6 +15,9 @@ _DEPTH = 2
 _PATH = re.compile(r"[\w.@+~/-]+")
 _QUOTED = re.compile(r""""([^"\n]{1,300})"|'([^'\n]{1,300})'""")
 _HOME = re.compile(r"\$HOME\b|\$\{HOME\}")
+_APPENDED_TO = re.compile(r">>\s*\S+")
+_NOT_SOURCE = re.compile(r"settings.*\.json$|^\.claude\.json$|\.(md|log|jsonl)$")
+"""Logs and a client's settings name tools too, but a hook that names those files tests nothing by them."""
 _VARIABLE = re.compile(r"\$\{?\w+\}?")
 
 
@@ -32,15 +35,14 @@ def read(command: str, folders: list[Path], env: Env) -> str:
 
 
 def _named_files(text: str, folders: list[Path], env: Env) -> Iterator[Path]:
-    text = _HOME.sub("~", text)
+    text = _HOME.sub("~", _APPENDED_TO.sub("", text))
     quoted = [_VARIABLE.sub("", double or single) for double, single in _QUOTED.findall(text)]
     for word in {*_PATH.findall(text), *quoted}:
         # `/x` may follow a variable that names one of the folders, and `x` may be a Python module.
         paths = [folder / name for folder in folders for name in (word.lstrip("/"), f"{word}.py")]
         paths += [Path(word)] if word.startswith("/") else []
         paths += [user_home(env) / word[2:]] if word.startswith("~/") else []
-        # A script may name the client's own settings, which would seem to name every server.
-        yield from (p for p in paths if os.path.isfile(p) and not re.search(r"settings|\.md$", p.name))
+        yield from (p for p in paths if os.path.isfile(p) and not _NOT_SOURCE.search(p.name))
 
 
 def _text(path: Path) -> str:

@@ -42,7 +42,9 @@ def test_claude_hooks_are_carried_over_or_the_entry_stays_and_disconnect_undoes_
     write(keelson, CLAUDE, {"mcpServers": {name: server(name) for name in names}})
     save(home / "guard.py", "import rules\nrules.check(event['tool_name'])")
     save(home / "rules.py", "BLOCKED = ['mcp__script__echo']")
-    write(keelson, SETTINGS, hooks(("Bash|^mcp__own__", "exit 2"), ("*", 'python3 "$HOME/guard.py"')))
+    save(home / "calls", "mcp__own__echo")
+    for_all = 'tee >> ~/calls; python3 "$HOME/guard.py"'
+    write(keelson, SETTINGS, hooks(("Bash|^mcp__own__", "exit 2"), ("*", for_all)))
     write(keelson, "plugin/hooks/hooks.json", hooks(("mcp__plugin__echo", "exit 2")))
     installed = {"p@market": [{"installPath": str(home / "plugin")}]}
     write(keelson, ".claude/plugins/installed_plugins.json", {"plugins": installed})
