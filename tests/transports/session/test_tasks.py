@@ -6,6 +6,7 @@ from tests.support.keelson import child
 from tests.support.observe import recorded
 from tests.support.programs import everything
 from tests.support.waiting import eventually
+from tests.support.web import Web, reply, request
 from tests.support.wire import CAPABILITIES, text_of
 
 WITH_TASKS = CAPABILITIES | {"extensions": {"io.modelcontextprotocol/tasks": {}}}
@@ -111,6 +112,23 @@ def test_a_task_is_hidden_from_other_sessions_and_ends_with_its_own(keelson):
     assert other.request("tasks/list") == {"tasks": []}
     wire.close()
     eventually(lambda: other.data("mcp__jobs__task_statuses") == ["cancelled"])
+
+
+def test_stateless_http_callers_share_a_task_only_within_one_project_and_profile(keelson):
+    keelson.configure({"jobs": child("conformance_server.py")}, profiles={"work": {"servers": ["jobs"]}})
+    project = keelson.data("project", "add", keelson.project)["name"]
+    meta = {"io.modelcontextprotocol/clientCapabilities": WITH_TASKS}
+    with Web(keelson) as web:
+        call = request("tools/call", name="mcp__jobs__task_only", arguments={"value": "x"}, _meta=meta)
+        id = reply(web.stateless(call))["result"]["taskId"]
+
+        def get(path):
+            message = request("tasks/get", taskId=id, _meta=meta)
+            return reply(web.stateless(message, {"Mcp-Name": id}, f"/api/mcp{path}"))
+
+        eventually(lambda: get("")["result"]["status"] == "completed")
+        for path in (f"?project={project}", "?profile=work", "?agent=codex", "/servers/jobs"):
+            assert "another client" in get(path)["error"]["message"]
 
 
 @pytest.mark.slow
