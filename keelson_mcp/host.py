@@ -120,7 +120,7 @@ class Host:
         caller = self.caller(cwd)
         await self.core.registry.prefetch(caller)
         return [
-            normalize_definition(tool.spec.definition) | {"name": tool.spec.name}
+            normalize_definition(tool.spec.shown) | {"name": tool.spec.name}
             for tool in self.core.registry.tools(caller)
         ]
 

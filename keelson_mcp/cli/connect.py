@@ -67,13 +67,21 @@ def connect(
     emit(report, lambda: _render_connected(report))
 
 
-def disconnect(client: Annotated[Choice, typer.Argument(help="The agent to disconnect.")] = "all") -> None:
+def disconnect(
+    client: Annotated[Choice, typer.Argument(help="The agent to disconnect.")] = "all",
+    server: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only hand this server back, and disable it here.")
+    ] = None,
+) -> None:
     """Undo `connect` in every project. The server entries that --replace removed are restored."""
     import asyncio
 
     from keelson_mcp.features.agents.connect import leftovers
     from keelson_mcp.features.agents.connect.journal import AGENTS
 
+    if server is not None:
+        _hand_back(server, client)
+        return
     home, clients = keelson_home(), list(AGENTS) if client == "all" else [client]
     try:
         report = request("disconnect", clients=clients)
@@ -89,6 +97,18 @@ def disconnect(client: Annotated[Choice, typer.Argument(help="The agent to disco
     emit(report, lambda: _render_disconnected(report))
     if report["registered"]:
         raise typer.Exit(1)
+
+
+def _hand_back(id: str, client: Choice) -> None:
+    if client != "all":
+        remedy = f"Write `keelson-mcp disconnect --server {id}`."
+        raise Refusal("bad_arguments", "A server goes back to all the clients that it came from.", remedy)
+    report = request("hand_back_server", id=id)
+    lines = [f"Put the server {row['name']!r} back in {row['file']}" for row in report["restored"]]
+    lines += report["data"] + report["notes"]
+    if report["disabled"]:
+        lines.append(f"{id} is now disabled in the host, for every agent, so that it does not run twice.")
+    emit(report, "\n".join([*lines, "Restart any agent that is open."]))
 
 
 def _list(client: Choice | None) -> None:

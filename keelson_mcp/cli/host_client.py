@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -73,7 +74,7 @@ class HostClient:
         self.is_persistent: bool = attempt.welcome["persistent"]
         self._lines = self._socket.makefile("rb")
         self._ids = count(1)
-        self._last_progress = ""
+        self._shown_progress: set[str] = set()
         self.listeners: dict[str, Callable[[Json], None]] = {"notifications/progress": self._note_progress}
         """Callbacks, by method, for the notifications that arrive during a request."""
 
@@ -121,9 +122,10 @@ class HostClient:
                 return dict(message["result"])
 
     def _note_progress(self, params: Json) -> None:
-        if (text := _progress_text(params)) != self._last_progress:
+        """Show each line once, since the reminders of several servers alternate."""
+        if sys.stderr.isatty() and (text := _progress_text(params)) not in self._shown_progress:
+            self._shown_progress.add(text)
             note(text)
-        self._last_progress = text
 
     def _receive(self) -> Json:
         with suppress(ConnectionError):

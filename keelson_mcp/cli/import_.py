@@ -180,7 +180,7 @@ def _outcome_lines(servers: list[Json], config: Path) -> Iterator[str]:
         elif "error" in server:
             state = f"failed. {server['error']}".replace("\n", "\n    ")
         elif server["problems"]:
-            state = "disabled. Fix the problem, then remove `enabled = false` from its entry."
+            state = f"disabled. Fix the problem, then run `keelson-mcp enable {server['id']}`."
         elif not server["entry"].get("enabled", True):
             state = "disabled, as it was."
         elif server["needs"]:

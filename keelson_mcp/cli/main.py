@@ -47,7 +47,8 @@ from keelson_mcp.version import VERSION
 
 _COMMANDS: list[Callable[..., None]] = [
     *(demo.demo, import_.import_, connect.connect, connect.disconnect, status.status, doctor.doctor),
-    *(add.add, servers.remove, servers.restart, servers.logs, update.update, grant.grant, login.login),
+    *(servers.list_, add.add, servers.remove, servers.enable, servers.disable),
+    *(servers.restart, servers.logs, update.update, grant.grant, login.login),
     *(tools.tools, tools.call, chat.chat, usage.usage, ui.ui, trust.trust, token.token, backup.backup),
     *(serve.stdio, serve.serve, serve.start, stop.stop, completion.completion),
 ]

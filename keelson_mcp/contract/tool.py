@@ -63,6 +63,15 @@ class Spec:
     checks_arguments: bool = False
     """Its server validates the arguments, and may accept more than the schema says, so the host does not."""
     traits: frozenset[Trait] = frozenset()
+    overrides: Json = field(default_factory=dict)
+    """What the user's config changes in the definition. It is kept apart, so that pins see the owner's."""
+    former_name: str | None = None
+    """If it is renamed, the namespaced name that it would have had. Rules for that name still bind it."""
+
+    @property
+    def shown(self) -> Json:
+        """The definition for clients and models."""
+        return self.definition | self.overrides if self.overrides else self.definition
 
     @property
     def read_only(self) -> bool:

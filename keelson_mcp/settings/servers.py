@@ -62,6 +62,20 @@ class Deny(Section):
     projects: list[Folder] | None = None
 
 
+class ToolOverride(Section):
+    """What clients see in place of a tool's own name and description."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    description: str | None = None
+
+
+def _check_new_names(overrides: dict[str, ToolOverride]) -> dict[str, ToolOverride]:
+    names = [override.name.replace("-", "_") for override in overrides.values() if override.name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two tools are renamed to {repeated[0]!r}; choose another name for one")
+    return overrides
+
+
 class ServerEntry(Section):
     """A child, which has a `command`, or a remote server, which has a `url`."""
 
@@ -90,6 +104,8 @@ class ServerEntry(Section):
     tools: list[str] | None = None
     """Patterns for the only tools to offer, by the server's own names."""
     disabled_tools: list[str] = []
+    overrides: Annotated[dict[str, ToolOverride], AfterValidator(_check_new_names)] = {}
+    """By the server's own names."""
     roots: bool = True
     """False sends no roots, for a server that would use them instead of its configured folders."""
     always_load: bool = False
@@ -121,6 +137,10 @@ class ServerEntry(Section):
     def serves(self, agent: str | None) -> bool:
         """Whether an agent has this server. A caller that names no agent has them all."""
         return agent is None or self.agents is None or agent in self.agents
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return {own: override.name for own, override in self.overrides.items() if override.name}
 
     def templates(self) -> list[str]:
         """Every value that may hold variables."""

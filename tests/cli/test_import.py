@@ -34,7 +34,7 @@ def test_imported_servers_work_and_their_tokens_are_only_in_the_vault(keelson):
     keelson.configure(vault={"backend": "file"})
     file = save(keelson.user_home / ".claude.json", a=KEYED, dies={"command": "false"})
     done = keelson.cli("import", "--yes")
-    assert done.returncode == 0 and "[2/2]" in done.stderr and TOKEN not in done.stdout + done.stderr
+    assert done.returncode == 0 and done.stderr == "" and TOKEN not in done.stdout
     works, dies = json.loads(done.stdout)["data"]["servers"]
     assert "mcp__a__echo" in works["tools"] and "dies" in dies["error"]
     assert keelson.connect().call("mcp__a__echo", text="hi") == "hi"

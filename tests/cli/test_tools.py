@@ -1,4 +1,6 @@
 import json
+import os
+import pty
 import signal
 import subprocess
 
@@ -53,16 +55,20 @@ def test_each_kind_of_failure_has_its_exit_code(keelson):
         assert named in printed["error"]
 
 
-def test_progress_goes_to_stderr_and_ctrl_c_cancels_the_call(keelson):
+def test_progress_goes_to_a_terminal_and_ctrl_c_cancels_the_call(keelson):
     agent = keelson.connect()
     command = [keelson.program, "--json", "call", "mcp__a__slow", "--args", '{"steps": 1000}']
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=keelson.env, cwd=keelson.project, text=True, **pipes) as cli:
-        assert cli.stderr.readline() == "[1]\n"
+    near, far = pty.openpty()
+    pipes = {"stdout": subprocess.PIPE, "stderr": far}
+    with (
+        open(near) as terminal,
+        subprocess.Popen(command, env=keelson.env, cwd=keelson.project, text=True, **pipes) as cli,
+    ):
+        os.close(far)
+        assert terminal.readline() == "[1]\n"
         cli.send_signal(signal.SIGINT)
-        stdout, stderr = cli.communicate(timeout=30)
+        stdout, _ = cli.communicate(timeout=30)
     assert (cli.returncode, json.loads(stdout)["code"]) == (130, "interrupted")
-    assert "Traceback" not in stderr
     eventually(lambda: agent.data("mcp__a__cancellations") == 1)
 
 

@@ -42,7 +42,7 @@ def declare(rib: Rib, core: Core, search: Callable[[], "ToolSearch"]) -> None:
     ) -> Any:
         """Find tools for a task, given in plain words, among all servers. Best first, with schemas."""
         await registry.prefetch(caller := ctx.caller)
-        own = {spec.name: spec.definition for spec in _visible(registry, caller) if spec.name != SEARCH_TOOLS}
+        own = {spec.name: spec.shown for spec in _visible(registry, caller) if spec.name != SEARCH_TOOLS}
         found = await search().search(query, own, limit, env=caller.env, progress=ctx.progress)
         tools = [normalize_definition(own[hit.id]) | {"name": hit.id} for hit in found.hits]
         answer = {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
@@ -98,7 +98,7 @@ def declare(rib: Rib, core: Core, search: Callable[[], "ToolSearch"]) -> None:
             if spec.name not in (HISTORY, READ_RESULT) and owner(spec.name) != "mem"
             # Built-in tools' results, such as another client's status or run, may hold what a profile hides.
             if ctx.caller.profile is None or owner(spec.name) not in ("host", "workflow", "flow")
-            if not tool or matches(tool, spec) or tool == spec.definition["name"]
+            if not tool or matches(tool, spec) or tool in (spec.definition["name"], spec.shown["name"])
         ]
         query = history.HistoryQuery(ctx.project.id, names, status, contains, limit, ledger.running)
         return await read(ledger.path, lambda db: history.search(db, query))

@@ -20,7 +20,7 @@ from keelson_mcp.tools.names import matches, owner
 
 def _matches(pattern: str, spec: Spec) -> bool:
     """Workflow files may also use a tool's own name, without the namespace."""
-    return matches(pattern, spec) or pattern == spec.definition["name"]
+    return matches(pattern, spec) or pattern in (spec.definition["name"], spec.shown["name"])
 
 
 def _expand_aliases(patterns: Sequence[str]) -> list[str]:
@@ -85,7 +85,7 @@ class TurnTools:
     def _definition(self, spec: Spec) -> Json:
         """The masked definition, since a server may have put a token in a description."""
         mask = self._core.redactor.outbound
-        shown = mask.definition(normalize_definition(spec.definition)) | {"name": spec.name}
+        shown = mask.definition(normalize_definition(spec.shown)) | {"name": spec.name}
         return without_output_schema(shown) if self._limit else shown
 
     async def call(self, name: str, arguments: Json) -> Json:

@@ -158,7 +158,7 @@ class Server:
 
     async def load(self, caller: Caller) -> Listing:
         if not self.entry.enabled:
-            remedy = f"Remove `enabled = false` from [servers.{self.id}] in config.toml."
+            remedy = f"Run `keelson-mcp enable {self.id}`."
             raise Refusal("server_disabled", f"The server {self.id} is disabled.", remedy)
         if caller.session_key not in self._pool.by_session:
             # Now, since the call's intent is recorded before the server starts.

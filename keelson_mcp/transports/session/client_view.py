@@ -141,9 +141,9 @@ class ClientView:
             return {member: self._items(member)}
         specs = self._specs()
         if self._only is None:
-            shown = [normalize_definition(spec.definition) | {"name": spec.name} for spec in specs]
+            shown = [normalize_definition(spec.shown) | {"name": spec.name} for spec in specs]
         else:
-            shown = [normalize_definition(spec.definition, flatten=False) for spec in specs]
+            shown = [normalize_definition(spec.shown, flatten=False) for spec in specs]
         if version == versions.HANDSHAKE:
             self._offer_tasks(specs, shown)
         if self.result_limit:
@@ -174,7 +174,7 @@ class ClientView:
     def state(self, kind: str) -> object:
         """A value that changes whenever that kind of list changes."""
         if kind == "tools":
-            return [(spec.name, spec.definition) for spec in self._specs()]
+            return [(spec.name, spec.shown) for spec in self._specs()]
         if kind == "prompts":
             return [listing.prompts for _, listing in self._serving("prompts/get") if listing.prompts]
         readable = self._serving("resources/read")
@@ -185,7 +185,7 @@ class ClientView:
         if self._only is None:
             return name
         listing = await self._load(self._only)
-        names = {spec.definition["name"]: spec.name for spec in self._specs()}
+        names = {spec.shown["name"]: spec.name for spec in self._specs()}
         if name in names:
             return names[name]
         namespaced = namespace(self._only, [name])[name]

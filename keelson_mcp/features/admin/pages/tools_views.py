@@ -46,7 +46,7 @@ def listing(specs: Sequence[Spec], search: str) -> Table:
 
 def detail(spec: Spec) -> Board:
     about = Card(title=spec.name, badge=_effect(spec), body=_description(spec)[:MAX_TEXT])
-    schema = normalize_definition(spec.definition)["inputSchema"]
+    schema = normalize_definition(spec.shown)["inputSchema"]
     call = Action(name="call", arguments={"name": spec.name}, schemas={"arguments": schema})
     return Board(sections=[Cards(items=[about]), Actions(title="Try it", items=[call])])
 
@@ -73,7 +73,7 @@ def _part(part: Json) -> str:
 
 
 def _description(spec: Spec) -> str:
-    return str(spec.definition.get("description") or "")
+    return str(spec.shown.get("description") or "")
 
 
 def _summary(spec: Spec) -> str:

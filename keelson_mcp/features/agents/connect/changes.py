@@ -152,15 +152,13 @@ def _save_and_clean_up(edits: FileEdits, created: Sequence[str]) -> None:
             path.rmdir()
 
 
-async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: Env) -> Json:
-    before, edits = journal.load(home), FileEdits()
-    kept = [connection for connection in before.connections if connection.client not in clients]
-    kept_steps: list[FileEdit] = []
-    restored, notes, secrets = [], [], []
-    for step in reversed(before.steps):
-        if step.client not in clients:
-            kept_steps.append(step)
-            continue
+async def undo(
+    steps: Sequence[FileEdit], edits: FileEdits, vault: Vault, env: Env
+) -> tuple[list[Json], list[str], list[str]]:
+    """Undo steps in memory. Return the restored entries, notes, and the secrets that are no longer needed."""
+    restored: list[Json] = []
+    notes, secrets = [], []
+    for step in reversed(steps):
         where = f"{step.keys[-1]!r} in {step.file}" if step.keys else step.file
         if step.secret:
             try:
@@ -177,10 +175,18 @@ async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: En
             restored += [{"name": step.keys[-1], "file": step.file}] if was_removed else []
         elif step.kind != "frame" and registration.NAME not in step.keys:
             notes.append(f"{where} has been changed since, and stays as it is now.")
+    return restored[::-1], notes, secrets
 
+
+async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: Env) -> Json:
+    before, edits = journal.load(home), FileEdits()
+    kept = [connection for connection in before.connections if connection.client not in clients]
+    kept_steps = [step for step in before.steps if step.client not in clients]
+    steps = [step for step in before.steps if step.client in clients]
+    restored, notes, secrets = await undo(steps, edits, vault, env)
     await asyncio.to_thread(_save_and_clean_up, edits, before.created)
     remaining = [path for path in before.created if Path(path).exists()]
-    after = ConnectJournal(kept, kept_steps[::-1], remaining, before.tools) if kept else ConnectJournal()
+    after = ConnectJournal(kept, kept_steps, remaining, before.tools) if kept else ConnectJournal()
     if after != before:
         await journal.save(home, after)
     for name in secrets:
@@ -189,7 +195,7 @@ async def disconnect(home: Home, vault: Vault, clients: Sequence[Agent], env: En
     return {
         "clients": disconnected,
         "files": [*map(str, edits.changed())],
-        "restored": restored[::-1],
+        "restored": restored,
         "data": await asyncio.to_thread(data_files.copy_back, home, env, clients if kept else None),
         "notes": notes,
     }

@@ -85,6 +85,17 @@ def declare(admin: Rib, core: Core) -> None:
         async with one_at_a_time:
             return await uncancellable(changes.disconnect(core.home, core.vault, clients, ctx.caller.env))
 
+    @admin.tool(**OPERATOR)
+    async def hand_back_server(ctx: RibContext, id: str) -> Json:
+        """Put one server's entries back in its clients, and disable it here."""
+        from keelson_mcp.features.agents.connect.hand_back import hand_back
+
+        async with one_at_a_time:
+            core.settings.reload_or_refuse()
+            report = await uncancellable(hand_back(core.home, core.vault, id, ctx.caller.env))
+            core.settings.reload()
+        return report
+
 
 def _copy_new_denies(core: Core, caller: Caller, folder: Path) -> None:
     """Add the deny rules that Claude Code has gained since the import to the servers' entries."""

@@ -41,6 +41,10 @@ def copy_back(home: Home, env: Env, clients: Iterable[str] | None) -> list[str]:
         origins = [each for each in history.load(home) if clients is None or each.client in clients]
     except Refusal as error:
         return [f"No data was given back; a server's is in {home.server_home('ID')}. {error}"]
+    return copy_back_from(home, env, origins)
+
+
+def copy_back_from(home: Home, env: Env, origins: list[Imported]) -> list[str]:
     return [*_sync(home, env, origins, back=True)]
 
 

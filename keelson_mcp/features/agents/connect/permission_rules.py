@@ -6,7 +6,7 @@ whole server becomes one rule per tool.
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -29,7 +29,7 @@ from keelson_mcp.features.agents.importing.history import Imported
 from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
 from keelson_mcp.projects.detect import find_project, is_among
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.names import MAX_LENGTH, namespace
+from keelson_mcp.tools.names import MAX_LENGTH, namespace, renamed
 
 
 class Alias(NamedTuple):
@@ -106,8 +106,38 @@ class PermissionRules:
             for alias in self.aliases(project):
                 if entry := table(self.edits.get(file), servers_key(client), alias.name):
                     self._carry_entry(project, file, alias, entry)
+        self._carry_to_renamed()
         if client == "copilot":
             self._carry_copilot()
+
+    def _names(self, id: str, tools: Iterable[str]) -> dict[str, str]:
+        return renamed(id, tools, self.servers[id].renames)
+
+    def _renamed(self) -> Iterator[tuple[str, str]]:
+        """The usual and the present namespaced name of each tool that an entry renames."""
+        for id, server in self.servers.items():
+            if server.renames:
+                tools = {*self.tools.get(id, ()), *server.renames}
+                usual, present = namespace(id, tools), self._names(id, tools)
+                yield from ((usual[own], present[own]) for own in usual if usual[own] != present[own])
+
+    def _claude_rules_for_renamed(self, rules: Sequence[object]) -> Iterator[str]:
+        for usual, present in self._renamed():
+            for pattern, bracket, condition in (str(rule).strip().partition("(") for rule in rules):
+                new = f"mcp__{NAME}__{present}"
+                if _matches(pattern, f"mcp__{NAME}__{usual}") and not _matches(pattern, new):
+                    yield new + bracket + condition
+
+    def _carry_to_renamed(self) -> None:
+        """Copy the restrictions in the host's own entry from a tool's usual name to its new one."""
+        client, (file, keys) = self.connection.client, locate(self.connection, self.env)
+        disabled = (*keys, "disabled_tools" if client == "codex" else "excludeTools")
+        for usual, present in self._renamed():
+            if usual in _list(self.edits.get(file, *disabled)):
+                self.edits.extend(client, file, disabled, [present])
+            mode = self.edits.get(file, *keys, "tools", usual, "approval_mode")
+            if mode not in (None, "approve") and self.edits.get(file, *keys, "tools", present) is None:
+                self.edits.put(client, file, (*keys, "tools", present), {"approval_mode": mode})
 
     def aliases(self, project: Path | None) -> list[Alias]:
         """The server names that a file of this project (or of the user, for None) can refer to."""
@@ -122,7 +152,7 @@ class PermissionRules:
         others = {(origin.name, origin.id) for origin in self.imported} | {(id, id) for id in self.servers}
         pairs += [(name, id, None) for name, id in sorted(others - own) if self._serves(id, project)]
         return [
-            Alias(name, id, namespace(id, self.tools[id]) if id in self.tools else None, origin)
+            Alias(name, id, self._names(id, self.tools[id]) if id in self.tools else None, origin)
             for name, id, origin in pairs
             if id in self.servers and name != NAME
         ]
@@ -168,6 +198,9 @@ class PermissionRules:
                     if alias.origin or not allows
                     for new in claude_rules(str(rule), alias, allows=allows)
                 ]
+                if not allows:
+                    rules = [*_list(self.edits.get(file, "permissions", verdict)), *carried]
+                    carried += self._claude_rules_for_renamed(rules)
                 self.edits.extend("claude", target, ("permissions", verdict), carried)
 
     def _carry_entry(self, project: Path | None, file: Path, alias: Alias, entry: dict[str, object]) -> None:
@@ -192,7 +225,7 @@ class PermissionRules:
             )
         may_allow = not self.restrictions_only and alias.origin and alias.origin.file == str(file)
         ours, keys = locate(self.connection, self.env)
-        for own, namespaced in (alias.tools or namespace(alias.id, table(entry, "tools"))).items():
+        for own, namespaced in (alias.tools or self._names(alias.id, table(entry, "tools"))).items():
             mode = at(entry, "tools", own, "approval_mode") or default
             now = self.edits.get(ours, *keys, "tools", namespaced)
             if mode in (None, "auto") or (mode == "approve" and not may_allow):
@@ -206,7 +239,7 @@ class PermissionRules:
         server = self.servers[alias.id]
         if not server.enabled:
             return
-        tools = alias.tools or namespace(alias.id, limits.disabled_tools - {*server.disabled_tools})
+        tools = alias.tools or self._names(alias.id, limits.disabled_tools - {*server.disabled_tools})
         disabled = [namespaced for own, namespaced in tools.items() if not _is_allowed(own, limits)]
         file, keys = locate(self.connection, self.env)
         key = "disabled_tools" if self.connection.client == "codex" else "excludeTools"

@@ -78,6 +78,6 @@ def _costs(lists: dict[str, list[Spec] | None]) -> list[Json]:
 
 def _size(spec: Spec) -> int:
     """The size of the parts of a definition that clients pass to a model."""
-    shown = normalize_definition(spec.definition)
+    shown = normalize_definition(spec.shown)
     parts = {"name": spec.name} | {key: shown[key] for key in ("description", "inputSchema") if key in shown}
     return len(to_text(parts, compact=True).encode(errors="replace"))

@@ -1,7 +1,7 @@
 """Turns a server's catalog into a listing for the registry, with namespaced names and runnable tools."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from keelson_mcp.contract.json import Json
@@ -10,7 +10,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, OPERATIONS, Bounds, Cal
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
 from keelson_mcp.protocol import tasks
 from keelson_mcp.settings.servers import ServerEntry
-from keelson_mcp.tools.names import namespace
+from keelson_mcp.tools.names import namespace, renamed
 
 Forward = Callable[[str, Json, Call], Awaitable[Json]]
 
@@ -46,20 +46,21 @@ def make_listing(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: F
     if entry.sandbox is None or entry.sandbox.network:
         reads |= {"network"}
 
+    own_names = [definition["name"] for definition in catalog.tools]
+    usual, names = namespace(id, own_names), renamed(id, own_names, entry.renames)
+
     def tool(name: str, definition: Json) -> ServerTool:
         """A tool writes unless its server says otherwise."""
         hints = definition.get("annotations")
         read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
         capabilities: frozenset[Capability] = reads if read_only else reads | {"write", "execute"}
-        if entry.always_load:
-            own = meta if isinstance(meta := definition.get("_meta"), dict) else {}
-            definition = definition | {"_meta": {"anthropic/alwaysLoad": True} | own}
-        return ServerTool(Spec(name, definition, capabilities, bounds, checks_arguments=True), forward)
+        spec = Spec(name, definition, capabilities, bounds, checks_arguments=True)
+        return ServerTool(_overridden(spec, entry, usual[definition["name"]]), forward)
 
     return Listing(
         tools={
-            name: tool(name, definition)
-            for name, definition in _namespaced(id, catalog.tools).items()
+            names[definition["name"]]: tool(names[definition["name"]], definition)
+            for definition in catalog.tools
             if _is_enabled(entry, definition["name"])
         },
         prompts=_namespaced(id, catalog.prompts),
@@ -71,6 +72,17 @@ def make_listing(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: F
         },
         about=catalog.about,
     )
+
+
+def _overridden(spec: Spec, entry: ServerEntry, usual_name: str) -> Spec:
+    override = entry.overrides.get(spec.definition["name"])
+    overrides = override.model_dump(exclude_none=True) if override else {}
+    if entry.always_load:
+        own = meta if isinstance(meta := spec.definition.get("_meta"), dict) else {}
+        overrides["_meta"] = {"anthropic/alwaysLoad": True} | own
+    if spec.name == usual_name:
+        return replace(spec, overrides=overrides) if overrides else spec
+    return replace(spec, overrides={"name": spec.name.split("__", 2)[2]} | overrides, former_name=usual_name)
 
 
 def _is_enabled(entry: ServerEntry, name: str) -> bool:

@@ -1,6 +1,7 @@
-"""The commands that add, remove and restart a server, and read its log."""
+"""The commands that list, add, remove, enable and restart servers, and read their logs."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Annotated, Protocol, runtime_checkable
@@ -17,6 +18,7 @@ from keelson_mcp.database import disk_reserve
 from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.features.servers.server import EMPTY, Server
 
 
 class Supervised(Protocol):
@@ -33,6 +35,21 @@ class Supervisor(Protocol):
     """A feature that has such processes."""
 
     def supervised(self, id: str) -> Supervised | None: ...
+
+
+def _summary(server: Server, caller: Caller) -> Json:
+    """It names only the program or the remote host, since arguments and URLs may hold keys."""
+    from keelson_mcp.features.servers.proposals.recipes import invocation
+
+    entry, listing = server.entry, server.listing(caller)
+    address = re.sub(r"(?<=://)(?:[^/]*@)?([^/?#]*).*", r"\1", entry.url or "")
+    return {
+        "id": server.key,
+        "enabled": entry.enabled,
+        "state": server.describe(caller)["state"],
+        "tools": None if listing is EMPTY else len(listing.tools),
+        "runs": invocation(entry.command, entry.args).program if entry.command else address,
+    }
 
 
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
@@ -87,6 +104,29 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
             settings.reload()
         data = core.home.server_home(id)
         return {"id": id, "kept": str(data) if data.exists() else None}
+
+    @rib.tool(**OPERATOR)
+    async def enable_server(ctx: RibContext, id: str, enabled: bool) -> Json:
+        """Turn a server on or off. Its entry, data and secrets stay."""
+        from keelson_mcp.settings import editing
+
+        async with one_edit_at_a_time:
+            server = servers.current(id, ctx.caller)
+            if server.key not in settings.config.servers:
+                remedy = "Set `enabled` in that project's .keelson/config.toml, then run `keelson-mcp trust`."
+                raise Refusal("config_not_editable", f"The server {id} is a project's own.", remedy)
+            if changed := server.entry.enabled != enabled:
+                keys = ("servers", id, "enabled")
+                await asyncio.to_thread(editing.put, core.home.config, keys, None if enabled else False)
+                settings.reload()
+        return {"id": id, "enabled": enabled, "changed": changed}
+
+    @rib.tool(operator_only=True, read_only=True)
+    async def list_servers(ctx: RibContext) -> Json:
+        """Every server, with its state and what it runs. None is started."""
+        settings.reload_or_refuse()
+        here = servers.of(ctx.caller).values()
+        return {"servers": [_summary(each, ctx.caller) | {"here": each in here} for each in servers]}
 
     @rib.tool(**OPERATOR | {"capabilities": ["execute"], "traits": ["uses_reserve"]})
     async def restart_server(ctx: RibContext, id: str) -> Json:

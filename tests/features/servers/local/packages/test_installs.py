@@ -53,7 +53,6 @@ def test_latest_stays_at_its_version_offline_until_an_update(keelson, registry):
 
     run(wire, "for (const f of ['memory', 'seed.json']) fs.writeFileSync(`${__dirname}/${f}`, 'mine')")
     done = keelson.run("update", "a")
-    assert "Fetching tiny@latest" in done.stderr
     for line in ("1.0.0 -> 2.0.0", "added: new", "removed: old", '+  "description": "Runs more."'):
         assert line in done.stdout
     assert run(wire, "version") == "2.0.0"
