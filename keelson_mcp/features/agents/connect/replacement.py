@@ -22,6 +22,11 @@ def remove_entries(rules: PermissionRules, profile: Profile, failures: Mapping[s
     for origin in rules.imported:
         if origin.client != client or origin.file == "-":
             continue
+        if origin.plugin:
+            if origin.id in rules.servers and rules.servers[origin.id].enabled:
+                reason = f"It belongs to the plugin {origin.plugin}. Turn it off there, or it runs twice."
+                kept.append({"name": origin.name, "id": origin.id, "file": origin.file, "reason": reason})
+            continue
         file, keys = Path(origin.file), keys_of(origin)
         if (entry := edits.get(file, *keys)) is None or origin.name == NAME:
             continue

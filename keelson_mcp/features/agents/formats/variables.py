@@ -6,6 +6,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.features.agents.formats.locations import Env, user_home
+from keelson_mcp.features.agents.formats.plugins import DATA_VARIABLES, ROOT_VARIABLES, Plugin
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.variables import literal
 
@@ -20,7 +21,9 @@ _SYNTAX = {
     "": _BRACED + "|" + _OPENCODE + r"|(?:^|(?<=^Bearer ))\$(?P<bare>[A-Z_][A-Z0-9_]*)$",
 }
 _ENV = re.compile(r"(?:env:)?([A-Za-z_]\w*)(:-.*)?", re.ASCII | re.DOTALL)
-_WORKSPACE = frozenset({"workspaceFolder", "workspaceRoot", "cwd", "PWD", "CLAUDE_PROJECT_DIR"})
+_WORKSPACE = frozenset(
+    {"workspaceFolder", "workspaceRoot", "workspacePath", "cwd", "PWD", "CLAUDE_PROJECT_DIR"}
+)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class VariableTranslator:
     notes: list[str] = field(default_factory=list)
     asked: dict[str, Path | None] = field(default_factory=dict)
     """Each secret that the user must set, and the file that holds it, if one does."""
+    plugin: Plugin | None = None
 
     def template(self, text: str, own: frozenset[str] = frozenset()) -> str:
         """Translate the client's variables and escape the rest, so that a file cannot name our secrets.
@@ -60,6 +64,15 @@ class VariableTranslator:
             return "/"
         if name == "workspaceFolderBasename" and self.project:
             return literal(self.project.name)
+        if self.plugin and kind in ROOT_VARIABLES:
+            return literal(str(self.plugin.root))
+        if self.plugin and kind in DATA_VARIABLES:
+            return literal(str(self.plugin.data)) if self.plugin.data else "${home}"
+        if self.plugin and name.startswith("user_config."):
+            return self._input(name.removeprefix("user_config."))
+        if name in ROOT_VARIABLES and name not in self.env:
+            self.problems.append(f"${{{name}}} is a plugin's folder. Import the file that is in that folder.")
+            return None
         if kind == "input":
             return self._input(rest)
         if kind == "file" and rest:

@@ -9,12 +9,13 @@ from typing import BinaryIO
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.formats import parsing
+from keelson_mcp.features.agents.formats import parsing, plugins
 from keelson_mcp.features.agents.formats.locations import PROJECT_FILES, Env, find_configs
 from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.features.agents.formats.plugins import Plugin
 from keelson_mcp.features.agents.formats.translate_entry import Fields, is_entry, translate
 from keelson_mcp.features.agents.formats.variables import VariableTranslator
-from keelson_mcp.features.agents.importing import restrictions
+from keelson_mcp.features.agents.importing import plugin_entries, restrictions
 from keelson_mcp.features.agents.importing.history import fingerprint
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.projects.detect import find_project
@@ -39,6 +40,12 @@ class FoundServer:
     asked: dict[str, Path | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    plugin: str = ""
+
+    @property
+    def key(self) -> str:
+        """Its key in its file. `name` is what its client calls it, which for a plugin's may be longer."""
+        return self.name.removeprefix(f"plugin:{self.plugin}:")
 
 
 class Discovery:
@@ -62,14 +69,44 @@ class Discovery:
                 )
             except Refusal as refusal:
                 self.unread.append(str(refusal))
+        for plugin in self._installed_plugins():
+            try:
+                self._collect_plugin(plugin)
+            except Refusal as refusal:
+                self.unread.append(str(refusal))
 
     def file(self, path: Path) -> None:
         path = Path(os.path.realpath(path.absolute().parent), path.name)
+        if plugin := self._plugin_of(path):
+            self._collect_plugin(plugin)
+            if not self.found:
+                raise Refusal("bad_import", f"The plugin in {plugin.root} has no MCP servers.")
+            return
         client, project = self._owner(path)
         self._collect_named(parsing.read_file(path), client, str(path), project)
 
     def stream(self, stdin: BinaryIO) -> None:
         self._collect_named(parsing.parse(parsing.stream_text(stdin, STDIN), STDIN), "", "-", None)
+
+    def _installed_plugins(self) -> Iterator[Plugin]:
+        for client in PROJECT_FILES:
+            try:
+                yield from plugins.installed(client, self._env)
+            except Refusal as refusal:
+                if str(refusal) not in self.unread:
+                    self.unread.append(str(refusal))
+
+    def _plugin_of(self, path: Path) -> Plugin | None:
+        configs = {os.path.realpath(each.file) for each in find_configs(self._env, self._folder)}
+        if (plugin := plugins.owner_of(path, is_config=os.path.realpath(path) in configs)) is None:
+            return None
+        return next(
+            (each for each in self._installed_plugins() if each.root.resolve() == plugin.root), plugin
+        )
+
+    def _collect_plugin(self, plugin: Plugin) -> None:
+        for file, document in plugin.documents():
+            self._collect(document, plugin.client, str(file), plugin.project, plugin)
 
     def _owner(self, path: Path) -> tuple[str, Path | None]:
         for location in find_configs(self._env, self._folder):
@@ -95,7 +132,9 @@ class Discovery:
             remedy = "They belong under mcpServers, servers, mcp or mcp_servers."
             raise Refusal("bad_import", f"There are no MCP servers in {_display_name(file)}.", remedy)
 
-    def _collect(self, document: Json, client: str, file: str, project: Path | None) -> None:
+    def _collect(
+        self, document: Json, client: str, file: str, project: Path | None, plugin: Plugin | None = None
+    ) -> None:
         entries = list(_entries(document, project))
         if len(entries) > MAX_SERVERS:
             message = f"{_display_name(file)} has {len(entries)} servers, and the limit is {MAX_SERVERS}."
@@ -103,10 +142,15 @@ class Discovery:
         dialect = client or _dialect(document, file)
         declared = at(document, "inputs") or at(document, "mcp", "inputs")
         inputs = {str(at(each, "id")): table(each) for each in declared} if isinstance(declared, list) else {}
+        if plugin:  # Clients share their plugins, and a root variable in one is meant to be filled in.
+            dialect, inputs = "claude" if client == "codex" else client, plugin.inputs
         servers = []
-        for folder, name, raw in entries:
-            translator = VariableTranslator(dialect, folder, inputs, self._env)
-            found = FoundServer(client, file, folder, name, fingerprint(raw))
+        for folder, key, raw in entries:
+            name = plugin.server_name(key) if plugin else key
+            translator = VariableTranslator(dialect, folder, inputs, self._env, plugin=plugin)
+            found = FoundServer(
+                client, file, folder, name, fingerprint(raw), plugin=plugin.name if plugin else ""
+            )
             found.asked, found.notes, found.problems = translator.asked, translator.notes, translator.problems
             try:
                 self._translate(found, raw, translator)
@@ -127,6 +171,9 @@ class Discovery:
         fields = Fields(raw)
         found.limits = restrictions.of_entry(fields)
         found.entry = translate(fields, translator, found.project or self._folder)
+        if (plugin := translator.plugin) and found.entry:
+            found.entry = plugin_entries.complete(found.entry, plugin, translator)
+            found.limits &= Restrictions(plugin.enabled, except_projects=plugin.except_projects)
         entry = found.entry
         places = [entry.get("command", ""), entry.get("cwd", "") + "/", *entry.get("args", [])]
         if not found.client and not found.project and any(p.startswith("${project}/") for p in places):

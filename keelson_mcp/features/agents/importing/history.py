@@ -30,10 +30,14 @@ class Imported:
     """The names of the `${env:…}` that the server takes from its caller."""
     launch: str = ""
     """A fingerprint of its command or URL, which is the same for its duplicates in other clients."""
+    plugin: str = ""
+    """The plugin that brought it. Then `name` is the client's name for it, and `file` is never edited."""
 
     @property
     def place(self) -> tuple[str, str | None, str]:
-        """Identifies the entry. Standard input counts as a different file each time."""
+        """Identifies the entry. Standard input is a different file each time. An update moves a plugin's."""
+        if self.plugin:
+            return f"{self.client}:{self.plugin}", self.project, self.name
         return self.fingerprint if self.file == "-" else self.file, self.project, self.name
 
 

@@ -158,7 +158,7 @@ class Planner:
             keys["deny"] = deny
 
     def _classify(self, found: FoundServer) -> ImportItem:
-        item = ImportItem(_valid_id(found.name), "skip", [found])
+        item = ImportItem(_valid_id(found.key), "skip", [found])
         if not found.entry:
             item.problems = found.problems
             item.notes = [] if found.problems else ["It has no command or url of its own."]
@@ -166,7 +166,7 @@ class Planner:
             item.notes = ["It is keelson-mcp itself."]
         elif known := next((k for k in self._known if k.place == _record(found, item).place), None):
             item.id, item.action = known.id, "keep"
-            if known.fingerprint != found.fingerprint:
+            if (known.fingerprint, known.file) != (found.fingerprint, found.file):
                 item.notes.append(
                     f"Its entry in {found.file} has changed since. To take that one instead, run "
                     f"`keelson-mcp remove {known.id}` and import again."
@@ -312,7 +312,15 @@ def _record(found: FoundServer, item: ImportItem, entry: ServerEntry | None = No
     names = sorted({v.name for template in templates for v in variables(template) if v.kind == "env"})
     project = str(found.project) if found.project else None
     return Imported(
-        item.id, found.client, found.file, project, found.name, found.fingerprint, (*names,), item.launch
+        item.id,
+        found.client,
+        found.file,
+        project,
+        found.name,
+        found.fingerprint,
+        (*names,),
+        item.launch,
+        plugin=found.plugin,
     )
 
 
@@ -347,7 +355,7 @@ def _assign_ids(items: list[ImportItem], existing: Iterable[str]) -> None:
     taken = set(map(fold, existing))
     later = []
     for item in items:
-        if item.id == item.origins[0].name and fold(item.id) not in taken:
+        if item.id == item.origins[0].key and fold(item.id) not in taken:
             taken.add(fold(item.id))
         else:
             later.append(item)
@@ -359,7 +367,7 @@ def _assign_ids(items: list[ImportItem], existing: Iterable[str]) -> None:
         if fold(item.id) in taken:
             why = "another server has that id"
         else:
-            why = "that id is reserved" if first.name in RESERVED_IDS else "an id is letters, digits, - and _"
+            why = "that id is reserved" if first.key in RESERVED_IDS else "an id is letters, digits, - and _"
         item.id = next(id for id in chain([item.id], others) if fold(id) not in taken)
         taken.add(fold(item.id))
-        item.notes.append(f"Renamed from {first.name[:100]!r}: {why}.")
+        item.notes.append(f"Renamed from {first.key[:100]!r}: {why}.")
