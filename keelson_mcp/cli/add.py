@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from keelson_mcp.cli import mcp_registry
 from keelson_mcp.cli.connect import warn_of_codex
 from keelson_mcp.cli.host_client import keelson_home, request
 from keelson_mcp.cli.output import emit, say
-from keelson_mcp.cli.servers import Id, describe_tools
+from keelson_mcp.cli.servers import describe_tools
+from keelson_mcp.cli.terminal import confirm
 from keelson_mcp.cli.trial_start import grant_and_retry, still_denied
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
@@ -23,12 +25,25 @@ if TYPE_CHECKING:
 
 
 def add(
-    id: Id,
+    id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="The server's id. Its tools are mcp__<id>__<tool>.")
+    ] = None,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="COMMAND", help="Its command and arguments, after --.")
     ] = None,
     url: Annotated[
         str | None, typer.Option("--url", metavar="URL", help="A remote server's address.")
+    ] = None,
+    registry: Annotated[
+        str | None,
+        typer.Option(metavar="NAME[@VERSION]", help="Take it from the MCP registry. ID is optional."),
+    ] = None,
+    via: Annotated[
+        Literal["npm", "pypi", "oci", "remote"] | None,
+        typer.Option(help="Which of the registry's forms to use."),
+    ] = None,
+    values: Annotated[
+        list[str] | None, typer.Option("--set", metavar="K=V", help="Give an input that the registry names.")
     ] = None,
     header: Annotated[
         list[str] | None, typer.Option(metavar="K=V", help="Send a header; V may hold '${secret:NAME}'.")
@@ -56,7 +71,10 @@ def add(
     ] = None,
     no_sandbox: Annotated[bool, typer.Option("--no-sandbox", help="Run it unconfined.")] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Grant the ordinary paths that it needs to start.")
+        bool,
+        typer.Option(
+            "--yes", "-y", help="Accept the registry's command, and grant the paths needed at startup."
+        ),
     ] = False,
 ) -> None:
     """Add a server to the config and list its tools.
@@ -65,9 +83,14 @@ def add(
     options take priority. Tokens and passwords are moved to the vault, and relative paths are made absolute.
     --env, --header, --read and --write are repeatable.
     """
-    if bool(command) == bool(url):
-        remedy = f"Write `keelson-mcp add {id} -- COMMAND`, or `keelson-mcp add {id} --url URL`."
-        raise Refusal("bad_arguments", "A server has either a command or a URL.", remedy)
+    from keelson_mcp.features.servers.proposals.moved_data import carry_over
+
+    id = id or (mcp_registry.default_id(registry) if registry else None)
+    if id is None or sum(map(bool, (command, url, registry))) != 1:
+        remedy = f"Write `keelson-mcp add {id or 'ID'}` with `-- COMMAND`, `--url URL` or `--registry NAME`."
+        raise Refusal("bad_arguments", "A server has an id, and either a command or a URL.", remedy)
+    if (via or values) and not registry:
+        raise Refusal("bad_arguments", "--via and --set go with --registry.")
     if command and "://" in command[0]:
         raise Refusal("bad_arguments", "A URL is not a command.", f"Write `keelson-mcp add {id} --url URL`.")
     sandbox = _given(
@@ -91,11 +114,21 @@ def add(
         url=url and _template("--url", url),
         headers=dict(map(_header, header or ())),
     )
-    entry, secrets = _without_secrets(id, entry)
-    proposal = _prepare(id, entry)
+    _check_id(id)
+    answers: dict[str, str] = {}
+    if registry:
+        entry, answers = mcp_registry.fetch_entry(registry, id, via, dict(map(_input, values or ())), entry)
+    entry, secrets = _without_secrets(id, entry, answers)
+    proposal = _propose(id, entry)
+    if registry:
+        mcp_registry.show_entry(proposal.entry, proposal.notes)
+        if not yes:
+            remedy = "To accept it, run the command again with --yes."
+            confirm(f"Add it as {id}, and start it?", undone="Nothing was added", remedy=remedy)
+    carry_over(proposal.copies, keelson_home())
     private = {key: proposal.entry[key] for key in ("env", "url", "headers") if key in proposal.entry}
     public = {key: value for key, value in proposal.entry.items() if key not in private}
-    for line in proposal.notes:
+    for line in () if registry else proposal.notes:
         say(line)
     added = request("add_server", id=id, entry=public, secrets=secrets, **private) | {"tools": []}
     for name in secrets:
@@ -114,36 +147,36 @@ def add(
     warn_of_codex()
 
 
-def _without_secrets(id: str, entry: Json) -> tuple[Json, dict[str, str]]:
+def _without_secrets(id: str, entry: Json, known: dict[str, str]) -> tuple[Json, dict[str, str]]:
     """Replace each token and password with `${secret:…}`. Return the entry, and the secrets by name."""
     from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 
     def extract(names: list[str]) -> tuple[Json, dict[str, str]]:
-        extractor = SecretExtractor(id, names, os.environ)
+        extractor = SecretExtractor(id, names, os.environ, values=dict(known))
         extractor.keep_names(entry)
         return extractor.extract(entry), extractor.values
 
     return extract(request("secret_list")["names"]) if extract([])[1] else (entry, {})
 
 
-def _prepare(id: str, entry: Json) -> "Proposal":
-    """Complete the entry, and put the server's old data in place before it first starts."""
-    from keelson_mcp.features.servers.proposals.moved_data import carry_over
-    from keelson_mcp.features.servers.proposals.proposed_grants import Proposal, propose
+def _check_id(id: str) -> None:
+    """Refuse early, before the user is asked anything or data is copied to the server's home."""
     from keelson_mcp.settings.base import check_id
-    from keelson_mcp.settings.loader import read_config
+    from keelson_mcp.settings.editing import require_unused_id
 
-    home = keelson_home()
     try:
         check_id(id)
     except ValueError as error:
         raise Refusal("bad_arguments", f"The server was not added: {error}.") from None
-    if id in read_config(home.config).servers:
-        return Proposal(entry)  # The host will refuse it. Copy nothing into the existing server's home.
-    proposal = propose(entry, id=id, folder=Path.cwd(), env=os.environ, home=home)
+    require_unused_id(keelson_home().config, id)
+
+
+def _propose(id: str, entry: Json) -> "Proposal":
+    from keelson_mcp.features.servers.proposals.proposed_grants import propose
+
+    proposal = propose(entry, id=id, folder=Path.cwd(), env=os.environ, home=keelson_home())
     if proposal.problems:
         raise Refusal("cannot_work", "\n".join([f"{id} was not added.", *proposal.problems]))
-    carry_over(proposal.copies, home)
     return proposal
 
 
@@ -158,6 +191,13 @@ def _variable(option: str) -> tuple[str, str]:
         remedy = f"Write --env {name}=VALUE, or --env '{name}=${{env:{name}}}' to pass on the agent's own."
         raise Refusal("bad_arguments", f"--env {name} has no value.", remedy)
     return name, _template(f"--env {name}", value)
+
+
+def _input(option: str) -> tuple[str, str]:
+    name, equals, value = option.partition("=")
+    if not equals:
+        raise Refusal("bad_arguments", "A --set has no value.", "Write --set NAME=VALUE.")
+    return name.lstrip("-"), _template(f"--set {name}", value)
 
 
 def _header(option: str) -> tuple[str, str]:

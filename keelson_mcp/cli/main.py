@@ -24,6 +24,7 @@ from keelson_mcp.cli import (
     import_,
     ledger,
     login,
+    mcp_registry,
     memory,
     project,
     provider,
@@ -47,7 +48,7 @@ from keelson_mcp.version import VERSION
 
 _COMMANDS: list[Callable[..., None]] = [
     *(demo.demo, import_.import_, connect.connect, connect.disconnect, status.status, doctor.doctor),
-    *(servers.list_, add.add, servers.remove, servers.enable, servers.disable),
+    *(servers.list_, mcp_registry.search, add.add, servers.remove, servers.enable, servers.disable),
     *(servers.restart, servers.logs, update.update, grant.grant, login.login),
     *(tools.tools, tools.call, chat.chat, usage.usage, ui.ui, trust.trust, token.token, backup.backup),
     *(serve.stdio, serve.serve, serve.start, stop.stop, completion.completion),

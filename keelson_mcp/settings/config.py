@@ -9,7 +9,7 @@ from keelson_mcp.settings.base import Folder, Id, Sandbox, SandboxSettings, Sect
 from keelson_mcp.settings.policy import PolicySettings, ToolPattern
 from keelson_mcp.settings.profiles import Profile, ProfileName
 from keelson_mcp.settings.providers import Budgets, ProviderEntry
-from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.settings.servers import ServerEntry, check_url
 from keelson_mcp.system.safe_regex import compiled
 
 
@@ -96,6 +96,12 @@ class SearchSettings(Section):
         return model
 
 
+class RegistrySettings(Section):
+    url: Annotated[str, Field(pattern=r"^https?://"), AfterValidator(check_url)] = (
+        "https://registry.modelcontextprotocol.io"
+    )
+
+
 class VaultSettings(Section):
     backend: Literal["keyring", "file"] = "keyring"
 
@@ -127,6 +133,7 @@ class Config(ProjectConfig):
     results: ResultsSettings = ResultsSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
     search: SearchSettings = SearchSettings()
+    registry: RegistrySettings = RegistrySettings()
     vault: VaultSettings = VaultSettings()
     redact: RedactSettings = RedactSettings()
     ribs: dict[Id, RibEntry] = {}

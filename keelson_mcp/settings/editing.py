@@ -51,10 +51,14 @@ def put_all(path: Path, edits: Iterable[Edit]) -> None:
         raise Refusal("config_not_editable", message, remedy) from None
 
 
-def add_server(path: Path, id: str, entry: Json) -> None:
+def require_unused_id(path: Path, id: str) -> None:
     if id in read_config(path).servers:
         remedy = f"Choose another id, or run `keelson-mcp remove {id}` first."
         raise Refusal("server_exists", f"{path} already has a server {id!r}.", remedy)
+
+
+def add_server(path: Path, id: str, entry: Json) -> None:
+    require_unused_id(path, id)
     put(path, ("servers", id), entry)
 
 

@@ -158,7 +158,7 @@ class Planner:
             keys["deny"] = deny
 
     def _classify(self, found: FoundServer) -> ImportItem:
-        item = ImportItem(_valid_id(found.key), "skip", [found])
+        item = ImportItem(valid_id(found.key), "skip", [found])
         if not found.entry:
             item.problems = found.problems
             item.notes = [] if found.problems else ["It has no command or url of its own."]
@@ -341,7 +341,7 @@ def _is_duplicate(item: ImportItem, new: ImportItem) -> bool:
     return str(found.project) in item.projects or item.limits == found.limits
 
 
-def _valid_id(name: str) -> str:
+def valid_id(name: str) -> str:
     """Return the valid server id that is closest to `name`."""
     letters = unicodedata.normalize("NFKD", name)
     letters = "".join(letter for letter in letters if not unicodedata.combining(letter))
@@ -361,7 +361,7 @@ def _assign_ids(items: list[ImportItem], existing: Iterable[str]) -> None:
             later.append(item)
     for item in later:
         first = item.origins[0]
-        owner = _valid_id(first.project.name)[:16].rstrip("-_") if first.project else first.client
+        owner = valid_id(first.project.name)[:16].rstrip("-_") if first.project else first.client
         suffixes = chain([owner] if owner else [], map(str, count(2)))
         others = (f"{item.id[: MAX_ID_LENGTH - len(s) - 1].rstrip('-_')}-{s}" for s in suffixes)
         if fold(item.id) in taken:

@@ -22,7 +22,7 @@ def complete(entry: Json, plugin: Plugin, translator: VariableTranslator) -> Jso
         entry["cwd"] = f"{root}/{entry['cwd']}"
     if _mentions(entry, root) and not is_engine(entry["command"]):
         translator.notes.append(
-            f"May read {plugin.root}: the plugin is there. If an update moves it, `remove` and import it again."
+            f"May read {plugin.root}: its plugin. If an update moves that, `remove` it and import again."
         )
         entry["sandbox"] = {"read": [root]}
         if plugin.client == "claude":

@@ -126,7 +126,8 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         """Every server, with its state and what it runs. None is started."""
         settings.reload_or_refuse()
         here = servers.of(ctx.caller).values()
-        return {"servers": [_summary(each, ctx.caller) | {"here": each in here} for each in servers]}
+        ordered = sorted(servers, key=lambda server: server.key)
+        return {"servers": [_summary(each, ctx.caller) | {"here": each in here} for each in ordered]}
 
     @rib.tool(**OPERATOR | {"capabilities": ["execute"], "traits": ["uses_reserve"]})
     async def restart_server(ctx: RibContext, id: str) -> Json:
