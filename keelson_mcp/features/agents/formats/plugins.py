@@ -11,8 +11,9 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.agents.formats.locations import Client, Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.locations import Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, file_text, read_file, table
+from keelson_mcp.settings.base import Client
 
 ROOT_VARIABLES = ("CLAUDE_PLUGIN_ROOT", "COPILOT_PLUGIN_ROOT", "PLUGIN_ROOT", "extensionPath")
 DATA_VARIABLES = ("CLAUDE_PLUGIN_DATA", "COPILOT_PLUGIN_DATA", "PLUGIN_DATA")
@@ -172,11 +173,18 @@ def owner_of(file: Path, *, is_config: bool) -> Plugin | None:
     for name, client in _MANIFESTS.items():
         if file.match(name):
             return Plugin(client, file.parents[name.count("/")])
-    if file.name != ".mcp.json":
+    if is_config and file.name != ".mcp.json":
         return None
-    beside = next((client for name, client in _MANIFESTS.items() if (file.parent / name).is_file()), None)
-    names_a_root = any(f"${{{variable}" in file_text(file) for variable in ROOT_VARIABLES)
-    return Plugin(beside or "claude", file.parent) if names_a_root or (beside and not is_config) else None
+    above = (
+        Plugin(client, folder)
+        for folder in file.parents
+        for name, client in _MANIFESTS.items()
+        if os.path.isfile(folder / name)
+    )
+    nearest, text = next(above, None), file_text(file)
+    if any(f"${{{variable}" in text for variable in ROOT_VARIABLES):
+        return nearest or (Plugin("claude", file.parent) if file.name == ".mcp.json" else None)
+    return nearest if nearest and file == nearest.root / ".mcp.json" and not is_config else None
 
 
 def _read(file: Path) -> Json:

@@ -61,5 +61,8 @@ def test_a_named_plugin_serves_every_project_and_a_pasted_one_says_what_it_lacks
     file = plugin(keelson, "src/tide", ".mcp.json", "${CLAUDE_PLUGIN_ROOT}")
     entry = planned(keelson, file, "--dry-run")["tide"]["entry"]
     assert entry["args"][0] == f"{file.parent}/fault_server.py" and "projects" not in entry
+    other = plugin(keelson, "src/wave", "config/servers.json", "${CLAUDE_PLUGIN_ROOT}")
+    keelson.user_file("src/wave/.claude-plugin/plugin.json", '{"mcpServers": "./config/servers.json"}')
+    assert planned(keelson, other, "--dry-run")["wave"]["entry"]["sandbox"]["read"] == [str(other.parents[1])]
     pasted = planned(keelson, "-", "--dry-run", input=file.read_text())["tide"]
     assert "a plugin's folder" in pasted["problems"][0]
