@@ -62,7 +62,7 @@ def test_one_server_goes_back_to_its_client_even_after_it_is_removed(keelson):
 def test_a_renamed_tool_keeps_its_pin_and_the_rules_for_its_own_name(keelson):
     keelson.configure({"a": faulty("a", pin=True)})
     keelson.data("tools")
-    keelson.configure(entries := {"a": faulty("a", pin=True, overrides=RENAMED)})
+    keelson.configure(entries := {"a": faulty("a", pin=True, always_load=True, overrides=RENAMED)})
     listed = {tool["name"]: tool for tool in keelson.data("tools")}
     assert listed["mcp__a__repeat"]["description"] == "Says it back." and "mcp__a__echo" not in listed
     assert keelson.connect().call("mcp__a__repeat", text="hi") == "hi"

@@ -35,7 +35,8 @@ def find(home: Home, env: Env, folder: Path, clients: Sequence[Agent], undone: S
             found.registered += [{"client": client, "file": str(f), "key": ".".join(k)} for f, k in left]
             for origin in history.load(home) if left or client in undone else ():
                 file, keys = Path(origin.file), replacement.keys_of(origin)
-                if origin.client == client and file.is_file() and edits.get(file, *keys) is None:
+                is_own = origin.client == client and not origin.plugin
+                if is_own and file.is_file() and edits.get(file, *keys) is None:
                     found.missing.append({"name": origin.name, "id": origin.id, "file": origin.file})
         except Refusal as error:
             found.unchecked.append(f"{client} could not be checked. {error.message}")

@@ -25,7 +25,7 @@ from keelson_mcp.features.agents.formats.locations import (
 )
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.formats.translate_entry import Fields
-from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.agents.importing.history import Imported, agents_of
 from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
 from keelson_mcp.projects.detect import find_project, is_among
 from keelson_mcp.settings.servers import ServerEntry
@@ -145,7 +145,7 @@ class PermissionRules:
         pairs: list[tuple[str, str, Imported | None]] = [
             (origin.name, origin.id, origin)
             for origin in self.imported
-            if origin.client == client or (client == "copilot" and Path(origin.file).name == ".mcp.json")
+            if client in agents_of(origin)
             if not (project and origin.project) or same_project(project, Path(origin.project or ""))
         ]
         own = {(name, id) for name, id, _ in pairs}

@@ -42,10 +42,11 @@ class Imported:
 
 
 def agents_of(origin: Imported) -> list[str]:
-    """The agents that had this entry. Copilot reads `.mcp.json` too. A loose file is no agent's."""
+    """The agents that had this entry. Copilot reads a project's `.mcp.json` too. A loose file is no agent's."""
     if not origin.client:
         return []
-    return [origin.client, *(["copilot"] if os.path.basename(origin.file) == ".mcp.json" else [])]
+    is_shared = os.path.basename(origin.file) == ".mcp.json" and not origin.plugin
+    return [origin.client, *(["copilot"] if is_shared else [])]
 
 
 def fingerprint(entry: object) -> str:

@@ -48,6 +48,7 @@ def test_installed_plugins_are_found_and_run_from_their_folders(keelson):
     [claude] = keelson.data("connect", "claude", "--replace")["clients"]
     assert "plugin tide" in claude["kept"][0]["reason"] and tide.read_text() == before
     assert "mcp__keelson__mcp__tide__slow" in (keelson.user_home / ".claude/settings.json").read_text()
+    assert keelson.data("disconnect")["missing"] == []
 
     plugin(
         keelson, updated := folder.replace("1.0.0", "1.1.0"), ".mcp.json", "${CLAUDE_PLUGIN_ROOT}", env=env
