@@ -42,7 +42,7 @@ class Imported:
 
 
 def agents_of(origin: Imported) -> list[str]:
-    """The agents that had this entry. Copilot reads a project's `.mcp.json` too. A loose file is no agent's."""
+    """The agents that had this entry. Copilot reads a project's `.mcp.json`. A loose file is nobody's."""
     if not origin.client:
         return []
     is_shared = os.path.basename(origin.file) == ".mcp.json" and not origin.plugin
