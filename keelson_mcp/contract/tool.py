@@ -63,6 +63,8 @@ class Spec:
     checks_arguments: bool = False
     """Its server validates the arguments, and may accept more than the schema says, so the host does not."""
     traits: frozenset[Trait] = frozenset()
+    app_only: bool = False
+    """Its server offers it to an MCP App, and not to models."""
     overrides: Json = field(default_factory=dict)
     """What the user's config changes in the definition. It is kept apart, so that pins see the owner's."""
     former_name: str | None = None
@@ -100,6 +102,8 @@ class Call:
     """How many calls enclose this one."""
     approved: bool = False
     """A person has approved this exact call."""
+    from_app: bool = False
+    """An MCP App made it, so it may reach an app-only tool."""
     on_task: Callable[[str], None] | None = None
     """Set if the caller takes an MCP task. Called with the status message of the server's task."""
     may_add_tasks: bool = True

@@ -1,25 +1,34 @@
-"""Resource URIs. Two servers may use the same one, so clients see `keelson://<id>/<the server's own URI>`."""
+"""Resource URIs. Two servers may use the same one, so clients see `keelson://<id>/<the server's own URI>`.
+
+An MCP App's page must keep its scheme, so `ui://<rest>` becomes `ui://keelson/<id>/<rest>`.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 from keelson_mcp.contract.json import Json
+from keelson_mcp.protocol import apps
 
 Rename = Callable[[str], str]
 
+UI = "ui://"
 _PREFIX = "keelson://"
+_UI_PREFIX = "ui://keelson/"
 _EXPRESSION = re.compile(r"\{[^{}]*\}")
 
 
 def qualify(id: str, uri: str) -> str:
     """A template stays a template, since only literal text is put before it."""
-    return f"{_PREFIX}{id}/{uri}"
+    return f"{_UI_PREFIX}{id}/{uri.removeprefix(UI)}" if uri.startswith(UI) else f"{_PREFIX}{id}/{uri}"
 
 
 def unqualify(uri: str) -> tuple[str, str] | None:
-    id, slash, own = uri.removeprefix(_PREFIX).partition("/")
-    return (id, own) if slash and uri.startswith(_PREFIX) else None
+    for prefix, scheme in ((_PREFIX, ""), (_UI_PREFIX, UI)):
+        id, slash, own = uri.removeprefix(prefix).partition("/")
+        if slash and uri.startswith(prefix):
+            return id, scheme + own
+    return None
 
 
 def covers(subscribed: str, updated: str) -> bool:
@@ -46,7 +55,7 @@ def renamed(result: Json, rename: Rename) -> Json:
         for member, rewrite in _HOLDERS.items()
         if isinstance(result.get(member), list)
     }
-    return result | changed
+    return apps.with_page_renamed(result | changed, rename)
 
 
 def _resource(item: Any, rename: Rename) -> Any:

@@ -82,7 +82,7 @@ class Executor:
 
     async def _call(self, call: Call, tool: Tool | None) -> Json:
         try:
-            tool = tool or await self._registry.resolve(call.name, call.caller)
+            tool = tool or await self._registry.resolve(call.name, call.caller, to_app=call.from_app)
             await self._admit(tool, call)
         except Refusal as refusal:
             self._record_intent(call, tool.spec if tool else None)

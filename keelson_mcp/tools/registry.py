@@ -110,9 +110,9 @@ class Registry:
         tools = (tool for listing in self.listings(caller, only).values() for tool in listing.tools.values())
         return [tool for tool in tools if self.lists(tool.spec, caller)]
 
-    def lists(self, spec: Spec, caller: Caller) -> bool:
+    def lists(self, spec: Spec, caller: Caller, *, to_app: bool = False) -> bool:
         """Whether a tool exists for this caller. `[expose]` narrows what MCP clients have."""
-        if not self._permits(spec, caller):
+        if not self._permits(spec, caller) or (spec.app_only and not to_app):
             return False
         if "calls_tools" in spec.traits:  # It bypasses a client's own permissions, so the user must opt in.
             return self.searches(caller) and not self._hides(spec)
@@ -178,14 +178,16 @@ class Registry:
             return TURN_RESULT_BYTES
         return limit if caller.kind in ("client", "model") else None
 
-    async def resolve(self, name: str, caller: Caller) -> Tool:
+    async def resolve(self, name: str, caller: Caller, *, to_app: bool = False) -> Tool:
         await self.settings.refresh()
         source = self._find(owner(name) or "", caller)
         tool = (await source.load(caller)).tools.get(name) if source else None
         if tool is None and source and (relisting := source.prefetch(caller)):
             await asyncio.wait([relisting])  # It may have announced this very tool a moment ago.
             tool = source.listing(caller).tools.get(name)
-        if tool is not None and (caller.is_operator or self.lists(tool.spec, caller)):
+        # The user's own programs may call an app-only tool, unless an agent or a model started them.
+        to_app = to_app or not any(actor.startswith(("client:", "model:")) for actor in caller.chain)
+        if tool is not None and (caller.is_operator or self.lists(tool.spec, caller, to_app=to_app)):
             return tool
         known = self.tools(caller, only=caller.name if caller.kind == "rib" else None)
         remedy = nearest(name, (tool.spec.name for tool in known)) or "List the tools again."

@@ -13,7 +13,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.connection import Connection, Target
 from keelson_mcp.features.servers.reply_routing import RELATED, ReplyRouter
 from keelson_mcp.features.servers.server_task import ServerTask, created_task
-from keelson_mcp.protocol import tasks, versions
+from keelson_mcp.protocol import apps, tasks, versions
 from keelson_mcp.protocol.errors import (
     METHOD_NOT_FOUND,
     UNSUPPORTED_VERSION,
@@ -30,8 +30,9 @@ CAPABILITIES: Json = {
     "elicitation": {"form": {}, "url": {}},
     "sampling": {"tools": {}},
     "roots": {"listChanged": True},
+    "extensions": {apps.EXTENSION: apps.SETTINGS},
 }
-"""Servers offer some tools only to clients that can be asked, and one catalog serves every client."""
+"""Servers offer some tools only to clients that can be asked or show apps. One catalog serves them all."""
 MAX_ROUNDS = 32
 DISCOVER_GRACE_SECONDS = 1.0
 

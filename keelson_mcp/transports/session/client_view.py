@@ -7,17 +7,19 @@ one server under its own names, so that rules written for that server keep worki
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import DENIED, Json, text_result, to_text
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Listing, Spec, Tool
 from keelson_mcp.core import Core
-from keelson_mcp.protocol import tasks, uris, versions
+from keelson_mcp.protocol import apps, tasks, uris, versions
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
 from keelson_mcp.tools.names import namespace, owner
 from keelson_mcp.transports.session import instructions
+from keelson_mcp.transports.session.app_calls import AppCalls
 from keelson_mcp.version import VERSION
 
 _RESTRICTING_KEYWORDS = frozenset(
@@ -51,6 +53,7 @@ class ClientView:
         self._features = core.features
         self._caller = caller
         self._only = only
+        self.apps = AppCalls(core.registry, caller, only)
 
     async def prefetch(self, timeout: float | None = None) -> None:
         if self._only is None:
@@ -134,16 +137,17 @@ class ClientView:
         limit = None if self._only else self._registry.result_limit(self._caller)
         return limit if limit and self._registry.has_builtin("reads_results", self._caller) else None
 
-    def list_result(self, method: str, version: str) -> Json:
+    def list_result(self, method: str, version: str, *, with_apps: bool = False) -> Json:
         """A whole list on one page, since some clients read no second one."""
         member = versions.LISTS[method]
         if member != "tools":
             return {member: self._items(member)}
         specs = self._specs()
-        if self._only is None:
-            shown = [normalize_definition(spec.shown) | {"name": spec.name} for spec in specs]
-        else:
-            shown = [normalize_definition(spec.shown, flatten=False) for spec in specs]
+        shown = list(map(self._definition, specs))
+        for spec, alias in self.apps.listed() if with_apps else ():
+            definition = self._definition(spec)
+            specs.append(spec)
+            shown.append(apps.for_apps_only(definition) | {"name": alias} if alias else definition)
         if version == versions.HANDSHAKE:
             self._offer_tasks(specs, shown)
         if self.result_limit:
@@ -157,6 +161,12 @@ class ClientView:
         for spec, definition in zip(specs, shown, strict=True):
             if tasks.support(spec.definition) in ("optional", "required") or owner(spec.name) in extended:
                 definition["execution"] = {"taskSupport": "optional"}
+
+    def _definition(self, spec: Spec) -> Json:
+        if self._only is not None:
+            return normalize_definition(spec.shown, flatten=False)
+        qualify = partial(uris.qualify, owner(spec.name) or "")
+        return apps.with_page_renamed(normalize_definition(spec.shown), qualify) | {"name": spec.name}
 
     def _items(self, member: str) -> list[Json]:
         if member == "prompts":
@@ -174,7 +184,8 @@ class ClientView:
     def state(self, kind: str) -> object:
         """A value that changes whenever that kind of list changes."""
         if kind == "tools":
-            return [(spec.name, spec.shown) for spec in self._specs()]
+            specs = (*self._specs(), *(spec for spec, _ in self.apps.listed()))
+            return [(spec.name, spec.shown) for spec in specs]
         if kind == "prompts":
             return [listing.prompts for _, listing in self._serving("prompts/get") if listing.prompts]
         readable = self._serving("resources/read")
@@ -221,6 +232,8 @@ class ClientView:
         operation = (await self._load(id)).operations.get(method)
         if operation is None or not self._registry.lists(operation.spec, self._caller):
             raise _unknown("prompt" if by_name else "resource", shown)
+        if own.startswith(uris.UI):
+            self.apps.opened(id)
         own_params = params | ({"ref": reference | {key: own}} if reference is not params else {key: own})
         return Route(id, operation, own_params, qualified=own != shown)
 
@@ -238,6 +251,8 @@ class ClientView:
         if (found := uris.unqualify(uri)) and found[0] in self._listings():
             return found
         owners = [id for id, listing in self._serving("resources/read") if _has_resource(listing, uri)]
+        if uri.startswith(uris.UI):  # An app asks by its server's own URI, which need not be listed.
+            owners = self.apps.narrow(owners or self.apps.servers())
         if len(owners) > 1:
             choices = " or ".join(uris.qualify(id, uri) for id in owners)
             raise Refusal("bad_arguments", f"Several servers have the resource {uri}.", f"Use {choices}.")

@@ -14,7 +14,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, refusal_result
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.protocol import tasks, versions
+from keelson_mcp.protocol import apps, tasks, versions
 from keelson_mcp.protocol.errors import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
@@ -112,7 +112,9 @@ class Session:
             case _ if method in versions.LISTS:
                 await self._view.prefetch()
                 self._subscriptions.listed(versions.kind_of_list(method))
-                result = self._view.list_result(method, version)
+                result = self._view.list_result(
+                    method, version, with_apps=apps.is_declared(channel.capabilities)
+                )
             case _ if method.startswith("tasks/"):
                 result = await self._shared.client_tasks.answer(request, channel, self._owner)
             case "server/discover", True:
@@ -169,11 +171,16 @@ class Session:
         name, arguments = request.params.get("name"), request.params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise RpcError(INVALID_PARAMS, "tools/call needs a string `name`, and an object as `arguments`.")
+        arguments = arguments or {}
         try:
-            name, arguments = await self._view.unwrapped(await self._view.tool_name(name), arguments or {})
+            for_app = await self._view.apps.resolve(name) if apps.is_declared(channel.capabilities) else None
+            name, arguments = await self._view.unwrapped(
+                for_app or await self._view.tool_name(name), arguments
+            )
         except Refusal as refusal:
             return refusal_result(refusal)
         call, client_tasks = self._new_call(request, channel, name, arguments), self._shared.client_tasks
+        call.from_app = for_app is not None
         if channel.stateless:
             # A single server's endpoint shows a client of its own version what the server would.
             call.may_add_tasks = self._owner.only is None
@@ -196,7 +203,7 @@ class Session:
         except Refusal as refusal:
             return refusal_result(refusal)
         result = self._view.with_denials(name, result)
-        if limit := self._view.result_limit:
+        if (limit := self._view.result_limit) and not call.from_app:
             mask = self._core.redactor.outbound
             result = await self._core.large_results.shorten(name, result, self._caller, limit, mask)
         return self._view.qualified(owner(name) or "", result)

@@ -8,7 +8,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, OPERATIONS, Bounds, Call, Capability, Listing, Spec
 from keelson_mcp.features.servers.catalog.store import ServerCatalog
-from keelson_mcp.protocol import tasks
+from keelson_mcp.protocol import apps, tasks
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.names import namespace, renamed
 
@@ -54,7 +54,8 @@ def make_listing(id: str, entry: ServerEntry, catalog: ServerCatalog, forward: F
         hints = definition.get("annotations")
         read_only = isinstance(hints, dict) and hints.get("readOnlyHint") is True
         capabilities: frozenset[Capability] = reads if read_only else reads | {"write", "execute"}
-        spec = Spec(name, definition, capabilities, bounds, checks_arguments=True)
+        app_only = not apps.is_visible(definition, "model")
+        spec = Spec(name, definition, capabilities, bounds, checks_arguments=True, app_only=app_only)
         return ServerTool(_overridden(spec, entry, usual[definition["name"]]), forward)
 
     return Listing(
