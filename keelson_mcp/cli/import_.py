@@ -155,6 +155,8 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
     if "command" in entry:
         yield "runs", shlex.join([entry["command"], *entry.get("args", [])])
     yield from ((key, entry[key]) for key in ("url", "cwd") if key in entry)
+    if "headers_helper" in entry:
+        yield "helper", entry["headers_helper"]
     yield from (("env", f"{name}={value}") for name, value in entry.get("env", {}).items())
     yield from (("header", f"{name}: {value}") for name, value in entry.get("headers", {}).items())
     for label, key in _LIMITS.items():

@@ -152,7 +152,7 @@ class TargetResolver:
             return None
         project, cwd = values.project, next((home for home in user_homes(values.env) if home.is_dir()), None)
         follows = any(v.kind == "project" or _FOLLOWS_THE_PROJECT.search(v.name) for v in variables(command))
-        if follows or entry.projects is not None or "." in values.id:
+        if follows or "CLAUDE_PROJECT_DIR" in command or entry.projects is not None or "." in values.id:
             if project is None or not (entry.projects is None or is_among(project, entry.projects)):
                 message = f"The headers_helper of {values.id} runs only in a project that has that server."
                 raise Refusal("no_project", message, "Run the command there.")

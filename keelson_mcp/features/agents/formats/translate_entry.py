@@ -160,9 +160,17 @@ def _remote(url: str, kind: str, fields: Fields, translator: VariableTranslator)
         "url": translator.template(url),
         "transport": "sse" if legacy else None,
         "headers": headers,
-        "headers_helper": literal(helper),  # The shell expands its variables.
+        "headers_helper": _shell_line(helper, translator),
         "oauth": _oauth(fields, translator),
     }
+
+
+def _shell_line(line: str, translator: VariableTranslator) -> str:
+    """Translate the folders that only Claude Code knows. The shell expands the other variables."""
+    parts = re.split(r"(\$\{CLAUDE_(?:PLUGIN_ROOT|PLUGIN_DATA|PROJECT_DIR)\})", line)
+    return "".join(
+        translator.template(part) if index % 2 else literal(part) for index, part in enumerate(parts)
+    )
 
 
 def _oauth(fields: Fields, translator: VariableTranslator) -> Json:

@@ -63,7 +63,7 @@ class SecretExtractor:
         for key in sorted(entry.keys() & {"command", "cwd"}):
             entry[key] = self._rewrite_variables(entry[key])
         if "headers_helper" in entry:
-            entry["headers_helper"] = self._from_text(entry["headers_helper"])
+            entry["headers_helper"] = self._from_text(entry["headers_helper"], is_code=True)
         if "args" in entry:
             args = [self._rewrite_variables(arg) for arg in entry["args"]]
             entry["args"] = [self._from_argument(*pair) for pair in zip(["", *args], args, strict=False)]
@@ -122,14 +122,21 @@ class SecretExtractor:
         url = re.sub(r"(?<=://)[^/:@$\s]+(?=@)", lambda user: self._store("user", user[0], encoded=True), url)
         return re.sub(r"(?<=[^/]/)[\w=-]+(?=[/?]|$)", segment, self._from_text(url, encoded=True))
 
-    def _from_text(self, text: str, *, encoded: bool = False) -> str:
+    def _from_text(self, text: str, *, encoded: bool = False, is_code: bool = False) -> str:
+        """In shell code, a value that is computed stays where the user can read it."""
+
+        def is_computed(value: str) -> bool:
+            return is_code and not re.fullmatch(r"(?:\w+ )?[\w.~+/=-]+", value)
+
         def userinfo(match: re.Match[str]) -> str:
             user, password = match.group("user", "password")
+            if is_computed(password):
+                return match[0]
             return f"{user}:{self._store('password', password, encoded=encoded)}"
 
         def setting(match: re.Match[str]) -> str:
             name, value = match.group("name", "value")
-            if not holds_a_secret(name) or SETTING.fullmatch(value):
+            if not holds_a_secret(name) or SETTING.fullmatch(value) or is_computed(value):
                 return match[0]
             before, after = match.start("value") - match.start(), match.end("value") - match.start()
             return match[0][:before] + self._store(name, value, encoded=encoded) + match[0][after:]

@@ -58,6 +58,18 @@ def test_a_helper_imported_from_a_project_runs_only_once_that_is_trusted(keelson
         assert (keelson.project / "ran").exists()
 
 
+def test_import_shows_a_helpers_code_and_vaults_only_its_literal_token(keelson):
+    computed = """printf '{"Authorization": "Bearer %s", "X-Key": "'$(whoami)'"}' "${WORD:-word}" """.strip()
+    helpers = {"computed": computed, "literal": f"""echo '{{"Authorization": "Bearer {TOKEN}1"}}'"""}
+    server = Scripted()
+    with serving(server) as address:
+        entries = {id: {"url": f"http://{address}/{id}", "headersHelper": helpers[id]} for id in helpers}
+        (keelson.project / "snippet.json").write_text(json.dumps({"mcpServers": entries}))
+        plan = keelson.configure(vault={"backend": "file"}).run("import", "snippet.json", "--yes").stdout
+        assert "Bearer %s" in plan and "$(whoami)" in plan and TOKEN not in plan + keelson.config.read_text()
+        assert {seen.headers["authorization"] for seen in server.seen} == {"Bearer word", f"Bearer {TOKEN}1"}
+
+
 def test_a_client_certificate_and_nodes_extra_authorities(keelson, tmp_path):
     def certificate(name, *options):
         cert, key = str(tmp_path / f"{name}.pem"), str(tmp_path / f"{name}.key")
