@@ -208,7 +208,9 @@ def _dotted(keys: Sequence[str]) -> str:
 
 def _inline(value: object) -> object:
     if isinstance(value, list):
-        return [_inline(item) for item in value]
+        array = tomlkit.array()  # A plain list of tables would be written with `[[headers]]`.
+        array.extend(_inline(item) for item in value)
+        return array
     if isinstance(value, dict):
         table = tomlkit.inline_table()
         table.update({key: _inline(item) for key, item in value.items()})

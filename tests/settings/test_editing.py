@@ -166,3 +166,9 @@ def test_a_batch_is_written_whole_or_not_at_all(path):
     assert not path.exists()
     put_all(path, [(("servers", id), ENTRY) for id in "ab"])
     assert tomllib.loads(path.read_text()) == {"servers": {"a": ENTRY, "b": ENTRY}}
+
+
+def test_an_entry_with_a_list_of_tables_gets_its_own_section(tmp_path):
+    file = tmp_path / "config.toml"
+    put(file, ("servers", "a"), {"command": "a", "deny": [{"tools": ["push"]}]})
+    assert file.read_text() == '[servers.a]\ncommand = "a"\ndeny = [{tools = ["push"]}]\n'
