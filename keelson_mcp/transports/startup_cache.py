@@ -42,6 +42,8 @@ class CachedConnection:
     caller: Caller
     checkout: str | None
     selection: Selection
+    has_spoken: bool = False
+    """Until then, a client's protocol version is not known."""
     saw_change: bool = False
     only_reads: bool = True
 
@@ -60,13 +62,17 @@ class StartupCache:
         selection = Selection(only, caller.agent, caller.profile)
         connection = CachedConnection(caller, startup_cache_file.checkout_of(folder), selection)
         self._connections.add(connection)
-        if not caller.is_operator:
-            self._schedule(connection)
         return connection
 
     def observe(self, connection: CachedConnection, message: Json | Malformed) -> None:
-        """Track an operator's requests. An edit that a read-only command notices must not start servers."""
-        if connection.only_reads and isinstance(message, dict) and "method" in message:
+        """A client's first message makes its entry due. An operator's requests are tracked, because an edit
+        that a read-only command notices must not start servers.
+        """
+        if not connection.caller.is_operator:
+            if not connection.has_spoken:
+                connection.has_spoken = True
+                self._schedule(connection)
+        elif connection.only_reads and isinstance(message, dict) and "method" in message:
             name = str((message.get("params") or {}).get("name"))
             rib = self._core.registry.ribs().get(owner(name) or "")
             tool = rib.listing(connection.caller).tools.get(name) if rib else None
@@ -95,7 +101,7 @@ class StartupCache:
     def _changed(self) -> None:
         for connection in self._connections:
             connection.saw_change = True
-            if not connection.caller.is_operator:
+            if connection.has_spoken:
                 self._schedule(connection)
 
     def _schedule(self, connection: CachedConnection) -> None:

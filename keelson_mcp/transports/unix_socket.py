@@ -151,7 +151,7 @@ class SocketConnection(asyncio.Protocol):
             except Refusal as refusal:
                 self._reject(refusal_line(refusal))
             return
-        if self._is_operator and self._cached:
+        if self._cached:
             self._server.startup_cache.observe(self._cached, message)
         self._session.receive(message)
 
