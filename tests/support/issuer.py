@@ -12,9 +12,11 @@ from tests.support.waiting import PATIENCE_S
 
 
 class Issuer(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.origin = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.url = f"{self.origin}/mcp"
         self.registers = True
         self.client_secret = None

@@ -47,7 +47,8 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         from keelson_mcp.features.servers.remote.oauth_client import Attempt
 
         own, client = entry.oauth, None
-        attempt = Attempt(id, oauth.Login.configured(url, entry, wanted=wanted), caller.env)
+        network = oauth.Network(caller.env, target.endpoint.certificate)
+        attempt = Attempt(id, oauth.Login.configured(url, entry, wanted=wanted), network)
         if own.client_id:
             issuer = own.issuer or await attempt.issuer()
             if (own.client_secret or own.private_key) and not own.issuer:
@@ -89,7 +90,7 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         await oauth.import_client()
         from keelson_mcp.features.servers.remote.oauth_client import LoginAuthorizer
 
-        revoked = await LoginAuthorizer(id, login, vault, env).logout()
+        revoked = await LoginAuthorizer(id, login, vault, oauth.Network(env)).logout()
         with suppress(Refusal):  # It is expected to ask for a login now.
             await servers.get(id).restart(ctx.caller)
         return {"id": id, "revoked": revoked}

@@ -6,6 +6,7 @@ The SDK takes a second to import, so this module does without it until there is 
 import asyncio
 import importlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -15,10 +16,20 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.remote.endpoint import Endpoint
 from keelson_mcp.settings.oauth import OAuthSettings
 from keelson_mcp.settings.servers import ServerEntry
+from keelson_mcp.system.http_client import ClientCertificate
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.vault.vault import Vault
 
 _REFRESHES: WeakKeyDictionary[Vault, Tasks] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Network:
+    """How a caller reaches a server and its issuer."""
+
+    env: Mapping[str, str] = field(repr=False)
+    certificate: ClientCertificate | None = None
+    """The entry's. It is shown only to the server's own origin, which publishes metadata too."""
 
 
 class OAuthClient(BaseModel):

@@ -22,6 +22,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.remote.endpoint import origin_of
 from keelson_mcp.features.servers.remote.oauth import (
     Login,
+    Network,
     OAuthClient,
     login_required,
     read_login,
@@ -138,9 +139,9 @@ class _Authorizer(httpx2.Auth, ABC):
 class CredentialsAuthorizer(_Authorizer):
     """Gets tokens with the client credentials grant. They stay in memory, as more can always be had."""
 
-    def __init__(self, id: str, login: Login, vault: Vault, env: Mapping[str, str]) -> None:
+    def __init__(self, id: str, login: Login, vault: Vault, network: Network) -> None:
         store = _GRANTED.setdefault(vault, sdk.InMemoryOAuthStore())
-        super().__init__(id, _user(id, login, store, env, sdk.client_credentials), vault)
+        super().__init__(id, _user(id, login, store, network, sdk.client_credentials), vault)
 
     async def _token(self, rejected: str | None, challenge: sdk.Challenge | None) -> str:
         with refusing(self._id, browser=False):
@@ -156,9 +157,9 @@ class CredentialsAuthorizer(_Authorizer):
 class LoginAuthorizer(_Authorizer):
     """Uses and refreshes the tokens of a stored login."""
 
-    def __init__(self, id: str, login: Login, vault: Vault, env: Mapping[str, str]) -> None:
-        self._store = TokenStore(id, login.url, vault, env)
-        super().__init__(id, _user(id, login, self._store, env), vault)
+    def __init__(self, id: str, login: Login, vault: Vault, network: Network) -> None:
+        self._store = TokenStore(id, login.url, vault, network.env)
+        super().__init__(id, _user(id, login, self._store, network), vault)
 
     async def _token(self, rejected: str | None, challenge: sdk.Challenge | None) -> str:
         with refusing(self._id):
@@ -177,21 +178,21 @@ class LoginAuthorizer(_Authorizer):
 class Attempt:
     """A login under way. It is kept in memory, so one that fails leaves the stored login as it was."""
 
-    def __init__(self, id: str, login: Login, env: Mapping[str, str]) -> None:
-        self._id, self._login, self._env = id, login, env
+    def __init__(self, id: str, login: Login, network: Network) -> None:
+        self._id, self._login, self._network = id, login, network
         self._memory = sdk.InMemoryOAuthStore()
         self._session = secrets.token_hex(16)
 
     async def issuer(self) -> str:
         """The issuer that the server names."""
         with refusing(self._id):
-            found = await _user(self._id, self._login, self._memory, self._env).discover()
+            found = await _user(self._id, self._login, self._memory, self._network).discover()
         return found.authorization_server.issuer
 
     async def begin(self, client: OAuthClient | None, port: int) -> sdk.AuthorizationRequest:
         self._login = self._login.model_copy(update={"client": client})
         with refusing(self._id):
-            self._user = _user(self._id, self._login, self._memory, self._env)
+            self._user = _user(self._id, self._login, self._memory, self._network)
             return await self._user.start_authorization(
                 session_id=self._session,
                 additional_scopes=self._login.wanted if self._login.scopes is None else (),
@@ -204,20 +205,24 @@ class Attempt:
             await self._user.finish_authorization(address, session_id=self._session)
         context = sdk.AuthContext(server_url=self._login.url, user_id=_USER)
         state = await self._memory.get(sdk.StoreKey(kind="tokens", context=context))
-        store = TokenStore(self._id, self._login.url, vault, self._env)
+        store = TokenStore(self._id, self._login.url, vault, self._network.env)
         await store.replace(self._login.model_copy(update={"state": state}))
 
 
 class _CallersRoute(httpx2.AsyncBaseTransport):
     """Reaches the issuer by the caller's proxy and certificates. The SDK opens one for each exchange."""
 
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._env = env
+    def __init__(self, server_url: str, network: Network) -> None:
+        self._server, self._network = origin_of(server_url), network
         self._opened = AsyncExitStack()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        url, env = str(request.url), self._env
-        transport = await route(origin_of(url), proxy_for(url, env), authorities(env), encrypted=True)
+        url, env = str(request.url), self._network.env
+        origin = origin_of(url)
+        certificate = self._network.certificate if origin == self._server else None
+        transport = await route(
+            origin, proxy_for(url, env), authorities(env), encrypted=True, certificate=certificate
+        )
         await self._opened.enter_async_context(transport)
         return await transport.handle_async_request(request)
 
@@ -226,7 +231,7 @@ class _CallersRoute(httpx2.AsyncBaseTransport):
 
 
 def _user(
-    id: str, login: Login, store: sdk.OAuthStore, env: Mapping[str, str], grant: sdk.Grant | None = None
+    id: str, login: Login, store: sdk.OAuthStore, network: Network, grant: sdk.Grant | None = None
 ) -> sdk.UserAuth:
     try:
         settings = sdk.ServerSettings(
@@ -246,7 +251,9 @@ def _user(
             store=store,
             client_metadata_url=login.client_metadata_url,
             server_settings={login.url: settings},
-            http_client_factory=lambda: httpx2.AsyncClient(transport=_CallersRoute(env), trust_env=False),
+            http_client_factory=lambda: httpx2.AsyncClient(
+                transport=_CallersRoute(login.url, network), trust_env=False
+            ),
         )
     except ValueError as error:
         message = f"The `oauth` of {id} cannot be used: {error}."

@@ -70,7 +70,7 @@ class RemoteTarget:
         from keelson_mcp.features.servers.remote.oauth_client import CredentialsAuthorizer, LoginAuthorizer
 
         kind = CredentialsAuthorizer if self.client_credentials else LoginAuthorizer
-        return kind(endpoint.id, login, self.vault, self.env)
+        return kind(endpoint.id, login, self.vault, oauth.Network(self.env, endpoint.certificate))
 
 
 async def _load(*libraries: str) -> None:

@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -243,6 +245,21 @@ def test_client_credentials_need_no_login_and_leave_no_token_on_disk(keelson, is
     keelson.stop()
     stored = b"".join(path.read_bytes() for path in keelson.home.rglob("*") if path.is_file())
     assert not [token for token in issuer.issued if token.encode() in stored or token in str(answers)]
+
+
+def test_a_server_that_wants_a_client_certificate_gets_it_for_its_metadata_too(keelson, tmp_path):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
+    tls.load_cert_chain(cert, key)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    with contextlib.closing(Issuer(tls)) as issuer:
+        issuer.client_secret = "the-client-secret"
+        own = {"client_id": "mine", "client_secret": issuer.client_secret, "issuer": issuer.origin}
+        own["grant"] = "client_credentials"
+        configure(keelson, issuer.url, oauth=own, client_cert=cert, client_key=key)
+        assert WHOAMI in keelson.data("login", "docs", SSL_CERT_FILE=cert)["tools"]
 
 
 def test_a_private_key_that_cannot_sign_is_named(keelson, issuer):
