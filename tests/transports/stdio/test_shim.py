@@ -31,9 +31,12 @@ def kill_host(keelson):
 
 @pytest.fixture
 def booting(keelson):
-    """After one ordinary session, a host that never finishes booting. Calling the result ends it."""
+    """After one ordinary session, a host that never finishes booting. Calling the result ends it.
+
+    The session is stateless, so the server's refusal of that version gives both versions their catalog.
+    """
     keelson.configure({"a": faulty("a")})
-    keelson.connect().find("[a/echo]")
+    keelson.connect(stateless=True).find("[a/echo]")
     eventually(lambda: b"[a/echo]" in cached_results(keelson).get(("handshake", "tools/list"), b""))
     keelson.stop()
     lock, listener = host_launcher.take_over(str(keelson.home))
