@@ -272,6 +272,8 @@ class Relay:
             if not (result := _parse(cached.get(("handshake", method), b""))):
                 return None
             version = versions.negotiate(params.get("protocolVersion"))
+            if version != versions.HANDSHAKE:
+                _object(result.get("capabilities")).pop("tasks", None)  # Older versions have none.
             return _encode(result | {"protocolVersion": version}).rstrip()
         if not _is_stateless(request):
             return cached.get(("handshake", method)) if "initialize" in self._setup else None
