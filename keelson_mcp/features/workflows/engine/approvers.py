@@ -1,11 +1,10 @@
 """Rules for approvals. Only a person may answer one, unless the workflow or the config lets agents."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.workflows.engine.scheduler import reusable
-from keelson_mcp.features.workflows.engine.views import Event, NodeStatus, PauseView, RunView
-from keelson_mcp.features.workflows.format.definition import Workflow, reachable
+from keelson_mcp.features.workflows.engine.reuse import Reuse
+from keelson_mcp.features.workflows.engine.views import Event, PauseView, RunView
 from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 
 NEEDS_PERSON = "needs_person"
@@ -34,21 +33,17 @@ def needs_person(run: RunView, pause: PauseView) -> Refusal:
     return Refusal(NEEDS_PERSON, message, f"The user can run {pause.command(run)}.")
 
 
-def check_resume(
-    run: RunView, workflow: Workflow, statuses: Mapping[str, NodeStatus], events: Iterable[Event]
-) -> None:
-    """Refuse an agent's resume if it would rely on an approval that is no longer valid."""
+def check_resume(run: RunView, reuse: Reuse, events: Iterable[Event]) -> None:
+    """Refuse an agent's resume if it would keep an approval that was not given for what comes next."""
     answers = (event for event in events if event.type == "approval_resolved")
     approved = {(e.node or "").removesuffix(EXHAUST) for e in answers if e.data["decision"] == "approve"}
-    kept = reusable(workflow, statuses)
-    again = {id for id, status in statuses.items() if id not in kept and status != "skipped"}
-    passed = reachable(kept, workflow.waits_for)
-    for gate in sorted(passed.intersection(approved)):
-        if run.status == "cancelled":
-            why = f"was cancelled after {gate} was approved"
-        elif changing := again & reachable([gate], workflow.waits_for):
-            why = f"would run {min(changing)} again, and go on as {gate} was approved before"
-        else:
-            continue
-        remedy = f"The user can run `keelson-mcp workflow resume {run.id}`. A new run asks again."
-        raise Refusal(NEEDS_PERSON, f"Only a person may resume the run {run.id}: it {why}.", remedy)
+    if not (kept := approved & reuse.kept):
+        return
+    if run.status == "cancelled":
+        why = f"was cancelled after {min(kept)} was approved"
+    elif reuse.edited:
+        why = f"would run {min(reuse.edited)}, which was edited after {min(kept)} was approved"
+    else:
+        return
+    remedy = f"The user can run `keelson-mcp workflow resume {run.id}`. A new run asks again."
+    raise Refusal(NEEDS_PERSON, f"Only a person may resume the run {run.id}: it {why}.", remedy)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.journal import RunJournal
-from keelson_mcp.features.workflows.engine.scheduler import reusable
+from keelson_mcp.features.workflows.engine.reuse import Reuse
 from keelson_mcp.features.workflows.format.definition import Workflow
 
 
@@ -34,11 +34,10 @@ def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
             journal.finish(Refusal("interrupted", f"The run was interrupted{during}.", remedy))
 
 
-def prepare_resume(journal: RunJournal, workflow: Workflow, actor: str) -> None:
-    kept = reusable(workflow, journal.statuses)
-    passed = workflow.converge and workflow.converge.gate in kept
+def prepare_resume(journal: RunJournal, workflow: Workflow, reuse: Reuse, actor: str) -> None:
+    passed = workflow.converge and workflow.converge.gate in reuse.kept
     with journal.transaction():
-        for id in journal.nodes.keys() - kept:
+        for id in journal.nodes.keys() - reuse.kept:
             journal.reset(id)
         round = journal.record.view.round if passed else 1
         journal.change(status="running", error=None, code=None, ended=None, notes=(), round=round)

@@ -25,6 +25,7 @@ from keelson_mcp.features.workflows.engine import approvers, erasure
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.locks import check_lock, lock_mode
 from keelson_mcp.features.workflows.engine.recovery import prepare_resume, recover
+from keelson_mcp.features.workflows.engine.reuse import plan_reuse
 from keelson_mcp.features.workflows.engine.run import ActiveRun
 from keelson_mcp.features.workflows.engine.store import EngineState, Origin, RunRecord, RunStore
 from keelson_mcp.features.workflows.engine.views import Event, NodeView, RunView
@@ -197,13 +198,14 @@ class Runs:
         check_lock(view, record.state, self._store.unfinished())
         origin = self._store.origin(record.key)
         workflow, journal = origin.load_workflow(), self._journal(record)
+        reuse = plan_reuse(workflow, workflow, journal.statuses)
         if not self._may_answer(call.caller, record):
-            approvers.check_resume(view, workflow, journal.statuses, self._store.events(record, 0, -1))
+            approvers.check_resume(view, reuse, self._store.events(record, 0, -1))
         self._record_event("workflow.resumed", record, call.caller.actor, {})
         before = record.state.callers or [view.actor]
         record.state.callers = [*(actor for actor in call.caller.chain if actor not in before), *before]
         record.state.agent = call.caller.agent or record.state.agent
-        prepare_resume(journal, workflow, call.caller.actor)
+        prepare_resume(journal, workflow, reuse, call.caller.actor)
         self._launch(self._new_run(journal, workflow, origin, call.caller.env, resumed=True))
         return self._view(record)
 

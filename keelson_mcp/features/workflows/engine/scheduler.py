@@ -41,13 +41,6 @@ class Exhausted:
 Move = Start | Skip | Again | Exhausted
 
 
-def reusable(workflow: Workflow, statuses: Mapping[str, NodeStatus]) -> set[str]:
-    """The nodes that a resumed run does not run again."""
-    kept = {node.id for node in workflow.nodes if statuses[node.id] == "succeeded" and not node.always_run}
-    unpassed = workflow.converge and statuses[workflow.converge.gate] != "succeeded"
-    return kept - workflow.converging if unpassed else kept
-
-
 class Schedule:
     def __init__(self, workflow: Workflow, statuses: Mapping[str, NodeStatus], round: int = 1) -> None:
         self.round = round

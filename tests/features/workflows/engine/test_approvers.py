@@ -1,7 +1,5 @@
 """The ways by which something other than a person might take a run past an approval."""
 
-import pytest
-
 from tests.support.features import runs_of
 from tests.support.workflow_runs import ask, refusal, sh, statuses
 
@@ -28,12 +26,16 @@ async def test_a_rejection_is_asked_again_and_a_plain_failure_is_not(bench):
     assert (await bench.resume(run)).status == "succeeded"
 
 
-@pytest.mark.parametrize("cause", ["cancelled", "another plan"])
-async def test_an_agent_does_not_resume_under_an_approval_that_has_lapsed(bench, cause):
-    last = (
-        {"id": "do", "cancel": "No.", "depends_on": ["a"]} if cause == "cancelled" else sh("do", "false", "a")
-    )
-    run = await bench.run(sh("plan", "true", always_run=cause != "cancelled"), ask("a", "plan"), last)
-    run = await bench.answer(run)
+async def test_an_agent_does_not_resume_a_run_that_was_cancelled_after_an_approval(bench):
+    run = await bench.answer(await bench.run(ask("a"), {"id": "do", "cancel": "No.", "depends_on": ["a"]}))
     assert refusal(runs_of(bench.host).resume, run.id, bench.call()) == "needs_person"
     assert runs_of(bench.host).resume(run.id, bench.call(kind="operator")).status == "running"
+
+
+async def test_another_plan_needs_another_approval(bench):
+    plan = sh("plan", "cp wanted plan", always_run=True)
+    (bench.project / "wanted").write_text("A")
+    run = await bench.answer(await bench.run(plan, ask("a", "plan"), sh("do", "cat plan >> log; false", "a")))
+    (bench.project / "wanted").write_text("B")
+    run = await bench.settled(runs_of(bench.host).resume(run.id, bench.call(kind="operator")))
+    assert (statuses(run)["a"], bench.words()) == ("paused", ["A"])

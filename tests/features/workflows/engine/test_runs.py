@@ -176,14 +176,14 @@ async def test_shared_locks_admit_each_other_only(bench):
 
 async def test_resume_reuses_what_succeeded(bench):
     run = await bench.run(
-        sh("setup", "echo setup >> log", always_run=True),
-        sh("once", 'echo once >> log; echo kept > "$ARTIFACTS_DIR/note"', "setup"),
-        sh("last", 'echo last >> log; [ -e fixed ] && cat "$ARTIFACTS_DIR/note"', "once"),
+        sh("once", 'echo once >> log; echo kept > "$ARTIFACTS_DIR/note"'),
+        sh("setup", "echo setup >> log", "once", always_run=True),
+        sh("last", 'echo last >> log; [ -e fixed ] && cat "$ARTIFACTS_DIR/note"', "setup"),
     )
     (bench.project / "fixed").touch()
     run = await bench.resume(run)
     assert (run.status, run.error, outputs(run)["last"]) == ("succeeded", None, "kept\n")
-    assert bench.words() == ["setup", "once", "last", "setup", "last"]
+    assert bench.words() == ["once", "setup", "last", "setup", "last"]
     assert refusal(runs_of(bench.host).resume, run.id, bench.call()) == "not_resumable"
 
 

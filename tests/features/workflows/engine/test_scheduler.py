@@ -12,7 +12,6 @@ from keelson_mcp.features.workflows.engine.scheduler import (
     Schedule,
     Skip,
     Start,
-    reusable,
 )
 from keelson_mcp.features.workflows.format.definition import BashNode, Workflow
 
@@ -42,7 +41,6 @@ def cases(draw):
             bash=f"echo {named}",
             depends_on=sorted(draw(earlier)),
             trigger_rule=draw(st.sampled_from(list(RULES))),
-            always_run=draw(st.booleans()),
         )
         nodes.append(node)
     converge = st.fixed_dictionaries(
@@ -90,9 +88,9 @@ def model(workflow, fates, waive):
     return statuses, +starts, succeeded
 
 
-def play(workflow, fates, waive, random, statuses=None):
+def play(workflow, fates, waive, random):
     """Nodes end in a random order, and now and then the schedule is rebuilt, as after a restart."""
-    statuses = statuses or dict.fromkeys(workflow.by_id, "pending")
+    statuses = dict.fromkeys(workflow.by_id, "pending")
     schedule, starts, running, abandoned = Schedule(workflow, statuses), Counter(), [], False
     gate = workflow.converge and workflow.converge.gate
 
@@ -135,25 +133,6 @@ def play(workflow, fates, waive, random, statuses=None):
 @given(cases(), st.randoms(use_true_random=False))
 def test_any_order_of_endings_agrees_with_the_model(case, random):
     assert play(*case, random) == model(*case)
-
-
-@seeded
-@given(cases(), st.randoms(use_true_random=False))
-def test_a_resume_runs_all_but_what_succeeded(case, random):
-    workflow, fates, waive = case
-    before, *_ = play(workflow, fates, waive, random)
-    kept = reusable(workflow, before)
-    statuses = {id: "succeeded" if id in kept else "pending" for id in before}
-
-    after, starts, succeeded = play(workflow, dict.fromkeys(fates, "succeeded"), waive, random, statuses)
-
-    unpassed = workflow.converge and before[workflow.converge.gate] != "succeeded"
-    assert succeeded and set(after.values()) == {"succeeded"}
-    assert starts == {
-        node.id: 1
-        for node in workflow.nodes
-        if before[node.id] != "succeeded" or node.always_run or (unpassed and node.id in workflow.converging)
-    }
 
 
 def test_a_long_cascade_of_skips_does_not_recurse():
