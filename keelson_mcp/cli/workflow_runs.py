@@ -1,5 +1,6 @@
 """Follows a workflow run in the terminal: shows its progress, asks its approvals, and prints the result."""
 
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -100,6 +101,8 @@ def _lines(nodes: list[Json], last_lines: dict[str, str]) -> Iterator[tuple[Json
         timed = started and (node["ended"] or state == "running")
         took = f"{(node['ended'] or time.time()) - started:.1f} s" if timed else ""
         latest = last_lines.get(node["id"], "") if state == "running" else ""
+        if node["items"]:
+            latest = f"{node['items']['summary']}  {latest}"
         yield node, f"{_STYLES[state][0]} {node['id']:{width}}  {state:9}  {took:>8}  {latest}".rstrip()
 
 
@@ -109,7 +112,9 @@ def show_run(run: Json) -> None:
     for node, line in _lines(run["nodes"], {}):
         say(line, color=color if (color := _STYLES[node["status"]][1]) != "dim" else None)
     for node in run["nodes"]:
-        if node["status"] == "failed":
+        if failed := node["items"] and node["items"]["counts"].get("failed"):
+            _show_failed_items(node["items"]["listed"], failed)
+        elif node["status"] == "failed":
             say(f"\n{node['id']} failed:", bold=True)
             say("\n".join(filter(None, [node["output"].rstrip(), node["error"]])))
     if run["status"] == "succeeded" and (result := run["result"]):
@@ -117,9 +122,18 @@ def show_run(run: Json) -> None:
     for text in (*(f"warning: {warning}" for warning in run["warnings"]), *run["notes"]):
         note(text)
     for pause in run["pauses"]:
-        which = f" --node {pause['node']}" if len(run["pauses"]) > 1 else ""
+        which = f" --node {shlex.quote(pause['node'])}" if len(run["pauses"]) > 1 else ""
         say(f"\n{pause['message'].rstrip()}\n")
         say(f"Answer with `keelson-mcp workflow respond {id}{which} --approve`, or `--reject`.")
+
+
+def _show_failed_items(listed: list[Json], count: int) -> None:
+    failed = [item for item in listed if item["status"] == "failed"]
+    for item in failed:
+        say(f"\n{item['id']} ({item['label']}) failed:", bold=True)
+        say("\n".join(filter(None, [item["output"].rstrip(), item["error"]])))
+    if count > len(failed):
+        say(f"\n{count - len(failed):,} more items failed.")
 
 
 def finish(run: Json) -> None:

@@ -278,4 +278,18 @@ MIGRATIONS = (
         DROP TABLE unversioned_definitions;
         """,
     ),
+    Migration(
+        "run items",
+        """
+        CREATE TABLE run_items (
+            run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+            node TEXT NOT NULL,
+            position INTEGER NOT NULL,
+            status TEXT NOT NULL,
+            body BLOB NOT NULL,
+            UNIQUE (run, node, position)
+        ) STRICT;
+        CREATE INDEX run_items_by_status ON run_items (run, node, status, position);
+        """,
+    ),
 )

@@ -61,18 +61,23 @@ def declare(rib: Rib, service: WorkflowService) -> None:
     @query
     async def workflow_glance(ctx: RibContext, id: str, after: int, seconds: float) -> Any:
         """One frame of the live view. It omits outputs, and has each node's last line since `after`."""
+        from keelson_mcp.features.workflows.format.item_lists import node_of
+
         last_lines: Json = {}
 
         def on_event(event: "Event") -> None:
             nonlocal after
             after = event.seq
             if event.node and event.is_output:
-                last_lines[event.node] = " ".join(
+                last_lines[node_of(event.node)] = " ".join(
                     event.data["text"].rstrip().rpartition("\n")[2][-200:].split()
                 )
 
         report = reports.in_full(await service.runs.wait(id, seconds, on_event, after=after))
-        nodes = [node | {"output": ""} for node in report["nodes"]]
+        nodes = [
+            node | {"output": "", "items": node["items"] and node["items"] | {"listed": []}}
+            for node in report["nodes"]
+        ]
         return report | {"nodes": nodes, "result": None, "said": last_lines, "after": after}
 
     @command

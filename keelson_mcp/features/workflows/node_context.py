@@ -15,6 +15,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.features.workflows.format.definition import Node, Workflow
+from keelson_mcp.features.workflows.format.item_lists import item_id
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 
 Decision = Literal["approve", "reject"]
@@ -83,3 +84,10 @@ class NodeContext:
     session: str | None = None
     """The session of the nearest model node upstream."""
     answer: Answer | None = None
+    index: int | None = None
+    """Which item of the node's `for_each` this is."""
+
+    @property
+    def id(self) -> str:
+        """The id of the node, or of its item."""
+        return self.node.id if self.index is None else item_id(self.node.id, self.index)

@@ -60,7 +60,7 @@ def declare(rib: Rib, service: WorkflowService) -> None:
     async def run(ctx: RibContext, id: str, node: str = "") -> Any:
         from keelson_mcp.features.workflows import page_views
 
-        found = service.runs.get(id, ctx.caller)
+        found = service.runs.get(id, ctx.caller, node)
         shown = page_views.selected_node(found, node)
         limit = MAX_EVENTS if shown.status == "running" else 0
         events = service.runs.events(found.id, ctx.caller, limit=limit)

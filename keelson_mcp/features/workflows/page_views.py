@@ -27,7 +27,7 @@ from keelson_mcp.contract.views import (
     Tone,
     View,
 )
-from keelson_mcp.features.workflows.api.reports import result_of
+from keelson_mcp.features.workflows.api.reports import abridged, result_of
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
 from keelson_mcp.features.workflows.engine.views import NodeView, RunView
 from keelson_mcp.view_parts import code, moment, trace_link
@@ -92,7 +92,7 @@ def start_form(entry: WorkflowEntry, checkout: str | None) -> Board:
 
 def selected_node(run: RunView, node: str) -> NodeView:
     """Return the requested node, or else a failed one, a running one, or the last with output."""
-    wanted = [n for n in run.nodes if n.id == node]
+    wanted = [n for n in (*run.nodes, *run.listed_items) if n.id == node]
     notable = [n for status in ("failed", "running") for n in run.nodes if n.status == status]
     return next(iter(wanted or notable), max(run.nodes, key=lambda n: (bool(n.output), n.ended or 0)))
 
@@ -110,7 +110,7 @@ def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -
     verb = "resume" if run.resumable else None if run.over else "cancel"
     actions = [Action(name=f"controls/{verb}", arguments={"id": run.id})] if verb else []
     about = Card(title=run.workflow, badge=_badge(run.status), fields=fields, actions=actions)
-    extras = [*_questions(run), *(_log(path, text) for path, text in files.items())]
+    extras = [*_questions(run), *_items(run), *(_log(path, text) for path, text in files.items())]
     remarks = "\n".join(filter(None, [run.error, *run.warnings, *run.notes]))
     output = "\n".join(filter(None, [node.output or streamed, node.error]))
     result = result_of(run)
@@ -129,6 +129,17 @@ def _questions(run: RunView) -> Iterator[View]:
         answers = [Action(name=f"controls/{verb}", arguments=given) for verb in ("approve", "reject")]
         asking = Card(title=pause.node, badge=_badge("paused"), body=_fit(pause.message), actions=answers)
         yield Cards(items=[asking])
+
+
+def _items(run: RunView) -> Iterator[View]:
+    for node in run.nodes:
+        if node.items:
+            rows = [
+                Row(title=n.id, badge=_badge(n.status), note=abridged(n.value), link=link(run.id, n.id))
+                for n in node.items.listed
+            ]
+            title = f"Items of {node.id}: {node.items.summary}"
+            yield Rows(title=title, items=rows) if rows else Cards(items=[Card(title=title)])
 
 
 def _nodes(run: RunView) -> View:

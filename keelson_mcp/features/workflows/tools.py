@@ -117,7 +117,9 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         if wait:  # A read-only client cannot answer, even on a person's behalf.
             ask = not service.core.settings.config.expose.read_only
             found = await follow_run(service.runs, found, ctx.call, ask=ask)
-        return reports.page(found, node, offset) if node else reports.for_model(found)
+        if node:
+            return reports.page(service.runs.get(found.id, ctx.caller, node), node, offset)
+        return reports.for_model(found)
 
     @rib.tool(read_only=True)
     async def events(ctx: RibContext, id: str, after: _Position = 0) -> Any:

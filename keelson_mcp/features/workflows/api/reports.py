@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 PAGE = 10_000
 """Characters. Codex cuts a result at about 12,000."""
 MAX_NODES = 60
+MAX_FAILED_ITEMS = 5
 RESULT = "$result"
 """What `status` takes in place of a node's id, for the run's result."""
 _NOTABLE = ("failed", "paused", "running", "cancelled")
@@ -34,8 +35,21 @@ def failure_message(run: "RunView") -> str:
 
 
 def in_full(run: "RunView") -> Json:
-    parts = {"pauses": [vars(pause) for pause in run.pauses], "nodes": [vars(node) for node in run.nodes]}
+    parts = {"pauses": [vars(pause) for pause in run.pauses], "nodes": [*map(_whole, run.nodes)]}
     return vars(run) | parts | {"result": result_of(run)}
+
+
+def _whole(node: "NodeView") -> Json:
+    if not (items := node.items):
+        return vars(node)
+    listed = [vars(item) | {"label": abridged(item.value)} for item in items.listed]
+    return vars(node) | {"items": vars(items) | {"summary": items.summary, "listed": listed}}
+
+
+def abridged(value: str) -> str:
+    """An item's value, for a label."""
+    line = " ".join(value[:200].split())
+    return line if len(value) <= 80 else f"{line[:79]}…"
 
 
 def shortened(text: str, room: int, node: str) -> str:
@@ -49,7 +63,8 @@ def shortened(text: str, room: int, node: str) -> str:
 
 def page(run: "RunView", name: str, offset: int) -> Json:
     """Part of one output, or of the question of a node that waits."""
-    texts = {node.id: node.output for node in run.nodes} | {RESULT: _text(result_of(run))}
+    texts = {node.id: node.output for node in (*run.nodes, *run.listed_items)}
+    texts |= {RESULT: _text(result_of(run))}
     texts |= {pause.node: pause.message for pause in run.pauses}
     if name not in texts:
         raise Refusal("unknown_node", f"The run {run.id} has no node {name[:100]!r}.", nearest(name, texts))
@@ -101,7 +116,13 @@ def next_step(run: "RunView") -> str:
 
 
 def _node(node: "NodeView", room: int) -> Json:
-    parts = {"output": shortened(node.output, room, node.id), "error": node.error}
+    parts: Json = {"output": shortened(node.output, room, node.id), "error": node.error}
+    if node.items:
+        failed = [item for item in node.items.listed if item.status == "failed"][:MAX_FAILED_ITEMS]
+        parts["items"] = node.items.summary
+        parts["failed_items"] = [
+            {"id": item.id, "item": abridged(item.value), "error": item.error} for item in failed
+        ]
     return {"id": node.id, "status": node.status} | {key: part for key, part in parts.items() if part}
 
 

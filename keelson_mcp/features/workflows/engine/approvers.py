@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.reuse import Reuse
 from keelson_mcp.features.workflows.engine.views import Event, PauseView, RunView
+from keelson_mcp.features.workflows.format.item_lists import node_of
 from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 
 NEEDS_PERSON = "needs_person"
@@ -17,7 +18,8 @@ def choose_pause(run: RunView, node: str | None, pause_id: str | None) -> PauseV
     matches = [
         pause
         for pause in run.pauses
-        if node in (None, pause.node, pause.node.removesuffix(EXHAUST)) and pause_id in (None, pause.pause_id)
+        if node in (None, pause.node, pause.node.removesuffix(EXHAUST), node_of(pause.node))
+        and pause_id in (None, pause.pause_id)
     ]
     waiting = ", ".join(f"{pause.node} (pause {pause.pause_id})" for pause in run.pauses)
     if not matches:
@@ -37,7 +39,9 @@ def check_resume(run: RunView, reuse: Reuse, events: Iterable[Event]) -> None:
     """Refuse an agent's resume if it would keep an approval that was not given for what comes next."""
     answers = (event for event in events if event.type == "approval_resolved")
     approved = {(e.node or "").removesuffix(EXHAUST) for e in answers if e.data["decision"] == "approve"}
-    if not (kept := approved & reuse.kept):
+    with_items = reuse.kept | reuse.unfinished
+    items = {id for id in approved if node_of(id) != id and node_of(id) in with_items}
+    if not (kept := (approved & reuse.kept) | items):
         return
     if run.status == "cancelled":
         why = f"was cancelled after {min(kept)} was approved"

@@ -88,7 +88,9 @@ async def attempt(ctx: NodeContext) -> Outcome:
     workflow, node = ctx.workflow, ctx.node
     name = f"node/{workflow.name}/{node.id}"
     spec = Spec(f"mcp__workflow__{name}", {"name": name}, capabilities(node), _BOUNDS)
-    arguments = {"run": ctx.run_id, "kind": node.kind}
+    arguments: Json = {"run": ctx.run_id, "kind": node.kind}
+    if ctx.index is not None:
+        arguments["item"] = ctx.index
     for _, source in node.sources(workflow.files):
         arguments["source"] = source
     tool = _NodeTool(spec, ctx)

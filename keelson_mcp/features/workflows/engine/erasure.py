@@ -56,6 +56,11 @@ def _erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
                 found = True
             if erased.output != node.output:
                 state.withheld[node.id] = [FORGOTTEN]
+        for item, marks in store.items.all(key):
+            texts = {name: passage.erase(getattr(item, name)) for name in ("value", "output", "error")}
+            if (edited := replace(item, **texts)) != item:
+                store.items.save(key, edited, marks if edited.output == item.output else [FORGOTTEN])
+                found = True
         weights = dict(store.weights(key))
         for event in store.events(record, 0, -1):
             if (data := passage.erase(event.data, ("text", "error", "message"))) != event.data:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,11 +16,13 @@ from keelson_mcp.features.workflows.engine.store import INPUTS, RESULT, RunRecor
 from keelson_mcp.features.workflows.engine.views import (
     Event,
     EventType,
+    ItemView,
     NodeStatus,
     NodeView,
     PauseView,
     RunView,
 )
+from keelson_mcp.features.workflows.format.item_lists import item_id
 from keelson_mcp.tools.redaction.masks import MaskedStream
 from keelson_mcp.tools.redaction.redactor import Redactor
 
@@ -43,7 +45,12 @@ class RunJournal:
         self.outputs = {id: node.output for id, node in self.nodes.items() if node.status in _WITH_OUTPUT}
         self.inputs = {**record.view.inputs, "ARGUMENTS": record.view.arguments}
         """Nodes read `inputs` and `outputs`. After `restore`, both are unmasked."""
-        self._masked = set(record.state.withheld)
+        stored = store.items.all(record.key)
+        self.items = {item.id: item for item, _ in stored}
+        """The methods that take a node's id take an item's too."""
+        self.outputs |= {id: item.output for id, item in self.items.items() if item.status == "succeeded"}
+        self._item_marks = {item.id: marks for item, marks in stored if marks}
+        self._masked = {*record.state.withheld, *self._item_marks}
         self._store, self._redactor, self._publish = store, redactor, publish
         self._positions = {id: position for position, id in enumerate(self.nodes)}
         weights = store.weights(record.key)
@@ -56,6 +63,9 @@ class RunJournal:
     @property
     def statuses(self) -> dict[str, NodeStatus]:
         return {id: node.status for id, node in self.nodes.items()}
+
+    def view_of(self, id: str) -> NodeView:
+        return self.items.get(id) or self.nodes[id]
 
     @contextmanager
     def transaction(self) -> Iterator[list[Event]]:
@@ -113,7 +123,7 @@ class RunJournal:
         return replace(view, nodes=tuple(nodes))
 
     def _restored(self, key: str, masked: Any, secrets: Iterable[str], what: str) -> Any:
-        value, used = restore(masked, self.record.state.withheld[key], secrets, self.record.view.id, what)
+        value, used = restore(masked, self._marks(key)[key], secrets, self.record.view.id, what)
         for secret in used:
             self._redactor.suspect(secret)
         return value
@@ -122,11 +132,15 @@ class RunJournal:
         if key in self._masked and value == self.outputs.get(key):
             return value  # The node ends again with its stored output, so its marks still apply.
         self._masked.discard(key)
-        self.record.state.withheld.pop(key, None)
+        self._marks(key).pop(key, None)
         masked, marks = withhold(value, self._redactor.runs, self.record.view.id)
         if marks:
-            self.record.state.withheld[key] = marks
+            self._marks(key)[key] = marks
         return masked
+
+    def _marks(self, key: str) -> dict[str, list[str]]:
+        """An item's marks are in its own row. The run's row would be written again for each item."""
+        return self._item_marks if key in self.items else self.record.state.withheld
 
     def begin(self, actor: str, *, resumed: bool) -> None:
         self.emit("run_started", None, workflow=self.record.view.workflow, actor=actor, resumed=resumed)
@@ -141,16 +155,41 @@ class RunJournal:
             self.emit("run_done", None, status=status, error=text)
 
     def reset(self, id: str, attempts: int = 0) -> None:
-        node = self.nodes[id]
+        node = self.view_of(id)
+        blank = NodeView(id, node.kind, node.depends_on, attempts=attempts)
         with self.transaction():
-            self._put(NodeView(id, node.kind, node.depends_on, attempts=attempts))
+            self._item_marks.pop(id, None)
+            self._put(replace(node, **vars(blank)))
             self._masked.discard(id)
             if self.record.state.withheld.pop(id, None):
                 self.change()
 
+    def add_items(self, id: str, values: Iterable[str]) -> None:
+        kind, mask = self.nodes[id].kind, self._redactor.runs.apply
+        with self.transaction():
+            for index, value in enumerate(values):
+                self._put(ItemView(item_id(id, index), kind, (), node=id, index=index, value=mask(value)))
+
+    def drop_items(self, nodes: Container[str]) -> None:
+        dropped = [item for item in self.items.values() if item.node in nodes]
+        with self.transaction():
+            for node in {item.node for item in dropped}:
+                self._store.items.drop(self.record.key, node)
+        for item in dropped:
+            del self.items[item.id]
+            self.outputs.pop(item.id, None)
+            self._item_marks.pop(item.id, None)
+            self._masked.discard(item.id)
+
+    def wait_for_items(self, id: str) -> None:
+        """The node can do nothing until one of its items is answered."""
+        if self.nodes[id].status != "paused":
+            with self.transaction():
+                self._put(replace(self.nodes[id], status="paused"))
+
     def start(self, id: str, *, continued: bool = False) -> None:
         """A node that is `continued` after an answer is still on the same attempt."""
-        node = self.nodes[id]
+        node = self.view_of(id)
         attempts = node.attempts + (not continued)
         with self.transaction():
             self._put(replace(node, status="running", attempts=attempts, started=node.started or time.time()))
@@ -167,7 +206,7 @@ class RunJournal:
         mask = self._redactor.runs.apply
         text, code = (mask(str(error)), error.code) if error else (None, None)
         node = replace(
-            self.nodes[id],
+            self.view_of(id),
             status=status,
             output=self._withhold(id, output),
             error=text,
@@ -188,7 +227,7 @@ class RunJournal:
         pause = PauseView(name, secrets.token_hex(4), mask(message))
         with self.transaction():
             self.flush(id)
-            self._put(replace(self.nodes[id], status="paused", ended=None))
+            self._put(replace(self.view_of(id), status="paused", ended=None))
             self.outputs.setdefault(id, "")
             self.record.state.pause_states[pause.pause_id] = mask(state)
             self.change(pauses=(*self.record.view.pauses, pause))
@@ -225,10 +264,14 @@ class RunJournal:
             self._store.add_event(self.record.key, unpublished[-1], weight)
 
     def _put(self, node: NodeView) -> None:
-        self.nodes[node.id] = node
         if node.status not in _WITH_OUTPUT:
             self.outputs.pop(node.id, None)
-        self._store.save_node(self.record.key, self._positions[node.id], node)
+        if isinstance(node, ItemView):
+            self.items[node.id] = node
+            self._store.items.save(self.record.key, node, self._item_marks.get(node.id, ()))
+        else:
+            self.nodes[node.id] = node
+            self._store.save_node(self.record.key, self._positions[node.id], node)
 
     def _chunk(self, id: str, text: str) -> None:
         if id not in self._streams:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.reuse import Reuse
+from keelson_mcp.features.workflows.engine.views import ItemView
 from keelson_mcp.features.workflows.format.definition import Workflow
 
 
@@ -16,11 +17,16 @@ def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
     view = journal.record.view
     remedy = f"Run `keelson-mcp workflow resume {view.id}` to go on."
     interrupted = [node for node in journal.nodes.values() if node.status == "running"]
+    items = [item for item in journal.items.values() if item.status == "running"]
+    asking = {item.node for item in journal.items.values() if item.status == "paused"}
     workflow = load() if view.pauses and interrupted else None
     with journal.transaction():
-        for node in interrupted:
-            retry = workflow.by_id[node.id].retry if workflow else None
-            if retry and node.attempts <= retry.max_attempts:
+        for node in (*items, *interrupted):
+            owner = node.node if isinstance(node, ItemView) else node.id
+            retry = workflow.by_id[owner].retry if workflow else None
+            if node.id in asking:
+                journal.wait_for_items(node.id)
+            elif retry and node.attempts <= retry.max_attempts:
                 journal.reset(node.id, node.attempts)
             else:
                 message = "The host stopped while it ran, so it may have taken effect in part."
@@ -37,6 +43,10 @@ def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
 def prepare_resume(journal: RunJournal, workflow: Workflow, reuse: Reuse, actor: str) -> None:
     passed = workflow.converge and workflow.converge.gate in reuse.kept
     with journal.transaction():
+        journal.drop_items(journal.nodes.keys() - reuse.kept - reuse.unfinished)
+        for item in list(journal.items.values()):
+            if item.node in reuse.unfinished and item.status in ("failed", "cancelled"):
+                journal.reset(item.id)
         for id in journal.nodes.keys() - reuse.kept:
             journal.reset(id)
         round = journal.record.view.round if passed else 1

@@ -16,11 +16,12 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.features.servers.inline_credentials import suspects
 from keelson_mcp.features.workflows.engine.attempt import attempt, retry_delay
+from keelson_mcp.features.workflows.engine.fan_out import FanOut
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
 from keelson_mcp.features.workflows.engine.store import Origin
-from keelson_mcp.features.workflows.engine.views import PauseView
-from keelson_mcp.features.workflows.format.conditions import evaluate
+from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView
+from keelson_mcp.features.workflows.format.conditions import evaluate, reads_item
 from keelson_mcp.features.workflows.format.definition import ModelNode, Node, Workflow
 from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
@@ -66,6 +67,7 @@ class ActiveRun:
         self._call: Call | None = None
         """The parent of every node's call. It is set while the workspace is open."""
         self._tasks: set[asyncio.Task[None]] = set()
+        self._fan_outs: dict[str, FanOut] = {}
         self._answered: deque[tuple[str, Answer]] = deque()
         self._wakeup = asyncio.Event()
         self._halt: Refusal | None = None
@@ -84,6 +86,8 @@ class ActiveRun:
         with journal.transaction():
             state = journal.resolve(pause, decision=decision, text=text, answered_by=answered_by)
             if "exhausted" not in state:
+                if (item := journal.items.get(pause.node)) and journal.nodes[item.node].status == "paused":
+                    journal.start(item.node, continued=True)
                 journal.start(pause.node, continued=True)
                 self._answered.append((pause.node, Answer(decision, text, state)))
             elif decision == "approve":
@@ -194,8 +198,12 @@ class ActiveRun:
     async def _cancel_nodes(self, reason: Refusal) -> None:
         await self._stop_tasks()
         with self.journal.transaction():
+            for item in list(self.journal.items.values()):
+                if item.status in ("running", "paused"):
+                    self.journal.end(item.id, "cancelled")
+            begun = {item.node for item in self.journal.items.values()}
             for id, status in self.journal.statuses.items():
-                if status in ("running", "paused"):
+                if status in ("running", "paused") or (status == "pending" and id in begun):
                     self.journal.end(id, "cancelled")
                 elif status == "pending" and reason.code == "run_cancelled":
                     self.journal.end(id, "skipped")
@@ -207,15 +215,16 @@ class ActiveRun:
         journal, moves = self.journal, 0
         while self._answered:
             id, answer = self._answered.popleft()
-            self._spawn(self._run_node(self._workflow.by_id[id], answer))
-        while not self._halt and len(self._tasks) < MAX_PARALLEL and (move := self._schedule.next()):
+            self._spawn(self._run_node(id, answer))
+        while self._has_room and (move := self._schedule.next()):
             match move:
                 case Start(id):
-                    self._start(self._workflow.by_id[id])
+                    self._start(id)
                 case Skip(id):
                     journal.end(id, "skipped")
                 case Again(ids):
                     with journal.transaction():
+                        journal.drop_items(set(ids))
                         for id in ids:
                             journal.reset(id)
                         journal.change(round=self._schedule.round)
@@ -223,54 +232,101 @@ class ActiveRun:
                     self._exhaust()
             if (moves := moves + 1) % 100 == 0:
                 await asyncio.sleep(0)  # A long cascade of skips must not block the event loop.
+        self._advance_items()
 
-    def _start(self, node: Node) -> None:
-        condition = evaluate(node.when, self._values(node))
+    @property
+    def _has_room(self) -> bool:
+        return not self._halt and len(self._tasks) < MAX_PARALLEL
+
+    def _advance_items(self) -> None:
+        for id, fan_out in list(self._fan_outs.items()):
+            while self._has_room and (item := fan_out.next()):
+                self._start(item)
+            if not self._halt and (status := fan_out.settle()):
+                del self._fan_outs[id]
+                self._schedule.end(id, status)
+                self._wakeup.set()
+
+    def _start(self, id: str) -> None:
+        """A `when` that reads `$item` decides for each item. Any other decides for the whole node."""
+        node, values = self._node_and_values(id)
+        applies = reads_item(node.when, self._workflow.by_id) == (id != node.id)
+        condition = evaluate(node.when if applies else None, values)
         if condition.warning:
-            self.journal.report(node.id, "warning", f"{node.id} was skipped. {condition.warning}")
-        if condition:
-            self._spawn(self._run_node(node, None))
+            self.journal.report(id, "warning", f"{id} was skipped. {condition.warning}")
+        if not condition:
+            self._spawn(self._skip(id))
+        elif node.for_each is None or id != node.id:
+            self._spawn(self._run_node(id, None))
         else:
-            self.journal.end(node.id, "skipped")
-            self._schedule.end(node.id, "skipped")
+            self.journal.start(id)
+            try:
+                self._fan_out(node)
+            except Refusal as refusal:
+                self.journal.end(id, "failed", "", refusal)
+                self._ended(id, "failed")
 
-    async def _run_node(self, node: Node, answer: Answer | None) -> None:
-        journal = self.journal
+    async def _skip(self, id: str) -> None:
+        """It is a task, so that a long list of skipped items does not block the event loop."""
+        self.journal.end(id, "skipped")
+        self._ended(id, "skipped")
+
+    def _fan_out(self, node: Node) -> FanOut:
+        if node.id not in self._fan_outs:
+            self._fan_outs[node.id] = FanOut(self.journal, node, self._values(node), MAX_PARALLEL)
+            self._wakeup.set()
+        return self._fan_outs[node.id]
+
+    def _node_and_values(self, id: str) -> tuple[Node, TemplateValues]:
+        item = self.journal.items.get(id)
+        node = self._workflow.by_id[item.node if item else id]
+        return node, self._fan_out(node).values(id) if item else self._values(node)
+
+    def _ended(self, id: str, status: NodeStatus) -> None:
+        if item := self.journal.items.get(id):
+            self._fan_outs[item.node].item_ended(id)
+        else:
+            self._schedule.end(id, status)
+
+    async def _run_node(self, id: str, answer: Answer | None) -> None:
+        """Run a node, or one of its items."""
+        journal, (node, values) = self.journal, self._node_and_values(id)
         if answer is None:
-            journal.start(node.id)
+            journal.start(id)
         while True:
-            with capture_progress(lambda text: self.journal.emit("node_held", node.id, text=text)):
-                outcome = await attempt(self._context(node, answer))
+            with capture_progress(lambda text: self.journal.emit("node_held", id, text=text)):
+                outcome = await attempt(self._context(id, node, values, answer))
             if isinstance(outcome, Done):
-                journal.end(node.id, "succeeded", outcome.output, session=outcome.session)
-                return self._schedule.end(node.id, "succeeded")
+                journal.end(id, "succeeded", outcome.output, session=outcome.session)
+                return self._ended(id, "succeeded")
             if isinstance(outcome, Pause):
-                return journal.pause(node.id, node.id, outcome.message, outcome.state)
-            delay = retry_delay(node.retry, journal.nodes[node.id].attempts, outcome)
+                return journal.pause(id, id, outcome.message, outcome.state)
+            delay = retry_delay(node.retry, journal.view_of(id).attempts, outcome)
             if delay is None:
                 if outcome.code == "run_cancelled":
                     self.halt(outcome)
-                journal.end(node.id, "failed", outcome.output, outcome)
-                return self._schedule.end(node.id, "failed")
-            journal.flush(node.id)
-            journal.report(node.id, "log", f"{outcome.message} Trying again in {delay:g} s.")
+                journal.end(id, "failed", outcome.output, outcome)
+                return self._ended(id, "failed")
+            journal.flush(id)
+            journal.report(id, "log", f"{outcome.message} Trying again in {delay:g} s.")
             await asyncio.sleep(delay)
-            journal.start(node.id)
+            journal.start(id)
 
-    def _context(self, node: Node, answer: Answer | None) -> NodeContext:
+    def _context(self, id: str, node: Node, values: TemplateValues, answer: Answer | None) -> NodeContext:
         assert self._workspace and self._call
         return NodeContext(
             self._core,
             self.id,
             self._workflow,
             node,
-            self._values(node),
+            values,
             self._workspace,
             self._call,
-            partial(self.journal.report, node.id),
+            partial(self.journal.report, id),
             self._origin.provider,
             self._session_before(node),
             answer,
+            self.journal.items[id].index if id != node.id else None,
         )
 
     def _values(self, reader: Node | None = None) -> TemplateValues:

@@ -117,9 +117,9 @@ class Runs:
             journal.report(None, "warning", str(problem))
         return self._view(journal.record)
 
-    def get(self, id: str, caller: Caller) -> RunView:
-        """Find a run by its id, or by a unique prefix of it."""
-        return self._view(self._find(id, caller))
+    def get(self, id: str, caller: Caller, item: str = "") -> RunView:
+        """Find a run by its id, or by a unique prefix of it. If `item` is an item's id, it is listed."""
+        return self._view(self._find(id, caller), item)
 
     def result_for(self, run: RunView, caller: Caller) -> RunView:
         """Return a run that `caller` waited for. A node of another run gets the values unmasked."""
@@ -296,10 +296,10 @@ class Runs:
             return self._store.find(id, None, everywhere=True)
         return self._store.find(id, caller.project_id, caller.is_operator, caller.profile)
 
-    def _view(self, record: RunRecord) -> RunView:
+    def _view(self, record: RunRecord, item: str = "") -> RunView:
         active = self._active.get(record.view.id)
         nodes = active[0].journal.nodes.values() if active else self._store.nodes(record.key)
-        return replace(record.view, nodes=tuple(nodes))
+        return replace(record.view, nodes=self._store.items.with_progress(record.key, list(nodes), item))
 
     def _journal(self, record: RunRecord) -> RunJournal:
         return RunJournal(record, self._store, self._core.redactor, self._publish)

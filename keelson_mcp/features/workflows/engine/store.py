@@ -18,6 +18,7 @@ from keelson_mcp.contract.json import Json, decode, encode, to_text
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import project_quota
 from keelson_mcp.database.connection import refusal_for, transaction
+from keelson_mcp.features.workflows.engine.item_store import ItemStore
 from keelson_mcp.features.workflows.engine.views import Event, NodeView, PauseView, RunView
 from keelson_mcp.features.workflows.format.definition import Workflow
 from keelson_mcp.features.workflows.format.loader import prepare
@@ -88,6 +89,7 @@ class RunStore:
     def __init__(self, db: apsw.Connection) -> None:
         self._db = db
         self._execute = db.cursor().execute
+        self.items = ItemStore(db)
 
     @contextmanager
     def commit(self) -> Iterator[None]:
@@ -181,7 +183,7 @@ class RunStore:
 
     def bodies(self) -> Iterator[tuple[int, bytes]]:
         """All the JSON that is stored, each with its run's key."""
-        parts = (f"SELECT run, body FROM run_{table}" for table in ("origins", "nodes", "events"))
+        parts = (f"SELECT run, body FROM run_{table}" for table in ("origins", "nodes", "items", "events"))
         return iter(self._db.execute(" UNION ALL ".join(("SELECT key, view FROM runs", *parts))))
 
     def weights(self, key: int) -> list[tuple[int, int]]:

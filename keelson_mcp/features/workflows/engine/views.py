@@ -37,12 +37,38 @@ class NodeView:
     started: float | None = None
     ended: float | None = None
     session: str | None = None
+    items: "ItemsView | None" = None
+    """The progress of `for_each`. It is not stored with the node."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemView(NodeView):
+    """One item of a node's `for_each`. Its id is `<node>[<index>]`, in events and pauses too."""
+
+    node: str
+    index: int
+    value: str
+
+
+@dataclass(frozen=True)
+class ItemsView:
+    total: int
+    counts: Mapping[str, int]
+    """By status."""
+    listed: tuple[ItemView, ...]
+    """The first few that failed, wait, run or were cancelled."""
+
+    @property
+    def summary(self) -> str:
+        """Such as `7/10 succeeded, 1 failed, 2 running`."""
+        others = (f"{n:,} {status}" for status, n in self.counts.items() if status != "succeeded")
+        return ", ".join([f"{self.counts.get('succeeded', 0):,}/{self.total:,} succeeded", *others])
 
 
 @dataclass(frozen=True)
 class PauseView:
     node: str
-    """A node's id, or `<gate>__converge_exhaust`."""
+    """A node's or an item's id, or `<gate>__converge_exhaust`."""
     pause_id: str
     """New each time a node asks, so that a late answer cannot apply to a later question."""
     message: str
@@ -82,6 +108,10 @@ class RunView:
     pauses: tuple[PauseView, ...] = ()
     nodes: tuple[NodeView, ...] = ()
     """In the file's order. A list of runs leaves them out."""
+
+    @property
+    def listed_items(self) -> list[ItemView]:
+        return [item for node in self.nodes if node.items for item in node.items.listed]
 
     @property
     def over(self) -> bool:

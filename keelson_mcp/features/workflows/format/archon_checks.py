@@ -59,6 +59,18 @@ def misuses(keys: Keys, text: str, language: Language, ids: Container[str]) -> I
             yield FormatFinding(keys, *found, use)
 
 
+def item_in_source(keys: Keys, text: str, language: Language) -> Iterator[FormatFinding]:
+    """`$item` in the source of a node with `for_each`. A shell would read it as an empty variable."""
+    if "item" in _assigned_names(text):
+        return
+    scanner = _Scanner(text, language, ())
+    for use in re.finditer(r"(?<!\\)\$\{?item\b" if language == "bash" else r"\$item\b", text):
+        if scanner.place(use.start()) != "comment":
+            message = "`$item` is not filled in here: an item never becomes source."
+            yield FormatFinding(keys, message, f"Write {scanner._spell('ITEM')}.", True, use)
+            return
+
+
 class _Scanner:
     def __init__(self, text: str, language: Language, ids: Container[str]) -> None:
         self._language = language

@@ -2,14 +2,21 @@
 
 import operator
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
 from keelson_mcp.features.workflows.format.conversion import as_text
-from keelson_mcp.features.workflows.format.substitution import OUTPUT, Lookup, TemplateValues
+from keelson_mcp.features.workflows.format.substitution import (
+    ITEM,
+    ITEM_FIELDS,
+    OUTPUT,
+    Lookup,
+    TemplateValues,
+)
 
 _ATOM = re.compile(
-    rf"\s*(?P<left>\$(?!inputs\.){OUTPUT})\s*(?P<operator>[=!<>]=|[<>])\s*'(?P<text>[^']*)'\s*"
-    r"(?P<joint>&&|\|\||\Z)",
+    rf"\s*(?P<left>\$(?!inputs\.)(?:{OUTPUT}|{ITEM_FIELDS}))"
+    r"\s*(?P<operator>[=!<>]=|[<>])\s*'(?P<text>[^']*)'\s*(?P<joint>&&|\|\||\Z)",
     re.ASCII,
 )
 _LEADING_NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -19,6 +26,7 @@ _ORDERINGS = {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": opera
 @dataclass(frozen=True)
 class Comparison:
     node: str
+    """Empty for `$item`."""
     fields: tuple[str, ...]
     operator: str
     text: str
@@ -44,8 +52,8 @@ def parse(when: str) -> Condition:
     while match := _ATOM.match(when, position):
         if match["operator"] in _ORDERINGS and _leading_number(match["text"]) is None:
             raise ValueError(f"{match['operator']} compares numbers, and '{match['text']}' is not one")
-        fields = tuple(match["fields"].split(".")[1:])
-        groups[-1].append(Comparison(match["node"], fields, match["operator"], match["text"]))
+        fields = tuple((match["fields"] or match["item"] or "").split(".")[1:])
+        groups[-1].append(Comparison(match["node"] or "", fields, match["operator"], match["text"]))
         if not match["joint"]:
             return tuple(map(tuple, groups))
         if match["joint"] == "||":
@@ -55,6 +63,12 @@ def parse(when: str) -> Condition:
     if re.match(r"\$(inputs\.|INPUTS\.|ARGUMENTS|ARTIFACTS_DIR)", rest):
         raise ValueError("only outputs can be compared, so echo the input from a bash node and test that")
     raise ValueError(f"`{rest[:60]}` is not a comparison" if rest else "a comparison is missing at the end")
+
+
+def reads_item(when: str | None, ids: Container[str]) -> bool:
+    """Whether it names `$item`. If one of the node `ids` is `item`, then `$item.output` is that node's."""
+    named = {comparison.node for group in parse(when) for comparison in group} if when else set()
+    return "" in named or (ITEM in named and ITEM not in ids)
 
 
 def evaluate(when: str | None, values: TemplateValues) -> ConditionResult:
@@ -75,13 +89,14 @@ def evaluate(when: str | None, values: TemplateValues) -> ConditionResult:
 
 
 def _compare(comparison: Comparison, lookup: Lookup) -> ConditionResult:
-    value, rest = lookup.output(comparison.node, comparison.fields)
+    node, fields = comparison.node, comparison.fields
+    value, rest = lookup.output(node, fields) if node else lookup.item(fields)
     left = "" if rest or value is None or isinstance(value, dict | list) else as_text(value).strip()
     if comparison.operator not in _ORDERINGS:
         return ConditionResult((left == comparison.text) == (comparison.operator == "=="))
     number, bound = _leading_number(left), _leading_number(comparison.text)
     if number is None or bound is None:
-        name = ".".join((comparison.node, "output", *comparison.fields))
+        name = ".".join((node, "output", *fields) if node else (ITEM, *fields))
         return ConditionResult(
             False, f"`when` needs a number for {comparison.operator}, but ${name} is {left[:60]!r}."
         )

@@ -53,6 +53,14 @@ def _condition(when: str) -> str:
     return when
 
 
+def _list_source(source: str | tuple[Any, ...]) -> str | tuple[Any, ...]:
+    if isinstance(source, str):
+        match = REFERENCE.fullmatch(source)
+        if not (match and (match["node"] or match["input"] or match["name"] == "ARGUMENTS")):
+            raise ValueError("it is a list, or one reference such as `$id.output` or `$inputs.name`")
+    return source
+
+
 def _file_name(name: str) -> str:
     if re.search(r"[/\\\0]|\.\.|^\.", name):
         raise ValueError("a file's name has no slash, `..` or leading dot")
@@ -75,6 +83,11 @@ class BaseNode(Part):
     """Such as `$check.output.kind == 'bug' && $count.output > '3'`. If it misses, the node is skipped."""
     trigger_rule: TriggerRule = "all_success"
     """How the dependencies must have ended for this node to run."""
+    for_each: Annotated[Text | tuple[Any, ...], AfterValidator(_list_source)] | None = None
+    """Run once for each item of a list, or of `$id.output` (a JSON array, or lines). Templates read `$item`,
+    and shells `$KEELSON_ITEM`. The output is a JSON array, in order."""
+    max_parallel: int = Field(default=4, ge=1)
+    """How many items of `for_each` run, or wait for an answer, at once."""
     retry: Retry | None = None
     always_run: bool = False
     """Run again on `resume`, even after success."""
@@ -98,6 +111,7 @@ class BaseNode(Part):
 
 
 _TEMPLATES: tuple[tuple[str, ...], ...] = (
+    ("for_each",),
     ("prompt",),
     ("systemPrompt",),
     ("cancel",),

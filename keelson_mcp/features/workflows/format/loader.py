@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from keelson_mcp.features.workflows.format import graph, yaml_tree
+from keelson_mcp.features.workflows.format import for_each_checks, graph, yaml_tree
 from keelson_mcp.features.workflows.format.definition import CommandNode, ScriptNode, Workflow
 from keelson_mcp.features.workflows.format.parse import Parser
 from keelson_mcp.features.workflows.format.problems import FormatFinding, Problem, invalid
@@ -33,6 +33,7 @@ def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, st
             findings += _missing_files(workflow)
         edges = list(graph.check_edges(workflow))
         findings += [*edges, *graph.check_keys(workflow), *References(workflow, ordered=not edges).check()]
+        findings += for_each_checks.check(workflow)
     lines, warnings = text.split("\n"), list[Problem]()
     for finding in findings:
         line = _line(finding, root, lines)

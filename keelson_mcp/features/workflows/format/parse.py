@@ -21,6 +21,7 @@ P = TypeVar("P", bound=Part)
 KINDS: Mapping[str, type[Node]] = {node.kind: node for node in get_args(Node)}
 _FREE_JSON = {
     "with",
+    "for_each",
     "output_format",
     "output_schema",
     "hooks",
@@ -135,6 +136,8 @@ class Parser:
                 self._unknown(key, model, keys)
             elif item.is_null and key == "allowed_tools":
                 self._error((*keys, key), "`allowed_tools` is blank.", "Write `[]` for none, or remove it.")
+            elif item.is_null and key == "for_each":
+                self._error((*keys, key), "`for_each` is blank.", "Name a list, such as `$id.output`.")
             elif not item.is_null:
                 data[key] = item.json() if key in _FREE_JSON else self._value(item, known[key], (*keys, key))
         if "type" in known and "default" in known and data.get("type", "string") == "string":

@@ -11,7 +11,13 @@ from keelson_mcp.features.workflows.format import archon_checks, conditions
 from keelson_mcp.features.workflows.format.definition import CommandNode, Node, ScriptNode, Workflow, strings
 from keelson_mcp.features.workflows.format.graph import UnknownIds
 from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
-from keelson_mcp.features.workflows.format.substitution import REFERENCE, VARIABLE, env_name, input_named
+from keelson_mcp.features.workflows.format.substitution import (
+    ITEM,
+    REFERENCE,
+    VARIABLE,
+    env_name,
+    input_named,
+)
 
 MAX_PER_TEXT = 20
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
@@ -52,6 +58,8 @@ class References:
 
     def _unreadable(self, name: str, reader: Node | None) -> tuple[str, str] | None:
         """Why an output would be missing, and the fix."""
+        if not name or (name == ITEM and reader and reader.for_each is not None):
+            return None  # It is `$item`, which `for_each_checks` covers.
         if name not in self._workflow.by_id:
             return self._unknown.fault(name)
         if reader and name == reader.id:

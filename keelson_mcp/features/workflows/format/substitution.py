@@ -20,10 +20,12 @@ from keelson_mcp.features.workflows.format.conversion import (
     shapes_of,
 )
 
+ITEM = "item"
+ITEM_FIELDS = r"item(?!\w)(?P<item>(?:\.[A-Za-z_]\w*)*)"
 OUTPUT = r"(?P<node>[A-Za-z_][\w-]*)\.output(?!\w)(?P<fields>(?:\.[A-Za-z_]\w*)*)"
 REFERENCE = re.compile(
     r"(?P<escape>\\\$)|\$(?:inputs\.(?P<input>\w+(?:-\w+)*)"
-    rf"|{OUTPUT}"
+    rf"|{OUTPUT}|{ITEM_FIELDS}"
     r"|(?P<name>converge\.round|memory\.recall\.(?:items|trace)|[A-Z][A-Z_]*)(?![\w-]))",
     re.ASCII,
 )
@@ -43,6 +45,10 @@ class TemplateValues:
     """`items` and `trace`."""
     extra: Mapping[str, str] = field(default_factory=dict)
     """Names that only some texts have, such as `LOOP_PREV_OUTPUT` and `REJECTION_REASON`."""
+    item: Any = ABSENT
+    """The item of `for_each`. Without one, `$item` is plain text."""
+    parsed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """Outputs as JSON, by their text. Copies share it, so a fan-out does not parse them for each item."""
 
 
 class Lookup:
@@ -50,22 +56,26 @@ class Lookup:
 
     def __init__(self, values: TemplateValues) -> None:
         self._values = values
-        self._parsed: dict[str, Any] = {}
 
     def output(self, node: str, fields: Sequence[str]) -> tuple[Any, Sequence[str]]:
         """The value, and the fields left over once it is no object: the `md` of `$a.output.name.md`."""
+        if node == ITEM and self._values.item is not ABSENT:
+            return self.item(("output", *fields))
         if node not in self._values.outputs:
             return ABSENT, fields[1:]
         if not fields:
             return self._values.outputs[node], ()
-        if node not in self._parsed:
-            self._parsed[node] = parse_json(self._values.outputs[node])
-        value = self._parsed[node]
-        for depth, name in enumerate(fields):
-            if not isinstance(value, dict):
-                return (value, fields[depth:]) if depth else (ABSENT, fields[1:])
-            value = value.get(name, ABSENT)
-        return value, ()
+        text, parsed = self._values.outputs[node], self._values.parsed
+        if text not in parsed:
+            parsed[text] = parse_json(text)
+        return _field(parsed[text], fields) if isinstance(parsed[text], dict) else (ABSENT, fields[1:])
+
+    def item(self, fields: Sequence[str]) -> tuple[Any, Sequence[str]]:
+        """As `output`. A line that is a JSON object has fields too."""
+        item = self._values.item
+        if fields and isinstance(item, str) and isinstance(parsed := parse_json(item), dict):
+            item = parsed
+        return _field(item, fields)
 
     def input(self, name: str) -> Any:
         value = self._values.inputs.get(name)
@@ -78,6 +88,9 @@ class Lookup:
             return ABSENT, "$"
         if match["node"]:
             value, rest = self.output(match["node"], match["fields"].split(".")[1:])
+            return value, "".join(f".{name}" for name in rest)
+        if match["item"] is not None and values.item is not ABSENT:
+            value, rest = self.item(match["item"].split(".")[1:])
             return value, "".join(f".{name}" for name in rest)
         if written := match["input"]:
             name = input_named(written, values.inputs) or written
@@ -103,6 +116,14 @@ class Lookup:
             return as_text(value) + rest
 
         return REFERENCE.sub(text, template)
+
+
+def _field(value: Any, fields: Sequence[str]) -> tuple[Any, Sequence[str]]:
+    for depth, name in enumerate(fields):
+        if not isinstance(value, dict):
+            return value, fields[depth:]
+        value = value.get(name, ABSENT)
+    return value, ()
 
 
 def input_named(written: str, names: Iterable[str]) -> str | None:

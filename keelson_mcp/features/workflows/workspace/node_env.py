@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.workflows.format.conversion import as_text
+from keelson_mcp.features.workflows.format.conversion import ABSENT, as_text
 from keelson_mcp.features.workflows.format.substitution import TemplateValues, env_name
 
 MAX_VALUE_BYTES = 100 * 1024
@@ -32,6 +32,7 @@ def node_variables(values: TemplateValues, readable: Sequence[str]) -> dict[str,
         "KEELSON_ARGUMENTS": inputs.get("ARGUMENTS", ""),
         **{f"KEELSON_INPUTS_{env_name(name)}": text for name, text in inputs.items()},
         **{f"KEELSON_NODE_{env_name(id)}_OUTPUT": values.outputs.get(id, "") for id in readable},
+        **({} if values.item is ABSENT else {"KEELSON_ITEM": as_text(values.item)}),
     }
 
 
@@ -45,8 +46,9 @@ def build_env(texts: Mapping[str, str], source: str, folder: str, *, bash: bool)
         value = text.replace("\0", "\ufffd")
         fits = len(value) <= MAX_VALUE_BYTES and _size(value) <= min(MAX_VALUE_BYTES, max(room, 0))
         if pointer not in texts and (name.startswith("KEELSON_NODE_") or pointer in named or not fits):
-            result.files[_file_name(name)] = text
-            result.env[pointer] = f"{folder}/{_file_name(name)}"
+            file = _file_name(name, text)
+            result.files[file] = text
+            result.env[pointer] = f"{folder}/{file}"
         if not fits and name in expanded and value == text and pointer in result.env:
             result.prelude += f"IFS= read -rd '' {name} <\"${pointer}\"; "
             continue
@@ -75,6 +77,10 @@ def _excerpt(text: str, room: int) -> str:
     return f"{text[:_EXCERPT]}\n{notice}\n{text[-_EXCERPT:]}"
 
 
-def _file_name(variable: str) -> str:
-    """Ids may be longer than a file's name, and may differ only in case."""
-    return f"{variable[:100]}.{hashlib.sha256(variable.encode()).hexdigest()[:8]}.txt"
+def _file_name(variable: str, text: str) -> str:
+    """Ids may be longer than a file's name, and may differ only in case.
+
+    Inputs and outputs are the same for the whole run. Other values differ between commands that run at once.
+    """
+    key = variable if variable.startswith(("KEELSON_NODE_", "KEELSON_INPUTS_")) else text
+    return f"{variable[:100]}.{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:16]}.txt"
