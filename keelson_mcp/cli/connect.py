@@ -34,8 +34,8 @@ def connect(
     listing: Annotated[bool, typer.Option("--list", help="Show which agents are connected.")] = False,
 ) -> None:
     """Register the host in a coding agent. The agent's permission rules are carried over."""
-    from keelson_mcp.features.agents.connect.journal import AGENTS
-    from keelson_mcp.features.agents.connect.registration import is_installed
+    from keelson_mcp.features.agents.connect.supported_agents import is_installed
+    from keelson_mcp.settings.base import AGENTS
 
     if profile == "" or (profile and no_profile):
         raise Refusal("bad_arguments", "Give --profile with a name, or --no-profile.")
@@ -77,7 +77,7 @@ def disconnect(
     import asyncio
 
     from keelson_mcp.features.agents.connect import leftovers
-    from keelson_mcp.features.agents.connect.journal import AGENTS
+    from keelson_mcp.settings.base import AGENTS
 
     if server is not None:
         _hand_back(server, client)

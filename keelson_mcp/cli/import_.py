@@ -102,8 +102,8 @@ def import_(
 
 def _sharing_offer(items: "list[ImportItem]") -> str:
     """Say which servers each installed agent will not have. Empty if each has them all."""
-    from keelson_mcp.features.agents.connect.journal import AGENTS
-    from keelson_mcp.features.agents.connect.registration import is_installed
+    from keelson_mcp.features.agents.connect.supported_agents import is_installed
+    from keelson_mcp.settings.base import AGENTS
 
     lacking = {
         agent: [item.id for item in items if item.agents is not None and agent not in item.agents]

@@ -15,6 +15,9 @@ RESERVED_IDS: frozenset[str] = frozenset(BUILTIN_GROUPS)
 Client = Literal["claude", "claude-desktop", "codex", "copilot", "vscode", "cursor", "gemini", "opencode"]
 """The agents and editors that the host knows by name."""
 CLIENTS: tuple[Client, ...] = get_args(Client)
+Agent = Literal["claude", "codex", "copilot"]
+"""The clients that `connect` sets up. It carries their rules and hooks over to the host's tool names."""
+AGENTS: tuple[Agent, ...] = get_args(Agent)
 MAX_ID_LENGTH = 40
 _ID = re.compile(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*")
 

@@ -8,7 +8,7 @@ import tomlkit
 from keelson_mcp import Refusal
 from keelson_mcp.contract.json import text_of
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.features.agents.connect.registration import NAME
+from keelson_mcp.features.agents.connect.supported_agents import NAME
 from keelson_mcp.settings.loader import parse_config
 from keelson_mcp.tools.policy import argument_match
 from tests.support.features import runs_of

@@ -11,15 +11,16 @@ from pathlib import Path
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.connect import data_files, journal, registration, replacement
+from keelson_mcp.features.agents.connect import data_files, journal, replacement, supported_agents
 from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, ReplacedValue
 from keelson_mcp.features.agents.connect.hooks import Hooks
-from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection, ConnectJournal
+from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.locations import Env
+from keelson_mcp.features.agents.formats.config_paths import Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.servers.proposals import credential_paths
 from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.profiles import Profile
 from keelson_mcp.settings.servers import ServerEntry
@@ -33,7 +34,7 @@ _TOKEN_LIKE = re.compile(r"(?i)(token|secret|passw|key|bearer)\w{0,40}[\"' :=]{1
 @dataclass(frozen=True, slots=True)
 class ConnectRequest:
     connections: Sequence[AgentConnection]
-    address: registration.Address
+    address: supported_agents.Address
     env: Env
     folder: Path
     replace: bool
@@ -103,7 +104,7 @@ def _plan(
             raise Refusal("mixed_transports", message, "Run `keelson-mcp disconnect codex` first.")
     known = any(other.project == connection.project for other in others)
     entries = list(request.servers.values())
-    notes = registration.register(edits, connection, request.address, home, env, entries, known=known)
+    notes = supported_agents.register(edits, connection, request.address, home, env, entries, known=known)
     tools = before.tools | request.tools
     rules = PermissionRules(
         edits, connection, env, request.folder, request.servers, history.load(home), tools
@@ -168,12 +169,12 @@ async def undo(
                 notes.append(f"{where} is not restored, since the secret {step.secret} was removed.")
                 continue
             secrets.append(step.secret)
-        was_removed = step.former.written and registration.NAME not in step.keys
+        was_removed = step.former.written and supported_agents.NAME not in step.keys
         if was_removed and not Path(step.file).parent.is_dir():
             notes.append(f"{where} is not restored, since its folder is gone.")
         elif await asyncio.to_thread(edits.undo, step):
             restored += [{"name": step.keys[-1], "file": step.file}] if was_removed else []
-        elif step.kind != "frame" and registration.NAME not in step.keys:
+        elif step.kind != "frame" and supported_agents.NAME not in step.keys:
             notes.append(f"{where} has been changed since, and stays as it is now.")
     return restored[::-1], notes, secrets
 

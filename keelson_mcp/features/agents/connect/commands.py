@@ -10,11 +10,11 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
-from keelson_mcp.features.agents.connect.journal import Agent
 from keelson_mcp.features.servers.commands.trial import AT_ONCE, trial
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.system.tasks import uncancellable
 
 
@@ -38,7 +38,7 @@ def declare(admin: Rib, core: Core) -> None:
         """
         from keelson_mcp.features.agents.connect import changes
         from keelson_mcp.features.agents.connect.journal import AgentConnection
-        from keelson_mcp.features.agents.connect.registration import Address, registered_profile
+        from keelson_mcp.features.agents.connect.supported_agents import Address, registered_profile
         from keelson_mcp.features.agents.importing import history
 
         servers = core.features[ServersFeature].servers

@@ -14,7 +14,7 @@ import apsw
 from keelson_mcp.contract.json import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import connect
-from keelson_mcp.features.agents.formats.locations import Env, user_home
+from keelson_mcp.features.agents.formats.config_paths import Env, user_home
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.discover import Discovery, FoundServer
 from keelson_mcp.features.agents.importing.history import Imported

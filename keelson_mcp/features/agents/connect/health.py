@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Literal
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.connect import journal, registration
+from keelson_mcp.features.agents.connect import journal, supported_agents
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.hooks import Hooks
-from keelson_mcp.features.agents.connect.journal import AGENTS, AgentConnection, ConnectJournal
+from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.locations import Env, user_home
+from keelson_mcp.features.agents.formats.config_paths import Env, user_home
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing import history
+from keelson_mcp.settings.base import AGENTS
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import read_config
 
@@ -45,7 +46,7 @@ def codex_warnings(home: Home, env: Env) -> Iterator[str]:
     """Yield a warning, with its fix, for each Codex entry that lacks something the servers need."""
     for connection in journal.load(home).connections:
         if connection.client == "codex" and not connection.http:
-            file, keys = registration.locate(connection, env)
+            file, keys = supported_agents.locate(connection, env)
             try:
                 if entry := FileEdits().get(file, *keys):
                     _check_codex(entry, home, env)
@@ -61,18 +62,18 @@ def _check_connection(
     connection: AgentConnection, known: ConnectJournal, home: Home, env: Env, folder: Path, url: str | None
 ) -> ConnectionHealth:
     client, edits = connection.client, FileEdits()
-    file, keys = registration.locate(connection, env)
+    file, keys = supported_agents.locate(connection, env)
     row = ConnectionHealth(client, "connected", str(file), connection.project)
     reconnect = _reconnect_hint(connection)
     try:
         entry = edits.get(file, *keys)
-        if connection not in known.connections and not registration.is_shim(entry):
-            if not registration.is_installed(client, env):
+        if connection not in known.connections and not supported_agents.is_shim(entry):
+            if not supported_agents.is_installed(client, env):
                 return replace(row, state="not installed")
             return replace(row, state="not connected", fix=reconnect)
         row = replace(row, transport="http" if connection.http else "stdio")
         if entry is None:
-            raise Refusal("miswired", f"{file} no longer has the entry {registration.NAME!r}.")
+            raise Refusal("miswired", f"{file} no longer has the entry {supported_agents.NAME!r}.")
         if at(entry, "enabled") is False:
             raise Refusal("miswired", f"Its entry in {file} is disabled.", "Take `enabled = false` out.")
         if connection.http:
@@ -98,7 +99,7 @@ def _check_connection(
 
 
 def _check_options(client: str, entry: object, home: Home) -> None:
-    config, options = read_config(home.config), registration.options_of(entry)
+    config, options = read_config(home.config), supported_agents.options_of(entry)
     if (profile := options.get("profile")) and profile not in config.profiles:
         fix = f"Add [profiles.{profile}] to config.toml, or connect again with --profile or --no-profile."
         raise Refusal("miswired", f"It uses the profile {profile!r}, which the config does not have.", fix)
@@ -120,7 +121,7 @@ def _check_stdio(client: str, entry: object, home: Home, env: Env) -> None:
 def _check_codex(entry: object, home: Home, env: Env) -> None:
     entries = list(read_config(home.config).servers.values())
     passed = [*(at(entry, "env_vars") or []), *(at(entry, "env") or {})]
-    if missing := [name for name in registration.needed_variables(entries) if name not in passed]:
+    if missing := [name for name in supported_agents.needed_variables(entries) if name not in passed]:
         raise Refusal("miswired", f"Codex does not pass on {', '.join(missing)}, which servers need.")
     if path := at(entry, "env", "PATH"):
         for command in (each.command for each in entries if each.command and os.sep not in each.command):
@@ -135,7 +136,7 @@ def _check_http(entry: object, home: Home, env: Env, url: str | None) -> None:
         raise Refusal("miswired", f"The host has moved to {url}.")
     header, token = str(at(entry, "headers", "Authorization") or ""), home.token
     current = token.read_text(encoding="utf-8-sig").strip() if token.exists() else None
-    if (variable := registration.TOKEN_VARIABLE) in header:
+    if (variable := supported_agents.TOKEN_VARIABLE) in header:
         if env.get(variable) != current:
             fix = f"Run `export {variable}=$(keelson-mcp token)`."
             raise Refusal("miswired", f"{variable} does not hold the token.", fix)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
-from keelson_mcp.features.agents.connect.journal import Agent
-from keelson_mcp.features.agents.formats.locations import CLAUDE_MANAGED, Env, client_folder
+from keelson_mcp.features.agents.formats.config_paths import CLAUDE_MANAGED, Env, client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.settings.base import Agent
 
 _CLAUDE = ("settings.json", "settings.local.json", "agents/**/*.md", "commands/**/*.md", "skills/*/SKILL.md")
 _CLAUDE_POLICY = ("managed-settings.json", "managed-settings.d/*.json", *(f".claude/{p}" for p in _CLAUDE))

@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Collection
 
-from keelson_mcp.features.agents.connect.journal import Agent
-from keelson_mcp.features.agents.connect.registration import NAME
+from keelson_mcp.features.agents.connect.supported_agents import NAME
+from keelson_mcp.settings.base import Agent
 
 _PLAIN = {"claude": re.compile(r"[\w|, -]+", re.ASCII), "codex": re.compile(r"[\w|]+", re.ASCII)}
 """A matcher of only these characters is a list of whole names, not a regular expression."""

@@ -15,14 +15,14 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect import hook_files, hook_matching, hook_sources
 from keelson_mcp.features.agents.connect.hook_files import HookFile
 from keelson_mcp.features.agents.connect.hook_matching import hosted_prefix, selects, tool_name
-from keelson_mcp.features.agents.connect.journal import Agent
 from keelson_mcp.features.agents.connect.permission_rules import Alias, PermissionRules, claude_rules
-from keelson_mcp.features.agents.connect.registration import NAME
 from keelson_mcp.features.agents.connect.replacement import is_committed
+from keelson_mcp.features.agents.connect.supported_agents import NAME
 from keelson_mcp.features.agents.formats import front_matter
-from keelson_mcp.features.agents.formats.locations import client_folder
+from keelson_mcp.features.agents.formats.config_paths import client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.tools.names import namespace
 
 _DECIDING_EVENTS = {"pretooluse", "permissionrequest"}

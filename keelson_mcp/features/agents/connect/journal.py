@@ -1,15 +1,12 @@
 """`connections.json`: where the host is registered, and the edits that registered it."""
 
 from dataclasses import dataclass, field
-from typing import Literal, get_args
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdit
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home
 from keelson_mcp.vault.files import PrivateFile
-
-Agent = Literal["claude", "codex", "copilot"]
-AGENTS: tuple[Agent, ...] = get_args(Agent)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.connect import registration, replacement
+from keelson_mcp.features.agents.connect import replacement, supported_agents
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
-from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection
-from keelson_mcp.features.agents.formats.locations import Env
+from keelson_mcp.features.agents.connect.journal import AgentConnection
+from keelson_mcp.features.agents.formats.config_paths import Env
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home
 
 
@@ -29,7 +30,7 @@ def find(home: Home, env: Env, folder: Path, clients: Sequence[Agent], undone: S
     found, edits, checkout = Leftovers(), FileEdits(), str(find_project(folder).checkout)
     for client in clients:
         connections = AgentConnection(client), AgentConnection(client, checkout)
-        places = dict.fromkeys(registration.locate(each, env) for each in connections)
+        places = dict.fromkeys(supported_agents.locate(each, env) for each in connections)
         try:
             left = [(file, keys) for file, keys in places if _is_the_host(edits.get(file, *keys))]
             found.registered += [{"client": client, "file": str(f), "key": ".".join(k)} for f, k in left]
@@ -44,4 +45,4 @@ def find(home: Home, env: Env, folder: Path, clients: Sequence[Agent], undone: S
 
 
 def _is_the_host(entry: object) -> bool:
-    return registration.is_shim(entry) or "/api/mcp" in str(at(entry, "url"))
+    return supported_agents.is_shim(entry) or "/api/mcp" in str(at(entry, "url"))

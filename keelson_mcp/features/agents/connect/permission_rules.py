@@ -15,8 +15,8 @@ from typing import NamedTuple
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
-from keelson_mcp.features.agents.connect.registration import NAME, locate, servers_key
-from keelson_mcp.features.agents.formats.locations import (
+from keelson_mcp.features.agents.connect.supported_agents import NAME, locate, servers_key
+from keelson_mcp.features.agents.formats.config_paths import (
     CLAUDE_MANAGED,
     PROJECT_FILES,
     Env,

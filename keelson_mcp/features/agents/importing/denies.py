@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.agents.formats.locations import CLAUDE_MANAGED, Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.config_paths import CLAUDE_MANAGED, Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, read_file, table
 from keelson_mcp.features.agents.importing.history import Imported, agents_of
 from keelson_mcp.projects.detect import find_project, is_among

@@ -18,7 +18,7 @@ class Imported:
     id: str
     """The server that it became. Duplicates share one, and the user may have removed it since."""
     client: str
-    """A `locations.Client`, or "" for a file in an unknown location."""
+    """A `Client`, or "" for a file in an unknown location."""
     file: str
     """An absolute path, or "-" for standard input."""
     project: str | None

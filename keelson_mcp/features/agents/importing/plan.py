@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.formats.locations import Env
+from keelson_mcp.features.agents.formats.config_paths import Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.denies import ClaudeDenies
 from keelson_mcp.features.agents.importing.discover import FoundServer

@@ -1,4 +1,4 @@
-"""Writes the server entry and the skill that make a client use the host."""
+"""What each agent that `connect` supports needs in order to use the host: its server entry and the skill."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, urlencode
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits, Keys
-from keelson_mcp.features.agents.connect.journal import Agent, AgentConnection
-from keelson_mcp.features.agents.formats.locations import (
+from keelson_mcp.features.agents.connect.journal import AgentConnection
+from keelson_mcp.features.agents.formats.config_paths import (
     PROJECT_FILES,
     Env,
     client_folder,
@@ -22,6 +22,7 @@ from keelson_mcp.features.agents.formats.locations import (
 )
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.projects.detect import find_project
+from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables
