@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from keelson_mcp.cli import workflow_logs
 from keelson_mcp.cli.host_client import HostClient, request
 from keelson_mcp.cli.output import as_json, emit, emit_error, local_time, note, table
 from keelson_mcp.cli.workflow_runs import finish, follow, show_run, show_with_reason
@@ -61,6 +62,20 @@ def run(
 
 
 @app.command()
+def rerun(
+    id: Id,
+    input: Annotated[list[str] | None, typer.Option(metavar="K=V", help="Change an input.")] = None,
+) -> None:
+    """Start a new run with an earlier run's inputs, in its project. The workflow's file is read again."""
+    inputs = _inputs(input or [])
+    with HostClient() as host:
+        finish(follow(host, host.request("workflow_rerun", id=id, inputs=inputs)["id"]))
+
+
+app.command()(workflow_logs.logs)
+
+
+@app.command()
 def status(id: Annotated[str | None, typer.Argument(help="A run's id, or a prefix of it.")] = None) -> None:
     """Show one run, or list the latest."""
     if id is not None:
@@ -72,7 +87,7 @@ def status(id: Annotated[str | None, typer.Argument(help="A run's id, or a prefi
 
 @app.command("runs")
 def list_runs() -> None:
-    """List the latest runs, of every project."""
+    """List the latest runs of every project, and all that have not ended."""
     found = request("workflow_runs")
     rows = [
         (r["id"], r["workflow"], r["status"], local_time(r["started"]), r["checkout"]) for r in found["runs"]

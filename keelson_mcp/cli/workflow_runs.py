@@ -109,6 +109,9 @@ def _lines(nodes: list[Json], last_lines: dict[str, str]) -> Iterator[tuple[Json
 def show_run(run: Json) -> None:
     id = run["id"]
     say(f"{run['workflow']}, run {id}: {run['status']}", bold=True)
+    arguments = {"ARGUMENTS": run["arguments"]} if run["arguments"] else {}
+    for name, value in (run["inputs"] | arguments).items():
+        say(f"  {name} = {to_text(value)}")
     for node, line in _lines(run["nodes"], {}):
         say(line, color=color if (color := _STYLES[node["status"]][1]) != "dim" else None)
     for node in run["nodes"]:
@@ -155,5 +158,7 @@ def show_with_reason(run: Json) -> None:
 def _stop_reason(run: Json) -> str:
     ending = "failed" if run["status"] == "failed" else "was cancelled"
     why = f"The run {ending}. {run['error'] or ''}".strip()
+    if (logs := f"`keelson-mcp workflow logs {run['id']}") not in why:
+        why += f"\n{logs}` shows what its nodes printed."
     resume = f"`keelson-mcp workflow resume {run['id']}`"
     return why if resume in why else f"{why}\n{resume} runs what has not succeeded."

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 
 from keelson_mcp.contract.caller import Caller
+from keelson_mcp.features.workflows.engine.logs import LogKey, RunLogs
 from keelson_mcp.features.workflows.format.definition import Workflow
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import NodeContext
@@ -69,6 +70,7 @@ class WorkspaceHarness:
             workspace,
             None,
             report,
+            log=RunLogs(self.host.home.root / "node-logs", self.host.core.redactor).start(LogKey("last")),
         )
 
     async def bash(self, source, workspace=None, seconds=60, **values):

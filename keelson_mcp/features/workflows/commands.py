@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.features.workflows.api import reports
+from keelson_mcp.features.workflows.api import log_pages, reports
 from keelson_mcp.features.workflows.api.follow import progress_reporter
 from keelson_mcp.features.workflows.search_paths import SearchPath
 from keelson_mcp.features.workflows.service import COMMAND, WorkflowService
 
 if TYPE_CHECKING:
     from keelson_mcp.features.workflows.engine.views import Event
+
+_FOLLOW_SECONDS = 0.2
 
 
 def declare(rib: Rib, service: WorkflowService) -> None:
@@ -45,6 +47,18 @@ def declare(rib: Rib, service: WorkflowService) -> None:
         run = service.runs.start(entry, ctx.call, arguments=arguments, inputs=inputs, provider=provider)
         return {"id": run.id}
 
+    @command
+    async def workflow_rerun(ctx: RibContext, id: str, inputs: Json) -> Any:
+        return {"id": service.runs.rerun(id, ctx.call, inputs).id}
+
+    @query
+    async def workflow_logs(ctx: RibContext, id: str, node: str, positions: Json, wait: bool) -> Any:
+        run = service.runs.get(id, ctx.caller)
+        if wait:
+            run = await service.runs.wait(run.id, _FOLLOW_SECONDS)
+        page = log_pages.unread(service.runs.logs(run, node), positions)
+        return page | {"running": run.status == "running"}
+
     @query
     async def workflow_runs(ctx: RibContext) -> Any:
         return {"runs": [reports.in_full(run) for run in service.runs.list(ctx.caller, everywhere=True)]}
@@ -69,9 +83,9 @@ def declare(rib: Rib, service: WorkflowService) -> None:
             nonlocal after
             after = event.seq
             if event.node and event.is_output:
-                last_lines[node_of(event.node)] = " ".join(
-                    event.data["text"].rstrip().rpartition("\n")[2][-200:].split()
-                )
+                line = event.data["text"].rstrip().rpartition("\n")[2]
+                line = f"…{line[-200:]}" if line[200:] else line
+                last_lines[node_of(event.node)] = " ".join(line.split())
 
         report = reports.in_full(await service.runs.wait(id, seconds, on_event, after=after))
         nodes = [

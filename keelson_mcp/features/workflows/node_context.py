@@ -19,6 +19,8 @@ from keelson_mcp.features.workflows.format.item_lists import item_id
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 
 Decision = Literal["approve", "reject"]
+Stream = Literal["stdout", "stderr"]
+_ERROR_TAIL = 400
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Failed(Refusal):
         self.output = output
 
 
+def error_tail(text: str) -> str:
+    """The end of a masked text, for a failure's message. The log has the rest."""
+    return text if len(text) <= _ERROR_TAIL else f"[…] {text[-_ERROR_TAIL:]}"
+
+
 class Pause(Exception):
     def __init__(self, message: str, state: Json | None = None) -> None:
         super().__init__(message)
@@ -47,6 +54,19 @@ class Answer:
     decision: Decision
     text: str
     state: Json = field(default_factory=dict)
+
+
+class NodeLog(Protocol):
+    """Keeps what one attempt prints."""
+
+    size: int
+
+    def write(self, stream: Stream, data: bytes | str) -> None: ...
+
+    def flush(self) -> None:
+        """End the unfinished line of each stream. Call it when a command or a reply is over."""
+
+    def end(self, status: str, code: str | None = None) -> None: ...
 
 
 class NodeWorkspace(Protocol):
@@ -86,6 +106,7 @@ class NodeContext:
     answer: Answer | None = None
     index: int | None = None
     """Which item of the node's `for_each` this is."""
+    log: NodeLog = field(kw_only=True)
 
     @property
     def id(self) -> str:

@@ -62,11 +62,12 @@ def declare(rib: Rib, service: WorkflowService) -> None:
 
         found = service.runs.get(id, ctx.caller, node)
         shown = page_views.selected_node(found, node)
+        printed = page_views.log_text(found, shown, service.runs.logs(found, shown.id))
         limit = MAX_EVENTS if shown.status == "running" else 0
-        events = service.runs.events(found.id, ctx.caller, limit=limit)
-        lines = (e.data["text"] for e in events if e.node == shown.id and e.is_output)
-        streamed = "\n".join(text.removesuffix("\n") for text in lines)
-        return page_views.detail(found, shown, streamed, await asyncio.to_thread(_named_files, found))
+        events = [e for e in service.runs.events(found.id, ctx.caller, limit=limit) if e.node == shown.id]
+        if events and events[-1].type == "node_held":
+            printed += events[-1].data["text"]
+        return page_views.detail(found, shown, printed, await asyncio.to_thread(_named_files, found))
 
     @launcher.read(**COMMAND)
     async def launch(ctx: RibContext, name: str) -> Any:
@@ -97,6 +98,12 @@ def declare(rib: Rib, service: WorkflowService) -> None:
     @action(title="Resume", consequence="Runs the nodes that have not succeeded.")
     async def resume(ctx: RibContext, id: str) -> None:
         service.runs.resume(id, ctx.call)
+
+    @action(title="Run again", consequence="Starts a new run of the workflow's file, with the same inputs.")
+    async def rerun(ctx: RibContext, id: str) -> Any:
+        from keelson_mcp.features.workflows import page_views
+
+        return page_views.link(service.runs.rerun(id, ctx.call, {}).id)
 
 
 def _named_files(run: "RunView") -> dict[str, str]:

@@ -27,9 +27,12 @@ from keelson_mcp.contract.views import (
     Tone,
     View,
 )
-from keelson_mcp.features.workflows.api.reports import abridged, result_of
+from keelson_mcp.features.workflows.api import log_pages
+from keelson_mcp.features.workflows.api.reports import abridged, inputs_of, result_of
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
+from keelson_mcp.features.workflows.engine.logs import StoredLog
 from keelson_mcp.features.workflows.engine.views import NodeView, RunView
+from keelson_mcp.system.terminal_text import without_escapes
 from keelson_mcp.view_parts import code, moment, trace_link
 
 _TONES: dict[str, Tone] = {
@@ -91,13 +94,24 @@ def start_form(entry: WorkflowEntry, checkout: str | None) -> Board:
 
 
 def selected_node(run: RunView, node: str) -> NodeView:
-    """Return the requested node, or else a failed one, a running one, or the last with output."""
+    """Return the requested node, or else a failed, running or cancelled one, or the last with output."""
     wanted = [n for n in (*run.nodes, *run.listed_items) if n.id == node]
-    notable = [n for status in ("failed", "running") for n in run.nodes if n.status == status]
+    notable = [n for status in ("failed", "running", "cancelled") for n in run.nodes if n.status == status]
     return next(iter(wanted or notable), max(run.nodes, key=lambda n: (bool(n.output), n.ended or 0)))
 
 
-def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -> Board:
+def log_text(run: RunView, node: NodeView, logs: Sequence[StoredLog]) -> str:
+    """The end of what the node's attempts printed, or nothing if that is only its output."""
+    page = log_pages.page(logs, -MAX_TEXT // 2, MAX_TEXT)
+    if "".join(part["text"] for part in page["logs"]).strip() in ("", node.output.strip()):
+        return ""
+    cut = f"[cut: `keelson-mcp workflow logs {run.id} {node.id}` shows the start]\n" if page["offset"] else ""
+    return cut + "".join(
+        f"{log_pages.heading(part)}\n{without_escapes(part['text'])}" for part in page["logs"]
+    )
+
+
+def detail(run: RunView, node: NodeView, printed: str, files: dict[str, str]) -> Board:
     """`files` are the artifacts that its approvals name."""
     fields: dict[str, Cell] = {
         "Run": code(run.id),
@@ -107,16 +121,18 @@ def detail(run: RunView, node: NodeView, streamed: str, files: dict[str, str]) -
         "Took": _took(run),
         "Ledger": Text(text="Its calls", link=trace_link(run.trace)),
     }
-    verb = "resume" if run.resumable else None if run.over else "cancel"
-    actions = [Action(name=f"controls/{verb}", arguments={"id": run.id})] if verb else []
+    verbs = ["resume", "rerun"] if run.resumable else ["rerun"] if run.over else ["cancel"]
+    actions = [Action(name=f"controls/{verb}", arguments={"id": run.id}) for verb in verbs]
     about = Card(title=run.workflow, badge=_badge(run.status), fields=fields, actions=actions)
     extras = [*_questions(run), *_items(run), *(_log(path, text) for path, text in files.items())]
     remarks = "\n".join(filter(None, [run.error, *run.warnings, *run.notes]))
-    output = "\n".join(filter(None, [node.output or streamed, node.error]))
+    output = "\n".join(filter(None, [node.output, node.error]))
     result = result_of(run)
     logs = {
         "Remarks": remarks,
-        f"Output of {node.id}": output or f"It is {node.status}, and has no output.",
+        "Inputs": (inputs := inputs_of(run)) and to_text(inputs, indent=2),
+        f"Output of {node.id}": output or ("" if printed else f"It is {node.status}, and has no output."),
+        f"Log of {node.id}": printed,
         "Result": result if isinstance(result, str) else result and to_text(result, indent=2),
     }
     shown = [_log(title, text) for title, text in logs.items() if text]
@@ -156,11 +172,11 @@ def _nodes(run: RunView) -> View:
 
 def _log(title: str, text: str) -> Log:
     cut = f" (the last {MAX_TEXT:,} of {len(text):,} characters)" if len(text) > MAX_TEXT else ""
-    return Log(title=title + cut, text=_fit(text))
+    return Log(title=title + cut, text=text[-MAX_TEXT:])
 
 
 def _fit(text: str) -> str:
-    return text[-MAX_TEXT:]
+    return text if len(text) <= MAX_TEXT else f"[…] {text[4 - MAX_TEXT :]}"
 
 
 def _badge(status: str) -> Text:

@@ -11,7 +11,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.workflows import saving
-from keelson_mcp.features.workflows.api import artifacts, reports
+from keelson_mcp.features.workflows.api import artifacts, log_pages, reports
 from keelson_mcp.features.workflows.api.follow import answer, follow_run
 from keelson_mcp.features.workflows.format.problems import MAX_BYTES
 from keelson_mcp.features.workflows.service import WorkflowService
@@ -106,9 +106,10 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
 
     @rib.tool(read_only=True, timeout=MAX_SECONDS)
     async def status(
-        ctx: RibContext, id: str = "", wait: bool = False, node: str = "", offset: _Position = 0
+        ctx: RibContext, id: str = "", wait: bool = False, node: str = "", logs: bool = False, offset: int = 0
     ) -> Any:
-        """Show a run, or with no id the latest. `wait` waits as `run` does. `node` gives one output."""
+        """Show a run, or with no id the latest. `wait` waits as `run` does. `node` gives one output.
+        `logs` gives each attempt's stdout and stderr. A negative `offset` counts from the end."""
         if not id:
             latest = service.runs.list(ctx.caller, limit=MAX_LISTED)
             runs = [{"id": run.id, "workflow": run.workflow, "status": run.status} for run in latest]
@@ -117,6 +118,8 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         if wait:  # A read-only client cannot answer, even on a person's behalf.
             ask = not service.core.settings.config.expose.read_only
             found = await follow_run(service.runs, found, ctx.call, ask=ask)
+        if logs:
+            return structured_result(log_pages.page(service.runs.logs(found, node), offset, reports.PAGE))
         if node:
             return reports.page(service.runs.get(found.id, ctx.caller, node), node, offset)
         return reports.for_model(found)
@@ -127,6 +130,8 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         page, room = list[Json](), reports.PAGE
         for event in (found := service.runs.events(id, ctx.caller, min(after, 2**63 - 1))):
             shown = {"type": event.type, "node": event.node} | event.data
+            if event.seq > after + 1:
+                shown["cut_before"] = f"{event.seq - after - 1} events of output: see status, logs=true"
             if (room := room - len(to_text(shown))) < 0 and page:
                 break
             page.append({key: value for key, value in shown.items() if value is not None})

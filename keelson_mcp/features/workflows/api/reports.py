@@ -15,8 +15,8 @@ PAGE = 10_000
 """Characters. Codex cuts a result at about 12,000."""
 MAX_NODES = 60
 MAX_FAILED_ITEMS = 5
-RESULT = "$result"
-"""What `status` takes in place of a node's id, for the run's result."""
+RESULT, INPUTS = "$result", "$inputs"
+"""What `status` takes in place of a node's id, for the run's result and its inputs."""
 _NOTABLE = ("failed", "paused", "running", "cancelled")
 
 
@@ -27,6 +27,10 @@ def result_of(run: "RunView") -> Any:
     done = [node for node in run.nodes if node.status == "succeeded"]
     used = {other for node in done for other in node.depends_on}
     return next((node.output for node in reversed(done) if node.id not in used), "")
+
+
+def inputs_of(run: "RunView") -> Json:
+    return dict(run.inputs) | ({"ARGUMENTS": run.arguments} if run.arguments else {})
 
 
 def failure_message(run: "RunView") -> str:
@@ -64,11 +68,13 @@ def shortened(text: str, room: int, node: str) -> str:
 def page(run: "RunView", name: str, offset: int) -> Json:
     """Part of one output, or of the question of a node that waits."""
     texts = {node.id: node.output for node in (*run.nodes, *run.listed_items)}
-    texts |= {RESULT: _text(result_of(run))}
+    texts |= {RESULT: _text(result_of(run)), INPUTS: to_text(inputs_of(run))}
     texts |= {pause.node: pause.message for pause in run.pauses}
     if name not in texts:
         raise Refusal("unknown_node", f"The run {run.id} has no node {name[:100]!r}.", nearest(name, texts))
-    text, end = texts[name], offset + PAGE
+    text = texts[name]
+    offset = max(len(text) + offset, 0) if offset < 0 else offset
+    end = offset + PAGE
     more = {"next_offset": end} if end < len(text) else {}
     return structured_result({"node": name, "length": len(text), "output": text[offset:end], **more})
 
@@ -87,7 +93,9 @@ def for_model(run: "RunView", *, failure: bool = False, under: str | None = None
         result = shortened(text, PAGE // 2, RESULT)
     listed = run.nodes if len(run.nodes) <= MAX_NODES else [n for n in run.nodes if n.status in _NOTABLE]
     room = PAGE // 2 // max(sum(bool(node.output) for node in listed[:MAX_NODES]), 1)
+    given = to_text(inputs := inputs_of(run))
     rest = {
+        "inputs": shortened(given, PAGE // 10, INPUTS) if len(given) > PAGE // 5 else inputs,
         "result": result,
         "error": run.error,
         "warnings": list(run.warnings),
@@ -112,7 +120,12 @@ def next_step(run: "RunView") -> str:
         )
     if run.status == "running":
         return "It goes on. Call mcp__workflow__status with wait=true."
-    return "" if run.status == "succeeded" else "mcp__workflow__resume runs what has not succeeded."
+    if run.status == "succeeded":
+        return ""
+    return (
+        "mcp__workflow__status with logs=true and a node shows what it printed. "
+        "mcp__workflow__resume runs what has not succeeded."
+    )
 
 
 def _node(node: "NodeView", room: int) -> Json:

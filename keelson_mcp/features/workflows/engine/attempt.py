@@ -1,6 +1,8 @@
 """Runs one attempt at a node as a tool call, so that policies check it and the ledger records it."""
 
+import asyncio
 import re
+import shlex
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -84,7 +86,24 @@ class _NodeTool:
 
 
 async def attempt(ctx: NodeContext) -> Outcome:
-    """Run the node in a new call, nested in `ctx.call`."""
+    """Run the node in a new call, nested in `ctx.call`, and end its log."""
+    log = ctx.log
+    try:
+        outcome = await _call_node(ctx)
+    except BaseException as error:
+        log.end("cancelled" if isinstance(error, asyncio.CancelledError) else "failed")
+        raise
+    if not isinstance(outcome, Failed):
+        log.end("succeeded" if isinstance(outcome, Done) else "paused")
+        return outcome
+    log.end("failed", outcome.code)
+    if not log.size:
+        return outcome
+    where = f"`keelson-mcp workflow logs {ctx.run_id} {shlex.quote(ctx.id)}` shows what it printed."
+    return Failed(outcome.code, outcome.message, f"{outcome.remedy}\n{where}".lstrip(), output=outcome.output)
+
+
+async def _call_node(ctx: NodeContext) -> Outcome:
     workflow, node = ctx.workflow, ctx.node
     name = f"node/{workflow.name}/{node.id}"
     spec = Spec(f"mcp__workflow__{name}", {"name": name}, capabilities(node), _BOUNDS)

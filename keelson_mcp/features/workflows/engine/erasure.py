@@ -6,14 +6,17 @@ import os
 import stat
 from collections.abc import Collection, Container
 from dataclasses import replace
+from functools import partial
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read
 from keelson_mcp.features.memory.text_copies import Passage
+from keelson_mcp.features.workflows.engine.logs import edit_logs
 from keelson_mcp.features.workflows.engine.secret_values import FORGOTTEN
 from keelson_mcp.features.workflows.engine.store import INPUTS, RunRecord, RunStore
 from keelson_mcp.features.workflows.workspace.folders import Folders
+from keelson_mcp.system.terminal_text import without_escapes
 
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
@@ -77,13 +80,28 @@ def _erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
 
 def _erase_files(folders: Folders, passage: Passage) -> bool:
     """Erase from text files only. Nodes wrote these folders, so links are not followed."""
-    found = False
+    found = edit_logs(folders.logs, partial(_erase_printed, passage))
     for top in filter(os.path.isdir, (folders.artifacts, folders.scratch, folders.home, folders.given)):
         for _, _, names, folder in os.fwalk(top):
             for name in names:
                 with contextlib.suppress(OSError, UnicodeDecodeError):
                     found |= _erase_file(folder, name, passage)
     return found
+
+
+def _erase_printed(passage: Passage, text: str) -> str:
+    """Colour codes can split a copy, as `grep --color` does. Such a line loses its colours."""
+
+    def holds_copy(part: str) -> bool:
+        return any(mark in part for mark in passage.marks)
+
+    if not (holds_copy(text) or holds_copy(without_escapes(text))):
+        return text
+    lines = passage.erase(text).split("\n")
+    for at, line in enumerate(lines):
+        if "\x1b" in line and (erased := passage.erase(plain := without_escapes(line))) != plain:
+            lines[at] = erased
+    return "\n".join(lines)
 
 
 def _erase_file(folder: int, name: str, passage: Passage) -> bool:

@@ -112,6 +112,12 @@ class RunJournal:
                 self.outputs[key] = self._restored(key, self.outputs[key], secrets, what)
             self._masked.discard(key)
 
+    def original_inputs(self, others: Iterable[str]) -> Json:
+        """The inputs with their secrets put back, as by `restore`."""
+        if INPUTS not in self._masked:
+            return self.inputs
+        return dict(self._restored(INPUTS, self.inputs, {*self._redactor.secrets, *others}, "An input"))
+
     def unmasked(self) -> RunView:
         """Return the finished run with its secrets, for a node of another run that waited for it."""
         self.restore(())
@@ -246,7 +252,9 @@ class RunJournal:
             self._chunk(id or "", text)
         elif kind == "log":
             self._stream("node_log", id, text)
-        elif text not in (warnings := self.record.view.warnings) and len(warnings) < MAX_WARNINGS:
+        elif text not in (warnings := self.record.view.warnings) and len(warnings) <= MAX_WARNINGS:
+            if len(warnings) == MAX_WARNINGS:
+                text = f"Only the first {MAX_WARNINGS} warnings are kept."
             with self.transaction():
                 self.change(warnings=(*warnings, text))
                 self.emit("run_warning", id, text=text)

@@ -18,6 +18,7 @@ from keelson_mcp.features.servers.inline_credentials import suspects
 from keelson_mcp.features.workflows.engine.attempt import attempt, retry_delay
 from keelson_mcp.features.workflows.engine.fan_out import FanOut
 from keelson_mcp.features.workflows.engine.journal import RunJournal
+from keelson_mcp.features.workflows.engine.logs import LogKey, RunLogs
 from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Schedule, Skip, Start
 from keelson_mcp.features.workflows.engine.store import Origin
 from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView
@@ -28,6 +29,7 @@ from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import Answer, Decision, Done, NodeContext, Pause
 from keelson_mcp.features.workflows.run_owner import RunOwner
 from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
+from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.features.workflows.workspace.leases import Leases
 from keelson_mcp.features.workflows.workspace.run import RunWorkspace
 
@@ -63,6 +65,7 @@ class ActiveRun:
             agent=journal.record.state.agent,
             profile=journal.record.state.profile,
         )
+        self.logs = RunLogs(Folders.of(core.home, view.id).logs, core.redactor)
         self._workspace: RunWorkspace | None = None
         self._call: Call | None = None
         """The parent of every node's call. It is set while the workspace is open."""
@@ -314,6 +317,7 @@ class ActiveRun:
 
     def _context(self, id: str, node: Node, values: TemplateValues, answer: Answer | None) -> NodeContext:
         assert self._workspace and self._call
+        index = self.journal.items[id].index if id != node.id else None
         return NodeContext(
             self._core,
             self.id,
@@ -326,7 +330,8 @@ class ActiveRun:
             self._origin.provider,
             self._session_before(node),
             answer,
-            self.journal.items[id].index if id != node.id else None,
+            index,
+            log=self.logs.start(LogKey(node.id, index), continued=answer is not None),
         )
 
     def _values(self, reader: Node | None = None) -> TemplateValues:

@@ -16,7 +16,7 @@ from typing import Any
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.features.memory.text_copies import Passage
@@ -24,6 +24,7 @@ from keelson_mcp.features.workflows.catalog import WorkflowCatalog, WorkflowEntr
 from keelson_mcp.features.workflows.engine import approvers, erasure
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.locks import check_lock, lock_mode
+from keelson_mcp.features.workflows.engine.logs import RunLogs, StoredLog
 from keelson_mcp.features.workflows.engine.recovery import prepare_resume, recover
 from keelson_mcp.features.workflows.engine.reuse import plan_reuse
 from keelson_mcp.features.workflows.engine.run import ActiveRun
@@ -34,6 +35,7 @@ from keelson_mcp.features.workflows.node_context import Decision
 from keelson_mcp.features.workflows.nodes.models import preflight
 from keelson_mcp.features.workflows.run_owner import RunOwner
 from keelson_mcp.features.workflows.workspace.factory import WorkspaceFactory
+from keelson_mcp.features.workflows.workspace.folders import Folders
 from keelson_mcp.features.workflows.workspace.leases import Leases
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import new_trace
@@ -117,6 +119,17 @@ class Runs:
             journal.report(None, "warning", str(problem))
         return self._view(journal.record)
 
+    def rerun(self, id: str, call: Call, changes: Mapping[str, Any]) -> RunView:
+        """Start a new run of today's file, with an earlier run's project, provider and inputs."""
+        record = self._find(id, call.caller)
+        origin = self._store.origin(record.key)
+        caller = replace(call.caller, project=record.project(origin))
+        entry = self._catalog.find(record.view.workflow, caller.project)
+        inputs = self._journal(record).original_inputs(caller.env.values()) | dict(changes)
+        arguments = inputs.pop("ARGUMENTS")
+        call = replace(call, caller=caller)
+        return self.start(entry, call, arguments=arguments, inputs=inputs, provider=origin.provider)
+
     def get(self, id: str, caller: Caller, item: str = "") -> RunView:
         """Find a run by its id, or by a unique prefix of it. If `item` is an item's id, it is listed."""
         return self._view(self._find(id, caller), item)
@@ -128,7 +141,7 @@ class Runs:
         return run
 
     def list(self, caller: Caller, *, limit: int = 50, everywhere: bool = False) -> Sequence[RunView]:
-        """The project's runs, newest first and without their nodes. `everywhere` is for the operator."""
+        """The project's latest and unfinished runs, without nodes. `everywhere` is for the operator."""
         self._recover()
         everywhere = caller.is_operator and (everywhere or caller.project is None)
         return [
@@ -137,6 +150,17 @@ class Runs:
 
     def events(self, id: str, caller: Caller, after: int = 0, limit: int = 200) -> Sequence[Event]:
         return self._store.events(self._find(id, caller), after, max(limit, 0))
+
+    def logs(self, run: RunView, node: str = "") -> Sequence[StoredLog]:
+        """The logs of a run that `get` gave: all, or those of a node, or of one item as `node[index]`."""
+        if active := self._active.get(run.id):
+            stored = active[0].logs.stored()
+        else:
+            stored = RunLogs(Folders.of(self._core.home, run.id).logs, self._core.redactor).stored()
+        found = [log for log in stored if node in ("", log.key.node, str(log.key))]
+        if node and not found and node not in (ids := [each.id for each in run.nodes]):
+            raise Refusal("unknown_node", f"The run {run.id} has no node {node[:100]!r}.", nearest(node, ids))
+        return found
 
     async def wait(
         self, id: str, timeout: float | None, on_event: Listener | None = None, *, after: int | None = None

@@ -152,7 +152,10 @@ class RunStore:
     def latest(
         self, project: str | None, everywhere: bool, limit: int, profile: str | None = None
     ) -> list[RunRecord]:
-        where = f"(?1 OR project IS ?2) AND {_IN_PROFILE} ORDER BY key DESC LIMIT ?3"
+        """The newest `limit` runs, and every older one that has not ended."""
+        visible = f"(?1 OR project IS ?2) AND {_IN_PROFILE}"
+        newest = f"SELECT key FROM runs WHERE {visible} ORDER BY key DESC LIMIT ?3"
+        where = f"{visible} AND (status IN ('running', 'paused') OR key IN ({newest})) ORDER BY key DESC"
         return self._records(where, everywhere, _blob(project), limit, profile)
 
     def unfinished(self) -> list[RunRecord]:

@@ -18,7 +18,7 @@ from keelson_mcp.features.workflows.format.definition import (
     ToolNode,
 )
 from keelson_mcp.features.workflows.format.substitution import substitute, substitute_value
-from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
+from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause, error_tail
 from keelson_mcp.features.workflows.nodes import models
 from keelson_mcp.features.workflows.nodes.memory import with_recall, write_back
 from keelson_mcp.protocol.errors import RpcError
@@ -81,8 +81,11 @@ async def _tool(ctx: NodeContext, node: ToolNode) -> Done:
         # A child run was cancelled, not this one, which continues by its trigger rules.
         raise Failed("child_cancelled", refusal.message) from None
     output = _output_of(result)
+    ctx.log.write("stdout", output)
+    if result.get("isError") and output != text_of(result):
+        ctx.log.write("stderr", text_of(result))
     if result.get("isError"):
-        detail = ctx.core.redactor.runs.apply(text_of(result))[-400:]
+        detail = error_tail(ctx.core.redactor.runs.apply(text_of(result)))
         raise Failed("tool_failed", f"{node.tool} failed: {detail}", output=output)
     if others := sorted({str(part.get("type")) for part in result.get("content", ())} - {"text"}):
         ctx.report(

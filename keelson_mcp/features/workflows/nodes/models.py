@@ -70,13 +70,17 @@ async def turn(ctx: NodeContext, node: ModelNode, prompt: str, session: str | No
     def on_event(event: Event) -> None:
         match event:
             case Text(text):
+                ctx.log.write("stdout", text)
                 ctx.report("chunk", text)
             case ToolUse(name, _, ok):
-                ctx.report("log", f"{name} {'succeeded' if ok else 'failed'}")
+                line = f"{name} {'succeeded' if ok else 'failed'}"
+                ctx.log.write("stderr", f"{line}\n")
+                ctx.report("log", line)
             case Notice(_, text):
                 ctx.report("warning", text)
 
     reply = await _providers(ctx.core).run(request, on_event)
+    ctx.log.flush()
     if not reply.text.strip():
         raise Failed("blank_reply", f"The model of {reply.provider} gave a blank reply.")
     if node.fail_on_tool_error and (failed := [use.name for use in reply.tool_uses if not use.ok]):

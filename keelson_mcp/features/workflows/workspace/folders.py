@@ -51,6 +51,11 @@ class Folders:
         return self.root / "given"
 
     @property
+    def logs(self) -> Path:
+        """What the nodes printed. No sandbox includes it."""
+        return self.root / "logs"
+
+    @property
     def programs(self) -> Path:
         return self.given / "bin"
 
@@ -74,7 +79,7 @@ class Folders:
                 path.unlink()
 
     def tidy(self) -> list[Path]:
-        """Remove all but what the nodes made, and return the folders that hold some of that.
+        """Remove all but the logs and what the nodes made, and return the folders that hold the latter.
 
         The hidden entries of the home go too: they are programs' settings, caches and logins.
         Call it, like `remove`, once no process of the run is left.
@@ -89,7 +94,7 @@ class Folders:
                 kept.append(folder)
             else:
                 folder.rmdir()
-        if not kept:
+        if not (kept or self.logs.exists()):
             self.remove()
         return kept
 

@@ -1,4 +1,4 @@
-"""Turns a command's output into run events: whole lines, masked before truncation, and limited in number."""
+"""Sends a command's output to its attempt's log, and into run events: masked lines, limited in number."""
 
 import asyncio
 from collections.abc import Callable
@@ -16,11 +16,17 @@ class OutputLog:
     def __init__(self, ctx: NodeContext, mask: Callable[[str], str]) -> None:
         self._report, self._mask, self._open_line = ctx.report, mask, ""
         self._stdout, self._stderr = ctx.core.redactor.records.stream(), ctx.core.redactor.records.stream()
+        self._kept = ctx.log
         self._partial, self._lines = b"", 0
         self._unsent, self._streaming = bytearray(), False
         self._timer: asyncio.TimerHandle | None = None
 
+    def excess(self, data: bytes) -> None:
+        """Take stdout that is past the limit on a node's output."""
+        self._kept.write("stdout", data)
+
     def stdout(self, data: bytes) -> None:
+        self._kept.write("stdout", data)
         self._unsent += data
         self._timer = self._timer or asyncio.get_running_loop().call_later(STREAM_SECONDS, self._batch)
 
@@ -37,6 +43,7 @@ class OutputLog:
             )
 
     def stderr(self, data: bytes) -> None:
+        self._kept.write("stderr", data)
         if self._lines <= MAX_LOG_LINES:
             *lines, rest = (self._partial + data).split(b"\n")
             self._partial = rest[:_MAX_PARTIAL]
@@ -45,6 +52,7 @@ class OutputLog:
             )
 
     def flush(self) -> None:
+        self._kept.flush()
         if self._timer:
             self._timer.cancel()
         if self._streaming:
@@ -65,4 +73,5 @@ class OutputLog:
             text = self._mask(line.removesuffix("\r"))
             self._report("log", text if len(text) <= MAX_LOG_LINE else f"{text[:MAX_LOG_LINE]} [cut]")
         elif self._lines == MAX_LOG_LINES + 1:
-            self._report("warning", f"Only the first {MAX_LOG_LINES:,} lines of stderr are logged.")
+            text = f"Only the first {MAX_LOG_LINES:,} lines of stderr are events. `workflow logs` has more."
+            self._report("warning", text)

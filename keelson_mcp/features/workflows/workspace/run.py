@@ -11,7 +11,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.format.definition import ScriptNode
 from keelson_mcp.features.workflows.format.substitution import substitute_round
-from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext
+from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, error_tail
 from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.features.workflows.workspace.node_env import (
     MAX_VALUE_BYTES,
@@ -23,7 +23,6 @@ from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, Com
 from keelson_mcp.features.workflows.workspace.work_area import WorkArea
 from keelson_mcp.guardian.denials.messages import summary
 
-_ERROR_TAIL = 400
 _SMALL = 64 * 1024
 
 
@@ -85,7 +84,8 @@ class RunWorkspace:
         if self._closed:
             raise Refusal("run_ended", "The run has ended.")
         outcome = await self._area.shell.run(argv, self.place.cwd, seconds, self._env, hidden=hidden)
-        output = (outcome.stdout + outcome.stderr).decode(errors="replace")
+        cut = b"\n[cut: the start of stderr was not kept]\n" if outcome.stderr_cut else b""
+        output = (outcome.stdout + cut + outcome.stderr).decode(errors="replace")
         if outcome.ending in ("overflowed", "lost"):
             failed = self._failure(argv[0], outcome, seconds, output)
             raise Refusal(failed.code, failed.message, failed.remedy)
@@ -140,7 +140,7 @@ class RunWorkspace:
     def _failure(
         self, program: str, outcome: CommandOutcome, seconds: float, output: str, denied: str = ""
     ) -> Failed:
-        tail = self._area.mask_log(outcome.stderr.decode(errors="replace")).strip()[-_ERROR_TAIL:]
+        tail = error_tail(self._area.mask_log(outcome.stderr.decode(errors="replace")).strip())
         detail = f": {tail}" if tail else "."
         match outcome.ending:
             case "overflowed":

@@ -39,6 +39,7 @@ class CommandOutcome:
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytes = b""
     """The end of stderr."""
+    stderr_cut: bool = False
     denials: DenialSet = field(default_factory=DenialSet)
 
     @property
@@ -113,11 +114,14 @@ class _Spawner(asyncio.Protocol):
             case spawner.OUT if len(outcome.stdout) + len(data) > MAX_OUTPUT_BYTES:
                 outcome.ending = "overflowed"
                 self._decided.set()
+                if self._log:
+                    self._log.excess(data)
             case spawner.OUT:
                 outcome.stdout += data
                 if self._log:
                     self._log.stdout(data)
             case spawner.ERR:
+                outcome.stderr_cut |= len(outcome.stderr) + len(data) > _TAIL_BYTES
                 outcome.stderr = (outcome.stderr + data)[-_TAIL_BYTES:]
                 if self._log:
                     self._log.stderr(data)

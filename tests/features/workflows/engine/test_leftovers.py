@@ -120,7 +120,7 @@ async def test_success_keeps_what_the_run_made_until_it_is_pruned(bench, reposit
     assert all(file.exists() and str(file.parent) in "".join(run.notes) for file in files)
     assert not (files[1].parent / ".login").exists() and "keelson" not in bench.git("branch").stdout
     plain = await bench.run(sh("a", "true"))
-    assert plain.notes == () and not Path(plain.artifacts).parent.exists()
+    assert plain.notes == () and [path.name for path in Path(plain.artifacts).parent.iterdir()] == ["logs"]
     await until(lambda: not any(file.parent.exists() for file in files))
 
 
