@@ -91,3 +91,11 @@ def test_leases(keelson):
     assert keelson.run("workflow", "release", own["id"]).returncode == 0
     assert not os.path.exists(lease["path"])
     assert keelson.run("workflow", "leases").stdout == "No workspace is leased.\n"
+
+
+def test_status_shows_the_failed_items_of_a_fan_out(keelson):
+    each = bash("each", '[ "$KEELSON_ITEM" != pear ]') | {"for_each": ["apple", "pear", "plum"]}
+    save(keelson.home, "w", each)
+    run = json.loads(keelson.cli("workflow", "run", "w").stdout)["data"]
+    shown = keelson.run("workflow", "status", run["id"]).stdout
+    assert "2/3 succeeded, 1 failed" in shown and "each[1] (pear) failed:" in shown

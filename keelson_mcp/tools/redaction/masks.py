@@ -222,5 +222,7 @@ def spellings(value: str) -> dict[bytes, bytes]:
     data = value.encode(errors="replace")
     # A log is masked line by line, so each line of a key is a secret too.
     lines = [line for line in map(str.strip, value.splitlines()) if len(line) >= 16]
-    quoted = encode(value)[1:-1].decode(), to_text(value)[1:-1], quote(data, safe=""), quote_plus(data)
+    escaped = encode(value)[1:-1].decode(), to_text(value)[1:-1]
+    # Text that holds JSON is escaped again when it becomes a string in other JSON.
+    quoted = *escaped, *(to_text(form)[1:-1] for form in escaped), quote(data, safe=""), quote_plus(data)
     return {raw(form): encode(form)[1:-1] for form in (value, *quoted, *lines)}

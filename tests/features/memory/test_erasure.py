@@ -43,6 +43,15 @@ async def test_a_run_loses_the_text_and_no_node_is_given_what_is_left(memory):
     assert not (memory.project / "ran").exists()
 
 
+async def test_the_items_of_a_fan_out_lose_the_text(memory):
+    id = await memory.remember(TEXT)
+    name = memory.save(sh("a", 'echo "$KEELSON_ITEM" | tee /dev/stderr; false', for_each="$ARGUMENTS"))
+    run = await memory.settled(memory.start(name, arguments=TEXT))
+    assert "wombatron" in run.listed_items[1].value
+    await memory.command("memory_erase", id=id)
+    assert memory.holding("quokkazil") == memory.holding("wombatron") == []
+
+
 async def test_a_run_that_is_at_work_with_it_is_named(memory):
     id = await memory.remember(TEXT)
     run = memory.start(

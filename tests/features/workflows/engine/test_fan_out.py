@@ -6,8 +6,10 @@ import sys
 from collections import Counter
 
 from keelson_mcp.features.workflows.api import reports
-from keelson_mcp.features.workflows.engine import fan_out
+from keelson_mcp.features.workflows.engine import fan_out, store
+from keelson_mcp.tools.redaction.masks import MASK
 from tests.features.workflows.engine.test_recovery import HOST
+from tests.features.workflows.engine.test_secret_values import SECRET
 from tests.support.features import runs_of
 from tests.support.workflow_runs import ask, outputs, refusal, sh, statuses, until
 
@@ -116,6 +118,33 @@ async def test_a_cancelled_run_keeps_its_finished_items(bench):
     (bench.project / "go").touch()
     assert (await bench.resume(run)).status == "succeeded"
     assert bench.words() == ["1", "2", "2", "3"]
+
+
+async def test_a_secret_in_an_item_is_not_stored_and_outlasts_a_restart(bench):
+    bench.host.core.vault.hold(SECRET)
+    values = [SECRET, f"key={json.dumps(SECRET)}", "last"]
+    (bench.project / "list").write_text("\n".join(values))
+    echo = each('[ "$KEELSON_ITEM" != last -o -e go ] && echo "$KEELSON_ITEM"')
+    run = await bench.run(
+        sh("list", "cat list"), echo, sh("c", 'echo "$KEELSON_NODE_each_OUTPUT" > seen', "each")
+    )
+    assert array(run) == [MASK, f'key="{MASK}"', None]
+    await bench.stop()
+    assert not [
+        path for path in bench.home.rglob("*") if path.is_file() and b"decoy-3f9a" in path.read_bytes()
+    ]
+    await bench.restart()
+    bench.host.core.vault.hold(SECRET)
+    (bench.project / "go").touch()
+    await bench.resume(run)
+    assert json.loads((bench.project / "seen").read_text()) == values
+
+
+async def test_a_pruned_run_takes_its_items_along(bench, monkeypatch):
+    monkeypatch.setattr(store, "KEPT_PER_PROJECT", 1)
+    for count in (3, 2):
+        await bench.run(sh("list", f"seq {count}"), each("true"))
+    assert bench.host.core.db.execute("SELECT count(*) FROM run_items").get == 2
 
 
 async def test_a_thousand_items_survive_a_kill(bench):

@@ -94,3 +94,16 @@ async def test_on_reject_reworks_so_many_times_across_a_restart(bench, model, la
 async def test_a_note_that_cannot_be_written_warns(bench):
     [warning] = (await bench.run(sh("a", "true", notebook={"append": "$a.output"}))).warnings
     assert "notebook was skipped" in warning
+
+
+async def test_a_tool_node_fans_out_over_child_runs(bench):
+    child = sh("a", "echo $((KEELSON_INPUTS_n * 2))")
+    returns = {"twice": {"value": "$a.output", "type": "integer"}}
+    bench.save(child, name="double", expose=True, inputs={"n": {"type": "integer"}}, returns=returns)
+    calls = {
+        "id": "t",
+        "tool": "mcp__flow__double",
+        "with": {"n": "$item.n"},
+        "for_each": [{"n": 1}, {"n": "2"}],
+    }
+    assert outputs(await bench.run(calls))["t"] == '[{"twice":2},{"twice":4}]'

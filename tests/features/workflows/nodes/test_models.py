@@ -117,3 +117,13 @@ async def test_a_node_can_require_successful_tool_calls(bench, model, keys, call
 async def test_a_silent_model_times_out(bench, model, limit):
     model.replies.append(None)
     assert (await bench.run(prompt("a", **{limit: 50}))).code == "timeout"
+
+
+async def test_each_item_of_a_loop_has_its_own_passes(bench, model):
+    model.replies += ["a1", "b1", "b2 <promise>DONE</promise>", "a2 <promise>DONE</promise>"]
+    keys = {"for_each": ["a", "b"]}
+    node = loop(keys, prompt="$item after $LOOP_PREV_OUTPUT", interactive=True, gate_message="$item?")
+    run = await bench.run(node, interactive=True)
+    run = await bench.answer(await bench.answer(run, node="loop[1]"))
+    assert model.asked("prompt") == ["a after ", "b after ", "b after b1", "a after a1"]
+    assert outputs(run)["loop"] == '["a2","b2"]'
