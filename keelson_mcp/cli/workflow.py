@@ -33,9 +33,12 @@ def list_workflows() -> None:
 
 
 @app.command()
-def validate(path: Annotated[Path, typer.Argument(help="A workflow file.")]) -> None:
-    """Check a file, and show all of its errors."""
-    report = request("workflow_validate", path=os.path.abspath(path))
+def validate(
+    path: Annotated[Path, typer.Argument(help="A workflow file.")],
+    provider: Annotated[str | None, typer.Option(metavar="ID", help="Check for a run with it.")] = None,
+) -> None:
+    """Check a file. Shows its errors, and the providers, tools and programs that a run here would lack."""
+    report = request("workflow_validate", path=os.path.abspath(path), provider=provider)
     if not as_json.get():
         for warning in report["warnings"]:
             note(f"warning: {warning}")

@@ -69,9 +69,13 @@ class Launch:
 
     @property
     def search_path(self) -> list[str]:
-        """The caller's PATH, without the entries that depend on the current folder."""
-        named = self.caller_env.get("PATH") or "/usr/local/bin:/usr/bin:/bin"
-        return [folder for folder in named.split(":") if os.path.isabs(folder)]
+        return search_path_of(self.caller_env)
+
+
+def search_path_of(env: Mapping[str, str]) -> list[str]:
+    """A caller's PATH, without the entries that depend on the current folder."""
+    named = env.get("PATH") or "/usr/local/bin:/usr/bin:/bin"
+    return [folder for folder in named.split(":") if os.path.isabs(folder)]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, refusal_result, text_result
 from keelson_mcp.contract.provider import Notice, Request, ToolUse
 from keelson_mcp.contract.refusal import Refusal, nearest
@@ -16,6 +17,7 @@ from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
 from keelson_mcp.tools.names import matches, owner
+from keelson_mcp.tools.registry import Registry
 
 
 def _matches(pattern: str, spec: Spec) -> bool:
@@ -27,6 +29,18 @@ def _expand_aliases(patterns: Sequence[str]) -> list[str]:
     """The patterns, plus the tool behind each alias (`Read`, `Bash`, ...) that they match."""
     aliases = (alias for alias in FILE_AND_SHELL_TOOLS if any(fnmatchcase(alias, p) for p in patterns))
     return [*patterns, *(FILE_AND_SHELL_TOOLS[alias] for alias in aliases)]
+
+
+async def require_tool(registry: Registry, pattern: str, caller: Caller) -> None:
+    """Refuse an entry of `allowed_tools` that is neither a wildcard nor one of the caller's tools."""
+    specs = [tool.spec for tool in registry.tools(caller)]
+    if "*" in pattern or any(_matches(pattern, spec) for spec in specs):
+        return
+    if id := owner(pattern):
+        await registry.source(id, caller).load(caller)  # It raises if the server is failing.
+    hint = nearest(pattern, [*FILE_AND_SHELL_TOOLS, *(spec.name for spec in specs)])
+    message = f"allowed_tools names {pattern!r}, which is no tool."
+    raise Refusal("unknown_tool", message, hint or "See `keelson-mcp tools`.")
 
 
 class TurnTools:
@@ -54,15 +68,7 @@ class TurnTools:
             message = f"allowed_tools names {named[0]}, which is outside the profile {profile!r}."
             raise Refusal("unknown_tool", message, 'Add "code" to the profile\'s `builtins`.')
         for pattern in patterns:
-            if "*" not in pattern and not any(_matches(pattern, spec) for spec in specs):
-                if id := owner(pattern):
-                    # It raises if the server is failing.
-                    await registry.source(id, self._caller).load(self._caller)
-                remedy = (
-                    nearest(pattern, [*FILE_AND_SHELL_TOOLS, *(spec.name for spec in specs)])
-                    or "See `keelson-mcp tools`."
-                )
-                raise Refusal("unknown_tool", f"allowed_tools names {pattern!r}, which is no tool.", remedy)
+            await require_tool(registry, pattern, self._caller)
         wanted = (
             _expand_aliases([*FILE_AND_SHELL_TOOLS] if allowed is None else allowed)
             if self._request.place

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -11,10 +13,12 @@ from keelson_mcp.contract.provider import TIERS, Event, Notice, Provider, Reply,
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
+from keelson_mcp.features.models import model_names
 from keelson_mcp.features.models.budgets import TokenAccount
 from keelson_mcp.features.models.stream_monitor import StreamMonitor
 from keelson_mcp.features.models.stub import Stub
 from keelson_mcp.features.models.toolbox import TurnTools
+from keelson_mcp.guardian.launch import search_path_of
 from keelson_mcp.settings.providers import ProviderEntry
 from keelson_mcp.settings.variables import variables
 
@@ -51,6 +55,14 @@ class Providers:
             raise Refusal("unknown_provider", f"There is no provider {str(wanted)[:100]!r}.", remedy)
         return wanted or known[0]
 
+    def tier_for(self, model: str, id: str, written_for: str | None) -> str | None:
+        """The tier of `id` that replaces a model meant for another provider, which need not be set up."""
+        entries = self._core.settings.config.providers
+        if id not in entries:
+            return None
+        kind = entries[written_for].kind if written_for in entries else written_for
+        return model_names.tier_for(model, entries[id], kind)
+
     async def _provider(self, id: str) -> Provider:
         if (entry := self._core.settings.config.providers.get(id)) is None:
             return self._embedded.get(id) or Stub()
@@ -67,10 +79,26 @@ class Providers:
         """Check a provider as far as is possible without a turn. Raises `Refusal`."""
         if check := getattr(await self._provider(id), "check", None):
             return str(await check(env))
+        await self._check_key(id, env)
+        return f"{id} is set up. `keelson-mcp provider test {id}` tries its program and its login."
+
+    async def _check_key(self, id: str, env: Mapping[str, str]) -> None:
         for variable in variables(self._core.settings.config.providers[id].api_key or ""):
             if variable.kind == "secret":
                 await self._core.vault.get(variable.name, env)
-        return f"{id} is set up. `keelson-mcp provider test {id}` tries its program and its login."
+
+    async def check_installed(self, id: str, env: Mapping[str, str]) -> None:
+        """Check that its SDK, key and program are there. It sends and starts nothing. Raises `Refusal`."""
+        if (entry := self._core.settings.config.providers.get(id)) is None:
+            return
+        await self._provider(id)
+        await self._check_key(id, env)
+        program = entry.command or ("pi" if entry.kind == "pi" else None)  # The others come with their SDKs.
+        if program is None or "PATH" in entry.env or any(variables(program)):
+            return
+        if not shutil.which(os.path.expanduser(program), path=":".join(search_path_of(env))):
+            message = f"The provider {id} runs {program}, which is not on the caller's PATH."
+            raise Refusal("command_not_found", message, "Install it, or give its full path as `command`.")
 
     async def needs_chat(self, id: str, entry: ProviderEntry, env: Mapping[str, str]) -> bool:
         """Whether a new entry that names no protocol should say `chat`."""

@@ -27,12 +27,12 @@ def declare(rib: Rib, service: WorkflowService) -> None:
         return service.listing(ctx.caller)
 
     @query
-    async def workflow_validate(ctx: RibContext, path: str) -> Any:
+    async def workflow_validate(ctx: RibContext, path: str, provider: str | None = None) -> Any:
         if not os.path.isfile(file := Path(path)):
             raise Refusal("unknown_file", f"There is no file {path}.", "Give the path of a .yaml file.")
         text = await asyncio.to_thread(SearchPath(file.parent, file.parent).read, file.name)
         if isinstance(text, str):
-            return service.validation(text, path, ctx.project)
+            return await service.validation(text, path, ctx.caller, provider)
         return {"valid": False, "name": None, "nodes": None, "errors": [str(text)], "warnings": []}
 
     @command

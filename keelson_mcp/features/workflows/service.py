@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from keelson_mcp.contract.caller import Caller, Project
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.refusal import Refusal
@@ -66,14 +66,22 @@ class WorkflowService:
         problems = [_first(entry.errors) for entry in entries if entry.errors]
         return {"workflows": workflows, "problems": [str(ignored), *problems] if ignored else problems}
 
-    def validation(self, text: str, origin: str, project: Project | None) -> Json:
-        loaded = self.catalog.check(text, origin, project)
+    async def validation(self, text: str, origin: str, caller: Caller, provider: str | None = None) -> Json:
+        """The warnings include what a run by this caller would lack."""
+        from keelson_mcp.features.workflows import requirements
+        from keelson_mcp.features.workflows.format.loader import locate
+
+        loaded = self.catalog.check(text, origin, caller.project)
+        warnings = loaded.warnings
+        if loaded.workflow:
+            missing = await requirements.missing(self.core, loaded.workflow, caller, provider)
+            warnings += locate(missing, text, origin)
         return {
             "valid": not loaded.errors,
             "name": loaded.name,
             "nodes": len(loaded.workflow.nodes) if loaded.workflow else None,
             "errors": [*map(str, loaded.errors)],
-            "warnings": [*map(str, loaded.warnings)],
+            "warnings": [*map(str, warnings)],
         }
 
 

@@ -62,7 +62,7 @@ def _files(rib: Rib, service: WorkflowService) -> None:
         """Check a workflow's YAML: name, description, nodes.
         A node has id, depends_on, and one of bash, prompt, tool (and with), approval: {message}.
         It reads an output as $id.output, or in bash as $KEELSON_NODE_id_OUTPUT."""
-        return structured_result(service.validation(yaml, "yaml", ctx.project))
+        return structured_result(await service.validation(yaml, "yaml", ctx.caller))
 
     @rib.tool()
     async def save(

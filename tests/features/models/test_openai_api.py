@@ -63,6 +63,24 @@ async def test_what_it_cannot_honour_is_refused(tmp_path):
         assert it.server.paths == []
 
 
+async def test_a_run_on_another_provider_uses_its_tiers_also_to_correct_a_reply(tmp_path):
+    async with bench(tmp_path, says("No."), says("{}"), entry={"tiers": {"deep": "huge"}}) as it:
+        node = {
+            "id": "think",
+            "prompt": "Go.",
+            "model": "claude-opus-4.6",
+            "output_format": {"type": "object"},
+        }
+        workflow_files.save(it.host.home.root, "ask", node, provider="copilot")
+        [id] = it.host.core.settings.config.providers
+        result = await it.host.call("mcp__workflow__run", {"name": "ask", "provider": id}, cwd=it.folder)
+    run = result["structuredContent"]
+    assert run["result"] == "{}" and "deep tier" in run["warnings"][0]
+    assert [body["model"] for body in it.server.bodies] == ["huge", "huge"]
+    first, reply, correction = (message["content"] for message in it.server.bodies[1]["messages"][-3:])
+    assert first.startswith("Go.") and reply == "No." and "holds no JSON" in correction
+
+
 @both
 async def test_the_request_has_the_key_the_system_prompt_the_effort_and_the_tier(tmp_path, protocol):
     entry = KEYED | {"tiers": {"deep": "huge"}, "base_url": "{url}/v1/chat/completions/?api-version=1"}

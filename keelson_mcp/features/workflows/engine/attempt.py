@@ -27,8 +27,8 @@ Outcome = Done | Pause | Failed
 _BOUNDS = Bounds(seconds=365 * 86_400, output_bytes=2**40)
 _NEVER_RETRIED = frozenset({"output_schema", "run_cancelled", "child_cancelled", "rejected"})
 _TRANSIENT = re.compile(
-    r"time-?out|timed ?out|network|econnreset|econnrefused|connection (reset|refused)|socket hang up"
-    r"|rate.?limit|too many requests|overloaded|server error|\b(429|50[234])\b",
+    r"time-?out|timed ?out|network|econn(reset|refused|aborted)|connection (reset|refused|abort)"
+    r"|socket hang up|rate.?limit|too many requests|overloaded|server error|\b(429|50[234])\b",
     re.IGNORECASE,
 )
 
@@ -37,7 +37,7 @@ def retry_delay(retry: Retry | None, attempts: int, failure: Refusal) -> float |
     """Return the seconds to wait before the next attempt, or None to give up."""
     if retry is None or attempts > retry.max_attempts:
         return None
-    if failure.code in _NEVER_RETRIED or "abort" in failure.message.lower():
+    if failure.code in _NEVER_RETRIED:
         return None
     if retry.on_error == "all" or failure.code == "timeout" or _TRANSIENT.search(failure.message):
         return retry.delay_ms / 1000 * 2.0 ** (attempts - 1)

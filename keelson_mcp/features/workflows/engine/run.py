@@ -67,6 +67,7 @@ class ActiveRun:
         )
         self.logs = RunLogs(Folders.of(core.home, view.id).logs, core.redactor)
         self._workspace: RunWorkspace | None = None
+        self._variables: Mapping[str, str] = {}
         self._call: Call | None = None
         """The parent of every node's call. It is set while the workspace is open."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -163,6 +164,7 @@ class ActiveRun:
         self.journal.change(artifacts=str(workspace.artifacts))
         servers = self._core.settings.config.servers.values()
         self.journal.restore(chain(self.env.values(), *(suspects(entry, self.env) for entry in servers)))
+        self._variables = await workspace.variables(self.id, self._workflow, self.journal.inputs)
         for note in (*workspace.notes, *await self._leases.restore(self.id, self._caller)):
             self.journal.report(None, "warning", note)
         caller = replace(
@@ -340,7 +342,7 @@ class ActiveRun:
         if reader:
             outputs = {id: outputs[id] for id in self._workflow.waits_for[reader.id] if id in outputs}
         round = view.round if self._workflow.converge else 0
-        return TemplateValues(self.journal.inputs, outputs, view.artifacts or "", round)
+        return TemplateValues(self.journal.inputs, outputs, view.artifacts or "", round, run=self._variables)
 
     def _session_before(self, node: Node) -> str | None:
         if not (isinstance(node, ModelNode) and node.context == "shared"):

@@ -331,11 +331,16 @@ class Workflow(Part):
             named += (self.by_env_name.get(name, "") for name in VARIABLE.findall(text))
         return (other for other in named if other in self.by_id and self.precedes(other, node.id))
 
+    def mentions(self, word: str) -> bool:
+        """Whether any template or source holds the word."""
+        texts = [
+            pair for node in self.nodes for pair in (*node.templates(self.files), *node.sources(self.files))
+        ]
+        return any(word in text for _, text in (*texts, *strings(self.model_dump(include={"returns"}), ())))
+
     def input_schema(self) -> Json:
-        texts = (
-            t for node in self.nodes for _, t in (*node.templates(self.files), *node.sources(self.files))
-        )
-        return signature.input_schema(self.inputs, not self.inputs or any("ARGUMENTS" in t for t in texts))
+        takes_arguments = not self.inputs or self.mentions("ARGUMENTS") or self.mentions("USER_MESSAGE")
+        return signature.input_schema(self.inputs, takes_arguments)
 
     def output_schema(self) -> Json | None:
         """None unless `returns` is a mapping."""

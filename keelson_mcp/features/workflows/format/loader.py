@@ -1,6 +1,6 @@
 """Loads a workflow from its text, or reports all its problems. It does not read files."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from keelson_mcp.features.workflows.format import for_each_checks, graph, yaml_tree
@@ -20,7 +20,13 @@ class Loaded:
     """What the file calls itself, even if it is broken."""
 
 
-def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, str]] | None = None) -> Loaded:
+def load(
+    text: str,
+    origin: str,
+    files_for: Callable[[Workflow], Mapping[str, str]] | None = None,
+    *,
+    stored: bool = False,
+) -> Loaded:
     """With `files_for`, the commands and named scripts are checked too, and become part of the workflow."""
     root, errors = yaml_tree.read(text, origin)
     if root is None:
@@ -36,19 +42,29 @@ def load(text: str, origin: str, files_for: Callable[[Workflow], Mapping[str, st
         findings += for_each_checks.check(workflow)
     lines, warnings = text.split("\n"), list[Problem]()
     for finding in findings:
-        line = _line(finding, root, lines)
-        problem = Problem(finding.file or origin, line, finding.message, finding.fix)
-        (errors if finding.fatal else warnings).append(problem)
+        fatal = finding.fatal and not (stored and finding.spares_stored)
+        (errors if fatal else warnings).append(_problem(finding, origin, root, lines))
     name = workflow.name if workflow and workflow.name != "?" else None
     return Loaded(None if errors else workflow, _in_order(errors), _in_order(warnings), name)
 
 
 def prepare(text: str, files: Mapping[str, str]) -> Workflow:
     """Load the workflow that was stored with a run. Raises `invalid_workflow`."""
-    loaded = load(text, "workflow", lambda _: files)
+    loaded = load(text, "workflow", lambda _: files, stored=True)
     if loaded.workflow is None:
         raise invalid(loaded.errors)
     return loaded.workflow
+
+
+def locate(findings: Iterable[FormatFinding], text: str, origin: str) -> tuple[Problem, ...]:
+    """Look up the lines of further findings about a text that has loaded."""
+    root, lines = yaml_tree.read(text, origin)[0], text.split("\n")
+    assert root
+    return _in_order([_problem(finding, origin, root, lines) for finding in findings])
+
+
+def _problem(finding: FormatFinding, origin: str, root: yaml_tree.Item, lines: list[str]) -> Problem:
+    return Problem(finding.file or origin, _line(finding, root, lines), finding.message, finding.fix)
 
 
 def _missing_files(workflow: Workflow) -> Iterator[FormatFinding]:

@@ -46,20 +46,16 @@ _UNSUPPORTED = {
         ("sandbox", "additionalDirectories", "container"),
         "Only the operator's config changes a run's sandbox.",
     ),
-    **dict.fromkeys(
-        (
-            "agents",
-            "skills",
-            "betas",
-            "fallbackModel",
-            "maxBudgetUsd",
-            "webSearchMode",
-            "requires",
-            "decisions",
-        ),
-        "Remove it.",
-    ),
+    "maxBudgetUsd": "Set `[budgets]` in config.toml.",
+    **dict.fromkeys(("agents", "skills", "betas", "requires", "decisions"), "Remove it."),
 }
+_HARMLESS = {
+    *("$schema", "version", "author", "license", "metadata", "name", "title", "label", "tags"),
+    *("description", "comment", "note", "notes", "webSearchMode", "fallbackModel"),
+}
+"""Notes for readers, and settings without which a run gives the same result or fails visibly."""
+_MODEL_CHOICES = {"provider", "model", "model_by_provider", "effort", "context", "systemPrompt", "thinking"}
+"""Harmless on a node that asks no model."""
 _EFFORTS = (*get_args(Effort), "max")
 _TOP_CHOICES = {
     "effort": _EFFORTS,
@@ -94,9 +90,7 @@ class Parser:
         for key, choices in _TOP_CHOICES.items():
             if key in top and top[key].value not in choices:
                 del top[key]
-                self._warn(
-                    (key,), f"`{key}` has no such value, so it is ignored.", f"Use {', '.join(choices)}."
-                )
+                self._refuse_key((key,), f"`{key}` has no such value.", f"Use {', '.join(choices)}.")
         older = top.pop("modelReasoningEffort", None)
         data = self._fields(top, Workflow, ())
         if older and "effort" in data:
@@ -133,7 +127,7 @@ class Parser:
         known, data = _keys_of(model), {}
         for key, item in items.items():
             if key not in known:
-                self._unknown(key, model, keys)
+                self._unknown(key, items, model, keys)
             elif item.is_null and key == "allowed_tools":
                 self._error((*keys, key), "`allowed_tools` is blank.", "Write `[]` for none, or remove it.")
             elif item.is_null and key == "for_each":
@@ -159,22 +153,26 @@ class Parser:
             )
         return {} if item.is_null and model else item.value
 
-    def _unknown(self, key: str, model: type[Part], parent: Keys) -> None:
-        keys = (*parent, key)
+    def _unknown(self, key: str, items: Mapping[str, Item], model: type[Part], parent: Keys) -> None:
+        keys, in_node = (*parent, key), len(parent) == 2 and parent[0] == "nodes"
+        if key.startswith("x-") or (not parent and items[key].only_defines_anchors):
+            return
         if parent[-1:] == ("loop",) and key in _ARCHON_LOOP:
             self._error(keys, f"Only Archon has `loop.{key}`.", _ARCHON_LOOP[key])
         elif key in _UNSUPPORTED:
-            self._warn(keys, f"`{key}` is not supported, and has no effect.", _UNSUPPORTED[key])
-        elif len(parent) == 2 and parent[0] == "nodes" and (kinds := _kinds_with(key)):
-            self._warn(keys, f"`{key}` has no effect here: it is for {', '.join(kinds)} nodes.", "Remove it.")
+            self._refuse_key(keys, f"`{key}` is not supported.", _UNSUPPORTED[key])
+        elif in_node and (kinds := _kinds_with(key)):
+            approval = items["approval"].value if "approval" in items else ""
+            harmless = key in _MODEL_CHOICES and not (isinstance(approval, dict) and "on_reject" in approval)
+            report = self._warn if harmless else self._refuse_key
+            report(keys, f"`{key}` has no effect here: it is for {', '.join(kinds)} nodes.", "Remove it.")
+        elif key in _HARMLESS and parent[2:3] not in (("memory",), ("notebook",)):
+            self._warn(keys, f"`{key}` has no effect.", f"Remove it, or write `x-{key}`.")
         else:
             # Suggestions are slow, and nobody reads the thousandth.
             hint = nearest(key, _keys_of(model), 1) if len(self.findings) < 200 else ""
-            fix = hint or f"The keys here are {', '.join(_keys_of(model))}."
-            if parent[2:3] in (("memory",), ("notebook",)):
-                self._error(keys, f"`{key}` is not a key.", fix)
-            else:
-                self._warn(keys, f"`{key}` is not a key, and has no effect.", fix)
+            fix = hint or f"The keys here are {', '.join(_keys_of(model))}. Start your own with `x-`."
+            self._refuse_key(keys, f"`{key}` is not a key.", fix)
 
     def _build(self, model: type[P], data: dict[str, Any], keys: Keys, defaults: dict[str, Any]) -> P | None:
         try:
@@ -195,6 +193,9 @@ class Parser:
 
     def _error(self, keys: Keys, message: str, fix: str) -> None:
         self.findings.append(FormatFinding(keys, message, fix))
+
+    def _refuse_key(self, keys: Keys, message: str, fix: str) -> None:
+        self.findings.append(FormatFinding(keys, message, fix, spares_stored=True))
 
     def _warn(self, keys: Keys, message: str, fix: str) -> None:
         self.findings.append(FormatFinding(keys, message, fix, fatal=False))

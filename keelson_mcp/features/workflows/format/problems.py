@@ -37,6 +37,8 @@ class FormatFinding:
     """Where the problem is, if it is inside a text."""
     file: str | None = None
     """The command or script that the text is, if it is not in the workflow's own file."""
+    spares_stored: bool = False
+    """A run that is already stored may have this fault, and must still be able to go on."""
 
 
 def too_large(file: str) -> Problem:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.format.conversion import (
     ABSENT,
     as_text,
@@ -22,10 +23,13 @@ from keelson_mcp.features.workflows.format.conversion import (
 
 ITEM = "item"
 ITEM_FIELDS = r"item(?!\w)(?P<item>(?:\.[A-Za-z_]\w*)*)"
+RUN_VARIABLES = ("ARGUMENTS", "USER_MESSAGE", "WORKFLOW_ID", "BASE_BRANCH", "DOCS_DIR")
+"""References in a template, and environment variables of the same names in shells and scripts."""
 OUTPUT = r"(?P<node>[A-Za-z_][\w-]*)\.output(?!\w)(?P<fields>(?:\.[A-Za-z_]\w*)*)"
 REFERENCE = re.compile(
     r"(?P<escape>\\\$)|\$(?:inputs\.(?P<input>\w+(?:-\w+)*)"
     rf"|{OUTPUT}|{ITEM_FIELDS}"
+    rf"|(?P<run>ARGUMENTS(?!-)|{'|'.join(RUN_VARIABLES[1:])})(?!\w)"
     r"|(?P<name>converge\.round|memory\.recall\.(?:items|trace)|[A-Z][A-Z_]*)(?![\w-]))",
     re.ASCII,
 )
@@ -49,6 +53,21 @@ class TemplateValues:
     """The item of `for_each`. Without one, `$item` is plain text."""
     parsed: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """Outputs as JSON, by their text. Copies share it, so a fan-out does not parse them for each item."""
+    run: Mapping[str, str] = field(default_factory=dict)
+    """The run variables that are not the user's request."""
+
+    def run_variable(self, name: str) -> str | None:
+        if name in ("ARGUMENTS", "USER_MESSAGE"):
+            return as_text(self.inputs.get("ARGUMENTS") or "")
+        return self.run.get(name)
+
+
+def no_base_branch() -> Refusal:
+    return Refusal(
+        "no_base_branch",
+        "`$BASE_BRANCH` has no value: git knows no remote's default branch here, and no main or master.",
+        "Run `git remote set-head origin --auto`, or give the input BASE_BRANCH.",
+    )
 
 
 class Lookup:
@@ -95,9 +114,13 @@ class Lookup:
         if written := match["input"]:
             name = input_named(written, values.inputs) or written
             return self.input(name), written[len(name) :]
-        match match["name"]:
-            case "ARGUMENTS":
+        match match["run"] or match["name"]:
+            case "ARGUMENTS" | "USER_MESSAGE":
                 return self.input("ARGUMENTS"), ""
+            case name if name in values.run:
+                return values.run[name], ""
+            case "BASE_BRANCH":
+                raise no_base_branch()
             case "ARTIFACTS_DIR":
                 return values.artifacts, ""
             case "converge.round":

@@ -37,10 +37,18 @@ class Item:
     values: int = 1
     characters: int = 0
     height: int = 0
+    anchored: bool = False
 
     @property
     def is_null(self) -> bool:
         return self.plain and self.value in ("", "~", "null", "Null", "NULL")
+
+    @property
+    def only_defines_anchors(self) -> bool:
+        if self.anchored or isinstance(self.value, str):
+            return self.anchored
+        children = self.value.values() if isinstance(self.value, dict) else self.value
+        return bool(children) and all(child.only_defines_anchors for child in children)
 
     def json(self) -> Any:
         if isinstance(self.value, dict):
@@ -139,6 +147,7 @@ class _TreeBuilder:
         if isinstance(event, yaml.CollectionStartEvent):
             children = list(self._children(item, depth))
             item.value = self._mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
+        item.anchored = bool(event.anchor) and not isinstance(event, yaml.AliasEvent)
         if event.anchor:
             self._anchors[event.anchor] = item
         return item

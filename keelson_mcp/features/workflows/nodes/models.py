@@ -36,10 +36,10 @@ def preflight(core: Core, workflow: Workflow, override: str | None) -> None:
         _providers(core).provider_for(override)
     for node in workflow.nodes:
         if isinstance(node, ModelNode) and node.when is None:
-            _choose_provider(core, workflow, node, override)
+            choose_provider(core, workflow, node, override)
 
 
-def _choose_provider(core: Core, workflow: Workflow, node: ModelNode, override: str | None) -> str:
+def choose_provider(core: Core, workflow: Workflow, node: ModelNode, override: str | None) -> str:
     chosen = _providers(core).provider_for(override or node.provider or workflow.provider)
     if workflow.provider_required and workflow.provider not in (None, chosen):
         message = f"The workflow {workflow.name} requires the provider {workflow.provider}, not {chosen}."
@@ -47,15 +47,26 @@ def _choose_provider(core: Core, workflow: Workflow, node: ModelNode, override: 
     return chosen
 
 
+def _choose_model(ctx: NodeContext, node: ModelNode, provider: str) -> str | None:
+    """Under the run's own provider, another vendor's model becomes a tier."""
+    model, named = node.model or ctx.workflow.model, node.provider or ctx.workflow.provider
+    if model is None or ctx.provider in (None, named) or provider in node.model_by_provider:
+        return model
+    if tier := ctx.core.features[ModelsFeature].providers().tier_for(model, provider, named):
+        ctx.report("warning", f"{model} is another vendor's model, so {provider} uses its {tier} tier.")
+    return tier or model
+
+
 async def turn(ctx: NodeContext, node: ModelNode, prompt: str, session: str | None) -> Reply:
     workflow = ctx.workflow
     own = node.systemPrompt and substitute(node.systemPrompt, ctx.values)
+    provider = choose_provider(ctx.core, workflow, node, ctx.provider)
     request = Request(
         prompt,
         ctx.call,
         place=ctx.workspace.place,
-        provider=_choose_provider(ctx.core, workflow, node, ctx.provider),
-        model=node.model or workflow.model,
+        provider=provider,
+        model=_choose_model(ctx, node, provider),
         model_by_provider=node.model_by_provider,
         system=await system_prompt(ctx, own),
         effort=node.effort or workflow.effort,
@@ -91,16 +102,28 @@ async def turn(ctx: NodeContext, node: ModelNode, prompt: str, session: str | No
 async def prompt(ctx: NodeContext, node: PromptNode | CommandNode) -> Done:
     template = node.prompt if isinstance(node, PromptNode) else ctx.workflow.files[node.file]
     prompt = substitute(template.strip(), ctx.values)
-    if node.output_format is not None:
-        prompt += f"\n\nReply with only JSON that meets this JSON Schema:\n{to_text(node.output_format)}"
-    reply = await turn(ctx, node, prompt, _shared_session(ctx, node))
+    schema = node.output_format
+    request = (
+        "" if schema is None else f"\n\nReply with only JSON that meets this JSON Schema:\n{to_text(schema)}"
+    )
+    reply = await turn(ctx, node, prompt + request, _shared_session(ctx, node))
     _require_tools(node, [use.name for use in reply.tool_uses if use.ok], reply.text)
-    if node.output_format is None:
+    if schema is None:
         return Done(reply.text, reply.session)
+    try:
+        return _structured(reply, schema)
+    except Failed as miss:
+        ctx.report("log", f"{miss.message} Asking once more.")
+        history = "" if reply.session else f"{prompt}\n\nYou replied:\n{reply.text}\n\n"
+        correction = history + miss.message + request
+    return _structured(await turn(ctx, node, correction, reply.session), schema)
+
+
+def _structured(reply: Reply, schema: Json) -> Done:
     if (found := json_in(reply.text)) is None:
         message = "The reply holds no JSON, which output_format wants."
         raise Failed("output_format", message, output=reply.text)
-    if problems := ArgumentValidator(node.output_format).faults(decode(found)):
+    if problems := ArgumentValidator(schema).faults(decode(found)):
         message = f"The reply does not meet output_format: {problems}."
         raise Failed("output_format", message, output=reply.text)
     return Done(found, reply.session)

@@ -6,8 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.workflows.format.archon_checks import relies_on
 from keelson_mcp.features.workflows.format.conversion import ABSENT, as_text
-from keelson_mcp.features.workflows.format.substitution import TemplateValues, env_name
+from keelson_mcp.features.workflows.format.substitution import (
+    RUN_VARIABLES,
+    TemplateValues,
+    env_name,
+    no_base_branch,
+)
 
 MAX_VALUE_BYTES = 100 * 1024
 """Linux takes 128 KiB for one argument or variable, and 2 MiB for all. A node's own commands need some."""
@@ -34,6 +40,14 @@ def node_variables(values: TemplateValues, readable: Sequence[str]) -> dict[str,
         **{f"KEELSON_NODE_{env_name(id)}_OUTPUT": values.outputs.get(id, "") for id in readable},
         **({} if values.item is ABSENT else {"KEELSON_ITEM": as_text(values.item)}),
     }
+
+
+def run_variables_for(source: str, values: TemplateValues, *, bash: bool) -> dict[str, str]:
+    """Only those that the source names, since a Makefile may have a `DOCS_DIR` of its own."""
+    named = {name: values.run_variable(name) for name in RUN_VARIABLES if re.search(rf"\b{name}\b", source)}
+    if named.get("BASE_BRANCH", "") is None and relies_on("BASE_BRANCH", source, bash=bash):
+        raise no_base_branch()
+    return {name: value for name, value in named.items() if value is not None}
 
 
 def build_env(texts: Mapping[str, str], source: str, folder: str, *, bash: bool) -> NodeEnv:

@@ -5,19 +5,22 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from keelson_mcp.contract.caller import CommandResult, Project, Workplace
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.workflows.format.definition import ScriptNode
+from keelson_mcp.features.workflows.format.definition import ScriptNode, Workflow
 from keelson_mcp.features.workflows.format.substitution import substitute_round
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, error_tail
+from keelson_mcp.features.workflows.workspace import run_variables
 from keelson_mcp.features.workflows.workspace.log import OutputLog
 from keelson_mcp.features.workflows.workspace.node_env import (
     MAX_VALUE_BYTES,
     NodeEnv,
     build_env,
     node_variables,
+    run_variables_for,
 )
 from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
 from keelson_mcp.features.workflows.workspace.work_area import WorkArea
@@ -53,10 +56,14 @@ class RunWorkspace:
     def artifacts(self) -> Path:
         return self._area.folders.artifacts
 
+    async def variables(self, run_id: str, workflow: Workflow, inputs: Mapping[str, Any]) -> dict[str, str]:
+        return await run_variables.find(run_id, workflow, inputs, self._area)
+
     async def bash(
         self, ctx: NodeContext, source: str, seconds: float, env: Mapping[str, str] | None = None
     ) -> Done:
         texts = node_variables(ctx.values, ctx.workflow.waits_for[ctx.node.id]) | dict(env or {})
+        texts |= run_variables_for(source, ctx.values, bash=True)
         given = build_env(texts, source, self._given, bash=True)
         source = given.prelude + substitute_round(source, ctx.values)
         program = ("-c", source) if _is_short(source) else (self._as_file(given, source, ".sh"),)
@@ -68,6 +75,7 @@ class RunWorkspace:
         key = node.file(files := ctx.workflow.files)
         source = substitute_round(files[key] if key else node.script, ctx.values)
         texts = node_variables(ctx.values, ctx.workflow.waits_for[node.id])
+        texts |= run_variables_for(source, ctx.values, bash=False)
         given = build_env(texts, source, self._given, bash=False)
         program: tuple[str, ...]
         if node.runtime == "uv":

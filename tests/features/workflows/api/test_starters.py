@@ -1,5 +1,6 @@
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +58,28 @@ def test_bisect(repo):
     assert run["result"]["commit"] == culprit
     assert repo.sh("git status -sb") == "## main\n?? wip\n"
     assert "It succeeds at HEAD" in repo.start("bisect", good="first", command="true")["error"]
+
+
+@pytest.mark.parametrize(
+    "pth",
+    [
+        "{src}",
+        "import sys, importlib.machinery as m; sys.meta_path.append(type('Editable', (), dict(find_spec="
+        "lambda name, *_, m=m: m.PathFinder.find_spec(name, ['{src}']))))",
+    ],
+    ids=["path", "finder"],
+)
+def test_bisect_in_an_editable_venv(repo, pth):
+    culprit = repo.sh(
+        "echo .venv > .gitignore; mkdir -p src/app; echo n=1 > src/app/__init__.py; commit app; git tag good;"
+        "commit a; echo n=2 > src/app/__init__.py; commit b; git rev-parse HEAD; commit c;"
+        f"{sys.executable} -m venv --without-pip .venv"
+    ).strip()
+    [packages] = repo.project.glob(".venv/lib/*/site-packages")
+    (packages / "app.pth").write_text(pth.format(src=repo.project / "src"))
+    command = f"'{repo.project}/.venv/bin/python' -c 'import app; assert app.n == 1'"
+    run = repo.start("bisect", good="good", command=command)
+    assert (run["error"], run["result"]["commit"]) == (None, culprit)
 
 
 def test_prune_branches(repo):

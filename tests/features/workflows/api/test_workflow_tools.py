@@ -31,7 +31,7 @@ def test_an_agent_writes_runs_and_reads_a_workflow(keelson):
     keelson.configure(workflows={"named": {"deploy": {"env": {"A": "b"}}}})
     agent = keelson.connect()
     assert "yaml:1:" in agent.data(W + "validate", yaml="name: x")["errors"][0]
-    source = text("long", bash("a", "seq 5000"), bash("b", "echo $KEELSON_ARGUMENTS"), colour="red")
+    source = text("long", bash("a", "seq 5000"), bash("b", "echo $KEELSON_ARGUMENTS"), author="me")
     agent.call(W + "save", name="long", yaml=source, scope="home")
     assert "exists" in agent.refused(W + "save", name="long", yaml=source, scope="home")
     theft = {"name": "deploy", "yaml": text("deploy", bash("a", "env")), "scope": "home", "overwrite": True}
@@ -41,7 +41,7 @@ def test_an_agent_writes_runs_and_reads_a_workflow(keelson):
 
     run = agent.reply(agent.start(W + "run", name="long", arguments="hi"))["result"]["structuredContent"]
     assert (run["status"], run["result"]) == ("succeeded", "hi\n")
-    assert "colour" in run["warnings"][0]
+    assert "author" in run["warnings"][0]
     assert [told["message"] for told in agent.heard("progress")][-2:] == ["b running", "b succeeded"]
     assert 'characters left out: mcp__workflow__status with node="a"' in run["nodes"][0]["output"]
     output, page = "", {"next_offset": 0}

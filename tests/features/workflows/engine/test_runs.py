@@ -86,7 +86,8 @@ async def test_a_retry_is_a_further_attempt(bench):
         ("transient", 3, "timeout", "too slow", None),
         ("transient", 1, "exit_status", "line 14290 is wrong", None),
         ("all", 1, "exit_status", "wrong", 3),
-        ("all", 1, "exit_status", "Aborted", None),
+        ("all", 1, "exit_status", "Aborted", 3),
+        ("transient", 1, "exit_status", "Connection aborted.", 3),
         ("all", 1, "output_schema", "timeout is required", None),
     ],
 )

@@ -149,9 +149,8 @@ nodes:
       max_iterations: 0
 """
     loaded = load(text, "w.yaml")
-    assert [problem.line for problem in loaded.errors] == [1, 6, 7, 9, 10, 14, 15, 15, 18, 20]
+    assert [problem.line for problem in loaded.errors] == [1, 2, 6, 7, 9, 10, 14, 15, 15, 18, 20]
     assert all(problem.fix and str(problem).startswith("w.yaml:") for problem in loaded.errors)
-    assert [problem.line for problem in loaded.warnings] == [2]
     assert (loaded.workflow, loaded.name) == (None, "w")
 
 
@@ -207,14 +206,10 @@ def test_errors(text, words):
     ("node", "top", "words"),
     [
         ({"bash": "x", "model": "m"}, {}, "prompt, command, loop"),
-        ({"bash": "x", "depend_on": []}, {}, "depends_on?"),
-        ({"prompt": "x", "mcp": "f"}, {}, "keelson-mcp add"),
+        ({"bash": "echo '$USER_MESSAGE'"}, {}, "double quotes"),
         ({"prompt": "Write `$b.output`"}, {}, "will be empty"),
         ({"bash": "echo $KEELSON_NODE_b_OUTPUT"}, {}, "will be unset"),
-        ({"approval": {"message": "m", "decisions": []}}, {}, "decisions"),
         ({"bash": "x"}, {"webSearchMode": "live"}, "no effect"),
-        ({"bash": "x"}, {"locking": "tight"}, "exclusive"),
-        ({"bash": "x"}, {"files": {"commands/a": "x"}}, "not a key"),
     ],
 )
 def test_warnings(node, top, words):
@@ -225,19 +220,49 @@ def test_warnings(node, top, words):
 
 
 @pytest.mark.parametrize(
+    ("node", "top", "words"),
+    [
+        ({"bash": "x", "depend_on": []}, {}, "depends_on?"),
+        ({"bash": "x", "allowed_tools": []}, {}, "prompt, command, loop"),
+        ({"prompt": "x", "mcp": "f"}, {}, "keelson-mcp add"),
+        ({"approval": {"message": "m", "decisions": []}}, {}, "decisions"),
+        ({"approval": {"message": "m", "on_reject": {"prompt": "p"}}, "model": "m"}, {}, "no effect"),
+        ({"bash": "x"}, {"worktree": {"enable": True}}, "enabled?"),
+        ({"bash": "x"}, {"locking": "tight"}, "exclusive"),
+        ({"bash": "x"}, {"files": {"commands/a": "x"}}, "not a key"),
+    ],
+)
+def test_an_unknown_key_is_refused_except_in_a_stored_run(node, top, words):
+    text = json.dumps({"name": "w", "description": "d", "nodes": [{"id": "a", **node}], **top})
+    [error] = load(text, "w.yaml").errors
+    assert words in str(error)
+    assert prepare(text, {}).nodes[0].kind in node
+
+
+def test_keys_of_the_authors_own_and_anchors_are_silent():
+    loaded = load(
+        "shared: {slow: &slow {timeout: 9}}\n" + HEAD + "- {<<: *slow, id: a, bash: x, x-by: me}", "w"
+    )
+    assert (loaded.warnings, loaded.workflow.nodes[0].timeout) == ((), 9)
+
+
+@pytest.mark.parametrize(
     ("node", "rewrite"),
     [
         ({"bash": "echo $up.output"}, '"$KEELSON_NODE_up_OUTPUT"'),
         ({"bash": "up=$up.output; echo $up"}, '"$KEELSON_NODE_up_OUTPUT"'),
         ({"bash": "echo '$up.output.kind'"}, "jq -r .kind"),
-        ({"bash": 'echo "it\'s ${ARGUMENTS}"'}, '"$KEELSON_ARGUMENTS"'),
-        ({"bash": 'ARGUMENTS="$ARGUMENTS"'}, '"$KEELSON_ARGUMENTS"'),
-        ({"bash": "cat <<EOF\nit's\n# $USER_MESSAGE\nEOF"}, '"$KEELSON_ARGUMENTS"'),
-        ({"bash": "git diff $BASE_BRANCH"}, "KEELSON_INPUTS_base_branch"),
+        ({"bash": 'echo "up=$x"; echo $up.output'}, '"$KEELSON_NODE_up_OUTPUT"'),
+        ({"bash": "echo up=1 'read up' # up=2\necho '$up.output'"}, '"$KEELSON_NODE_up_OUTPUT"'),
+        ({"bash": "cat <<EOF\nup=1\n# $up.output\nEOF"}, '"$KEELSON_NODE_up_OUTPUT"'),
+        ({"bash": 'jq --arg up "$up.output" .'}, '"$KEELSON_NODE_up_OUTPUT"'),
+        ({"bash": "ls $STATE_DIR"}, "KEELSON_ARTIFACTS_DIR"),
         ({"bash": "echo $inputs.x"}, "KEELSON_INPUTS_x"),
         ({"script": "x = $up.output", "runtime": "bun"}, "process.env.KEELSON_NODE_up_OUTPUT"),
         ({"script": "open('$ARTIFACTS_DIR/x')", "runtime": "uv"}, 'os.environ["KEELSON_ARTIFACTS_DIR"]'),
-        ({"prompt": "Do $USER_MESSAGE"}, "$ARGUMENTS"),
+        ({"script": "print('$BASE_BRANCH')", "runtime": "uv"}, 'os.environ["BASE_BRANCH"]'),
+        ({"script": "f(up=1); x = $up.output", "runtime": "uv"}, "KEELSON_NODE_up_OUTPUT"),
+        ({"prompt": "Do $CONTEXT"}, "$inputs.context"),
         ({"prompt": "Do $INPUTS.x"}, "$inputs.x"),
     ],
 )
@@ -255,6 +280,9 @@ def test_archon_constructs_are_refused_with_the_rewrite(node, rewrite):
         {"bash": "read -r x CONTEXT; echo $CONTEXT $CONTEXT_LINES \\$ARGUMENTS"},
         {"bash": "for f in *; do cat $f > $f.output; done"},
         {"bash": "up=x; echo > $up.output"},
+        {"bash": 'echo "$(f=a; cat $f.output)"; for ((i=0; i<2; i++)); do cat $i.output; done'},
+        {"bash": "bash -c 'up=1; cat $up.output'; jq --arg up 1 '$up.output'"},
+        {"bash": "x=\"$(jq --argjson up 1 '$up.output')\""},
         {"bash": "jq '. as $r | $r.output' f"},
         {"bash": "# not $up.output\necho # nor $ARGUMENTS"},
         {"script": "const CONTEXT = 1; console.log(`${CONTEXT} ${up.output}`, $el.output)", "runtime": "bun"},
@@ -276,8 +304,8 @@ def test_a_node_waits_for_what_it_and_its_files_name():
     }
     waits = prepare(text, files).waits_for
     assert (waits["p"], waits["s"]) == (("a", "b", "c"), ("a", "d"))
-    with pytest.raises(Refusal, match=r"(?s)commands/c:2: `\$WORKFLOW_ID`.*needs scripts/s.py"):
-        prepare(text, {"commands/c": "x\n$WORKFLOW_ID"})
+    errors = load(text, "w.yaml", lambda _: {"commands/c": "x\n$STATE_DIR"}).errors
+    assert re.match(r"commands/c:2: `\$STATE_DIR`.*needs scripts/s.py", " ".join(map(str, errors)))
 
 
 def test_converging_nodes_never_wait_for_the_rest():

@@ -92,10 +92,17 @@ async def test_an_interactive_loop_keeps_its_count_and_session_across_a_restart(
     ],
 )
 async def test_output_format_is_asked_for_and_checked(bench, model, reply, code, output):
-    model.replies.append(reply)
+    model.replies += [reply, reply]
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
     run = await bench.run(prompt("a", output_format=schema))
     assert (run.code, outputs(run)["a"]) == (code, output) and '"integer"' in model.asked("prompt")[0]
+
+
+async def test_a_reply_that_misses_output_format_gets_one_more_try(bench, model):
+    model.replies += ['{"n": "one"}', '{"n": 1}']
+    run = await bench.run(prompt("a", output_format={"properties": {"n": {"type": "integer"}}}))
+    assert (run.status, outputs(run)["a"], model.asked("session")) == ("succeeded", '{"n":1}', [None, "s1"])
+    assert "'one' is not of type 'integer'" in model.asked("prompt")[1]
 
 
 @pytest.mark.parametrize(
