@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,9 +72,11 @@ def _serve(home: Path, lock: int, listener: socket.socket, persistent: bool, rea
     with listener:
         try:
             with inherited_limits.host_limits(persistent=persistent), installation.serving_imports():
-                env = uvloop.run(_run_host(home, listener, installation, persistent, ready))
-            if env is not None:
-                host_launcher.become_host(str(home), (1, 2, lock, listener.fileno()), env, persistent=True)
+                upgraded = uvloop.run(_run_host(home, listener, installation, persistent, ready))
+            if upgraded is not None:
+                env = upgraded.env if upgraded.persistent else os.environ
+                inherited = 1, 2, lock, listener.fileno()
+                host_launcher.become_host(str(home), inherited, env, persistent=upgraded.persistent)
         except Refusal as refusal:
             _refuse_backlog(listener, refusal)
             raise
@@ -95,10 +97,10 @@ def _refuse_backlog(listener: socket.socket, refusal: Refusal) -> None:
 
 async def _run_host(
     home: Path, listener: socket.socket, installation: Installation, persistent: bool, ready: Ready | None
-) -> Mapping[str, str] | None:
+) -> Host | None:
     """Serve until there is a reason to exit.
 
-    If a persistent host was upgraded, returns the environment to restart it in, since no caller would.
+    Returns the closed host if it was upgraded and must restart by itself, since no caller would start it.
     """
     bound = _inode(home / host_launcher.SOCKET)
     signalled = asyncio.Event()
@@ -137,7 +139,7 @@ async def _run_host(
             logger.info("Leaving, because %s.", (reason := done.pop().result()))
     is_upgraded = reason in (_SUPERSEDED, _UPGRADED) and installation.changes() and installation.is_present
     is_stopped = signalled.is_set() or host.core.stopping.is_set()
-    return host.env if host.persistent and is_upgraded and not is_stopped else None
+    return host if (host.persistent or host.has_future_work) and is_upgraded and not is_stopped else None
 
 
 def _viewer(clients: "HttpClients") -> "Viewer":
@@ -190,7 +192,7 @@ async def _idle_or_deleted(
         await asyncio.sleep(WATCH_SECONDS)
         if _inode(home / host_launcher.SOCKET) != bound or bound is None:
             return "its home or its socket has been deleted"
-        if host.busy:
+        if host.busy or host.has_future_work:
             last_busy = loop.time()
         idle_seconds = (
             0 if server.connections else loop.time() - max(server.last_seen, port.last_seen, last_busy)

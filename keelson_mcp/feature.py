@@ -56,6 +56,11 @@ class Feature:
         """Whether it has background work. A busy host does not exit when idle."""
         return False
 
+    @property
+    def has_future_work(self) -> bool:
+        """Whether it will start work by itself. Such a host is never idle, and restarts after an upgrade."""
+        return False
+
     def status(self, caller: Caller) -> Json:
         """Its keys in the report of `keelson-mcp status`."""
         return {}

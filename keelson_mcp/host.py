@@ -37,6 +37,7 @@ FEATURES = (
     "models",
     "discovery",
     "code",
+    "schedules",
 )
 """The packages of `features/`, in the order of their set-up and of the viewer's tabs. Any line may go."""
 
@@ -98,6 +99,11 @@ class Host:
     def busy(self) -> bool:
         """Whether any feature has background work."""
         return any(feature.busy for feature in self.core.features)
+
+    @property
+    def has_future_work(self) -> bool:
+        """Whether any feature will start work by itself."""
+        return any(feature.has_future_work for feature in self.core.features)
 
     def persist(self, env: Mapping[str, str]) -> None:
         """Continue as if `start` had launched this host in `env`, keeping its sessions. Raises `Refusal`."""

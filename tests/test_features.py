@@ -33,6 +33,7 @@ USES = {
     "models": ("mcp__host__list_providers", {}),
     "discovery": ("mcp__host__docs", {}),
     "code": ("mcp__code__map", {}),
+    "schedules": ("mcp__host__schedule_list", {}),
 }
 
 

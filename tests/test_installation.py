@@ -54,3 +54,10 @@ def test_a_persistent_host_goes_on_as_the_new_version_with_its_environment(keels
     status = keelson.data("status")
     assert (status["pid"], status["ledger"]["max_mb"]) == (pid, 77)
     assert is_upgraded(keelson.connect())
+
+
+def test_a_host_with_a_schedule_goes_on_as_the_new_version(keelson, package):
+    keelson.data("workflow", "schedule", "add", "pre-push", "--cron", "@yearly")
+    upgrade(package)
+    eventually(lambda: (keelson.home / "logs/host.log").read_text().count("is serving") == 2)
+    assert len(keelson.data("status")["schedules"]) == 1

@@ -32,6 +32,7 @@ from keelson_mcp.cli import (
     secret,
     serve,
     servers,
+    service,
     status,
     stop,
     token,
@@ -53,7 +54,10 @@ _COMMANDS: list[Callable[..., None]] = [
     *(tools.tools, tools.call, chat.chat, usage.usage, ui.ui, trust.trust, token.token, backup.backup),
     *(serve.stdio, serve.serve, serve.start, stop.stop, completion.completion),
 ]
-_GROUPS = [approval.app, ledger.app, memory.app, project.app, provider.app, rib.app, secret.app, workflow.app]
+_GROUPS = [
+    *(approval.app, ledger.app, memory.app, project.app, provider.app, rib.app, secret.app),
+    *(service.app, workflow.app),
+]
 _EXIT_CODES = {"bad_arguments": 2, "no_host": 3, "interrupted": 130}
 _CLOSED_PIPE = 141
 

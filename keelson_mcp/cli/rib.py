@@ -25,6 +25,7 @@ _VERBS = {
     "network": "connect to",
     "judge": "see and deny calls of",
     "check": "see the text of every checked file that is",
+    "repeat": "run, unasked, its workflow",
     "run": "run workflows of its own, whose shell steps",
 }
 

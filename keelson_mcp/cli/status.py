@@ -3,6 +3,7 @@
 from keelson_mcp.cli.host_client import HostClient, keelson_home
 from keelson_mcp.cli.output import emit, say, table
 from keelson_mcp.cli.rib import render_ribs
+from keelson_mcp.cli.schedule import render_findings, render_schedules
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 
@@ -51,7 +52,11 @@ def _render(report: Json) -> None:
         say(f"\n{error}", color="yellow")
     if error := (report["telemetry"] or {}).get("error"):
         say(f"\n{error}", color="red")
+    render_findings(report.get("stale_feeds", []))
     say()
+    if schedules := report.get("schedules"):
+        render_schedules(schedules)
+        say()
     if installed := report.get("ribs"):
         render_ribs(installed)
         for rib in installed:

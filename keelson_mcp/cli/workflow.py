@@ -6,14 +6,16 @@ from typing import Annotated
 
 import typer
 
-from keelson_mcp.cli import workflow_logs
+from keelson_mcp.cli import schedule, workflow_logs
 from keelson_mcp.cli.host_client import HostClient, request
 from keelson_mcp.cli.output import as_json, emit, emit_error, local_time, note, table
+from keelson_mcp.cli.workflow_inputs import parse_inputs
 from keelson_mcp.cli.workflow_runs import finish, follow, show_run, show_with_reason
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.plural import count
 
 app = typer.Typer(name="workflow", help="List, validate and run workflows.")
+app.add_typer(schedule.app, no_args_is_help=True)
 
 Id = Annotated[str, typer.Argument(help="The run's id, or a prefix of it.")]
 
@@ -56,7 +58,7 @@ def run(
     provider: Annotated[str | None, typer.Option(metavar="ID", help="Use it in every model node.")] = None,
 ) -> None:
     """Run a workflow in this folder. The command waits until the run ends or needs an answer."""
-    inputs = _inputs(input or [])
+    inputs = parse_inputs(input or [])
     with HostClient() as host:
         started = host.request(
             "workflow_run", name=name, arguments=arguments, inputs=inputs, provider=provider
@@ -70,7 +72,7 @@ def rerun(
     input: Annotated[list[str] | None, typer.Option(metavar="K=V", help="Change an input.")] = None,
 ) -> None:
     """Start a new run with an earlier run's inputs, in its project. The workflow's file is read again."""
-    inputs = _inputs(input or [])
+    inputs = parse_inputs(input or [])
     with HostClient() as host:
         finish(follow(host, host.request("workflow_rerun", id=id, inputs=inputs)["id"]))
 
@@ -156,14 +158,3 @@ def release(id: Annotated[str, typer.Argument(help="The lease's id.")]) -> None:
     """Release a leased workspace. Uncommitted work is kept."""
     released = request("workflow_release", id=id)
     emit(released, "\n".join(released["notes"]) or "Released.")
-
-
-def _inputs(pairs: list[str]) -> dict[str, str]:
-    inputs: dict[str, str] = {}
-    for key, equals, value in (pair.partition("=") for pair in pairs):
-        if not (key and equals):
-            raise Refusal("bad_arguments", f"--input {key + equals + value!r} is not K=V.")
-        if key in inputs:
-            raise Refusal("bad_arguments", f"--input {key} is given twice.", "Write a list as JSON.")
-        inputs[key] = value
-    return inputs

@@ -145,6 +145,11 @@ class Manifest:
         cadences = (entry.every for entry in self.snapshots.values() if entry.every is not None)
         if not all(MIN_CADENCE_SECONDS <= every <= MAX_SECONDS for every in cadences):
             found.append(f"a cadence is from {MIN_CADENCE_SECONDS} s to a week")
+        found += [
+            f"the feed {key!r} has a cadence, but no workflow to run"
+            for key, entry in self.snapshots.items()
+            if entry.every and not (entry.hook or entry.workflow)
+        ]
         return (
             found
             + self._quality_problems()

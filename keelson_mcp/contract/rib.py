@@ -159,9 +159,12 @@ class Rib:
         self._add(self._snapshots, "snapshot", key, SnapshotEntry(f"compose {key}", every))
         return lambda function: self._hook(f"compose {key}", function)
 
-    def feed(self, key: str, *, workflow: str | None = None) -> None:
-        """Declare a key with no composer. The rib publishes to it, or each run of its `workflow` does."""
-        self._add(self._snapshots, "snapshot", key, SnapshotEntry(None, workflow=workflow))
+    def feed(self, key: str, *, workflow: str | None = None, every: float | None = None) -> None:
+        """Declare a key with no composer. The rib publishes to it, or each run of its `workflow` does.
+
+        With `every`, the host runs that workflow as it starts, and again that many seconds after each run.
+        """
+        self._add(self._snapshots, "snapshot", key, SnapshotEntry(None, every, workflow))
 
     def surface(self, name: str, *regions: "Block | str", title: str) -> None:
         """A page in the viewer, of blocks and snapshot keys."""

@@ -292,4 +292,10 @@ MIGRATIONS = (
         CREATE INDEX run_items_by_status ON run_items (run, node, status, position);
         """,
     ),
+    Migration(
+        "schedules",
+        """
+        CREATE TABLE schedules (id TEXT PRIMARY KEY, schedule BLOB NOT NULL, progress BLOB NOT NULL) STRICT;
+        """,
+    ),
 )

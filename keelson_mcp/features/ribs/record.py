@@ -96,6 +96,9 @@ def privileges(manifest: Manifest) -> list[tuple[str, str]]:
     # A run has a workflow's sandbox, whatever the rib's own needs are.
     runs = ["write the project and connect to any host"] if manifest.workflows else []
     kinds = {"read": needs.read, "write": needs.write, "network": hosts, "judge": patterns, "run": runs}
+    kinds["repeat"] = [
+        f"{e.workflow} every {e.every:g} s" for e in manifest.snapshots.values() if e.workflow and e.every
+    ]
     kinds["check"] = [
         *(name for c in manifest.checks.values() for name in c.languages if name not in manifest.languages),
         *(f"*{suffix}" for language in manifest.languages.values() for suffix in language.suffixes),
