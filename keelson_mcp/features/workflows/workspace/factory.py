@@ -13,7 +13,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.servers.inline_credentials import suspects_among
 from keelson_mcp.features.workflows.format.definition import ModelNode, Workflow
-from keelson_mcp.features.workflows.workspace.folders import Folders
+from keelson_mcp.features.workflows.workspace.folders import FORGE, Folders
 from keelson_mcp.features.workflows.workspace.grants import grants_for
 from keelson_mcp.features.workflows.workspace.run import RunWorkspace
 from keelson_mcp.features.workflows.workspace.shell import SPAWNER, SPAWNER_COMMAND, Shell
@@ -110,7 +110,7 @@ class WorkspaceFactory:
             sandbox=sandbox if grants.sandbox else None,
             caller_env=caller.env,
             allow_unconfined=config.unconfined,
-            own_read=(folders.given, SPAWNER, uv),
+            own_read=(folders.given, SPAWNER, FORGE, uv),
             own_write=(folders.artifacts, folders.scratch, caches),
             toolchains=True,
         )

@@ -2,26 +2,17 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from keelson_mcp.features.workflows.workspace.shell import PYTHON
 from keelson_mcp.settings.home import Home
 
-_FORGE = """\
-#!/bin/sh
-case "$1 $2" in
-"caps "* | "pr threads" | "pr reply" | "pr resolve-thread" | "pr review-batch" | "pr reviews")
-    echo "forge $1${2:+ $2}: forge is only another name for gh, which lacks that. Use gh api." >&2
-    exit 2
-esac
-if ! command -v gh >/dev/null; then
-    echo "forge is another name for gh, which is not on the caller's PATH. Install the GitHub CLI." >&2
-    exit 127
-fi
-exec gh "$@"
-"""
+FORGE = Path(__file__).with_name("forge.py")
+_FORGE_LAUNCHER = f'#!/bin/sh\nexec {shlex.join([*PYTHON, str(FORGE)])} "$@"\n'
 
 
 @dataclass(frozen=True)
@@ -62,7 +53,7 @@ class Folders:
     def create(self, uv: Path) -> None:
         for folder in (self.home, self.artifacts, self.scratch, self.programs):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.write_given({"bin/forge": _FORGE})
+        self.write_given({"bin/forge": _FORGE_LAUNCHER})
         (self.programs / "forge").chmod(0o700)
         (self.programs / "uv").unlink(missing_ok=True)
         (self.programs / "uv").symlink_to(uv)

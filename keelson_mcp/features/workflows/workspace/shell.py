@@ -24,7 +24,8 @@ from keelson_mcp.guardian.pipes import read_pipe, write_pipe
 MAX_OUTPUT_BYTES = 8 * 1024 * 1024
 SPAWNER = Path(spawner.__file__)
 # Not a venv's link to it: the venv may lie in the project, where a node could change it.
-SPAWNER_COMMAND = (os.path.realpath(sys.executable), "-I", "-S", str(SPAWNER))
+PYTHON = (os.path.realpath(sys.executable), "-I", "-S")
+SPAWNER_COMMAND = (*PYTHON, str(SPAWNER))
 _LINGER_SECONDS = 0.25
 """How long a command's background processes get to finish, such as the `tee` of `exec > >(tee log)`."""
 _TAIL_BYTES = 64 * 1024

@@ -141,13 +141,10 @@ async def test_bun_scripts_find_the_projects_packages(bench):
     assert await bench.script("count", "bun", {"scripts/count.ts": f"#!/usr/bin/env bun\n{source}"}) == "7"
 
 
-async def test_forge_is_gh_without_verbs_of_its_own(bench):
+async def test_forge_leaves_other_verbs_to_gh(bench):
     executable(bench.user / "tools/gh", '#!/bin/sh\necho "gh $# $*"')
     bench.env["PATH"] = f"{bench.user}/tools:/usr/bin:/bin"
     assert await bench.bash("forge pr view 'a b'") == "gh 3 pr view a b\n"
-    for verb in ("caps", "pr threads 1"):
-        with pytest.raises(Failed, match="Use gh api"):
-            await bench.bash(f"forge {verb}")
 
 
 def test_lock_mode():
