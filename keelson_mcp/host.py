@@ -31,6 +31,7 @@ FEATURES = (
     "agents",
     "admin",
     "workflows",
+    "canvas",
     "approvals",
     "chat",
     "memory",

@@ -27,6 +27,7 @@ USES = {
     "agents": ("mcp__host__disconnect", {"clients": []}),
     "admin": ("mcp__host__doctor", {}),
     "workflows": ("mcp__workflow__run", {"name": "hello"}),
+    "canvas": ("mcp__host__canvases", {}),
     "approvals": ("mcp__host__approval_list", {}),
     "chat": ("mcp__host__chat_list", {}),
     "memory": ("mcp__mem__recall", {"query": "tides"}),

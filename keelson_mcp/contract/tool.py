@@ -17,7 +17,7 @@ Trait = Literal[
     "paged",  # Its caller says how much to return, so its result is never cut.
     "returns_memories",  # Every page of its cut result warns that memories are unverified.
     "masks_itself",  # It masks its own result, so the executor does not.
-    "needs_workplace",  # Only the host's own turns and runs see it. An agent has such a tool already.
+    "needs_workplace",  # Only the host's own turns and runs see it, and no MCP client.
     "uses_reserve",  # The operator needs it on a full disk, so its ledger rows may use the disk reserve.
 ]
 """Special treatment that the host gives a tool. Only built-in tools may have traits."""

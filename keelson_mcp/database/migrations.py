@@ -298,4 +298,19 @@ MIGRATIONS = (
         CREATE TABLE schedules (id TEXT PRIMARY KEY, schedule BLOB NOT NULL, progress BLOB NOT NULL) STRICT;
         """,
     ),
+    Migration(
+        "canvas pages",
+        """
+        CREATE TABLE canvas_pages (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            project BLOB NOT NULL,
+            slug TEXT NOT NULL,
+            title TEXT NOT NULL,
+            at REAL NOT NULL,
+            size INTEGER NOT NULL,
+            html BLOB NOT NULL,
+            UNIQUE (project, slug)
+        ) STRICT;
+        """,
+    ),
 )

@@ -1,0 +1,1 @@
+"""HTML pages that a workflow publishes to the viewer."""
