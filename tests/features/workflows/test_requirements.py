@@ -11,7 +11,7 @@ from tests.support.workflow_files import bash, save
     [
         ("A=1 a \"x; no $(b 'no)' | c)\" 2>&1 >no && ! d <(e) # no", "a b c d e"),
         ("if [[ $x && no =~ (no|no) ]]; then a; fi; for no in no; do b; done; ((no++))", "a b"),
-        ("case $x in\n no|no) a ;;\n # no\n (no) b;;\nesac; c", "a b c"),
+        ("case $x in\n no|\\\nno|no) a ;;\n # no\n (no) b;;\nesac; c", "a b c"),
         ("a <<'EOF' | b\nno 'no\nEOF\nc \\\n no", "a b c"),
         ("own() { a; }; function mine { b; }; own; mine; x=(no no); ./no; $no", "a b"),
         ("command -v no && no; echo ${x:-no; no}; a; . venv/bin/activate; no", "a"),

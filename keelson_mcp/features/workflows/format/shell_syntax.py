@@ -41,7 +41,7 @@ _UNQUOTED_PART = re.compile(
     re.DOTALL,
 )
 _QUOTED_PART = re.compile(rf"{_EXPANSION}|(?P<nested>\$\()|(?P<list>(?!))|.", re.DOTALL)
-_CASE_PATTERN = re.compile(rf"(?:\s|#[^\n]*)*+(?!esac\b)(?:{_QUOTED}|[^)\n])*+\)")
+_CASE_PATTERN = re.compile(rf"(?:\s|#[^\n]*)*+(?!esac\b)(?:{_QUOTED}|[^)\n])*+\)", re.DOTALL)
 _REST_OF_TEST = re.compile(r".{0,2000}?\s\]\]", re.DOTALL)
 
 
