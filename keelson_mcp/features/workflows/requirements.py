@@ -7,9 +7,10 @@ earlier node may install a program.
 import re
 import shutil
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.caller import Caller, Workplace
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
 from keelson_mcp.features.models.feature import ModelsFeature
@@ -49,7 +50,9 @@ async def missing(
     core: Core, workflow: Workflow, caller: Caller, provider: str | None
 ) -> list[FormatFinding]:
     """Each thing that is missing, at its first use. `provider` is the one that a run would be given."""
-    checks = _Checks(core, workflow, caller.delegate("workflow", workflow.name), provider)
+    # Some tools exist only for a caller with a workplace. This one grants nothing, as no tool is called.
+    run = replace(caller.delegate("workflow", workflow.name), place=Workplace(Path("/"), (), (), False))
+    checks = _Checks(core, workflow, run, provider)
     first: dict[str, FormatFinding] = {}
     async for finding in checks.findings():
         first.setdefault(finding.message, finding)

@@ -34,8 +34,9 @@ def test_validate_names_what_a_run_would_lack(keelson):
         "w",
         bash("a", "git status | absent-program; uv --version"),
         {"id": "b", "tool": "mcp__absent__tool"},
-        {"id": "c", "tool": "mcp__workflow__list"},
+        {"id": "c", "tool": "mcp__code__shell"},
         {"id": "d", "prompt": "Go.", "provider": "copilot", "allowed_tools": ["Read", "absent_tool"]},
+        {"id": "e", "prompt": "Go.", "provider": "stub", "allowed_tools": ["canvas_publish"]},
     )
     report = keelson.data("workflow", "validate", path)
     lines = path.read_text().split("\n")
