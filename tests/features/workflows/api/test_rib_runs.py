@@ -81,7 +81,8 @@ def test_the_guides_rib_installed_and_confined(keelson):
         wheel.writestr(f"{info}/RECORD", "")
     shown = keelson.run("rib", "add", path, "--yes").stderr
     assert "shell steps write the project and connect to any host" in shown
-    assert "It has no network" not in shown
+    assert "It has no network" not in shown and "fetch-tides every 3600 s" in shown
+    eventually(lambda: keelson.data("workflow", "runs")["runs"], "the feed's cadence starts no run")
     assert keelson.connect().data("mcp__tides__refresh", port="Brest") == {"port": "Brest"}
     last = keelson.home / "ribs" / "tides" / "data" / "last"
     eventually(lambda: last.exists() and last.read_text() == "succeeded")
