@@ -10,7 +10,7 @@ from keelson_mcp.cli import schedule, workflow_logs
 from keelson_mcp.cli.host_client import HostClient, request
 from keelson_mcp.cli.output import as_json, emit, emit_error, local_time, note, table
 from keelson_mcp.cli.workflow_inputs import parse_inputs
-from keelson_mcp.cli.workflow_runs import finish, follow, show_run, show_with_reason
+from keelson_mcp.cli.workflow_runs import finish, follow, outcome, show_run, show_with_reason
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.system.plural import count
 
@@ -95,7 +95,7 @@ def list_runs() -> None:
     """List the latest runs of every project, and all that have not ended."""
     found = request("workflow_runs")
     rows = [
-        (r["id"], r["workflow"], r["status"], local_time(r["started"]), r["checkout"]) for r in found["runs"]
+        (r["id"], r["workflow"], outcome(r), local_time(r["started"]), r["checkout"]) for r in found["runs"]
     ]
     headers = ["run", "workflow", "status", "started", "in"]
     emit(found, lambda: table(headers, rows, "Nothing has been run yet."))
@@ -120,7 +120,7 @@ def respond(
 
 @app.command()
 def resume(id: Id) -> None:
-    """Resume a failed or cancelled run. Nodes that succeeded are not run again."""
+    """Resume a failed or cancelled run. It reruns what failed or was edited, and all after that."""
     with HostClient() as host:
         finish(follow(host, host.request("workflow_resume", id=id)["id"]))
 

@@ -100,15 +100,19 @@ def _lines(nodes: list[Json], last_lines: dict[str, str]) -> Iterator[tuple[Json
         state, started = node["status"], node["started"]
         timed = started and (node["ended"] or state == "running")
         took = f"{(node['ended'] or time.time()) - started:.1f} s" if timed else ""
-        latest = last_lines.get(node["id"], "") if state == "running" else ""
+        latest = last_lines.get(node["id"], "") if state == "running" else "waived" if node["waived"] else ""
         if node["items"]:
             latest = f"{node['items']['summary']}  {latest}"
         yield node, f"{_STYLES[state][0]} {node['id']:{width}}  {state:9}  {took:>8}  {latest}".rstrip()
 
 
+def outcome(run: Json) -> str:
+    return "succeeded with failures" if run["despite"] else str(run["status"])
+
+
 def show_run(run: Json) -> None:
     id = run["id"]
-    say(f"{run['workflow']}, run {id}: {run['status']}", bold=True)
+    say(f"{run['workflow']}, run {id}: {outcome(run)}", bold=True)
     arguments = {"ARGUMENTS": run["arguments"]} if run["arguments"] else {}
     for name, value in (run["inputs"] | arguments).items():
         say(f"  {name} = {to_text(value)}")
@@ -161,4 +165,4 @@ def _stop_reason(run: Json) -> str:
     if (logs := f"`keelson-mcp workflow logs {run['id']}") not in why:
         why += f"\n{logs}` shows what its nodes printed."
     resume = f"`keelson-mcp workflow resume {run['id']}`"
-    return why if resume in why else f"{why}\n{resume} runs what has not succeeded."
+    return why if resume in why else f"{why}\n{resume} reruns what failed or was edited."

@@ -119,6 +119,34 @@ class WorkflowCatalog:
             "unknown_workflow", f"There is no workflow `{name}`.", f"{hint} {refusal or ''}".strip()
         )
 
+    def current(
+        self, name: str, path: str | None, text: str, project: Project | None
+    ) -> WorkflowEntry | None:
+        """Find a run's workflow as it is now: its file, even if broken, or else one that has its name.
+
+        Return None if it is gone, and raise if it is no longer trusted. Older runs have no `path`.
+        """
+        refusal, unread = self._untrusted_files(project)
+        if refusal and any(str(file) == path if path else file.stem == name for file in unread):
+            raise refusal
+        entries = [*(source.entry for source in self._rib_sources()), *self.entries(project)]
+        if path:
+            own = [entry for entry in entries if entry.path == path]
+        else:
+            own = [entry for entry in entries if entry.text == text]
+            own += (entry for entry in entries if entry.errors and entry.name == name)
+        if own:
+            return own[0]
+        try:
+            entry = self.find(name, project)
+        except Refusal as error:
+            if error.code == "unknown_workflow":
+                return None
+            raise
+        # An agent or a rib must not take over a run by taking the name of its workflow.
+        takeover = entry.scope == "agent" or (entry.scope == "rib" and path is not None)
+        return entry if entry.name == name and not takeover else None
+
     def of_rib(self, id: str, name: str) -> WorkflowEntry | None:
         """A rib's own workflow, even if it is broken or another takes its name."""
         entries = (source.entry for source in self._rib_sources() if source.path.startswith(f"rib:{id}/"))
@@ -128,7 +156,7 @@ class WorkflowCatalog:
         """Why the project's workflow files are ignored, if it has any and they are."""
         return self._untrusted_files(project)[0]
 
-    def check(self, text: str, origin: str, project: Project | None) -> "Loaded":
+    def check(self, text: str, origin: str, project: Project | None, *, stored: bool = False) -> "Loaded":
         """Load a text together with the commands and scripts that it names, as they are now."""
         from keelson_mcp.features.workflows.format.loader import load
 
@@ -141,7 +169,7 @@ class WorkflowCatalog:
             faults.extend(content for _, _, content in found if isinstance(content, Problem))
             return {key: content if isinstance(content, str) else "unreadable" for key, _, content in found}
 
-        loaded = load(text, origin, files_for)
+        loaded = load(text, origin, files_for, stored=stored)
         errors, warnings = (
             tuple(replace(problem, file=paths.get(problem.file, problem.file)) for problem in problems)
             for problems in ((*loaded.errors, *faults), loaded.warnings)

@@ -95,7 +95,7 @@ def declare(rib: Rib, service: WorkflowService) -> None:
     async def cancel(ctx: RibContext, id: str) -> None:
         await service.runs.cancel(id, ctx.call)
 
-    @action(title="Resume", consequence="Runs the nodes that have not succeeded.")
+    @action(title="Resume", consequence="Runs what has not succeeded or was edited, and all after it.")
     async def resume(ctx: RibContext, id: str) -> None:
         service.runs.resume(id, ctx.call)
 

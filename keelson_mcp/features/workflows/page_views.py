@@ -54,7 +54,7 @@ def listing(runs: Sequence[RunView]) -> Table:
         TableRow(
             cells=[
                 run.workflow,
-                _badge(run.status),
+                _run_badge(run),
                 code(run.checkout),
                 run.actor,
                 _took(run),
@@ -123,7 +123,7 @@ def detail(run: RunView, node: NodeView, printed: str, files: dict[str, str]) ->
     }
     verbs = ["resume", "rerun"] if run.resumable else ["rerun"] if run.over else ["cancel"]
     actions = [Action(name=f"controls/{verb}", arguments={"id": run.id}) for verb in verbs]
-    about = Card(title=run.workflow, badge=_badge(run.status), fields=fields, actions=actions)
+    about = Card(title=run.workflow, badge=_run_badge(run), fields=fields, actions=actions)
     extras = [*_questions(run), *_items(run), *(_log(path, text) for path, text in files.items())]
     remarks = "\n".join(filter(None, [run.error, *run.warnings, *run.notes]))
     output = "\n".join(filter(None, [node.output, node.error]))
@@ -162,11 +162,18 @@ def _nodes(run: RunView) -> View:
     edges = [(other, node.id) for node in run.nodes for other in node.depends_on]
     if len(run.nodes) <= MAX_ITEMS and len(edges) <= MAX_ROWS:
         nodes = [
-            Node(id=n.id, state=n.status, tone=_TONES.get(n.status, "muted"), link=link(run.id, n.id))
+            Node(id=n.id, state=_state(n), tone=_TONES.get(n.status, "muted"), link=link(run.id, n.id))
             for n in run.nodes
         ]
         return Graph(nodes=nodes, edges=edges)
-    rows = [Row(title=n.id, badge=_badge(n.status), link=link(run.id, n.id)) for n in run.nodes[:MAX_ROWS]]
+    rows = [
+        Row(
+            title=n.id,
+            badge=Text(text=_state(n), tone=_TONES.get(n.status, "muted")),
+            link=link(run.id, n.id),
+        )
+        for n in run.nodes[:MAX_ROWS]
+    ]
     return Rows(title=f"Too large to draw: {len(rows):,} of its {len(run.nodes):,} nodes", items=rows)
 
 
@@ -181,6 +188,15 @@ def _fit(text: str) -> str:
 
 def _badge(status: str) -> Text:
     return Text(text=status, tone=_TONES.get(status, "muted"))
+
+
+def _run_badge(run: RunView) -> Text:
+    return Text(text="succeeded with failures", tone="warn") if run.despite else _badge(run.status)
+
+
+def _state(node: NodeView) -> str:
+    state = "rejected" if node.code == "rejected" else node.status
+    return f"{state}, waived" if node.waived else state
 
 
 def _took(run: RunView) -> str:

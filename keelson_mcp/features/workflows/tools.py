@@ -112,8 +112,7 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         `logs` gives each attempt's stdout and stderr. A negative `offset` counts from the end."""
         if not id:
             latest = service.runs.list(ctx.caller, limit=MAX_LISTED)
-            runs = [{"id": run.id, "workflow": run.workflow, "status": run.status} for run in latest]
-            return structured_result({"runs": runs})
+            return structured_result({"runs": [*map(reports.summary, latest)]})
         found = service.runs.get(id, ctx.caller)
         if wait:  # A read-only client cannot answer, even on a person's behalf.
             ask = not service.core.settings.config.expose.read_only
@@ -148,7 +147,7 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
 
     @rib.tool(**_RUNS)
     async def resume(ctx: RibContext, id: str) -> Any:
-        """Go on with a failed or cancelled run. Nodes that succeeded are not run again."""
+        """Go on with a failed or cancelled run. It reruns what failed or was edited, and all after that."""
         return await followed(service.runs.resume(id, ctx.call), ctx.call, own=True)
 
     @rib.tool()

@@ -38,6 +38,8 @@ class ExposedWorkflow:
         run = await follow_run(runs, runs.start(self.entry, call, inputs=call.arguments), call, own=True)
         if run.status == "succeeded":
             result = reports.result_of(runs.result_for(run, call.caller))
+            if run.despite and call.caller.kind not in PROGRAMS:
+                return reports.with_failures(run, result)
             return text_result(result) if isinstance(result, str) else structured_result(result)
         if run.over and call.caller.kind in PROGRAMS:
             raise Refusal(f"run_{run.status}", reports.failure_message(run))

@@ -24,7 +24,7 @@ def result_of(run: "RunView") -> Any:
     """What the workflow `returns`, else the output of the last node that succeeded and has no dependent."""
     if run.result is not None or run.status != "succeeded":
         return run.result
-    done = [node for node in run.nodes if node.status == "succeeded"]
+    done = [node for node in run.nodes if node.passed]
     used = {other for node in done for other in node.depends_on}
     return next((node.output for node in reversed(done) if node.id not in used), "")
 
@@ -36,6 +36,11 @@ def inputs_of(run: "RunView") -> Json:
 def failure_message(run: "RunView") -> str:
     """Describe why a run failed or was cancelled."""
     return f"The run {run.id} of {run.workflow}: {run.error}"
+
+
+def summary(run: "RunView") -> Json:
+    despite = {"despite": list(run.despite[:MAX_NODES])} if run.despite else {}
+    return {"id": run.id, "workflow": run.workflow, "status": run.status} | despite
 
 
 def in_full(run: "RunView") -> Json:
@@ -81,7 +86,7 @@ def page(run: "RunView", name: str, offset: int) -> Json:
 
 def for_model(run: "RunView", *, failure: bool = False, under: str | None = None) -> Json:
     """An MCP result. Some clients show only its structured part, so that holds the links too."""
-    value: Json = {"id": run.id, "workflow": run.workflow, "status": run.status}
+    value = summary(run)
     links = []
     for pause in run.pauses:
         files = {path: artifacts.uri_of(run, path) for path in artifacts.mentioned_in(run, pause.message)}
@@ -112,6 +117,16 @@ def for_model(run: "RunView", *, failure: bool = False, under: str | None = None
     return reply | {"content": reply["content"] + links}
 
 
+def with_failures(run: "RunView", result: Any) -> Json:
+    """The result of a run that succeeded although nodes failed, as an MCP result that says so."""
+    from keelson_mcp.features.workflows.engine.views import describe_failures
+
+    warning = describe_failures([node for node in run.nodes if node.failure])
+    if not isinstance(result, str):  # Some clients show only the structured part.
+        return structured_result({"run_warning": warning} | result)
+    return {"content": [*text_result(result)["content"], *text_result(warning)["content"]]}
+
+
 def next_step(run: "RunView") -> str:
     if run.pauses:
         return (
@@ -124,12 +139,16 @@ def next_step(run: "RunView") -> str:
         return ""
     return (
         "mcp__workflow__status with logs=true and a node shows what it printed. "
-        "mcp__workflow__resume runs what has not succeeded."
+        "mcp__workflow__resume reruns what failed or was edited."
     )
 
 
 def _node(node: "NodeView", room: int) -> Json:
-    parts: Json = {"output": shortened(node.output, room, node.id), "error": node.error}
+    parts: Json = {
+        "output": shortened(node.output, room, node.id),
+        "error": node.error,
+        "waived": node.waived,
+    }
     if node.items:
         failed = [item for item in node.items.listed if item.status == "failed"][:MAX_FAILED_ITEMS]
         parts["items"] = node.items.summary

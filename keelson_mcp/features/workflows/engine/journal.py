@@ -12,7 +12,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.scheduler import ENDED
 from keelson_mcp.features.workflows.engine.secret_values import restore, withhold
-from keelson_mcp.features.workflows.engine.store import INPUTS, RESULT, RunRecord, RunStore
+from keelson_mcp.features.workflows.engine.store import INPUTS, RESULT, Origin, RunRecord, RunStore
 from keelson_mcp.features.workflows.engine.views import (
     Event,
     EventType,
@@ -21,7 +21,9 @@ from keelson_mcp.features.workflows.engine.views import (
     NodeView,
     PauseView,
     RunView,
+    describe_failures,
 )
+from keelson_mcp.features.workflows.format.definition import Workflow
 from keelson_mcp.features.workflows.format.item_lists import item_id
 from keelson_mcp.tools.redaction.masks import MaskedStream
 from keelson_mcp.tools.redaction.redactor import Redactor
@@ -94,10 +96,22 @@ class RunJournal:
             self._store.save(self.record)
 
     def bind(self, inputs: Json) -> None:
-        """Commit a new run's inputs, which have `ARGUMENTS` last."""
+        """Commit the run's inputs, which have `ARGUMENTS` last."""
         self.inputs = inputs
         shown = dict(self._withhold(INPUTS, inputs))
         self.change(arguments=shown.pop("ARGUMENTS"), inputs=shown)
+
+    def redefine(self, workflow: Workflow, origin: Origin) -> None:
+        """Commit the workflow that a resumed run continues with. Reset the nodes that differ first."""
+        nodes = (
+            replace(self.nodes.get(n.id) or NodeView(n.id, n.kind, ()), kind=n.kind, depends_on=n.depends_on)
+            for n in workflow.nodes
+        )
+        self.nodes = {node.id: node for node in nodes}
+        self._positions = {id: position for position, id in enumerate(self.nodes)}
+        with self.transaction():
+            self._store.save_origin(self.record.key, origin)
+            self._store.replace_nodes(self.record.key, self.nodes.values())
 
     def restore(self, others: Iterable[str]) -> None:
         """Put secrets back into the stored values, trying the redactor's and `others`. Raises `Refusal`."""
@@ -155,10 +169,18 @@ class RunJournal:
         status = "succeeded" if error is None else "cancelled" if error.code == "run_cancelled" else "failed"
         with self.transaction():
             self.record.state.pause_states.clear()
+            if error is None:
+                self._report_failures()
             text, code = (str(error), error.code) if error else (None, None)
             notes = tuple(self.record.state.leftovers)
             self.change(status=status, error=text, code=code, notes=notes, pauses=(), ended=time.time())
             self.emit("run_done", None, status=status, error=text)
+
+    def _report_failures(self) -> None:
+        """Keep it visible that a run which succeeds has nodes that did not."""
+        if failures := [node for node in self.nodes.values() if node.failure]:
+            self.change(despite=tuple(node.id for node in failures))
+            self.report(None, "warning", describe_failures(failures))
 
     def reset(self, id: str, attempts: int = 0) -> None:
         node = self.view_of(id)
@@ -227,6 +249,17 @@ class RunJournal:
             if id in self.record.state.withheld:
                 self.change()
             self.emit("node_done", id, status=status, error=text)
+
+    def waive(self, id: str, text: str = "") -> None:
+        """Record that the run goes on although the node did not succeed. Any `text` becomes its output."""
+        node = self.nodes[id]
+        status: NodeStatus = "failed" if node.error else "skipped"
+        with self.transaction():
+            if text:
+                node, self.outputs[id] = replace(node, output=self._withhold(id, text)), text
+                self.change()
+            self._put(replace(node, status=status, waived=True, ended=node.ended or time.time()))
+            self.emit("node_done", id, status=status, error=node.error, waived=True)
 
     def pause(self, id: str, name: str, message: str, state: Json) -> None:
         mask = self._redactor.runs.apply

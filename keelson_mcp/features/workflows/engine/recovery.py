@@ -1,10 +1,9 @@
-"""Updates the stored state of a run that was interrupted with its host, or that is being resumed."""
+"""Updates the stored state of a run that was interrupted with its host."""
 
 from collections.abc import Callable
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.journal import RunJournal
-from keelson_mcp.features.workflows.engine.reuse import Reuse
 from keelson_mcp.features.workflows.engine.views import ItemView
 from keelson_mcp.features.workflows.format.definition import Workflow
 
@@ -38,17 +37,3 @@ def recover(journal: RunJournal, load: Callable[[], Workflow]) -> None:
         else:
             during = f" during {', '.join(node.id for node in interrupted)}" if interrupted else ""
             journal.finish(Refusal("interrupted", f"The run was interrupted{during}.", remedy))
-
-
-def prepare_resume(journal: RunJournal, workflow: Workflow, reuse: Reuse, actor: str) -> None:
-    passed = workflow.converge and workflow.converge.gate in reuse.kept
-    with journal.transaction():
-        journal.drop_items(journal.nodes.keys() - reuse.kept - reuse.unfinished)
-        for item in list(journal.items.values()):
-            if item.node in reuse.unfinished and item.status in ("failed", "cancelled"):
-                journal.reset(item.id)
-        for id in journal.nodes.keys() - reuse.kept:
-            journal.reset(id)
-        round = journal.record.view.round if passed else 1
-        journal.change(status="running", error=None, code=None, ended=None, notes=(), round=round)
-        journal.begin(actor, resumed=True)

@@ -56,7 +56,7 @@ def plan_reuse(
     succeeded = (id for id in after.by_id if id not in outdated and statuses[id] == "succeeded")
     # A skip holds only if a kept node came after it. Any other may be due to a cancellation.
     kept = reachable(succeeded, after.waits_for)
-    return Reuse(frozenset(kept), frozenset(incomplete - outdated), frozenset(edited))
+    return Reuse(frozenset(kept), frozenset(after.by_id.keys() - outdated - kept), frozenset(edited))
 
 
 def _definition(workflow: Workflow, node: Node) -> object:

@@ -54,7 +54,8 @@ class ActiveRun:
         self.id, self.journal, self.env = view.id, journal, env
         self._core, self._leases, self._cancel_children = core, leases, cancel_children
         self._workflow, self._origin, self._resumed = workflow, origin, resumed
-        self._schedule = Schedule(workflow, journal.statuses, view.round)
+        passed: dict[str, NodeStatus] = {id: "succeeded" for id, node in journal.nodes.items() if node.passed}
+        self._schedule = Schedule(workflow, journal.statuses | passed, view.round)
         self._caller = Caller(
             "workflow",
             workflow.name,
@@ -96,8 +97,8 @@ class ActiveRun:
                 self._answered.append((pause.node, Answer(decision, text, state)))
             elif decision == "approve":
                 for id in self._schedule.waive():
-                    journal.end(id, "succeeded", journal.outputs.get(id, ""))
-                journal.end(pause.node.removesuffix(EXHAUST), "succeeded", text)
+                    journal.waive(id)
+                journal.waive(pause.node.removesuffix(EXHAUST), text)
             else:
                 self._abandon(Refusal("rejected", f"{state['exhausted']} It was rejected. {text}".strip()))
         self._wakeup.set()

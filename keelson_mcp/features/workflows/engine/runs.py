@@ -25,11 +25,11 @@ from keelson_mcp.features.workflows.engine import approvers, erasure
 from keelson_mcp.features.workflows.engine.journal import RunJournal
 from keelson_mcp.features.workflows.engine.locks import check_lock, lock_mode
 from keelson_mcp.features.workflows.engine.logs import RunLogs, StoredLog
-from keelson_mcp.features.workflows.engine.recovery import prepare_resume, recover
-from keelson_mcp.features.workflows.engine.reuse import plan_reuse
+from keelson_mcp.features.workflows.engine.recovery import recover
+from keelson_mcp.features.workflows.engine.resume import apply_resume, plan_resume
 from keelson_mcp.features.workflows.engine.run import ActiveRun
 from keelson_mcp.features.workflows.engine.store import EngineState, Origin, RunRecord, RunStore
-from keelson_mcp.features.workflows.engine.views import Event, NodeView, RunView
+from keelson_mcp.features.workflows.engine.views import Event, NodeView, RunView, describe_failures
 from keelson_mcp.features.workflows.format.conversion import as_text
 from keelson_mcp.features.workflows.node_context import Decision
 from keelson_mcp.features.workflows.nodes.models import preflight
@@ -109,7 +109,9 @@ class Runs:
         check_lock(view, state, self._store.unfinished())
         git_dirs = [str(path) for path in project.git_dirs] if project else []
         intent = call.intent or call.parent
-        origin = Origin(entry.text, dict(workflow.files), provider, git_dirs, intent, call.depth)
+        given = [name for name, value in (inputs or {}).items() if value is not None]
+        files = dict(workflow.files)
+        origin = Origin(entry.text, files, provider, git_dirs, intent, call.depth, entry.path, given)
         with self._store.commit():
             journal = self._journal(self._store.add(view, state, origin))
             journal.bind(bound)
@@ -212,25 +214,26 @@ class Runs:
         return self._view(run.journal.record)
 
     def resume(self, id: str, call: Call) -> RunView:
-        """Continue a failed or cancelled run in the same folders. Nodes that succeeded are reused."""
+        """Continue a failed or cancelled run in the same folders, with its files as they are now."""
         record = self._find(id, call.caller)
         view = record.view
         if not view.resumable:
             remedy = f"Answer it with `keelson-mcp workflow respond {view.id}`." if view.pauses else ""
             message = f"The run {view.id} is {view.status}; only a failed or cancelled run can be resumed."
             raise Refusal("not_resumable", message, remedy)
-        check_lock(view, record.state, self._store.unfinished())
-        origin = self._store.origin(record.key)
-        workflow, journal = origin.load_workflow(), self._journal(record)
-        reuse = plan_reuse(workflow, workflow, journal.statuses)
+        journal, origin = self._journal(record), self._store.origin(record.key)
+        plan = plan_resume(self._core, self._catalog, journal, origin, call.caller.env)
+        check_lock(view, replace(record.state, lock=lock_mode(plan.workflow)), self._store.unfinished())
+        events = self._store.events(record, 0, -1)
         if not self._may_answer(call.caller, record):
-            approvers.check_resume(view, reuse, self._store.events(record, 0, -1))
-        self._record_event("workflow.resumed", record, call.caller.actor, {})
+            approvers.check_resume(view, plan.reuse, events)
+        details = {"edited": sorted(plan.reuse.edited)} if plan.edited else {}
+        self._record_event("workflow.resumed", record, call.caller.actor, details)
         before = record.state.callers or [view.actor]
         record.state.callers = [*(actor for actor in call.caller.chain if actor not in before), *before]
         record.state.agent = call.caller.agent or record.state.agent
-        prepare_resume(journal, workflow, reuse, call.caller.actor)
-        self._launch(self._new_run(journal, workflow, origin, call.caller.env, resumed=True))
+        apply_resume(journal, plan, events, call.caller.actor)
+        self._launch(self._new_run(journal, plan.workflow, plan.origin, call.caller.env, resumed=True))
         return self._view(record)
 
     async def cancel(self, id: str, call: Call) -> RunView:
@@ -290,11 +293,19 @@ class Runs:
         if not run.journal.record.view.over:
             self._envs[run.id] = run.env
             return
+        self._warn_parent(self._view(run.journal.record))
         for old in self._store.surplus():
             with self._store.commit():
                 self._store.drop(old.key)
             caller, id, state = Caller("host", "runs", None, run.env), old.view.id, old.state
             self._tasks.start(self._workspaces.prune(id, state.location, caller, succeeded=state.succeeded))
+
+    def _warn_parent(self, run: RunView) -> None:
+        """A node gets only the result of a run that it started, which does not show what failed in it."""
+        if run.despite and run.parent in self._active:
+            failures = describe_failures([node for node in run.nodes if node.failure])
+            parent, _ = self._active[run.parent]
+            parent.journal.report(None, "warning", f"{run.workflow}, run {run.id}: {failures}")
 
     def _load_run(self, record: RunRecord, env: Mapping[str, str]) -> ActiveRun:
         """Load a paused run. It uses `env` only if this host does not have the run's own environment."""

@@ -5,7 +5,7 @@ Bodies are ASCII JSON, so that any text and any path survives. Callers mask what
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,7 +35,7 @@ _FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run started with. Later changes to the files do not affect it."""
+    """What a run started with. Later changes to the files affect it only when it is resumed."""
 
     text: str
     files: Mapping[str, str]
@@ -43,6 +43,10 @@ class Origin:
     git_dirs: Sequence[str]
     intent: int | None
     depth: int
+    path: str | None = None
+    """The workflow's file. Older rows lack this and `given`."""
+    given: Sequence[str] | None = None
+    """The names of the inputs that the caller gave. The others have their defaults."""
 
     def load_workflow(self) -> Workflow:
         return prepare(self.text, self.files)
@@ -125,6 +129,11 @@ class RunStore:
     def save_node(self, key: int, position: int, node: NodeView) -> None:
         self._execute("REPLACE INTO run_nodes VALUES (?, ?, ?)", (key, position, encode(vars(node))))
 
+    def replace_nodes(self, key: int, nodes: Iterable[NodeView]) -> None:
+        self._execute("DELETE FROM run_nodes WHERE run = ?", (key,))
+        for position, node in enumerate(nodes):
+            self.save_node(key, position, node)
+
     def add_event(self, key: int, event: Event, weight: int) -> None:
         body = encode((event.at, event.type, event.node, event.data))
         self._execute("INSERT INTO run_events VALUES (?, ?, ?, ?)", (key, event.seq, weight, body))
@@ -204,6 +213,7 @@ def _state(body: Json) -> EngineState:
 
 def _view(body: Json) -> RunView:
     body |= {name: tuple(body[name]) for name in ("warnings", "notes", "nodes")}
+    body["despite"] = tuple(body.get("despite", ()))
     body["pauses"] = tuple(PauseView(**pause) for pause in body["pauses"])
     return RunView(**body)
 

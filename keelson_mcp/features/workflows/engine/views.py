@@ -1,7 +1,7 @@
 """Read-only views of runs. Times are seconds since the epoch, and strong secrets are masked."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,6 +39,28 @@ class NodeView:
     session: str | None = None
     items: "ItemsView | None" = None
     """The progress of `for_each`. It is not stored with the node."""
+    waived: bool = False
+    """It failed, or is a gate that was skipped, and an approval of the exhausted `converge` let that pass."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether later nodes treat it as a success."""
+        return self.status == "succeeded" or self.waived
+
+    @property
+    def failure(self) -> str | None:
+        """How it went wrong, if it did, as words that follow its id."""
+        if self.status != "failed" and not self.waived:
+            return None
+        how = "was rejected" if self.code == "rejected" else "failed" if self.error else "was skipped"
+        return f"{how} (waived)" if self.waived else how
+
+
+def describe_failures(nodes: Sequence[NodeView]) -> str:
+    """Describe the nodes that went wrong in a run that succeeded. Rejections are named first."""
+    named = sorted(nodes, key=lambda node: (node.code != "rejected", not node.waived))[:10]
+    more = f", and {len(nodes) - len(named)} more failed" if len(nodes) > len(named) else ""
+    return f"The run succeeded, although {', '.join(f'{n.id} {n.failure}' for n in named)}{more}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +123,8 @@ class RunView:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """What the run left behind, such as a branch or a worktree."""
+    despite: tuple[str, ...] = ()
+    """The nodes that failed, were rejected or were waived, if the run succeeded all the same."""
     result: Any = None
     """What the workflow `returns`, once it has succeeded."""
     artifacts: str | None = None
@@ -131,7 +155,7 @@ class Event:
     node_chunk         text: whole lines of output
     node_log           text
     node_held          text: a call waits for a policy's approval; it repeats while that lasts
-    node_done          status, error
+    node_done          status, error; repeated with `waived` if it is waived
     run_warning        text
     approval_awaiting  pause_id, message
     approval_resolved  pause_id, decision, text, answered_by

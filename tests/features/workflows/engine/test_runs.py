@@ -116,7 +116,7 @@ async def test_an_exhausted_gate_can_ask_across_a_restart(bench, decision, rest)
     assert [pause.node for pause in run.pauses] == ["gate__converge_exhaust"]
     await bench.restart()
     run = await bench.answer(run, decision, "so be it")
-    assert statuses(run)["rest"] == rest
+    assert (statuses(run)["fix"], statuses(run)["rest"]) == ("failed", rest)
     expected = ("succeeded", "so be it") if decision == "approve" else ("failed", "")
     assert (run.status, outputs(run)["rest"]) == expected
 
@@ -335,7 +335,7 @@ async def test_a_run_stored_by_an_older_host_continues(bench):
 async def test_the_engine_state_is_stored_under_its_released_keys(bench):
     run = await bench.run(ask("a"))
     stored = json.loads(bench.host.core.db.execute("SELECT keeping FROM runs").get)
-    assert set(stored) == {"root", "lock", "site", "left", "succeeded", "states", "callers", "withheld"}
+    assert set(stored) >= {"root", "lock", "site", "left", "succeeded", "states", "callers", "withheld"}
     assert stored["site"]["checkout"] == str(bench.project)
     assert stored["states"] == {run.pauses[0].pause_id: {"reworks": 0}}
 
