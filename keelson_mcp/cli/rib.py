@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keelson_mcp.cli import rib_new
+from keelson_mcp.cli import rib_new, rib_test
 from keelson_mcp.cli.host_client import HostClient, request
 from keelson_mcp.cli.output import emit, note, say, table
 from keelson_mcp.cli.terminal import confirm
@@ -14,8 +14,9 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.ribs import sources
 from keelson_mcp.system.plural import count
 
-app = typer.Typer(name="rib", help="Create, install and remove ribs (Python extensions).")
+app = typer.Typer(name="rib", help="Create, test, install and remove ribs (Python extensions).")
 app.command()(rib_new.new)
+app.command(context_settings={"ignore_unknown_options": True})(rib_test.test)
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The rib's id.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Accept the rib's permissions without asking.")]

@@ -1,7 +1,6 @@
 """`rib new`: write a rib package that installs and passes its test unchanged."""
 
 import shlex
-import sys
 from pathlib import Path
 from string import Template
 from typing import Annotated
@@ -42,6 +41,6 @@ def new(
 
     def render() -> None:
         say(f"Wrote {root}. Next:\n\n  cd {shlex.quote(str(root))}")
-        say(f"  {shlex.quote(sys.executable)} -m unittest\n  keelson-mcp rib add .")
+        say("  keelson-mcp rib test\n  keelson-mcp rib add .")
 
     emit({"id": id, "path": str(root)}, render)

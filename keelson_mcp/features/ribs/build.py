@@ -30,6 +30,8 @@ from keelson_mcp.guardian import Sandbox
 from keelson_mcp.system.tasks import Tasks, finish_in_thread
 
 _NOT_COPIED = frozenset({"__pycache__", "node_modules", ".tox", ".env"})
+INPUT_OPTIONS = [f"--{name}=tmp/inputs/{name}" for name in ("excludes", "constraints", "build-constraints")]
+"""Gives uv the files that `prepare` wrote. The paths are relative, since uv splits them at spaces."""
 
 
 async def build(
@@ -41,7 +43,7 @@ async def build(
     target = child_target(core, "being added", release, scratch, Sandbox(network=False), caller, log)
     if local := source.path or source.repository:
         await _check_sandbox(target, Sandbox(read=(local,)), f"A build cannot be given {local}.")
-    requirement = await finish_in_thread(_prepare, source, release)
+    requirement = await finish_in_thread(prepare, source, release)
     await _install(target, source, requirement, release, report)
     await finish_in_thread(files.remove, release / "tmp")
     described = await _describe(target, source)
@@ -60,7 +62,7 @@ async def _check_sandbox(target: ChildTarget, sandbox: Sandbox, problem: str) ->
         raise Refusal(refusal.code, f"{problem} {refusal.message}", remedy) from None
 
 
-def _prepare(source: PackageSource, release: Path) -> str:
+def prepare(source: PackageSource, release: Path) -> str:
     """Return the requirement for uv to install. Backends write into a project, so they get a copy."""
     (inputs := release / "tmp/inputs").mkdir(mode=0o700, parents=True)
     (inputs / "excludes").write_text("keelson-mcp\n")
@@ -97,11 +99,10 @@ async def _install(
     from uv import find_uv_bin
 
     uv, python = find_uv_bin(), interpreter()
-    # Relative paths, since uv splits these options at spaces.
-    inputs = [f"--{name}=tmp/inputs/{name}" for name in ("excludes", "constraints", "build-constraints")]
+    options = ("--python=venv/bin/python", "--compile-bytecode", *INPUT_OPTIONS)
     steps = (
         ("venv", "--relocatable", "--no-project", f"--python={python}", "venv"),
-        ("pip", "install", "--python=venv/bin/python", "--compile-bytecode", *inputs, "--", requirement),
+        ("pip", "install", *options, "--", requirement),
     )
     env = {"UV_CACHE_DIR": f"{release}/tmp/cache", "UV_NO_CONFIG": "1", "NO_COLOR": "1"}
     sandbox = Sandbox(read=(source.repository,) if source.repository else ())

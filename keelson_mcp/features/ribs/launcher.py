@@ -71,17 +71,24 @@ class _DeclaredPermissions:
         return {"what": what, "grant": None, "note": note}
 
 
+def _shared_files() -> dict[str, str]:
+    return {name: spec.origin for name in _SHARED.split() if (spec := find_spec(name)) and spec.origin}
+
+
+def boot_command(venv: Path, data: Path) -> tuple[str, ...]:
+    """The command that loads the venv's rib, and serves it until stdin closes."""
+    script = str(Path(__file__).with_name("boot.py"))
+    return interpreter(), "-I", "-S", "-u", script, str(venv), str(data), encode(_shared_files()).decode()
+
+
 def child_target(
     core: Core, id: str, release: Path, private_home: Path, sandbox: Sandbox, caller: Caller, log: ServerLog
 ) -> ChildTarget:
-    shared = {name: spec.origin for name in _SHARED.split() if (spec := find_spec(name)) and spec.origin}
-    files = [Path(file) for file in shared.values()]
+    files = [Path(file) for file in _shared_files().values()]
     packages = [file.parent if file.name == "__init__.py" else file for file in files]
     libraries = [found for package in packages if (found := package.with_suffix(".libs")).is_dir()]
-    script = str(Path(__file__).with_name("boot.py"))
-    arguments = str(release / "venv"), str(private_home), encode(shared).decode()
     launch = Launch(
-        argv=(interpreter(), "-I", "-S", "-u", script, *arguments),
+        argv=boot_command(release / "venv", private_home),
         cwd=None,
         env={},
         private_home=private_home,

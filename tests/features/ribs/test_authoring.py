@@ -1,11 +1,10 @@
 """What a rib's author meets: the scaffold, the guide, the test helper and the examples."""
 
 import importlib
+import json
 import re
 import shlex
 import socket
-import subprocess
-import sys
 
 import pytest
 
@@ -20,12 +19,11 @@ def test_the_guide_leads_from_nothing_to_a_called_tool(keelson):
     package = keelson.project / "keelson-rib-tides"
 
     def run_its_tests():
-        subprocess.run([sys.executable, "-m", "unittest"], cwd=package, check=True, capture_output=True)
+        done = keelson.run("rib", "test", cwd=package)
+        assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
 
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/ribs.md").read_text(), re.S):
         if language == "python":
-            if len(files) == 2:
-                run_its_tests()
             (package / files.pop(0)).write_text(code)
         for line in code.splitlines() if language == "sh" else ():
             done = keelson.run(*shlex.split(line)[1:])
@@ -33,6 +31,25 @@ def test_the_guide_leads_from_nothing_to_a_called_tool(keelson):
             printed += done.stdout
     assert "06:42" in printed and "Left Dover" in printed
     run_its_tests()
+
+
+@pytest.mark.slow
+def test_rib_test_has_the_dependencies_that_the_rib_declares_and_no_others(keelson):
+    keelson.with_registries()
+    assert "keelson-mcp rib test\n" in keelson.run("rib", "new", "tides", "my rib").stdout
+    package = keelson.project / "my rib"
+    code, project = package / "keelson_rib_tides/__init__.py", package / "pyproject.toml"
+    plain = code.read_text()
+    code.write_text(f"import yaml\n{plain}")  # The host has it, but does not share it with an installed rib.
+    reply = json.loads(keelson.cli("rib", "test", package).stdout)
+    assert reply["code"] == "bad_rib" and "No module named 'yaml'" in reply["error"]
+
+    code.write_text(f"import cowsay\n{plain}")
+    declared = project.read_text().replace("dependencies = []", 'dependencies = ["cowsay"]')
+    project.write_text(f'{declared}\n[dependency-groups]\ndev = ["toml"]\n')
+    (package / "tests/test_more.py").write_text("import toml\ndef test_fails(): assert toml.loads('')\n")
+    done = keelson.run("rib", "test", package, "-q")
+    assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("id", ["host", "a_b", "../x"])
