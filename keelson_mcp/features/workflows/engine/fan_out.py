@@ -79,5 +79,5 @@ class FanOut:
             return output, None
         first, more = failed[0], " and more" if failed[_MAX_NAMED:] else ""
         names = ", ".join(item.id for item in failed[:_MAX_NAMED])
-        message = f"{len(failed):,} of {len(items):,} items failed: {names}{more}. {first.id}: {first.error}"
+        message = f"{len(failed):,} of {len(items):,} items failed: {names}{more}. The first: {first.error}"
         return output, Refusal(first.code or "failed", message)

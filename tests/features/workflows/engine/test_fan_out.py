@@ -77,6 +77,14 @@ async def test_items_go_when_their_list_is_made_again(bench):
     assert array(await bench.resume(run)) == ["x", "y", "z"]
 
 
+async def test_items_go_when_their_node_is_edited_or_removed(bench):
+    old = sh("old", "true", for_each=[1])
+    run = await bench.run(old, sh("list", "seq 2"), each('[ "$KEELSON_ITEM" = 1 ] && echo a'), name="flow")
+    bench.save(sh("list", "seq 2"), each("echo b"), name="flow")
+    assert array(await bench.resume(run)) == ["b", "b"]
+    assert bench.host.core.db.execute("SELECT DISTINCT node FROM run_items").fetchall() == [("each",)]
+
+
 async def test_each_round_has_its_own_items(bench):
     nodes = sh("list", "seq $converge.round"), each(LOG + "[ $converge.round = 2 ]", max_parallel=1)
     run = await bench.run(*nodes, converge={"gate": "each", "max_rounds": 2})
