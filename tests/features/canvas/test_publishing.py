@@ -117,3 +117,10 @@ def test_a_page_runs_only_in_the_viewers_frame_and_clients_have_no_canvas_tool(k
         main.get_by_role("button", name="Delete").click()
         tab.get_by_role("dialog").get_by_role("button", name="Delete").click()
         expect(main).to_contain_text("No workflow has published", timeout=patience)
+
+
+async def test_validate_knows_the_tools_that_only_a_run_has(bench):
+    nodes = [NODE, {"id": "direct", "tool": PUBLISH, "with": page()[1]}]
+    text = yaml.safe_dump({"name": "report", "description": "Publishes.", "nodes": nodes})
+    result = await bench.host.call("mcp__workflow__validate", {"yaml": text}, cwd=bench.project)
+    assert (result["structuredContent"]["valid"], result["structuredContent"]["warnings"]) == (True, [])
