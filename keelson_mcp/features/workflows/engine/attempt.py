@@ -99,8 +99,8 @@ async def attempt(ctx: NodeContext) -> Outcome:
     log.end("failed", outcome.code)
     if not log.size:
         return outcome
-    where = f"`keelson-mcp workflow logs {ctx.run_id} {shlex.quote(ctx.id)}` shows what it printed."
-    return Failed(outcome.code, outcome.message, f"{outcome.remedy}\n{where}".lstrip(), output=outcome.output)
+    where = f"(Its log: `keelson-mcp workflow logs {ctx.run_id} {shlex.quote(ctx.id)}`)"
+    return Failed(outcome.code, outcome.message, f"{outcome.remedy} {where}".lstrip(), output=outcome.output)
 
 
 async def _call_node(ctx: NodeContext) -> Outcome:

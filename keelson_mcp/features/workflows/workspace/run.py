@@ -25,6 +25,7 @@ from keelson_mcp.features.workflows.workspace.node_env import (
 from keelson_mcp.features.workflows.workspace.shell import MAX_OUTPUT_BYTES, CommandOutcome
 from keelson_mcp.features.workflows.workspace.work_area import WorkArea
 from keelson_mcp.guardian.denials.messages import summary
+from keelson_mcp.system.terminal_text import without_escapes
 
 _SMALL = 64 * 1024
 
@@ -148,7 +149,8 @@ class RunWorkspace:
     def _failure(
         self, program: str, outcome: CommandOutcome, seconds: float, output: str, denied: str = ""
     ) -> Failed:
-        tail = error_tail(self._area.mask_log(outcome.stderr.decode(errors="replace")).strip())
+        stderr = self._area.mask_log(outcome.stderr.decode(errors="replace"))
+        tail = error_tail(self._area.mask_log(without_escapes(stderr)).strip())
         detail = f": {tail}" if tail else "."
         match outcome.ending:
             case "overflowed":

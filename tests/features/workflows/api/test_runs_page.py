@@ -35,9 +35,13 @@ def test_a_run_is_started_watched_answered_cancelled_and_resumed(keelson):
         expect(main).to_contain_text("waiting here")
         confirm("Cancel run")
         expect(main).to_contain_text("cancelled by operator:viewer")
+        expect(main).to_contain_text("held, attempt 1: cancelled")
         (keelson.project / "go").touch()
         confirm("Resume")
         expect(main.locator(".card").first).to_contain_text("succeeded")
         main.get_by_role("link", name="plan").click()
         expect(main).to_contain_text("Output of plan")
+        confirm("Run again")
+        expect(main.locator(".card").first).to_contain_text("paused")
+        expect(main).to_contain_text('"port": "Brest"')
         assert faults == []
