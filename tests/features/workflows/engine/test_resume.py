@@ -36,7 +36,7 @@ def edit(rng, nodes):
 
 def ending(run):
     nodes = [(node.id, node.depends_on, node.status, node.output, node.waived) for node in run.nodes]
-    return run.status, run.error, run.despite, run.round, nodes
+    return run.status, str(run.error).replace(run.id, "ID"), run.despite, run.round, nodes
 
 
 @pytest.mark.parametrize("seed", range(15))
