@@ -78,7 +78,8 @@ def fetch_entry(
     from keelson_mcp.features.servers.mcp_registry.entry import build, choose
     from keelson_mcp.features.servers.mcp_registry.inputs import Inputs
 
-    published = asyncio.run(_client().server(name))
+    client = _client()
+    published = asyncio.run(client.server(name))
     server = published.server
     source = choose(server, via)
     note(_one_line(f"{server.name} {server.version}: {server.description}"))
@@ -86,7 +87,7 @@ def fetch_entry(
         note(_one_line(f"warning: The registry marks it as {published.status}."))
     given = own.get("env", {}) | own.get("headers", {}) | values
     inputs = Inputs(id, given, _ask, request("secret_list")["names"])
-    entry = build(source, inputs)
+    entry = build(source, inputs, is_official=client.is_official)
     if unknown := sorted(values.keys() - inputs.names):
         remedy = f"It has: {', '.join(sorted(inputs.names)) or 'none'}."
         raise Refusal("bad_arguments", f"{server.name} has no input {unknown[0]}.", remedy)

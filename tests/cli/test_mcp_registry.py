@@ -74,9 +74,10 @@ def registry(keelson):
         yield
 
 
-def entry_of(given=None, via=None, **server):
+def entry_of(given=None, via=None, is_official=False, **server):
     inputs = Inputs("a", given or {}, lambda *_: "", ["a.key"])
-    return build(choose(ServerJson.model_validate(record("a", **server)["server"]), via), inputs), inputs
+    source = choose(ServerJson.model_validate(record("a", **server)["server"]), via)
+    return build(source, inputs, is_official=is_official), inputs
 
 
 def test_search_follows_pages_and_leaves_out_what_is_deleted_or_faulty(keelson, registry):
@@ -168,10 +169,21 @@ def test_a_remote_gets_its_variables_and_replaces_no_secret():
         ({"identifier": "--call=id"}, "no valid name"),
         ({"registryType": "mcpb"}, "does not install"),
         ({"transport": {"type": "sse"}}, "only stdio"),
-        ({"registryBaseUrl": "https://example.com"}, "another index"),
+        ({"registryBaseUrl": "http://example.com"}, "without https"),
+        ({"registryBaseUrl": "https://example.com/${secret:a}"}, "no valid address"),
         ({"fileSha256": "0" * 64}, "cannot check"),
     ],
 )
 def test_a_package_that_cannot_run_as_published_is_refused(keys, reason):
     with pytest.raises(Refusal, match=reason):
         entry_of(packages=[package(**keys)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("npm", "-y --registry https://example.com"), ("pypi", "--default-index https://example.com/simple")],
+)
+def test_only_the_official_registrys_packages_come_from_the_default_index(kind, options):
+    packages = [package(kind, registryBaseUrl="https://example.com/")]
+    assert " ".join(entry_of(packages=packages)[0]["args"]) == f"{options} tiny@1.0.0"
+    assert "example.com" not in str(entry_of(packages=packages, is_official=True)[0])

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.mcp_registry.server_json import NAME, Page, Published
+from keelson_mcp.settings.config import RegistrySettings
 from keelson_mcp.system.http_client import authorities, cause_of, route
 from keelson_mcp.system.proxies import proxy_for
 
@@ -34,6 +35,7 @@ class RegistryClient:
     def __init__(self, url: str, env: Mapping[str, str]) -> None:
         self._url, self._env = url.rstrip("/"), env
         self._title = f"The registry at {urlsplit(url).hostname}"
+        self.is_official = self._url == RegistrySettings().url
 
     async def search(self, text: str, limit: int) -> Found:
         """The latest version of each server whose name contains the text."""

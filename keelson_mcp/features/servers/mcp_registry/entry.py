@@ -8,13 +8,14 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.servers.mcp_registry.inputs import Inputs
 from keelson_mcp.features.servers.mcp_registry.server_json import Input, Package, ServerJson, Transport
 from keelson_mcp.settings.variables import literal, variables
+from keelson_mcp.system.proxies import is_loopback
 
 _IDENTIFIERS = {
     "npm": r"(@[\w.-]+/)?\w[\w.-]*",
     "pypi": r"\w[\w.-]*",
     "oci": r"\w[\w./:@-]*",
 }
-_PUBLIC_INDEXES = {"npm": "registry.npmjs.org", "pypi": "pypi.org"}
+_INDEX = r"(https?://\w[\w.:-]*(/[\w./@%~-]*)?)?"
 _VERSION = r"(\w[\w.+!-]*)?"
 _REMOTE_TRANSPORTS = ("streamable-http", "sse")
 _READ_BY_DOCKER = re.compile(r"(DOCKER|LD|DYLD|XDG|SSL_CERT|SSH)_\w*|PATH|HOME|\w*_PROXY", re.I)
@@ -44,8 +45,10 @@ def _obstacle(package: Package) -> str:
         return "has no valid name and version"
     if package.file_sha256:
         return "has a file hash, which the host cannot check"
-    if index and kind in _PUBLIC_INDEXES and _host(index) != _PUBLIC_INDEXES[kind]:
-        return f"is in another index, {index}"
+    if kind != "oci" and not re.fullmatch(_INDEX, index):
+        return "has no valid address for its index"
+    if kind != "oci" and index.startswith("http:") and not is_loopback(index):
+        return f"is in an index without https, {index}"
     if kind == "oci" and any(
         _READ_BY_DOCKER.fullmatch(each.name) and _may_be_secret(each)
         for each in package.environment_variables
@@ -62,8 +65,13 @@ def _may_be_secret(input: Input) -> bool:
     return input.is_secret or any(each.is_secret for each in input.variables.values())
 
 
-def build(source: Package | Transport, inputs: Inputs) -> Json:
-    entry = _local(source, inputs) if isinstance(source, Package) else _remote(source, inputs)
+def build(source: Package | Transport, inputs: Inputs, *, is_official: bool) -> Json:
+    """The official registry lists only packages of the public indexes, so the user's mirrors can serve them.
+
+    Any other registry's package is fetched from the index that it states. In the default index, the same
+    name may belong to a stranger.
+    """
+    entry = _local(source, inputs, is_official) if isinstance(source, Package) else _remote(source, inputs)
     return {key: value for key, value in entry.items() if value}
 
 
@@ -76,7 +84,7 @@ def _remote(remote: Transport, inputs: Inputs) -> Json:
     }
 
 
-def _local(package: Package, inputs: Inputs) -> Json:
+def _local(package: Package, inputs: Inputs, is_official: bool) -> Json:
     options, env = [*_words(package.runtime_arguments, inputs)], _named(package.environment_variables, inputs)
     name, version = package.identifier, package.version
     if package.registry_type == "oci":
@@ -92,8 +100,17 @@ def _local(package: Package, inputs: Inputs) -> Json:
         words, env = ["docker", "run", "-i", "--rm", *options, *flags, _image(package)], passed
     else:
         runner = ["npx", "-y"] if package.registry_type == "npm" else ["uvx"]
-        words = [*runner, *options, f"{name}@{version}" if version else name]
+        index = [] if is_official else _index_options(package)
+        words = [*runner, *index, *options, f"{name}@{version}" if version else name]
     return {"command": words[0], "args": [*words[1:], *_words(package.package_arguments, inputs)], "env": env}
+
+
+def _index_options(package: Package) -> list[str]:
+    if not (url := package.registry_base_url.rstrip("/")):
+        return []
+    if package.registry_type == "npm":
+        return ["--registry", url]
+    return ["--default-index", url if url.endswith("simple") else f"{url}/simple"]
 
 
 def _image(package: Package) -> str:
