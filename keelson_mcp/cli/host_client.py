@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from keelson_mcp.cli.output import note
 from keelson_mcp.contract.json import Json, decode, encode, text_of
+from keelson_mcp.contract.progress import NEEDS_USER
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.protocol.errors import INVALID_PARAMS
 from keelson_mcp.transports.stdio import host_launcher
@@ -123,7 +124,10 @@ class HostClient:
 
     def _note_progress(self, params: Json) -> None:
         """Show each line once, since the reminders of several servers alternate."""
-        if sys.stderr.isatty() and (text := _progress_text(params)) not in self._shown_progress:
+        needs_user = isinstance(meta := params.get("_meta"), dict) and NEEDS_USER in meta
+        if (needs_user or sys.stderr.isatty()) and (
+            text := _progress_text(params)
+        ) not in self._shown_progress:
             self._shown_progress.add(text)
             note(text)
 

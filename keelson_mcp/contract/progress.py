@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from keelson_mcp.contract.caller import NO_CHANNEL, Channel
 
 WAITING: ContextVar[Channel] = ContextVar("waiting", default=NO_CHANNEL)
+NEEDS_USER = "keelson/needsUser"
+"""In a progress notification's `_meta`: the call goes no further until a person acts."""
 
 _Listener = list[Callable[[str], None]]
 _LISTENERS: ContextVar[tuple[_Listener, ...]] = ContextVar("capture_progress", default=())
@@ -21,6 +23,11 @@ def capture_progress(callback: Callable[[str], None]) -> Iterator[None]:
     finally:
         listener.clear()  # A run that was started within keeps the context.
         _LISTENERS.reset(token)
+
+
+def remind(channel: Channel, message: str) -> None:
+    """Tell a caller that its call waits for a person."""
+    channel.notify("notifications/progress", {"message": message, "_meta": {NEEDS_USER: True}})
 
 
 def announce(message: str) -> None:

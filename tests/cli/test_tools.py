@@ -82,3 +82,14 @@ def test_a_rejected_config_is_reported_on_stderr(keelson):
         [warning] = done.stderr.splitlines()
         assert "last good config" in warning and "Did you mean tool?" in warning
     assert json.loads(listed.stdout)["data"]
+
+
+def test_redirected_output_says_once_that_a_call_waits_for_approval(keelson):
+    keelson.configure({"a": faulty("a")}, policy={"rules": [{"tool": "mcp__a__slow", "decision": "ask"}]})
+    command = [keelson.program, "call", "mcp__a__slow", "--args", '{"steps": 3}']
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=keelson.env, cwd=keelson.project, text=True, **pipes) as cli:
+        _, *approve = cli.stderr.readline().split("`")[1].split()
+        keelson.data(*approve)
+        assert cli.stderr.read() == ""
+    assert cli.returncode == 0

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from keelson_mcp.contract.json import Json, decode, encode, to_text
-from keelson_mcp.contract.progress import announce
+from keelson_mcp.contract.progress import announce, remind
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Ask, Call, Spec
 from keelson_mcp.ledger.chain import printable
@@ -164,7 +164,7 @@ class Approvals:
         with timeout.paused() as enclosing:
             while not pending.answer.done() and (left := deadline - now()) > 0:
                 for channel in {pending.call.channel, *(each.channel for each in enclosing if each.running)}:
-                    channel.notify("notifications/progress", {"message": message})
+                    remind(channel, message)
                 announce(message)
                 await asyncio.wait([pending.answer], timeout=min(left, pause, REMINDER_SECONDS))
                 pause = REMINDER_SECONDS

@@ -6,6 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.progress import remind
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.workflows.service import WorkflowService
@@ -46,7 +47,7 @@ def progress_reporter(call: Call, run: "RunView") -> Callable[["Event"], None]:
         if event.type in ("node_started", "node_done"):
             notify(event.node, event.data.get("status", "running"))
         elif event.type == "node_held":
-            call.channel.notify("notifications/progress", {"message": event.data["text"]})
+            remind(call.channel, event.data["text"])
 
     for node in run.nodes:
         if node.status == "running":
