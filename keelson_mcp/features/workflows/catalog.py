@@ -92,9 +92,11 @@ class WorkflowCatalog:
         entries = self._effective(sources, project)
         return [entry for entry in entries if entry.workflow and entry.workflow.expose]
 
-    def find(self, name: str, project: Project | None) -> WorkflowEntry:
+    def find(
+        self, name: str, project: Project | None, shows: Callable[[WorkflowEntry], bool] = lambda entry: True
+    ) -> WorkflowEntry:
         """Find a valid workflow. It has a warning for each broken or untrusted file of the same name."""
-        entries = self.entries(project)
+        entries = list(filter(shows, self.entries(project)))
         matches = [entry for entry in entries if entry.workflow and _fold(entry.name) == _fold(name)]
         broken = [e for e in entries if e.errors and _fold(name) in (_fold(e.name), _fold(Path(e.path).stem))]
         refusal, unread = self._untrusted_files(project)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import MAX_SECONDS
-from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
@@ -45,9 +44,7 @@ class WorkflowService:
         return [entry for entry in self.catalog.entries(caller.project) if self.shows(entry, caller)]
 
     def find(self, name: str, caller: Caller) -> WorkflowEntry:
-        if not self.shows(entry := self.catalog.find(name, caller.project), caller):
-            raise Refusal("unknown_workflow", f"The profile {caller.profile!r} has no workflow {name!r}.")
-        return entry
+        return self.catalog.find(name, caller.project, lambda entry: self.shows(entry, caller))
 
     def shows(self, entry: WorkflowEntry, caller: Caller) -> bool:
         """A rib's workflows are in the profiles that the rib is in."""

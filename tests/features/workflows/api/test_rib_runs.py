@@ -5,6 +5,8 @@ import zipfile
 import pytest
 
 from keelson_mcp import Host, Refusal, Rib, RibContext, RunEvent
+from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.tool import Call
 from tests.support import ROOT
 from tests.support.waiting import eventually
 from tests.support.workflow_files import bash, save, text
@@ -86,3 +88,16 @@ def test_the_guides_rib_installed_and_confined(keelson):
     assert keelson.connect().data("mcp__tides__refresh", port="Brest") == {"port": "Brest"}
     last = keelson.home / "ribs" / "tides" / "data" / "last"
     eventually(lambda: last.exists() and last.read_text() == "succeeded")
+
+
+async def test_a_hint_names_no_workflow_outside_the_profile(tmp_path, tides):
+    (tmp_path / "home/config.toml").write_text("[profiles.bare]\nservers = []\n")
+    async with Host(tmp_path / "home", ribs=[tides]) as host:
+        for profile in (None, "bare"):
+            with pytest.raises(Refusal) as failure:
+                call = Call(
+                    "mcp__workflow__run", {"name": "fetsh"}, Caller("client", "a", None, {}, profile=profile)
+                )
+                await host.core.executor.call(call)
+            assert failure.value.code == "unknown_workflow"
+            assert ("fetch" in failure.value.remedy) == (profile is None)
