@@ -55,3 +55,18 @@ def test_no_model_gets_an_app_only_tool(keelson, servers):
     found = wire.call("mcp__host__search_tools", query="refresh show")
     assert "mcp__one__show" in found and "__refresh" not in found
     assert "Unknown tool" in wire.refused("mcp__host__call_tool", name="mcp__one__refresh")
+
+
+def test_a_servers_own_name_gets_around_no_limit(keelson, servers):
+    servers["one"] |= {"agents": ["codex"]}
+    servers["two"] |= {"deny": [{"tools": ["show"], "except_agents": ["codex"]}]}
+    keelson.configure(servers, profiles={"still": {"disabled_tools": ["*__refresh"]}})
+
+    def client(*options):
+        return keelson.spawn(*options).initialize(capabilities=UI)
+
+    cursor, codex = client("--agent", "cursor"), client("--agent", "codex")
+    assert cursor.call("refresh") == "two/refresh" and "Unknown tool" in cursor.refused("show")
+    assert "Unknown tool" in client("--profile", "still").refused("refresh")
+    assert "show" not in codex.names() and "--only one" in codex.refused("show")
+    assert client("--agent", "codex", "--only", "one").call("refresh") == "one/refresh"

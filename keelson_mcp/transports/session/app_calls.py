@@ -1,7 +1,8 @@
 """The tools that a client's MCP Apps may call, and which server each of their requests is for.
 
 An app knows only its own server's names, and its client passes them on unchanged. So in the combined view
-such a name is listed too, marked for apps only.
+such a name is listed too, marked for apps only. A connected agent gets no such names: its own deny rules and
+hooks know only the namespaced ones, and nothing tells an app's call from a model's.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Spec
 from keelson_mcp.protocol import apps
+from keelson_mcp.settings.base import AGENTS
 from keelson_mcp.tools.names import owner
 from keelson_mcp.tools.registry import Registry
 
@@ -20,6 +22,7 @@ class AppCalls:
         self._registry, self._caller, self._only = registry, caller, only
         self._opened: set[str] = set()
         """The servers whose apps this client may be showing."""
+        self._takes_own_names = only is not None or caller.agent not in AGENTS
 
     def _specs(self) -> dict[str, list[Spec]]:
         """By id, the tools of each server that has an app."""
@@ -36,7 +39,7 @@ class AppCalls:
         found: list[tuple[Spec, str | None]] = [(spec, None) for spec in specs if spec.app_only]
         aliased = {
             spec.definition["name"]: spec
-            for spec in (() if self._only else specs)
+            for spec in (specs if self._takes_own_names and not self._only else ())
             if apps.is_visible(spec.definition, "app") and not owner(spec.definition["name"])
         }
         return found + [(spec, name) for name, spec in aliased.items()]
@@ -71,6 +74,12 @@ class AppCalls:
         match self.narrow(named):
             case []:
                 return None
+            case [id, *_] if not self._takes_own_names:
+                raise Refusal(
+                    "unknown_tool",
+                    f"Unknown tool {name!r}. The rules and hooks of {caller.agent} would miss that name.",
+                    f"For its app, connect {id} by itself, with `keelson-mcp stdio --only {id}`.",
+                )
             case [id]:
                 spec = named[id]  # At a single server's endpoint, a model uses its own names too.
                 is_for_app = spec.app_only if self._only else apps.is_visible(spec.definition, "app")
