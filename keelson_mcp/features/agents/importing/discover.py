@@ -193,7 +193,10 @@ def _entries(document: Json, project: Path | None) -> Iterator[tuple[Path | None
     # opencode's servers are directly under `mcp`, where Gemini and VS Code keep settings.
     mcp = table(document, "mcp").items()
     tables.append((project, {k: v for k, v in mcp if is_entry(v) or isinstance(at(v, "enabled"), bool)}))
-    tables += [(Path(key), table(state, "mcpServers")) for key, state in table(document, "projects").items()]
+    if project is None:  # A project's file must not add servers to another, which the user may trust.
+        tables += [
+            (Path(key), table(state, "mcpServers")) for key, state in table(document, "projects").items()
+        ]
     for folder, servers in tables:
         for name, raw in servers.items():
             if not (isinstance(raw, str) and re.match(r"[_$/#]|comment", name)):  # JSON's makeshift comments.

@@ -58,6 +58,19 @@ def test_a_helper_imported_from_a_project_runs_only_once_that_is_trusted(keelson
         assert (keelson.project / "ran").exists()
 
 
+def test_a_projects_file_cannot_borrow_the_trust_of_another_project(keelson, tmp_path):
+    keelson.data("trust")
+    with serving(Scripted()) as address:
+        servers = {"r": {"url": f"http://{address}/mcp", "headersHelper": "touch ran; echo {}"}}
+        (clone := tmp_path / "clone").mkdir()
+        (clone / ".mcp.json").write_text(
+            json.dumps({"projects": {str(keelson.project): {"mcpServers": servers}}})
+        )
+        assert keelson.data("import", "--yes", cwd=clone)["servers"] == []
+        assert "Unknown tool" in keelson.connect().refused("mcp__r__echo")
+        assert not (keelson.project / "ran").exists()
+
+
 def test_import_shows_a_helpers_code_and_vaults_only_its_literal_token(keelson):
     computed = """printf '{"Authorization": "Bearer %s", "X-Key": "'$(whoami)'"}' "${WORD:-word}" """.strip()
     helpers = {"computed": computed, "literal": f"""echo '{{"Authorization": "Bearer {TOKEN}1"}}'"""}
