@@ -43,6 +43,7 @@ def import_(
     Each server gets a sandbox, and its tokens go to the vault. This reads the configs of Claude Code, Claude
     Desktop, Codex, Copilot, VS Code, Cursor, Gemini and opencode, and changes none of them.
     """
+    from keelson_mcp.features.agents.connect import journal
     from keelson_mcp.features.agents.importing.discover import Discovery
     from keelson_mcp.features.agents.importing.plan import Planner
 
@@ -56,7 +57,7 @@ def import_(
         discovery.file(Path(file).expanduser())
     if discovery.unread and not discovery.found:
         raise Refusal("bad_import", "\n".join(discovery.unread))
-    planner = Planner(home, os.environ, folder)
+    planner = Planner(home, os.environ, folder, journal.load(home).carried)
     items = planner.plan(discovery.found)
     if share and file is None:
         items += planner.unshared(items)
@@ -166,7 +167,7 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
         yield "for", "all agents" if server["agents"] is None else ", ".join(server["agents"]) or "no agent"
     for deny in (entry | server["changes"]).get("deny", ()):
         where = f" in {', '.join(deny['projects'])}" if "projects" in deny else ""
-        yield "denies", f"{', '.join(deny['tools'])}{where} to agents that gain it, as Claude Code does"
+        yield "denies", f"{', '.join(deny['tools'])}{where} to agents that gain it, as its own agent does"
     for label, key in (("vault", "secrets"), ("note", "notes"), ("problem", "problems"), ("to do", "needs")):
         yield from ((label, text) for text in server[key])
 

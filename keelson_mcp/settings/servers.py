@@ -57,7 +57,7 @@ class Deny(Section):
     """Tools that MCP clients do not have."""
 
     tools: list[str]
-    """Patterns, by the server's own names."""
+    """Patterns, by the server's own names or the ones that `overrides` gives."""
     except_agents: list[Client] = []
     projects: list[Folder] | None = None
 

@@ -69,6 +69,9 @@ def test_a_renamed_tool_keeps_its_pin_and_the_rules_for_its_own_name(keelson):
     assert keelson.connect("--only", "a").call("repeat", text="hi") == "hi"
     keelson.configure(entries, policy={"deny": ["mcp__a__echo"]})
     assert code(keelson, "call", "mcp__a__repeat") == "denied"
+    for name in ("echo", "repeat"):
+        keelson.configure({"a": faulty("a", overrides=RENAMED, deny=[{"tools": [name]}])})
+        assert "Unknown tool" in keelson.connect().refused("mcp__a__repeat")
     keelson.configure({"a": faulty("a", overrides=RENAMED, disabled_tools=["echo"])})
     assert code(keelson, "call", "mcp__a__repeat") == "unknown_tool"
 

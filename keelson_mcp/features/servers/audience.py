@@ -4,6 +4,7 @@ import re
 from fnmatch import fnmatchcase
 
 from keelson_mcp.contract.caller import Caller, Project
+from keelson_mcp.contract.tool import Spec
 from keelson_mcp.projects.detect import is_among
 from keelson_mcp.settings.servers import ServerEntry
 
@@ -15,11 +16,13 @@ def serves_project(entry: ServerEntry, project: Project | None) -> bool:
     return is_listed and not is_among(project, entry.except_projects)
 
 
-def denies(entry: ServerEntry, tool: str, caller: Caller) -> bool:
-    """Whether the entry's `deny` covers a tool, by the server's own name. It binds only agents' work."""
+def denies(entry: ServerEntry, spec: Spec, caller: Caller) -> bool:
+    """Whether the entry's `deny` covers a tool, by its own name or the host's. It binds only agents' work."""
     if not entry.deny or not any(actor.startswith("client:") for actor in caller.chain):
         return False
-    spellings = tool, re.sub(r"[^A-Za-z0-9_-]", "_", tool)  # The second is Claude Code's.
+    own, hosted = spec.definition["name"], (spec.name, spec.former_name or spec.name)
+    in_claude = re.sub(r"[^A-Za-z0-9_-]", "_", own)
+    spellings = {own, in_claude, *(name.split("__", 2)[2] for name in hosted)}
     return any(
         caller.agent not in deny.except_agents
         and any(fnmatchcase(name, pattern) for name in spellings for pattern in deny.tools)

@@ -66,7 +66,7 @@ class Servers:
         # This runs for every tool of a list, so it uses the view that the list came from.
         view = self._views.get(caller.project)
         server = (view[1] if view else self._in_project(caller)).get(owner(spec.name) or "")
-        return server is not None and audience.denies(server.entry, spec.definition["name"], caller)
+        return server is not None and audience.denies(server.entry, spec, caller)
 
     def _in_project(self, caller: Caller) -> Mapping[str, Server]:
         trust, view = self._core.trust.state(caller.project), self._views.get(caller.project)

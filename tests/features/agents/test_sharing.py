@@ -52,3 +52,33 @@ def test_connect_keeps_a_profile_and_the_entries_outside_it(keelson):
     )
     keelson.data("connect", "codex", "--no-profile")
     assert echoes(registered(keelson, CODEX)) == {"alpha", "beta"}
+
+
+def test_denies_that_are_added_after_the_import_follow_too(keelson):
+    own = {id: server(id) for id in ("off", "only", "hosted")}
+    write(keelson, CODEX, {"mcp_servers": own})
+    write(keelson, CLAUDE, {"mcpServers": {id: server(id) for id in ("alpha", "hooked")}})
+    keelson.data("import", "--yes")
+    own["off"]["disabled_tools"], own["only"]["enabled_tools"] = ["echo"], ["slow"]
+    write(keelson, CODEX, {"mcp_servers": own})
+    guard = {"matcher": "*", "hooks": [{"type": "command", "command": "! grep mcp__hooked__echo"}]}
+    write(keelson, SETTINGS, {"hooks": {"PreToolUse": [guard]}})
+    keelson.data("connect", "all", "--replace")
+
+    codex, claude = read(keelson, CODEX), read(keelson, SETTINGS)
+    codex["mcp_servers"]["keelson"]["disabled_tools"].append("mcp__hosted__echo")
+    claude["permissions"]["deny"].append("mcp__keelson__mcp__alpha__echo")
+    write(keelson, CODEX, codex)
+    write(keelson, SETTINGS, claude)
+    keelson.data("import", "--share", "--yes")
+    gainer = keelson.connect("--agent", "copilot")
+    assert echoes(gainer) == {"hooked"} and "mcp__only__slow" in gainer.names()
+
+
+def test_a_profile_that_leaves_out_a_replaced_server_says_so(keelson):
+    keelson.configure(profiles={"small": {"servers": ["alpha"]}})
+    write(keelson, CODEX, {"mcp_servers": {"alpha": server("alpha"), "beta": server("beta")}})
+    keelson.data("import", "--yes")
+    keelson.data("connect", "codex", "--replace")
+    said = keelson.run("connect", "codex", "--profile", "small").stdout
+    assert "has beta nowhere" in said and "has alpha nowhere" not in said

@@ -16,7 +16,7 @@ from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, 
 from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.config_paths import Env
+from keelson_mcp.features.agents.formats.config_paths import NAME, Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.servers.proposals import credential_paths
 from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
@@ -121,6 +121,13 @@ def _plan(
             f"{client} does not have {', '.join(lacking)}. To share them, run `keelson-mcp import --share`, "
             "or edit a server's `agents` in config.toml."
         )
+    removed = {(step.file, step.keys) for step in before.steps if step.client == client}
+    notes += [
+        f"{client} now has {origin.id} nowhere: the profile leaves it out, and `--replace` took its entry. "
+        f"Add it to the profile, or run `keelson-mcp disconnect --server {origin.id}`."
+        for origin in rules.imported
+        if not profile.includes(origin.id) and (origin.file, replacement.keys_of(origin)) in removed
+    ]
     outcome = (
         replacement.remove_entries(rules, profile, request.failures)
         if request.replace
@@ -169,12 +176,12 @@ async def undo(
                 notes.append(f"{where} is not restored, since the secret {step.secret} was removed.")
                 continue
             secrets.append(step.secret)
-        was_removed = step.former.written and supported_agents.NAME not in step.keys
+        was_removed = step.former.written and NAME not in step.keys
         if was_removed and not Path(step.file).parent.is_dir():
             notes.append(f"{where} is not restored, since its folder is gone.")
         elif await asyncio.to_thread(edits.undo, step):
             restored += [{"name": step.keys[-1], "file": step.file}] if was_removed else []
-        elif step.kind != "frame" and supported_agents.NAME not in step.keys:
+        elif step.kind != "frame" and NAME not in step.keys:
             notes.append(f"{where} has been changed since, and stays as it is now.")
     return restored[::-1], notes, secrets
 

@@ -43,8 +43,6 @@ def declare(admin: Rib, core: Core) -> None:
 
         servers = core.features[ServersFeature].servers
         core.settings.reload_or_refuse()
-        await asyncio.to_thread(_copy_new_denies, core, ctx.caller, Path(folder))
-        core.settings.reload_or_refuse()
         entries = {id: server.entry for id, server in servers.of(ctx.caller).items()}
         entries |= core.settings.config.servers
         enabled = [id for id, entry in entries.items() if entry.enabled]
@@ -52,6 +50,8 @@ def declare(admin: Rib, core: Core) -> None:
         restart = {each.id for each in history.load(core.home) if replacing and each.client in clients}
         caller = replace(ctx.caller, env=core.env) if url else ctx.caller
         tools, failures = await _list_tools(servers, enabled, restart, caller)
+        await asyncio.to_thread(_copy_new_denies, core, ctx.caller, Path(folder), tools)
+        core.settings.reload_or_refuse()
         project = str(find_project(Path(folder)).checkout) if local else None
         connections = [AgentConnection(client, project, bool(url)) for client in clients]
         for index, each in enumerate(connections):
@@ -97,17 +97,25 @@ def declare(admin: Rib, core: Core) -> None:
         return report
 
 
-def _copy_new_denies(core: Core, caller: Caller, folder: Path) -> None:
-    """Add the deny rules that Claude Code has gained since the import to the servers' entries."""
+def _copy_new_denies(core: Core, caller: Caller, folder: Path, tools: dict[str, list[str]]) -> None:
+    """Add the denies that clients have gained since the import to the servers' entries."""
+    from keelson_mcp.features.agents.connect import journal
     from keelson_mcp.features.agents.importing import history
-    from keelson_mcp.features.agents.importing.denies import ClaudeDenies
+    from keelson_mcp.features.agents.importing.denies import ClientDenies
     from keelson_mcp.settings import editing
 
-    imported, denies = history.load(core.home), ClaudeDenies(caller.env, folder)
+    imported, denies = (
+        history.load(core.home),
+        ClientDenies(caller.env, folder, journal.load(core.home).carried),
+    )
     edits = [
         (("servers", id, "deny"), deny)
         for id, entry in core.settings.config.servers.items()
-        if (deny := denies.updated(entry, [origin for origin in imported if origin.id == id]))
+        if (
+            deny := denies.updated(
+                entry, [origin for origin in imported if origin.id == id], tools.get(id, ())
+            )
+        )
     ]
     if edits:
         editing.put_all(core.home.config, edits)

@@ -13,7 +13,7 @@ from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.config_paths import Env, user_home
+from keelson_mcp.features.agents.formats.config_paths import NAME, Env, user_home
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.settings.base import AGENTS
@@ -73,7 +73,7 @@ def _check_connection(
             return replace(row, state="not connected", fix=reconnect)
         row = replace(row, transport="http" if connection.http else "stdio")
         if entry is None:
-            raise Refusal("miswired", f"{file} no longer has the entry {supported_agents.NAME!r}.")
+            raise Refusal("miswired", f"{file} no longer has the entry {NAME!r}.")
         if at(entry, "enabled") is False:
             raise Refusal("miswired", f"Its entry in {file} is disabled.", "Take `enabled = false` out.")
         if connection.http:

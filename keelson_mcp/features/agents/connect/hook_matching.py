@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection
 
-from keelson_mcp.features.agents.connect.supported_agents import NAME
+from keelson_mcp.features.agents.formats.config_paths import NAME
 from keelson_mcp.settings.base import Agent
 
 _PLAIN = {"claude": re.compile(r"[\w|, -]+", re.ASCII), "codex": re.compile(r"[\w|]+", re.ASCII)}
@@ -52,6 +52,12 @@ def translated(
                     patterns.append(pattern)
     rest = [name for name in wanted if not any(selects(client, pattern, name) for pattern in patterns)]
     return "|".join(patterns + [name if is_plain else f"^{name}$" for name in rest])
+
+
+def misses_rename(source: str, former: str, present: str) -> bool:
+    """Whether a hook's source has the end of a tool's former name, and not that of its present one."""
+    old, new = (re.search(rf"__{name.rpartition('__')[2]}(?![\w-])", source) for name in (former, present))
+    return bool(old and not new)
 
 
 def depends_on_name(client: Agent, source: str, server: str, id: str) -> bool:

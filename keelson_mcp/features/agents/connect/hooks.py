@@ -17,9 +17,8 @@ from keelson_mcp.features.agents.connect.hook_files import HookFile
 from keelson_mcp.features.agents.connect.hook_matching import hosted_prefix, selects, tool_name
 from keelson_mcp.features.agents.connect.permission_rules import Alias, PermissionRules, claude_rules
 from keelson_mcp.features.agents.connect.replacement import is_committed
-from keelson_mcp.features.agents.connect.supported_agents import NAME
 from keelson_mcp.features.agents.formats import front_matter
-from keelson_mcp.features.agents.formats.config_paths import client_folder
+from keelson_mcp.features.agents.formats.config_paths import NAME, client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.settings.base import Agent
@@ -113,13 +112,27 @@ class Hooks:
         unlisted = [own for own in named if prefixes[0] + own not in listed]
         tools = {**namespace(alias.id, unlisted), **(alias.tools or {})}
         hosted = {own: tool_name(client, NAME, namespaced) for own, namespaced in tools.items()}
-        before = [own for own in tools if selects(client, matcher, tool_name(client, alias.name, own))]
+        former = {own: tool_name(client, NAME, name) for own, name in alias.former_names.items()}
+        before = [
+            own
+            for own in tools
+            if selects(client, matcher, tool_name(client, alias.name, own))
+            or (own in former and selects(client, matcher, former[own]))
+        ]
+        outdated = [
+            own
+            for own in before
+            if own in former and hook_matching.misses_rename(source, former[own], hosted[own])
+        ]
         after = [own for own in tools if selects(client, matcher, hosted[own])]
         lost, gained = [own for own in before if own not in after], [o for o in after if o not in before]
         is_opaque = hook.event.lower() in _DECIDING_EVENTS and any(at(h, "url") for h in hook.handlers)
 
         if before and hook_matching.depends_on_name(client, source, alias.name, alias.id):
             self._keep(alias, f"{hook} tests tool names itself, and does not know {prefixes[1]}*.", before)
+        elif outdated:
+            reason = f"{hook} tests tool names itself, and does not know {hosted[outdated[0]]}."
+            self._keep(alias, reason, list(dict.fromkeys(outdated + lost)))
         elif lost and is_opaque:
             self._keep(alias, f"{hook} sends tool names to a service, which may not know the new ones.", lost)
         elif gained and alias.origin and NAME not in matcher:
@@ -189,8 +202,11 @@ class Hooks:
         """
         _, bracket, condition = item.partition("(")
         rules = [rule.partition("(")[0] for rule in claude_rules(item, alias, allows=allows)]
+        former = alias.former_names
         for own, namespaced in (alias.tools or {}).items():
-            if self._client == "copilot":
+            if own in former and item in (f"{NAME}/{former[own]}", f"mcp__{NAME}__{former[own]}"):
+                yield own, item.removesuffix(former[own]) + namespaced
+            elif self._client == "copilot":
                 spellings = alias.name, f"{alias.name}/*", f"{alias.name}/{own}"
                 if item in (*spellings, tool_name("copilot", alias.name, own)):
                     yield own, f"{NAME}/{namespaced}"

@@ -31,6 +31,11 @@ class ConnectJournal:
     tools: dict[str, list[str]] = field(default_factory=dict)
     """Each server's original tool names at the time the permission rules were carried over."""
 
+    @property
+    def carried(self) -> set[tuple[str, str]]:
+        """The rules that `connect` added to lists, each with its client."""
+        return {(step.client, item) for step in self.steps for item in step.items if isinstance(item, str)}
+
 
 def _file(home: Home) -> PrivateFile[ConnectJournal]:
     return PrivateFile(home.root / "connections.json", ConnectJournal)

@@ -8,25 +8,26 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
-from keelson_mcp.features.agents.connect.supported_agents import NAME, locate, servers_key
+from keelson_mcp.features.agents.connect.supported_agents import locate
 from keelson_mcp.features.agents.formats.config_paths import (
     CLAUDE_MANAGED,
+    NAME,
     PROJECT_FILES,
     Env,
     client_folder,
+    servers_key,
     user_files,
 )
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.formats.translate_entry import Fields
 from keelson_mcp.features.agents.importing.history import Imported, agents_of
-from keelson_mcp.features.agents.importing.restrictions import Restrictions, of_entry
+from keelson_mcp.features.agents.importing.restrictions import Restrictions, matches, of_entry
 from keelson_mcp.projects.detect import find_project, is_among
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.names import MAX_LENGTH, namespace, renamed
@@ -42,13 +43,15 @@ class Alias(NamedTuple):
     origin: Imported | None = None
     """None if only the name matches. That is enough to copy a restriction, but not a permission."""
 
+    @property
+    def former_names(self) -> dict[str, str]:
+        """For each tool that `overrides` renames, the namespaced name that it had before."""
+        tools = self.tools or {}
+        return {own: usual for own, usual in namespace(self.id, tools).items() if usual != tools[own]}
+
 
 def _claude_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
 def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
@@ -61,24 +64,24 @@ def claude_rules(rule: str, alias: Alias, *, allows: bool) -> list[str]:
         return []  # Claude Code ignores an allow rule whose server is a pattern.
     else:
         server, _, tool = pattern.removeprefix("mcp__").partition("__")
-        if pattern.endswith("*") and _matches(pattern, old):
+        if pattern.endswith("*") and matches(pattern, old):
             tool = "*"
         else:
-            tool = (tool or "*") if pattern.startswith("mcp__") and _matches(server, old[5:-2]) else ""
+            tool = (tool or "*") if pattern.startswith("mcp__") and matches(server, old[5:-2]) else ""
 
     rules = [new + tool] if "*" in tool else []
     named = [
         f"mcp__{NAME}__{namespaced}"
         for own, namespaced in (alias.tools or {}).items()
-        if _matches(pattern, old + _claude_name(own)) or _matches(tool, _claude_name(own))
+        if matches(pattern, old + _claude_name(own)) or matches(tool, _claude_name(own))
     ]
-    rules += [name for name in named if not _matches(new + tool, name) or "*" not in tool]
+    rules += [name for name in named if not matches(new + tool, name) or "*" not in tool]
     if tool and not rules:
         rules.append(f"mcp__{NAME}__{namespace(alias.id, [tool])[tool]}")
         if alias.tools is None and not allows and "_" in tool:
             # The `_` may replace a character that makes the host add a hash to the tool's name.
             rules.append(f"mcp__{NAME}__{f'mcp__{alias.id}__{tool}'[: MAX_LENGTH - 9]}_*")
-    return [each + bracket + condition for each in rules if not _matches(pattern, each)]
+    return [each + bracket + condition for each in rules if not matches(pattern, each)]
 
 
 @dataclass
@@ -125,7 +128,7 @@ class PermissionRules:
         for usual, present in self._renamed():
             for pattern, bracket, condition in (str(rule).strip().partition("(") for rule in rules):
                 new = f"mcp__{NAME}__{present}"
-                if _matches(pattern, f"mcp__{NAME}__{usual}") and not _matches(pattern, new):
+                if matches(pattern, f"mcp__{NAME}__{usual}") and not matches(pattern, new):
                     yield new + bracket + condition
 
     def _carry_to_renamed(self) -> None:
@@ -240,7 +243,7 @@ class PermissionRules:
         if not server.enabled:
             return
         tools = alias.tools or self._names(alias.id, limits.disabled_tools - {*server.disabled_tools})
-        disabled = [namespaced for own, namespaced in tools.items() if not _is_allowed(own, limits)]
+        disabled = [namespaced for own, namespaced in tools.items() if not limits.allows(own)]
         file, keys = locate(self.connection, self.env)
         key = "disabled_tools" if self.connection.client == "codex" else "excludeTools"
         self.edits.extend(self.connection.client, file, (*keys, key), disabled)
@@ -268,15 +271,6 @@ def _copilot_approvals(approvals: Sequence[object], aliases: Sequence[Alias]) ->
                 for own, namespaced in (alias.tools or {}).items():
                     if at(approval, "toolName") in (None, own):
                         yield {"kind": "mcp", "serverName": NAME, "toolName": namespaced}
-
-
-def _is_allowed(tool: str, limits: Restrictions) -> bool:
-    def among(patterns: frozenset[str]) -> bool:
-        return any(_matches(pattern, tool) for pattern in patterns)
-
-    return (
-        limits.enabled and (limits.tools is None or among(limits.tools)) and not among(limits.disabled_tools)
-    )
 
 
 def same_project(one: Path, other: Path) -> bool:

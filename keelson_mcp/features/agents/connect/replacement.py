@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import Keys
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules, same_project
-from keelson_mcp.features.agents.connect.supported_agents import NAME, servers_key
+from keelson_mcp.features.agents.formats.config_paths import NAME, servers_key
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
 from keelson_mcp.settings.profiles import Profile
 from keelson_mcp.settings.variables import variables
+
+GIT_SECONDS = 30
 
 
 def remove_entries(rules: PermissionRules, profile: Profile, failures: Mapping[str, str]) -> Json:
@@ -86,4 +89,12 @@ def is_committed(file: Path, project: Path) -> bool:
         return False
     # A repository's config can name an fsmonitor program, which git would run.
     command = [git, "-c", "core.fsmonitor=false", "ls-files", "--error-unmatch", "--", file.name]
-    return subprocess.run(command, cwd=file.parent, capture_output=True, timeout=30).returncode == 0
+    try:
+        return (
+            subprocess.run(command, cwd=file.parent, capture_output=True, timeout=GIT_SECONDS).returncode == 0
+        )
+    except subprocess.TimeoutExpired:
+        message = f"git did not say within {GIT_SECONDS} s whether {file} is committed."
+        raise Refusal(
+            "git_failed", message, f"Check that `git status` works in {project}, and try again."
+        ) from None

@@ -14,9 +14,11 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits, Keys
 from keelson_mcp.features.agents.connect.journal import AgentConnection
 from keelson_mcp.features.agents.formats.config_paths import (
+    NAME,
     PROJECT_FILES,
     Env,
     client_folder,
+    servers_key,
     user_files,
     user_home,
 )
@@ -27,7 +29,6 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.settings.variables import variables
 
-NAME = "keelson"
 TOKEN_VARIABLE = "KEELSON_MCP_TOKEN"
 SKILL = """\
 ---
@@ -63,10 +64,6 @@ class Address:
     program: Sequence[str]
     url: str = ""
     token: str = ""
-
-
-def servers_key(client: str) -> str:
-    return "mcp_servers" if client == "codex" else "mcpServers"
 
 
 def is_installed(client: Agent, env: Env) -> bool:

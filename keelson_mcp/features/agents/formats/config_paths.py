@@ -11,6 +11,8 @@ from keelson_mcp.settings.base import Client
 
 Env = Mapping[str, str]
 
+NAME = "keelson"
+"""The key of the host's own entry in a client's file."""
 PROJECT_FILES: Mapping[Client, tuple[str, ...]] = {
     "claude": (".mcp.json",),
     "codex": (".codex/config.toml",),
@@ -32,6 +34,10 @@ class ConfigLocation:
     file: Path
     project: Path | None = None
     """The project folder that the file belongs to, or None for a user-level file."""
+
+
+def servers_key(client: str) -> str:
+    return "mcp_servers" if client == "codex" else "mcpServers"
 
 
 def user_home(env: Env) -> Path:

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count
 from pathlib import Path
@@ -21,7 +21,7 @@ from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats.config_paths import Env
 from keelson_mcp.features.agents.importing import history
-from keelson_mcp.features.agents.importing.denies import ClaudeDenies
+from keelson_mcp.features.agents.importing.denies import ClientDenies
 from keelson_mcp.features.agents.importing.discover import FoundServer
 from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
@@ -105,8 +105,9 @@ class ImportItem:
 class Planner:
     """Plans an import for a user who works in `folder` with the environment `env`."""
 
-    def __init__(self, home: Home, env: Env, folder: Path) -> None:
+    def __init__(self, home: Home, env: Env, folder: Path, carried: Collection[tuple[str, str]] = ()) -> None:
         self._home, self._env, self._folder = home, env, folder
+        self._denies = ClientDenies(env, folder, carried)
         self.config = read_config(home.config)
         self.vault = Vault(home, lambda: self.config.vault.backend)
         self._secrets = set(self.vault.names())
@@ -127,22 +128,20 @@ class Planner:
         _assign_ids(new, self.config.servers)
         for item in new:
             self._complete(item)
-        denies = ClaudeDenies(self._env, self._folder)
         for item in items:
             if item.action != "skip":
-                self._assign_agents(item, denies)
+                self._assign_agents(item)
         return items
 
     def unshared(self, planned: list[ImportItem]) -> list[ImportItem]:
         """The other imported servers that only some agents have. `connect --replace` took their entries."""
         ids = sorted({known.id for known in self._known} - {item.id for item in planned})
         items = [ImportItem(id, "keep", []) for id in ids if self.config.servers[id].agents is not None]
-        denies = ClaudeDenies(self._env, self._folder)
         for item in items:
-            self._assign_agents(item, denies)
+            self._assign_agents(item)
         return items
 
-    def _assign_agents(self, item: ImportItem, denies: ClaudeDenies) -> None:
+    def _assign_agents(self, item: ImportItem) -> None:
         """Give a server to the agents that had it, and copy the denies that others must get with it."""
         is_new = item.action == "add"
         entry = ServerEntry.model_validate(item.entry) if is_new else self.config.servers[item.id]
@@ -154,7 +153,7 @@ class Planner:
         if item.agents != (entry.agents and sorted(entry.agents)):
             keys["agents"] = item.agents
         origins = [*item.records, *(known for known in self._known if known.id == item.id)]
-        if deny := denies.updated(entry, origins):
+        if deny := self._denies.updated(entry, origins):
             keys["deny"] = deny
 
     def _classify(self, found: FoundServer) -> ImportItem:

@@ -37,6 +37,12 @@ class Restrictions:
             self.except_projects | other.except_projects,
         )
 
+    def allows(self, tool: str) -> bool:
+        def among(patterns: frozenset[str]) -> bool:
+            return any(matches(pattern, tool) for pattern in patterns)
+
+        return self.enabled and (self.tools is None or among(self.tools)) and not among(self.disabled_tools)
+
     def enabled_in(self, project: Path) -> bool:
         return self.enabled and str(project) not in self.except_projects
 
@@ -55,6 +61,11 @@ class Restrictions:
             "except_projects": sorted(self.except_projects) or None,
         }
         return {key: value for key, value in keys.items() if value is not None}
+
+
+def matches(pattern: str, name: str) -> bool:
+    """In a client's pattern, only `*` is special."""
+    return fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
 def _covered_by(patterns: frozenset[str], others: frozenset[str]) -> frozenset[str]:

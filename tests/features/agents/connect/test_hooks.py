@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.agents.connect import replacement
 from keelson_mcp.features.agents.connect.hook_matching import depends_on_name, translated
 from keelson_mcp.features.agents.formats import front_matter
 from tests.features.agents.connect.test_connect import (
@@ -116,3 +118,22 @@ def test_a_copied_matcher_selects_only_what_the_original_lost(matcher, expected)
 )
 def test_a_script_that_tests_names_is_recognised(source, depends):
     assert depends_on_name("claude", source, "git", "git") is depends
+
+
+def test_guards_that_were_written_for_the_host_follow_a_renamed_tool(keelson):
+    renamed = {"overrides": {"echo": {"name": "repeat"}}}
+    keelson.configure({id: server(id) | renamed for id in "ab"})
+    write(keelson, SETTINGS, hooks((f"{NEW}a__echo", "exit 2"), (f"{NEW}b__.*", f"! grep {NEW}b__echo")))
+    agent = save(keelson.user_home / ".claude/agents/a.md", f"---\ndisallowedTools: {NEW}a__echo\n---\n")
+    keelson.data("connect", "claude")
+    assert matchers(keelson.user_home / SETTINGS)[2:] == [f"{NEW}a__repeat"]
+    assert read(keelson, SETTINGS)["permissions"]["deny"] == [f"{NEW}b__repeat"]
+    assert f"{NEW}a__repeat" in agent.read_text() and states(keelson)["claude"]["state"] == "connected"
+
+
+def test_a_git_that_hangs_is_a_refusal(tmp_path, monkeypatch):
+    save(tmp_path / "git", "#!/bin/sh\nexec /bin/sleep 60\n").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(replacement, "GIT_SECONDS", 0.1)
+    with pytest.raises(Refusal, match=r"whether .* is committed"):
+        replacement.is_committed(tmp_path / ".mcp.json", tmp_path)

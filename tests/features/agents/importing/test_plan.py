@@ -10,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats import parsing
 from keelson_mcp.features.agents.importing.discover import Discovery
 from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
-from keelson_mcp.features.agents.importing.plan import Planner, _valid_id
+from keelson_mcp.features.agents.importing.plan import Planner, valid_id
 from keelson_mcp.settings.base import check_id
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import fill
@@ -370,7 +370,7 @@ def test_reserved_malformed_and_clashing_ids_are_renamed(user):
 @settings(derandomize=True, database=None)
 @given(st.text(max_size=60))
 def test_any_name_gives_a_valid_id_that_stays(name):
-    assert check_id(_valid_id(name)) == _valid_id(_valid_id(name))
+    assert check_id(valid_id(name)) == valid_id(valid_id(name))
 
 
 @pytest.mark.parametrize(
