@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import apsw
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.in_process import InProcess
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Provider
@@ -95,6 +96,14 @@ class Core:
         runner = InProcess(rib, RibHostLink(rib.id, self.services))
         stack.push_async_callback(runner.close)
         self.registry.add(RibSource(rib.id, runner, resources))
+
+    async def warm(self, caller: Caller, only: str | None) -> None:
+        """Do now what the first calls of an MCP client would otherwise wait for."""
+        if self.settings.config.host.warm_servers:
+            await self.vault.read_ahead(caller.env)
+            for feature in self.features:
+                await feature.warm(caller, only)
+            await self.executor.warm()
 
     def start_upkeep(self, stack: AsyncExitStack) -> None:
         """Watch the config and the disks, and prune what has expired, until `stack` is closed."""

@@ -116,10 +116,12 @@ async def _run_host(
         shared = SessionShared(host.core)
         cache = StartupCache(shared)
         async with (
+            contextlib.AsyncExitStack() as last,
             cache.running(),
             serve_socket(shared, listener, cache, host, lambda: bool(installation.changes())) as server,
             Port(shared, _viewer) as port,
         ):
+            last.push_async_callback(shared.tasks.close)
             # These objects live as long as the host, so the collector can skip them.
             gc.freeze()
             logger.info("Host %s is serving %s (pid %d).", VERSION, home, os.getpid())

@@ -73,6 +73,9 @@ class Feature:
         """Its paragraph of the instructions that an MCP client gets in the handshake."""
         return ""
 
+    async def warm(self, caller: Caller, only: str | None) -> None:
+        """Prepare for the first calls of an MCP client that has connected, to one source if `only` is set."""
+
     def registrations(self) -> Iterable[tuple[str, str | None]]:
         """The agent and profile of each client that will run `stdio`. The startup cache is kept for them."""
         return ()

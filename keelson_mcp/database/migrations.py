@@ -313,4 +313,15 @@ MIGRATIONS = (
         ) STRICT;
         """,
     ),
+    Migration(
+        "server uses",
+        """
+        CREATE TABLE server_uses (
+            server TEXT NOT NULL,
+            project BLOB NOT NULL,
+            at REAL NOT NULL,
+            UNIQUE (project, server)
+        ) STRICT;
+        """,
+    ),
 )

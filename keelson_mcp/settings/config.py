@@ -39,6 +39,8 @@ class WorkflowSettings(WorkflowGrants):
 
 class HostSettings(Section):
     idle_minutes: Annotated[float, Field(gt=0)] = 30
+    warm_servers: Annotated[int, Field(ge=0)] = 4
+    """How many recently used servers start when a client connects. 0 turns warm starts off."""
 
 
 class HttpSettings(Section):

@@ -112,6 +112,10 @@ class ServerEntry(Section):
     """Asks Claude Code to show the model these tools at once, not behind its tool search."""
     pin: bool = False
     share: Literal["none", "project", "user"] = "none"
+    warm: bool | None = None
+    """Whether it may start ahead of a client's first call. Unset, it may unless it runs unconfined code."""
+    keeps_state: bool = True
+    """If false, stopping it between calls loses nothing, so it is stopped when idle."""
     concurrency: Annotated[int, Field(ge=1)] | None = None
     timeout: Seconds = 3600
     startup_timeout: Seconds = 60

@@ -68,6 +68,10 @@ class Executor:
         )
         """`jsonschema` is slow to import, so neither the boot nor other clients' calls wait for it."""
 
+    async def warm(self) -> None:
+        """Load what a first call would wait for."""
+        await asyncio.shield(self._validation())
+
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
 

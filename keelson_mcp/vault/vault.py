@@ -61,6 +61,7 @@ class Vault:
         self._keyring, self._file = KeyringStore(home, self.hold), FileStore(home)
         self._stores: dict[Backend, KeyringStore | FileStore] = {"keyring": self._keyring, "file": self._file}
         self._preloading: asyncio.Task[None] | None = None
+        self._has_read_ahead = False
         self._writing = asyncio.Lock()
         self._tasks = Tasks()
 
@@ -88,8 +89,15 @@ class Vault:
         if not self._preloading.done():
             await asyncio.wait([self._preloading])
 
+    async def read_ahead(self, env: Env) -> None:
+        """Read the keyring before the first call. If it is still locked, that call tries again."""
+        with suppress(Refusal):
+            if self.backend == "keyring" and not (self._preloading or self._has_read_ahead) and self.names():
+                await asyncio.shield(self._keyring.load(env))
+                self._has_read_ahead = True
+
     async def _preload(self, env: Env) -> None:
-        if self._keyring.names():
+        if not self._has_read_ahead and self._keyring.names():
             await asyncio.wait([self._keyring.load(env)], timeout=LEARN_SECONDS)
 
     async def close(self) -> None:

@@ -61,6 +61,7 @@ class Keelson:
     def configure(self, servers=None, **tables):
         """Replace the whole config. Keywords are its other top-level keys and tables."""
         tables["http"] = {"port": 0} | tables.get("http", {})
+        tables["host"] = {"warm_servers": 0} | tables.get("host", {})  # So only calls start servers.
         tables.setdefault("search", {"model": False})  # Or see `tests.support.embedding`.
         self.write_config(tomlkit.dumps(tables | ({"servers": servers} if servers else {})))
         return self

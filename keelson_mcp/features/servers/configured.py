@@ -13,6 +13,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.servers import audience
 from keelson_mcp.features.servers.catalog.pins import Pins
 from keelson_mcp.features.servers.local.packages.installs import Installs
+from keelson_mcp.features.servers.recent_use import RecentUse
 from keelson_mcp.features.servers.server import Server, SharedState
 from keelson_mcp.projects.trust import TrustState
 from keelson_mcp.settings.servers import ServerEntry
@@ -23,7 +24,7 @@ MAX_VIEWS = 1024
 
 class Servers:
     def __init__(self, core: Core, installs: Installs) -> None:
-        self.shared = SharedState(installs, Pins(core.db))
+        self.shared = SharedState(installs, Pins(core.db), RecentUse(core.db))
         self._core = core
         self._servers: dict[str, Server] = {}
         self._of_projects: list[Server] = []

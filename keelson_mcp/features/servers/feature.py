@@ -15,6 +15,7 @@ from keelson_mcp.features.servers.commands import grant, login, manage, trial, u
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.remote import oauth
+from keelson_mcp.features.servers.warm_start import warm_servers
 
 
 @dataclass
@@ -33,6 +34,9 @@ class ServersFeature(Feature):
         others = {server.key: server for server in self.servers if server not in own.values()}
         check = partial(check_server, self.core, self.servers)
         return {f"server {name}": partial(check, server) for name, server in (*own.items(), *others.items())}
+
+    async def warm(self, caller: Caller, only: str | None) -> None:
+        await warm_servers(self.core, self.servers, caller, only)
 
     def env_changed(self) -> None:
         for server in self.servers:

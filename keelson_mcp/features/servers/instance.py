@@ -1,6 +1,6 @@
 """One process of a server, or one connection to it.
 
-It starts on first use, and again after a crash. A call is never sent twice.
+It starts on first use or ahead of it, and again after a crash. A call is never sent twice.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from keelson_mcp.features.servers.local.child import ChildConnection
 from keelson_mcp.features.servers.local.denial_watcher import DenialWatcher, OpenCall
 from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.features.servers.subscriptions import ResourceSubscriptions
+from keelson_mcp.features.servers.unattended_channel import UnattendedChannel
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.peer import RpcRequest
 from keelson_mcp.settings.servers import ServerEntry
@@ -65,6 +66,8 @@ class Instance:
         self.client: McpClient | None = None
         self.used = False
         """Whether the running process has had a call, and so may hold a client's state."""
+        self.warm = False
+        """Whether it was started ahead of a call, and none has come yet."""
         self.answered = False
         """Whether the server has ever responded."""
         self.refused_version = False
@@ -78,6 +81,9 @@ class Instance:
         self._asked = asked
         self._concurrency = asyncio.Semaphore(entry.concurrency) if entry.concurrency else None
         self._starting: asyncio.Task[McpClient] | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        """A stop that nobody asked for. A call that comes meanwhile waits, then starts another process."""
         self.relisting: asyncio.Task[None] | None = None
         self.completing: asyncio.Task[None] | None = None
         """Waits for the prompts and resources that the catalog was announced without."""
@@ -98,7 +104,7 @@ class Instance:
         """`check` may refuse the call at the last moment, once the running server's catalog is known."""
         with self.serving(call):
             async with _acquired(self._concurrency) if self._concurrency else contextlib.nullcontext():
-                client = self.client or await self.start(call.channel.stateless)
+                client = await self.start(call.channel.stateless)
                 if check:
                     if self.relisting:
                         await asyncio.wait([self.relisting], timeout=self._entry.startup_timeout)
@@ -121,6 +127,8 @@ class Instance:
     def serving(self, call: Call) -> Iterator[None]:
         """Mark a call as open. The process is kept, and this call's user is asked about denials."""
         self._calls.append(waiting := OpenCall(call))
+        self.warm = False
+        self._cancel_idle_timer()
         try:
             yield
         finally:
@@ -132,6 +140,8 @@ class Instance:
 
     async def start(self, prefer_stateless: bool) -> McpClient:
         """The running server. Callers that arrive together share one start, which goes on if they leave."""
+        if self._stopping and not self._stopping.done():
+            await asyncio.wait([self._stopping])
         if self.client is not None:
             return self.client
         starting = self._starting = self._starting or self._tasks.start(self._start(prefer_stateless))
@@ -141,6 +151,34 @@ class Instance:
                 "server_stopped", f"The server {self._key} was stopped as it started.", "Call again."
             )
         return starting.result()
+
+    def start_warm(self, prefer_stateless: bool, idle_seconds: float) -> None:
+        """Start in the background, and stop again if no call comes in this time."""
+        if self._calls:
+            return
+        self.warm = True
+        self.stop_if_idle_for(idle_seconds)
+        self._starting = self._tasks.start(self._start(prefer_stateless))
+
+    def give_up_warm(self) -> None:
+        """Stop a warm process that needs the user, or is outdated. The first call starts another."""
+        if self.warm:
+            self._stop_if_idle()
+
+    def stop_if_idle_for(self, seconds: float) -> None:
+        """For a process that holds no state. The next call cancels this."""
+        self._cancel_idle_timer()
+        self._idle_timer = asyncio.get_running_loop().call_later(seconds, self._stop_if_idle)
+
+    def _stop_if_idle(self) -> None:
+        is_stopping = self._stopping and not self._stopping.done()
+        if not (self._calls or self.subscriptions or is_stopping):
+            self._stopping = self._tasks.start(self.stop())
+
+    def _cancel_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
 
     async def _start(self, prefer_stateless: bool) -> McpClient:
         try:
@@ -181,6 +219,7 @@ class Instance:
             async with asyncio.timeout(seconds) as limit:
                 if watcher:
                     watcher.calls, watcher.pause = self._calls, partial(_paused, limit)
+                    watcher.on_missed_question = self.give_up_warm
                 await client.open(prefer_stateless=prefer_stateless)
                 opened, self.answered, self._outdated = True, True, False
                 self._health.handshake_only |= prefer_stateless and not client.stateless
@@ -257,7 +296,10 @@ class Instance:
                     await self.start(stateless)
 
     def _owner(self) -> Channel | None:
-        return next(iter(self.users.values())).channel if self._entry.share == "none" and self.users else None
+        if self._entry.share != "none" or not self.users:
+            return None
+        channel = next(iter(self.users.values())).channel
+        return UnattendedChannel(channel, self.give_up_warm) if self.warm else channel
 
     def _notified(self, method: str, params: Json) -> None:
         self.subscriptions.notified(method, params)
@@ -299,6 +341,7 @@ class Instance:
             await self.stop()
 
     async def stop(self) -> None:
+        self._cancel_idle_timer()
         if starting := self._starting:
             starting.cancel()
             await asyncio.wait([starting])

@@ -29,6 +29,7 @@ from keelson_mcp.features.servers.local.packages.command_line import parse
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.local.sandbox_settings import earlier_data, variables_for
 from keelson_mcp.features.servers.log import ServerLog
+from keelson_mcp.features.servers.recent_use import RecentUse
 from keelson_mcp.features.servers.remote.list_watch import ListWatch
 from keelson_mcp.features.servers.resolve import TargetResolver
 from keelson_mcp.protocol.peer import notification
@@ -45,6 +46,7 @@ class SharedState:
 
     installs: Installs
     pins: Pins
+    recent: RecentUse
     tasks: Tasks = field(default_factory=Tasks)
     sandbox_edits: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held from reading a `sandbox` table until it is saved."""
@@ -62,14 +64,16 @@ class Server:
         self._core, self._shared = core, shared
         self._fingerprint = Fingerprint(entry)
         self._health = Health()
-        idle = None if entry.share == "none" else lambda: core.settings.config.host.idle_minutes * 60
-        self._pool = InstancePool(shared.tasks, idle)
+        self._pool = InstancePool(shared.tasks, None if entry.share == "none" else self._idle_seconds)
         self._to_recheck: set[object] = set()
         """The sessions whose target is resolved again before their next call."""
         self._retired = False
         self._refresh = CatalogRefresh(shared.tasks, self._fetch, self._has_responded)
         self._list_watch = ListWatch(shared.tasks, self._stay_connected)
         self._catalogs = CatalogCache(key, entry, core, self._make_listing, self._refresh.expire)
+
+    def _idle_seconds(self) -> float:
+        return self._core.settings.config.host.idle_minutes * 60
 
     def listing(self, caller: Caller) -> Listing:
         return self._known(caller) or self._catalogs.provisional(self._catalog_key(caller)) or EMPTY
@@ -171,6 +175,21 @@ class Server:
         with slot.instance.serving(Call(f"mcp__{self.id}__", {}, caller, WAITING.get())):
             return await self._start(slot, caller)
 
+    async def warm(self, caller: Caller) -> None:
+        """Begin to start the process that the caller's first call would start."""
+        if caller.session_key in self._pool.by_session:
+            return
+        slot = await self._bind(caller)
+        if self._retired:
+            self._pool.release(caller)
+        elif not slot.instance.active:
+            slot.catalog_key = self._catalog_key(caller)
+            slot.instance.start_warm(caller.channel.stateless, self._idle_seconds())
+
+    @property
+    def warm_instances(self) -> int:
+        return sum(slot.instance.warm and slot.instance.active for slot in self._pool)
+
     async def probe(self, caller: Caller) -> tuple[Listing, Json]:
         """List the server as a new client would. Returns its listing and a description of its process.
 
@@ -210,6 +229,8 @@ class Server:
             if slot is not None:
                 slot.instance.subscriptions.drop(slot.instance.client, {caller}, params["uri"])
             return {}
+        if slot and slot.instance.warm:
+            self._replace_if_edited(slot, self._catalog_key(caller))
         if slot is None or caller.session_key in self._to_recheck or not slot.instance.active:
             slot = await self._bind(caller)
             if not slot.instance.active:
@@ -219,7 +240,19 @@ class Server:
             self._shared.pins.require(self.key, params["name"], (slot.catalog or ServerCatalog()).tools)
 
         pinned = self.entry.pin and method == "tools/call"
-        return await slot.instance.forward(method, params, call, admit if pinned else None)
+        if caller.kind == "client":
+            self._shared.recent.record(self.key, caller.project)
+        try:
+            return await slot.instance.forward(method, params, call, admit if pinned else None)
+        finally:
+            if not self.entry.keeps_state:
+                slot.instance.stop_if_idle_for(self._idle_seconds())
+
+    def _replace_if_edited(self, slot: Slot, current: CatalogKey) -> None:
+        """A first call runs the server's script as it is now, as it would with no warm start."""
+        if slot.catalog_key.fingerprint != current.fingerprint:
+            slot.instance.give_up_warm()
+            slot.catalog_key = current
 
     def values(self, caller: Caller) -> ConfigVariables:
         return variables_for(self.key, caller, self._core.home)

@@ -36,6 +36,8 @@ HANDSHAKE_WAIT_SECONDS = 2
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
 _RELAYED = ("_meta", "inputResponses", "requestState")
+_OPENING = ("initialize", "server/discover", "tools/list")
+"""A stateless client need not open with a handshake."""
 
 
 class Session:
@@ -50,6 +52,7 @@ class Session:
         self._subscriptions = Subscriptions(shared, caller, self._view, send)
         self._version = versions.HANDSHAKE
         self._initialized = False
+        self._warming: asyncio.Task[None] | None = None
         self.takes_batches = False
 
     def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
@@ -76,6 +79,7 @@ class Session:
         self._subscriptions.close()
         self._peer.close(Refusal("cannot_ask", "The client has gone."))
         if not keep_servers:
+            self._cancel_warming()
             self._shared.release(self._caller)
 
     async def input_schema(self, name: str) -> Json | None:
@@ -134,7 +138,14 @@ class Session:
                 result = await self._subscriptions.unsubscribe(params.get("uri"))
             case _:
                 raise RpcError(METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
+        if method in _OPENING and self._warming is None and self._caller.kind == "client":
+            self._warming = self._shared.tasks.start(self._core.warm(self._caller, self._owner.only))
         return versions.result_for(version, method, result)
+
+    def _cancel_warming(self) -> None:
+        if self._warming:
+            self._warming.cancel()
+        self._warming = None
 
     def _reply_channel(self, request: RpcRequest) -> ReplyChannel:
         meta = request.params.get("_meta") or {}
@@ -160,6 +171,7 @@ class Session:
         declared = params.get("capabilities")
         self._channel.capabilities = declared if isinstance(declared, dict) else {}
         if self._channel.stateless:  # What `server/discover` started speaks the other version.
+            self._cancel_warming()
             self._core.registry.release(self._caller)
         self._channel.stateless, self._initialized = False, True
         self._version = versions.negotiate(params.get("protocolVersion"))

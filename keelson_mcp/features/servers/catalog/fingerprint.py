@@ -22,7 +22,7 @@ _MAX_HASHED_BYTES = 4 * 1024 * 1024
 class Fingerprint:
     def __init__(self, entry: ServerEntry) -> None:
         # Grants change often, and the next start corrects the catalog. `sandbox = false` does count.
-        ignored = {"agents", "deny"} | ({"sandbox"} if entry.sandbox else set())
+        ignored = {"agents", "deny", "warm", "keeps_state"} | ({"sandbox"} if entry.sandbox else set())
         self._entry = hashlib.sha256(entry.model_dump_json(exclude_defaults=True, exclude=ignored).encode())
         templates = entry.model_copy(update={"sandbox": None}).templates()
         named = {v.name for template in templates for v in variables(template) if v.kind == "env"}

@@ -57,6 +57,8 @@ class DenialWatcher:
         self.calls: Sequence[OpenCall] = ()
         self.pause: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         """Pauses the startup timeout while the user is asked."""
+        self.on_missed_question: Callable[[], None] = lambda: None
+        """Called when the user would have been asked, had a call been waiting."""
         self.must_restart = False
         """Whether it was granted something that only a new sandbox can give."""
         self._at_start: list[Denial] | None = None
@@ -147,6 +149,8 @@ class DenialWatcher:
             )
             if is_open and waiting and waiting in self.calls:
                 await self._ask_user(advice, waiting)
+            elif is_open:
+                self.on_missed_question()
         if not self._permissions.is_granted(advice, caller):
             return Decision(None if self._permissions.is_declined(denial, caller) else denial)
         # The listener cannot run a program for it, or open a pipe, a device or another's /proc entry.
