@@ -38,6 +38,7 @@ FEATURES = (
     "models",
     "discovery",
     "code",
+    "scripts",
     "schedules",
 )
 """The packages of `features/`, in the order of their set-up and of the viewer's tabs. Any line may go."""

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.anyio
 SOURCE = Path(host.__file__).read_text("utf-8")
 CONFIG = f"""
 search.model = false
+expose.scripts = true
 vault.backend = "file"
 servers.lab = {{ command = "{sys.executable}", args = ["{FIXTURES / "fault_server.py"}", "lab"] }}
 """
@@ -34,6 +35,7 @@ USES = {
     "models": ("mcp__host__list_providers", {}),
     "discovery": ("mcp__host__docs", {}),
     "code": ("mcp__code__map", {}),
+    "scripts": ("mcp__host__run_script", {"code": "1 + 1"}),
     "schedules": ("mcp__host__schedule_list", {}),
 }
 

@@ -13,6 +13,7 @@ ALL_CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
 
 Trait = Literal[
     "calls_tools",  # It calls another tool by name. Only clients that search for their tools see it.
+    "runs_scripts",  # It calls many tools for a client, and exists only with `[expose] scripts`.
     "reads_results",  # It reads the rest of a result that was cut.
     "paged",  # Its caller says how much to return, so its result is never cut.
     "returns_memories",  # Every page of its cut result warns that memories are unverified.
@@ -100,6 +101,8 @@ class Call:
     """What the call guards noticed about a model's call, for policies to match."""
     depth: int = 0
     """How many calls enclose this one."""
+    via: str | None = None
+    """The tool that the caller named in order to make this call. Its own rules saw only that one."""
     approved: bool = False
     """A person has approved this exact call."""
     from_app: bool = False

@@ -55,6 +55,7 @@ class ExposeSettings(Section):
     catalog: Literal["full", "search"] = "full"
     favourites: list[ToolPattern] = []
     """Patterns for the tools that are listed even when the catalog is searched."""
+    scripts: bool = False
 
 
 class LedgerSettings(Section):

@@ -57,7 +57,7 @@ class Executor:
         self.redactor = redactor
         self._registry = registry
         self._ledger = ledger
-        self._policies = policies
+        self._policies = list(policies)
         self._approvals = approvals
         self._vault = vault
         self._disks = disks
@@ -71,6 +71,9 @@ class Executor:
     async def warm(self) -> None:
         """Load what a first call would wait for."""
         await asyncio.shield(self._validation())
+
+    def add_policy(self, policy: Policy) -> None:
+        self._policies.append(policy)
 
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.

@@ -116,6 +116,8 @@ class Registry:
             return False
         if "calls_tools" in spec.traits:  # It bypasses a client's own permissions, so the user must opt in.
             return self.searches(caller) and not self._hides(spec)
+        if "runs_scripts" in spec.traits and not self._runs_scripts(caller):
+            return False
         if "needs_workplace" in spec.traits and (caller.place is None or caller.kind == "client"):
             return False
         if "reads_results" in spec.traits and not self.result_limit(caller):
@@ -123,6 +125,10 @@ class Registry:
         if spec.operator_only or caller.kind != "client":
             return not spec.operator_only
         return self.exposes(spec)
+
+    def _runs_scripts(self, caller: Caller) -> bool:
+        """Not the host's own turns and runs: a script would escape their tool lists and call guards."""
+        return self.settings.config.expose.scripts and caller.kind in ("client", "operator", "embedder")
 
     def _permits(self, spec: Spec, caller: Caller) -> bool:
         """The limits of the caller's profile and agent. They also hold for its workflows, ribs and models."""

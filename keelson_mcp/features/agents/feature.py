@@ -11,6 +11,7 @@ from keelson_mcp.feature import Feature
 from keelson_mcp.features.agents.connect import commands as connect_commands
 from keelson_mcp.features.agents.connect import journal
 from keelson_mcp.features.agents.importing import commands as import_commands
+from keelson_mcp.features.agents.inner_calls import InnerCallPolicy
 
 
 @dataclass
@@ -28,4 +29,5 @@ class AgentsFeature(Feature):
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AgentsFeature:
     import_commands.declare(admin, core)
     connect_commands.declare(admin, core)
+    core.executor.add_policy(InnerCallPolicy(core.home))
     return AgentsFeature(core)

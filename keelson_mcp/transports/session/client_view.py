@@ -125,7 +125,7 @@ class ClientView:
         registry, caller = self._registry, self._caller
         if self._only is not None:
             tools = registry.tools(caller, self._only)
-            return [tool.spec for tool in tools if "calls_tools" not in tool.spec.traits]
+            return [tool.spec for tool in tools if not tool.spec.traits & {"calls_tools", "runs_scripts"}]
         return [
             tool.spec
             for tool in (registry.shortlist if registry.searches(caller) else registry.tools)(caller)

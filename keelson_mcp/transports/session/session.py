@@ -186,13 +186,13 @@ class Session:
         arguments = arguments or {}
         try:
             for_app = await self._view.apps.resolve(name) if apps.is_declared(channel.capabilities) else None
-            name, arguments = await self._view.unwrapped(
-                for_app or await self._view.tool_name(name), arguments
-            )
+            named = for_app or await self._view.tool_name(name)
+            name, arguments = await self._view.unwrapped(named, arguments)
         except Refusal as refusal:
             return refusal_result(refusal)
         call, client_tasks = self._new_call(request, channel, name, arguments), self._shared.client_tasks
         call.from_app = for_app is not None
+        call.via = named if named != name else None
         if channel.stateless:
             # A single server's endpoint shows a client of its own version what the server would.
             call.may_add_tasks = self._owner.only is None

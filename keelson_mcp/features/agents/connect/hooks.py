@@ -18,21 +18,21 @@ from keelson_mcp.features.agents.connect.hook_matching import hosted_prefix, sel
 from keelson_mcp.features.agents.connect.permission_rules import Alias, PermissionRules, claude_rules
 from keelson_mcp.features.agents.connect.replacement import is_committed
 from keelson_mcp.features.agents.formats import front_matter
-from keelson_mcp.features.agents.formats.config_paths import NAME, client_folder
+from keelson_mcp.features.agents.formats.config_paths import NAME, Env, client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.settings.base import Agent
 from keelson_mcp.tools.names import namespace
 
-_DECIDING_EVENTS = {"pretooluse", "permissionrequest"}
-_TOOL_EVENTS = _DECIDING_EVENTS | {"posttooluse", "posttoolusefailure", "permissiondenied"}
+DECIDING_EVENTS = {"pretooluse", "permissionrequest"}
+_TOOL_EVENTS = DECIDING_EVENTS | {"posttooluse", "posttoolusefailure", "permissiondenied"}
 _SERVER_EVENTS = {"elicitation", "elicitationresult"}
-_TOOL_LISTS = {"tools": True, "allowed-tools": True, "disallowedTools": False, "disallowed-tools": False}
+TOOL_LISTS = {"tools": True, "allowed-tools": True, "disallowedTools": False, "disallowed-tools": False}
 """The keys of front matter that list tools, and whether each list allows them."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Hook:
+class Hook:
     file: HookFile
     event: str
     definition: Json
@@ -45,6 +45,12 @@ class _Hook:
     @property
     def handlers(self) -> list[object]:
         return nested if isinstance(nested := self.definition.get("hooks"), list) else [self.definition]
+
+    def source(self, folder: Path, env: Env) -> str:
+        """The text of its handlers and of the scripts that they name, for a client started in `folder`."""
+        folders = [self.file.root, self.file.path.parent, self.file.project or folder]
+        folders += [self.file.root / str(cwd) for handler in self.handlers if (cwd := at(handler, "cwd"))]
+        return hook_sources.read("\n".join(_strings(self.handlers)), folders, env)
 
     def __str__(self) -> str:
         return f"A {self.event} hook in {self.file.path}"
@@ -69,7 +75,7 @@ class Hooks:
             except Refusal as error:
                 rules.notes.append(f"No hooks or tool lists are carried over from one file. {error.message}")
                 continue
-            for hook in _hooks(file, document):
+            for hook in hooks_in(file, document):
                 self._carry_hook(hook, aliases[file.project])
             for alias in aliases[file.project]:
                 self._check_agent_servers(file, document, alias)
@@ -81,9 +87,9 @@ class Hooks:
             return table(self.rules.edits.get(path))
         return {key: front_matter.get(self.rules.edits.text(path), key) for key in ("hooks", "mcpServers")}
 
-    def _carry_hook(self, hook: _Hook, aliases: Sequence[Alias]) -> None:
+    def _carry_hook(self, hook: Hook, aliases: Sequence[Alias]) -> None:
         event = hook.event.lower()
-        source = self._source(hook) if event in _TOOL_EVENTS else ""
+        source = hook.source(self.rules.folder, self.rules.env) if event in _TOOL_EVENTS else ""
         for alias in aliases:
             if any(at(handler, "server") == alias.name for handler in hook.handlers):
                 self._keep(alias, f"{hook} calls this server by its name.")
@@ -98,12 +104,7 @@ class Hooks:
                 if alias.name in hook.matcher:
                     self._keep(alias, f"{hook} has a matcher that cannot be read.", list(alias.tools or {}))
 
-    def _source(self, hook: _Hook) -> str:
-        folders = [hook.file.root, hook.file.path.parent, hook.file.project or self.rules.folder]
-        folders += [hook.file.root / str(cwd) for handler in hook.handlers if (cwd := at(handler, "cwd"))]
-        return hook_sources.read("\n".join(_strings(hook.handlers)), folders, self.rules.env)
-
-    def _carry_tool_hook(self, hook: _Hook, source: str, alias: Alias) -> None:
+    def _carry_tool_hook(self, hook: Hook, source: str, alias: Alias) -> None:
         client, matcher = self._client, hook.matcher
         prefixes = tool_name(client, alias.name), hosted_prefix(client, alias.id)
         # The matcher may name tools that the server does not list now.
@@ -126,7 +127,7 @@ class Hooks:
         ]
         after = [own for own in tools if selects(client, matcher, hosted[own])]
         lost, gained = [own for own in before if own not in after], [o for o in after if o not in before]
-        is_opaque = hook.event.lower() in _DECIDING_EVENTS and any(at(h, "url") for h in hook.handlers)
+        is_opaque = hook.event.lower() in DECIDING_EVENTS and any(at(h, "url") for h in hook.handlers)
 
         if before and hook_matching.depends_on_name(client, source, alias.name, alias.id):
             self._keep(alias, f"{hook} tests tool names itself, and does not know {prefixes[1]}*.", before)
@@ -149,14 +150,14 @@ class Hooks:
                 client, target, ("hooks", hook.event), [hook.definition | {"matcher": new}]
             )
 
-    def _is_covered(self, hook: _Hook, names: Sequence[str]) -> bool:
+    def _is_covered(self, hook: Hook, names: Sequence[str]) -> bool:
         """Whether the file has other matchers that run the same handlers for these names."""
 
-        def action(each: _Hook) -> tuple[str, Json]:
+        def action(each: Hook) -> tuple[str, Json]:
             return each.event, each.definition | {"matcher": ""}
 
         same = [
-            each for each in _hooks(hook.file, self._read(hook.file.path)) if action(each) == action(hook)
+            each for each in hooks_in(hook.file, self._read(hook.file.path)) if action(each) == action(hook)
         ]
         return all(any(selects(self._client, each.matcher, name) for each in same) for name in names)
 
@@ -181,7 +182,7 @@ class Hooks:
                 self._keep(alias, f"{file.path} adjusts it.", list(alias.tools or {}) if limits else [])
 
     def _carry_tool_lists(self, file: HookFile, alias: Alias) -> None:
-        for key, allows in _TOOL_LISTS.items():
+        for key, allows in TOOL_LISTS.items():
             if allows and (self.rules.restrictions_only or not alias.origin):
                 continue
             text = self.rules.edits.text(file.path)
@@ -236,12 +237,12 @@ class Hooks:
         )
 
 
-def _hooks(file: HookFile, document: Json) -> Iterator[_Hook]:
+def hooks_in(file: HookFile, document: Json) -> Iterator[Hook]:
     # A plugin's manifest may hold a whole hooks file under the key.
     for event, definitions in (table(document, "hooks", "hooks") or table(document, "hooks")).items():
         for definition in definitions if isinstance(definitions, list) else []:
             if isinstance(definition, dict):
-                yield _Hook(file, str(event), definition)
+                yield Hook(file, str(event), definition)
 
 
 def _strings(value: object) -> Iterator[str]:

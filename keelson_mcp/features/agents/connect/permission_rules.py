@@ -136,7 +136,7 @@ class PermissionRules:
         client, (file, keys) = self.connection.client, locate(self.connection, self.env)
         disabled = (*keys, "disabled_tools" if client == "codex" else "excludeTools")
         for usual, present in self._renamed():
-            if usual in _list(self.edits.get(file, *disabled)):
+            if usual in as_list(self.edits.get(file, *disabled)):
                 self.edits.extend(client, file, disabled, [present])
             mode = self.edits.get(file, *keys, "tools", usual, "approval_mode")
             if mode not in (None, "approve") and self.edits.get(file, *keys, "tools", present) is None:
@@ -190,19 +190,19 @@ class PermissionRules:
             aliases, target = self.aliases(project), own / names[0] if str(file) in CLAUDE_MANAGED else file
             for verdict in ("deny", "ask", *([] if self.restrictions_only else ["allow"])):
                 allows = verdict == "allow"
-                denied = _list(self.edits.get(file, "deniedMcpServers")) if verdict == "deny" else []
+                denied = as_list(self.edits.get(file, "deniedMcpServers")) if verdict == "deny" else []
                 server_rules = [
                     f"mcp__{_claude_name(str(name))}" for each in denied if (name := at(each, "serverName"))
                 ]
                 carried = [
                     new
-                    for rule in _list(self.edits.get(file, "permissions", verdict)) + server_rules
+                    for rule in as_list(self.edits.get(file, "permissions", verdict)) + server_rules
                     for alias in aliases
                     if alias.origin or not allows
                     for new in claude_rules(str(rule), alias, allows=allows)
                 ]
                 if not allows:
-                    rules = [*_list(self.edits.get(file, "permissions", verdict)), *carried]
+                    rules = [*as_list(self.edits.get(file, "permissions", verdict)), *carried]
                     carried += self._claude_rules_for_renamed(rules)
                 self.edits.extend("claude", target, ("permissions", verdict), carried)
 
@@ -251,7 +251,7 @@ class PermissionRules:
     def _carry_copilot(self) -> None:
         own = client_folder("copilot", self.env)
         settings = [own / "settings.json", own / "config.json"]
-        off = [name for file in settings for name in _list(self.edits.get(file, "disabledMcpServers"))]
+        off = [name for file in settings for name in as_list(self.edits.get(file, "disabledMcpServers"))]
         for alias in self.aliases(None):
             if alias.name in off:
                 self.disable_tools(alias, Restrictions(enabled=False))
@@ -260,7 +260,7 @@ class PermissionRules:
         file = own / "permissions-config.json"
         for location, state in table(self.edits.get(file), "locations").items():
             aliases = self.aliases(Path(location) if os.path.isdir(location) else None)
-            approvals = list(_copilot_approvals(_list(at(state, "tool_approvals")), aliases))
+            approvals = list(_copilot_approvals(as_list(at(state, "tool_approvals")), aliases))
             self.edits.extend("copilot", file, ("locations", location, "tool_approvals"), approvals)
 
 
@@ -277,5 +277,5 @@ def same_project(one: Path, other: Path) -> bool:
     return find_project(one).id == find_project(other).id
 
 
-def _list(value: object) -> list[object]:
+def as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else []

@@ -1,0 +1,105 @@
+"""Scripts, and the client's own rules for inner calls, through a real host and server."""
+
+import json
+
+import pytest
+
+from tests.support.keelson import faulty
+
+RUN = "mcp__host__run_script"
+CALL_TOOL = "mcp__host__call_tool"
+ECHO = "mcp__lab__echo"
+ONE_CALL = f"await call('{ECHO}', {{'text': 'hi'}})"
+
+
+@pytest.fixture
+def lab(keelson):
+    return keelson.configure({"lab": faulty("lab")}, expose={"scripts": True, "catalog": "search"})
+
+
+def claude_settings(keelson, **settings):
+    keelson.user_file(".claude/settings.json", json.dumps(settings))
+
+
+def guard(matcher, command):
+    return {"PreToolUse": [{"matcher": matcher, "hooks": [{"type": "command", "command": command}]}]}
+
+
+def refusals(wire):
+    return wire.refused(RUN, code=ONE_CALL), wire.refused(CALL_TOOL, name=ECHO, arguments={"text": "hi"})
+
+
+def test_scripts_are_off_by_default(keelson):
+    wire = keelson.connect()
+    assert RUN not in wire.names()
+    assert "Unknown tool" in wire.refused(RUN, code="1")
+
+
+def test_only_the_last_value_returns_and_the_calls_share_its_trace(lab):
+    wire = lab.connect()
+    assert RUN in wire.names()
+    calls = f"[call('{ECHO}', {{'text': text}}) for text in 'ab']"
+    values = wire.data(RUN, code=f"import asyncio\nprint('noise')\nawait asyncio.gather(*{calls})")
+    rows = [row for row in lab.data("ledger", "list")["calls"] if row["tool"] in (RUN, ECHO)]
+    assert len(rows) == 3 and len({(row["trace"], row["actor"]) for row in rows}) == 1
+    assert values == [wire.call(ECHO, text=text) for text in "ab"]
+    assert wire.call(RUN, code="type(await call('mcp__host__status')).__name__") == "dict"
+    assert wire.call(RUN, code="try:\n await call('nope')\nexcept RuntimeError:\n r = 'no'\nr") == "no"
+
+
+def test_a_script_that_breaks_a_limit_is_told_which(lab):
+    wire = lab.connect()
+    (lab.project / "notes.txt").write_text("private")
+    for code, cause in {
+        "1 +": "SyntaxError",
+        f"open('{lab.project}/notes.txt').read()": "PermissionError",
+        "import socket": "ModuleNotFoundError",
+        "'a' * 10**9": "MemoryError",
+        "b'bytes'": "is not JSON",
+        f"await call('{RUN}', {{'code': '1'}})": "cannot run another script",
+        "await call('mcp__host__doctor')": "unknown_tool",
+        f"while True:\n try:\n  {ONE_CALL}\n except Exception:\n  pass": "limit of 200 calls",
+    }.items():
+        assert cause in wire.refused(RUN, code=code)
+
+
+def test_profiles_and_policies_bind_inner_calls(keelson):
+    tables = {"profiles": {"bare": {"servers": []}}, "policy": {"deny": [ECHO]}}
+    keelson.configure({"lab": faulty("lab")}, expose={"scripts": True}, **tables)
+    assert "unknown_tool" in keelson.connect("--profile", "bare").refused(RUN, code=ONE_CALL)
+    assert "denied" in keelson.connect().refused(RUN, code=ONE_CALL)
+
+
+def test_a_deny_that_connect_carried_binds_that_agent(lab):
+    claude_settings(lab, permissions={"deny": ["mcp__lab__echo"]})
+    lab.data("connect", "claude")
+    for wire in (lab.connect("--agent", "claude"), lab.connect()):
+        assert all("is denied to claude" in text for text in refusals(wire))
+    assert "hi" in lab.connect("--agent", "codex").call(RUN, code=ONE_CALL)
+
+
+def test_codex_is_bound_though_it_does_not_pass_on_its_folder(lab):
+    entry = '[mcp_servers.lab]\ncommand = "lab"\ndisabled_tools = ["echo"]\n'
+    lab.data("connect", "codex", CODEX_HOME=str(lab.user_file("elsewhere/config.toml", entry).parent))
+    assert all("is denied to codex" in text for text in refusals(lab.connect("--agent", "codex")))
+
+
+def test_an_ask_rule_asks_the_clients_user(lab):
+    claude_settings(lab, permissions={"ask": ["mcp__keelson__mcp__lab__*"]})
+    wire = lab.connect("--agent", "claude")
+    wire.answer = lambda request: {"action": "accept", "content": {"decision": "reject"}}
+    assert all("rejected" in text for text in refusals(wire))
+    wire.answer = lambda request: {"action": "accept", "content": {"decision": "approve"}}
+    assert "hi" in wire.call(RUN, code=ONE_CALL)
+
+
+def test_a_guarded_tool_must_be_called_directly(lab):
+    wire = lab.connect("--agent", "claude")
+    for hooks in (guard(f"mcp__keelson__{ECHO}", "exit 2"), guard("*", "jq .tool_input | check")):
+        claude_settings(lab, hooks=hooks)
+        assert all("Call it directly" in text for text in refusals(wire))
+    assert "hi" in wire.call(ECHO, text="hi")
+    claude_settings(lab, hooks=guard("*", "date >> log"))
+    assert "hi" in wire.call(RUN, code=ONE_CALL)
+    lab.user_file(".claude/agents/reader.md", f"---\ndisallowedTools: mcp__keelson__{ECHO}\n---\n")
+    assert all("disallowedTools" in text for text in refusals(wire))
