@@ -40,7 +40,7 @@ def test_only_the_last_value_returns_and_the_calls_share_its_trace(lab):
     assert RUN in wire.names()
     calls = f"[call('{ECHO}', {{'text': text}}) for text in 'ab']"
     values = wire.data(RUN, code=f"import asyncio\nprint('noise')\nawait asyncio.gather(*{calls})")
-    rows = [row for row in lab.data("ledger", "list")["calls"] if row["tool"] in (RUN, ECHO)]
+    rows = [row for row in lab.data("ledger", "list")["calls"] if row["name"] in (RUN, ECHO)]
     assert len(rows) == 3 and len({(row["trace"], row["actor"]) for row in rows}) == 1
     assert values == [wire.call(ECHO, text=text) for text in "ab"]
     assert wire.call(RUN, code="type(await call('mcp__host__status')).__name__") == "dict"
@@ -103,3 +103,10 @@ def test_a_guarded_tool_must_be_called_directly(lab):
     assert "hi" in wire.call(RUN, code=ONE_CALL)
     lab.user_file(".claude/agents/reader.md", f"---\ndisallowedTools: mcp__keelson__{ECHO}\n---\n")
     assert all("disallowedTools" in text for text in refusals(wire))
+
+
+@pytest.mark.parametrize("faults", [(), ("stateless",)])
+def test_a_servers_question_reaches_the_client(keelson, faults):
+    wire = keelson.configure({"lab": faulty("lab", *faults)}, expose={"scripts": True}).connect()
+    wire.answer = lambda request: {"action": "accept", "content": {"colour": "teal"}}
+    assert "teal" in wire.call(RUN, code="await call('mcp__lab__ask')")
