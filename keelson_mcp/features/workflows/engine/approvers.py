@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.workflows.engine.reuse import Reuse
 from keelson_mcp.features.workflows.engine.views import Event, PauseView, RunView
+from keelson_mcp.features.workflows.format.definition import EXHAUST
 from keelson_mcp.features.workflows.format.item_lists import node_of
-from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
 
 NEEDS_PERSON = "needs_person"
 

@@ -17,7 +17,7 @@ from keelson_mcp.features.workflows.format.definition import (
     Node,
     ScriptNode,
 )
-from keelson_mcp.features.workflows.format.nested_sections import Retry
+from keelson_mcp.features.workflows.format.node_options import Retry
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
 from keelson_mcp.features.workflows.nodes.kinds import run_node
 

@@ -23,8 +23,7 @@ from keelson_mcp.features.workflows.engine.scheduler import Again, Exhausted, Sc
 from keelson_mcp.features.workflows.engine.store import Origin
 from keelson_mcp.features.workflows.engine.views import NodeStatus, PauseView
 from keelson_mcp.features.workflows.format.conditions import evaluate, reads_item
-from keelson_mcp.features.workflows.format.definition import ModelNode, Node, Workflow
-from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
+from keelson_mcp.features.workflows.format.definition import EXHAUST, ModelNode, Node, Workflow
 from keelson_mcp.features.workflows.format.substitution import TemplateValues
 from keelson_mcp.features.workflows.node_context import Answer, Decision, Done, NodeContext, Pause
 from keelson_mcp.features.workflows.run_owner import RunOwner

@@ -15,9 +15,8 @@ from pydantic.json_schema import SkipJsonSchema
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.provider import Effort
 from keelson_mcp.features.workflows.format import conditions, signature
-from keelson_mcp.features.workflows.format.nested_sections import (
+from keelson_mcp.features.workflows.format.node_options import (
     Approval,
-    Converge,
     Loop,
     Memory,
     Notebook,
@@ -25,11 +24,13 @@ from keelson_mcp.features.workflows.format.nested_sections import (
     Retry,
     Schema,
     Text,
-    Worktree,
 )
 from keelson_mcp.features.workflows.format.problems import Keys
 from keelson_mcp.features.workflows.format.signature import Input, Return
 from keelson_mcp.features.workflows.format.substitution import REFERENCE, VARIABLE, TemplateValues, env_name
+
+EXHAUST = "__converge_exhaust"
+"""After a gate's id, it names the approval that `on_exhaust` asks for."""
 
 TriggerRule = Literal["all_success", "one_success", "none_failed_min_one_success", "all_done"]
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -257,6 +258,17 @@ class ToolNode(BaseNode):
 
 
 Node = PromptNode | CommandNode | BashNode | ScriptNode | LoopNode | ApprovalNode | CancelNode | ToolNode
+
+
+class Converge(Part):
+    gate: Text = Field(description="This node and its ancestors run again until it succeeds.")
+    max_rounds: int = Field(ge=1, le=10)
+    on_exhaust: Literal["fail", "approval"] = "fail"
+
+
+class Worktree(Part):
+    enabled: bool = False
+    branch: Text = "keelson/{workflow}/{run_id_short}"
 
 
 class Workflow(Part):

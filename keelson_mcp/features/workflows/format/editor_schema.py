@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.features.workflows.format.definition import Workflow
-from keelson_mcp.features.workflows.format.nested_sections import Part
+from keelson_mcp.features.workflows.format.node_options import Part
 
 
 class _ForEditors(GenerateJsonSchema):

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from keelson_mcp.contract.refusal import nearest
-from keelson_mcp.features.workflows.format.definition import LoopNode, ModelNode, Node, ScriptNode, Workflow
-from keelson_mcp.features.workflows.format.nested_sections import EXHAUST
+from keelson_mcp.features.workflows.format.definition import (
+    EXHAUST,
+    LoopNode,
+    ModelNode,
+    Node,
+    ScriptNode,
+    Workflow,
+)
 from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
 from keelson_mcp.features.workflows.format.substitution import env_name
 

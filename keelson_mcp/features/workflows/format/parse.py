@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from keelson_mcp.contract.provider import Effort
 from keelson_mcp.contract.refusal import nearest
 from keelson_mcp.features.workflows.format.definition import CancelNode, Node, Workflow
-from keelson_mcp.features.workflows.format.nested_sections import Part
+from keelson_mcp.features.workflows.format.node_options import Part
 from keelson_mcp.features.workflows.format.problems import FormatFinding, Keys
 from keelson_mcp.features.workflows.format.yaml_tree import Item
 

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.features.workflows.format.conversion import as_text, convert
-from keelson_mcp.features.workflows.format.nested_sections import Part, Schema, Text, check_schema
+from keelson_mcp.features.workflows.format.node_options import Part, Schema, Text, check_schema
 from keelson_mcp.features.workflows.format.substitution import TemplateValues, substitute, substitute_value
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from keelson_mcp.features.workflows.format.definition import (
     PromptNode,
     Workflow,
 )
-from keelson_mcp.features.workflows.format.nested_sections import Loop
+from keelson_mcp.features.workflows.format.node_options import Loop
 from keelson_mcp.features.workflows.format.substitution import substitute
 from keelson_mcp.features.workflows.node_context import Done, Failed, NodeContext, Pause
 from keelson_mcp.features.workflows.nodes.memory import system_prompt

@@ -11,7 +11,7 @@ from keelson_mcp.contract.tool import Bounds, Listing, Spec
 from keelson_mcp.features.models.stub import Stub
 from keelson_mcp.features.workflows.engine import journal, store
 from keelson_mcp.features.workflows.engine.attempt import retry_delay
-from keelson_mcp.features.workflows.format.nested_sections import Retry
+from keelson_mcp.features.workflows.format.node_options import Retry
 from tests.support.features import runs_of
 from tests.support.waiting import is_running
 from tests.support.workflow_runs import ask, outputs, refusal, sh, statuses, until

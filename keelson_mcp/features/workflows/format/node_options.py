@@ -1,4 +1,4 @@
-"""The nested blocks of a workflow file, and the rules that all its parts share."""
+"""The options of a node that have keys of their own, such as `retry`, and the types that all keys share."""
 
 from typing import Annotated, Literal
 
@@ -6,9 +6,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.memory import EntryType
-
-EXHAUST = "__converge_exhaust"
-"""After a gate's id, it names the approval that `on_exhaust` asks for."""
 
 
 def check_schema(schema: Json) -> Json:
@@ -59,17 +56,6 @@ class Approval(Part):
     message: Text
     capture_response: bool = Field(default=True, description="The answer's text is the node's output.")
     on_reject: OnReject | None = None
-
-
-class Converge(Part):
-    gate: Text = Field(description="This node and its ancestors run again until it succeeds.")
-    max_rounds: int = Field(ge=1, le=10)
-    on_exhaust: Literal["fail", "approval"] = "fail"
-
-
-class Worktree(Part):
-    enabled: bool = False
-    branch: Text = "keelson/{workflow}/{run_id_short}"
 
 
 class Entities(Part):
