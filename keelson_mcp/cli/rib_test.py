@@ -18,7 +18,10 @@ def test(
         list[str] | None, typer.Argument(metavar="[FOLDER] [PYTEST-ARGS]", help="By default, this folder.")
     ] = None,
 ) -> None:
-    """Run a rib's tests with pytest, in a new venv with its dependencies. They run unconfined, as you."""
+    """Run a rib's tests.
+
+    pytest runs them in a new venv with the rib's dependencies, unconfined, as you.
+    """
     from keelson_mcp.features.ribs import author_venv
 
     folder, arguments = _package(arguments or [])

@@ -92,7 +92,7 @@ def status(id: Annotated[str | None, typer.Argument(help="A run's id, or a prefi
 
 @app.command("runs")
 def list_runs() -> None:
-    """List the latest runs of every project, and all that have not ended."""
+    """List every project's latest and unfinished runs."""
     found = request("workflow_runs")
     rows = [
         (r["id"], r["workflow"], outcome(r), local_time(r["started"]), r["checkout"]) for r in found["runs"]
