@@ -57,7 +57,7 @@ def _condition(when: str) -> str:
 def _list_source(source: str | tuple[Any, ...]) -> str | tuple[Any, ...]:
     if isinstance(source, str):
         match = REFERENCE.fullmatch(source)
-        if not (match and (match["node"] or match["input"] or match["name"] == "ARGUMENTS")):
+        if not (match and (match["node"] or match["input"] or match["run"] in ("ARGUMENTS", "USER_MESSAGE"))):
             raise ValueError("it is a list, or one reference such as `$id.output` or `$inputs.name`")
     return source
 

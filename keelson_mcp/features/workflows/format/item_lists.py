@@ -34,7 +34,10 @@ def items_of(for_each: str | Sequence[Any], values: TemplateValues) -> list[Any]
             "missing" if listed is ABSENT else "an object" if isinstance(listed, dict) else as_text(listed)
         )
         message = f"`for_each` needs a JSON array or lines, but {name} is {found}."
-        raise Refusal("bad_list", message, "Name the output or the field that holds the list.")
+        remedy = "Name the output or the field that holds the list."
+        if isinstance(listed, dict):
+            remedy += " If the object is the only item, print it in an array, as `jq -s` does."
+        raise Refusal("bad_list", message, remedy)
     if len(listed) > MAX_ITEMS:
         message = f"{name} has {len(listed):,} items, and the limit is {MAX_ITEMS:,}."
         raise Refusal("too_many_items", message, "Put several in each item.")
@@ -45,8 +48,7 @@ def _from_text(text: str, name: str) -> Any:
     text = text.removeprefix("\ufeff")
     lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
     value = parse_json(text)
-    # An object on one line is a list in JSON Lines, with one item.
-    if isinstance(value, list) or (isinstance(value, dict) and lines[1:]):
+    if isinstance(value, list | dict):
         return value
     if _ARRAY_START.match(text) and parse_json(lines[0]) is ABSENT:
         message = f"{name} starts as a JSON array, but is not valid JSON."

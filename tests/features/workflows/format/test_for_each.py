@@ -15,7 +15,7 @@ from tests.support.workflow_files import bash, text
         ('[\n "a", null, {"b": 1}\n]\n', ["a", None, {"b": 1}]),
         ("\ufeffa\r\n \r\n\n b\x0cc \n", ["a", " b\x0cc "]),
         ("[WIP] a\n007", ["[WIP] a", "007"]),
-        ('{"a":1}\n', ['{"a":1}']),
+        ('{"a":1}\n{"a":2}\n', ['{"a":1}', '{"a":2}']),
         ('["a"]\n["b"]\n', ['["a"]', '["b"]']),
         ("", []),
     ],
@@ -26,7 +26,7 @@ def test_an_output_is_an_array_or_lines(output, items):
 
 @pytest.mark.parametrize(
     ("field", "output"),
-    [("", '["a", "b"'), ("", "[\n1,\n"), ("", '{\n"a": []\n}'), (".b", "{}"), (".b", '{"b":1}')],
+    [("", '["a", "b"'), ("", "[\n1,\n"), ("", '{"a": [1, 2]}\n'), (".b", "{}"), (".b", '{"b":1}')],
 )
 def test_what_is_no_list_is_refused(field, output):
     with pytest.raises(Refusal, match="JSON array"):

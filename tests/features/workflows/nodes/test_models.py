@@ -134,3 +134,15 @@ async def test_each_item_of_a_loop_has_its_own_passes(bench, model):
     run = await bench.answer(await bench.answer(run, node="loop[1]"))
     assert model.asked("prompt") == ["a after ", "b after ", "b after b1", "a after a1"]
     assert outputs(run)["loop"] == '["a2","b2"]'
+
+
+async def test_prompts_and_scripts_run_for_each_item(bench, model):
+    model.replies += ['{"n": 1}', "no JSON", '{"n": 2}']
+    shape = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    ask = {"id": "ask", "prompt": "Count $item.", "for_each": "$ARGUMENTS", "output_format": shape}
+    source = "import json, os; print(json.loads(os.environ['KEELSON_ITEM'])['n'] * 2)"
+    double = {"id": "double", "script": source, "runtime": "uv", "for_each": "$ask.output"}
+    name = bench.save(ask | {"max_parallel": 1}, double | {"depends_on": ["ask"]})
+    run = await bench.settled(bench.start(name, arguments="a\nb"))
+    assert [prompt[:8] for prompt in model.asked("prompt")[:2]] == ["Count a.", "Count b."]
+    assert [node.output for node in run.nodes] == ['[{"n":1},{"n":2}]', '["2","4"]']
