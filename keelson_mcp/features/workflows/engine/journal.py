@@ -101,6 +101,18 @@ class RunJournal:
         shown = dict(self._withhold(INPUTS, inputs))
         self.change(arguments=shown.pop("ARGUMENTS"), inputs=shown)
 
+    def keep_variables(self, found: dict[str, str]) -> dict[str, str]:
+        """Return the run variables, each with the value that it first had. No secret is stored."""
+        kept, mask = self.record.state.variables, self._redactor.records.apply
+        for name, value in found.items():
+            if kept.get(name, value) != value:
+                text = f"{name} is now {value}, but this run keeps {kept[name]}. A new run would use {value}."
+                self.report(None, "warning", text)
+        if new := {name: value for name, value in found.items() if name not in kept and mask(value) == value}:
+            kept.update(new)
+            self.change()
+        return found | kept
+
     def redefine(self, workflow: Workflow, origin: Origin) -> None:
         """Commit the workflow that a resumed run continues with. Reset the nodes that differ first."""
         nodes = (

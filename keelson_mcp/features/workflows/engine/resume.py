@@ -78,6 +78,9 @@ def apply_resume(journal: RunJournal, resume: Resume, events: Iterable[Event], a
                 journal.reset(item.id)
         for id in journal.nodes.keys() - kept:
             journal.reset(id)
+        if not (kept or any(item.status != "pending" for item in journal.items.values())):
+            journal.drop_items(unfinished)
+            journal.record.state.variables.clear()  # Nothing that could have read them is left.
         journal.redefine(workflow, resume.origin)
         if resume.inputs is not None:
             journal.bind(resume.inputs)

@@ -164,7 +164,8 @@ class ActiveRun:
         self.journal.change(artifacts=str(workspace.artifacts))
         servers = self._core.settings.config.servers.values()
         self.journal.restore(chain(self.env.values(), *(suspects(entry, self.env) for entry in servers)))
-        self._variables = await workspace.variables(self.id, self._workflow, self.journal.inputs)
+        found = await workspace.variables(self.id, self._workflow, self.journal.inputs)
+        self._variables = self.journal.keep_variables(found)
         for note in (*workspace.notes, *await self._leases.restore(self.id, self._caller)):
             self.journal.report(None, "warning", note)
         caller = replace(

@@ -71,6 +71,8 @@ class EngineState:
     agent: str | None = None
     profile: str | None = None
     """With `agent`, the caller's limits, which bind the run's nodes."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The run variables as first found, so that nodes before and after a pause or a resume agree."""
     withheld: dict[str, list[str]] = field(default_factory=dict)
     """The marks of the secrets removed from each value, by node id, `INPUTS` or `RESULT`."""
 

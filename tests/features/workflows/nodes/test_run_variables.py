@@ -51,3 +51,17 @@ async def test_an_input_overrides_the_config_which_overrides_the_default(bench):
     name = bench.save(sh("a", "echo $BASE_BRANCH $DOCS_DIR"))
     run = await bench.settled(bench.start(name, inputs={"BASE_BRANCH": "next"}))
     assert outputs(run)["a"] == "next manual\n"
+
+
+async def test_a_run_keeps_its_base_branch_while_it_keeps_any_work(bench):
+    repository(bench, "master")
+    second = sh("b", "test -e go && echo $BASE_BRANCH")
+    partly = await bench.run(sh("a", "echo $BASE_BRANCH"), second | {"depends_on": ["a"]})
+    not_at_all = await bench.run(second)
+    bench.git("branch", "main")
+    (bench.project / "go").touch()
+    await bench.restart()
+    run = await bench.resume(partly)
+    assert outputs(run) == {"a": "master\n", "b": "master\n"}
+    assert "BASE_BRANCH is now main" in run.warnings[0]
+    assert outputs(await bench.resume(not_at_all)) == {"b": "main\n"}
