@@ -120,7 +120,8 @@ class _Checks:
             sources = node.sources(self.workflow.files)
             uses = [(keys, use[0], use) for keys, source in sources for use in programs_in(source)]
         for keys, name, match in uses:
-            if (program := _BUNDLED.get(name, name)) and not shutil.which(program, path=path):
+            program = _BUNDLED.get(name, name)
+            if program and not any(shutil.which(each, path=path) for each in {name, program}):
                 which = f"`{name}`" if program == name else f"`{program}`, which `{name}` runs,"
                 message = f"The program {which} is not on the caller's PATH."
                 yield FormatFinding((*at, *keys), message, "Install it.", False, match)

@@ -117,7 +117,7 @@ class WorkspaceFactory:
         cwd = location.node_project.checkout if location.node_project else folders.scratch
         writable = tuple(dict.fromkeys((cwd, *sandbox.write, folders.artifacts)))
         place = Workplace(cwd, sandbox.read, writable, sandbox.network)
-        shell = Shell(self.core.guardian, launch, folders.programs)
+        shell = Shell(self.core.guardian, launch, folders.first_programs, folders.last_programs)
         return WorkArea(location, folders, place, shell, self.core.redactor)
 
 

@@ -12,7 +12,7 @@ from keelson_mcp.features.workflows.workspace.shell import PYTHON
 from keelson_mcp.settings.home import Home
 
 FORGE = Path(__file__).with_name("forge.py")
-_FORGE_LAUNCHER = f'#!/bin/sh\nexec {shlex.join([*PYTHON, str(FORGE)])} "$@"\n'
+_FORGE_LAUNCHER = f'#!/bin/sh\nKEELSON_FORGE="$0" exec {shlex.join([*PYTHON, str(FORGE)])} "$@"\n'
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,22 @@ class Folders:
         return self.root / "logs"
 
     @property
-    def programs(self) -> Path:
+    def first_programs(self) -> Path:
+        """It comes before the caller's PATH."""
+        return self.given / "first"
+
+    @property
+    def last_programs(self) -> Path:
+        """It comes after the caller's PATH."""
         return self.given / "bin"
 
     def create(self, uv: Path) -> None:
-        for folder in (self.home, self.artifacts, self.scratch, self.programs):
+        for folder in (self.home, self.artifacts, self.scratch, self.first_programs, self.last_programs):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.write_given({"bin/forge": _FORGE_LAUNCHER})
-        (self.programs / "forge").chmod(0o700)
-        (self.programs / "uv").unlink(missing_ok=True)
-        (self.programs / "uv").symlink_to(uv)
+        self.write_given({"first/forge": _FORGE_LAUNCHER})
+        (self.first_programs / "forge").chmod(0o700)
+        (self.last_programs / "uv").unlink(missing_ok=True)
+        (self.last_programs / "uv").symlink_to(uv)
 
     def write_given(self, files: Mapping[str, str]) -> None:
         for name, text in files.items():

@@ -8,6 +8,7 @@ import getopt
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -41,6 +42,8 @@ query($id: ID!, $cursor: String) {{
 }}"""
 _RESOLVE = "mutation($id: ID!) { resolveReviewThread(input: {threadId: $id}) { thread { id isResolved } } }"
 _REVIEW_FIELDS = ("author", "authorAssociation", "body", "id", "state", "submittedAt")
+_GITHUB_COMMANDS = ("api", "auth", "caps", "issue", "label", "pr", "release", "repo", "run", "workflow")
+"""These are not passed to an unrelated program named forge, such as Foundry's."""
 _SHORT_OPTIONS = {"-R": "--repo", "-q": "--jq"}
 _TERMINAL_VARIABLES = ("GH_FORCE_TTY", "CLICOLOR_FORCE")
 """With these, gh would colour the JSON that is parsed here."""
@@ -285,7 +288,25 @@ def _fail(code: int, message: str) -> NoReturn:
     sys.exit(code)
 
 
+def _callers_forge(words: list[str]) -> str | None:
+    """The next forge on the PATH, if the command is meant for it. One that knows `caps` has all the verbs."""
+    own, folders = os.path.dirname(os.environ.pop("KEELSON_FORGE", "")), os.get_exec_path()
+    later = folders[folders.index(own) + 1 :] if own and own in folders else []
+    other = shutil.which("forge", path=":".join(folder for folder in later if folder != own))
+    if other and words and words[0] in _GITHUB_COMMANDS:
+        asked = subprocess.run([other, "caps"], stdin=subprocess.DEVNULL, capture_output=True)
+        return None if asked.returncode else other
+    return other
+
+
+def _become(program: str, words: list[str]) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that.
+    os.execvp(program, [program, *words])
+
+
 def main(words: list[str]) -> None:
+    if other := _callers_forge(words):
+        _become(other, words)
     usage = "caps [--require CAP]"
     try:
         match words:
@@ -295,8 +316,7 @@ def main(words: list[str]) -> None:
                 usage = f"pr {name} {_PR_VERBS[name].usage} [-R OWNER/REPO]"
                 output = _pr(_PR_VERBS[name], rest)
             case _:
-                signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and gh would inherit that.
-                os.execvp("gh", ["gh", *words])
+                _become("gh", words)
     except UsageError as error:
         _fail(2, f"{error}\nUsage: forge {usage}")
     except RequestError as error:

@@ -147,10 +147,10 @@ class _Spawner(asyncio.Protocol):
 
 
 class Shell:
-    """`launch` starts `SPAWNER_COMMAND`. The programs in `extras` come last on the PATH."""
+    """`launch` starts `SPAWNER_COMMAND`. The folders `first` and `last` are put at the ends of the PATH."""
 
-    def __init__(self, guardian: Guardian, launch: Launch, extras: Path) -> None:
-        self._guardian, self._launch, self._extras = guardian, launch, extras
+    def __init__(self, guardian: Guardian, launch: Launch, first: Path, last: Path) -> None:
+        self._guardian, self._launch, self._first, self._last = guardian, launch, first, last
         self._plan: Plan | None = None
         self._planning = asyncio.Lock()
         self._all: set[_Spawner] = set()
@@ -171,7 +171,7 @@ class Shell:
             plan = await self._guardian.plan(replace(self._launch, hidden=hidden))
         except OSError as error:
             raise Refusal("spawn_failed", f"The sandbox could not be prepared: {error}.") from error
-        return replace(plan, env={**plan.env, "PATH": f"{plan.env['PATH']}:{self._extras}"})
+        return replace(plan, env={**plan.env, "PATH": f"{self._first}:{plan.env['PATH']}:{self._last}"})
 
     async def run(
         self,

@@ -177,3 +177,11 @@ async def test_toolchains_in_the_users_home_work(bench):
         link.symlink_to(target)
         bench.env["PATH"] += f":{link.parent}"
     assert await bench.bash(f"tool; cli; cat {nvm}/etc/npmrc || true") == "python\nnode\n"
+
+
+@pytest.mark.parametrize(("caps", "answer"), [("exit 2", "github"), ("echo gitlab; exit", "gitlab")])
+async def test_another_forge_gets_only_the_commands_that_are_meant_for_it(bench, caps, answer):
+    script = f'#!/bin/sh\nif [ "$1" = caps ]; then {caps}; fi\necho "other $1"'
+    executable(bench.project / "tools/forge", script)
+    bench.env["PATH"] = f"{bench.project}/tools:{bench.env['PATH']}"
+    assert await bench.bash("forge caps; forge build") == f"{answer}\nother build\n"
