@@ -37,6 +37,11 @@ def findings(trigger: Trigger) -> Iterator[Finding]:
     if failure:
         shown = f"`keelson-mcp workflow status {run.id}` shows it. " if run and run.status == "failed" else ""
         yield Finding("problem", f"{name} failed. {failure}", f"{shown}A run that succeeds clears this.")
+    if run and run.despite:
+        from keelson_mcp.features.workflows.engine.views import describe_failures
+
+        failures = describe_failures([node for node in run.nodes if node.failure])
+        yield Finding("note", f"{name}: {failures}", f"`keelson-mcp workflow status {run.id}` shows it.")
     if run and run.pauses:
         fix = f"Answer with {run.pauses[0].command(run)}."
         yield Finding("note", f"{name} starts no run until its run {run.id} is answered.", fix)

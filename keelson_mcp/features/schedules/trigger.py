@@ -53,6 +53,9 @@ class Trigger:
         self._chain = Counter[str]()
         """The latest run and those that may have caused it, counted by schedule."""
         self._ended = -math.inf
+        self._watched_runs = 0
+        self._always_changed: set[str] = set()
+        """The files that changed during each of those runs."""
 
     def start(self, delay: float = 0) -> None:
         self._tasks.start(self._keep(delay))
@@ -130,7 +133,8 @@ class Trigger:
                 await self._run(chain)
                 scan = await files.scan()
                 before, contents = contents, await files.contents(scan)
-                if contents == before:
+                changed = {path for path in contents | before if contents.get(path) != before.get(path)}
+                if not self._needs_another_run(changed):
                     break
                 chain = self._chain | self._chain_of_peers()
             else:
@@ -138,6 +142,16 @@ class Trigger:
                 self._miss(1, f"{cause}. If a workflow writes them, narrow the glob.")
             progress.stamp = scan.stamp
             self._save()
+
+    def _needs_another_run(self, changed: set[str]) -> bool:
+        """A file that has changed during every run so far is taken to be one that the workflow writes."""
+        self._always_changed = self._always_changed & changed if self._watched_runs else changed
+        self._watched_runs += 1
+        if changed and changed == self._always_changed and self._watched_runs >= MAX_CHAIN:
+            cause = f"{min(changed)} changes during every run, so that starts no other"
+            self._miss(1, f"{cause}. If the workflow writes it, narrow the glob.")
+            return False
+        return bool(changed)
 
     def _chain_of_peers(self) -> Counter[str]:
         """The chains of other schedules' runs that may have made a change, as two could start each other."""

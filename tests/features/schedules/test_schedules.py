@@ -122,6 +122,19 @@ async def test_runs_that_change_watched_files_do_not_loop(keelson, writes):
         assert len(await operator.runs()) == 3 * len(writes)
 
 
+async def test_a_file_that_every_run_writes_stops_causing_runs_and_a_handled_failure_shows(keelson):
+    cleanup = bash("cleanup", "true") | {"depends_on": ["build"], "trigger_rule": "all_done"}
+    save(keelson.home, "job", bash("build", "echo >> built.txt; false"), cleanup)
+    async with Host(keelson.home) as host:
+        operator = Operator(host, keelson)
+        await operator("schedule_add", name="job", on_change="*.txt")
+        for edits, runs in ((1, 3), (2, 4)):
+            (keelson.project / "source.txt").write_text(str(edits))
+            shown = await operator.schedule(lambda schedule, edits=edits: schedule["missed"] == edits)
+            assert len(await operator.runs()) == runs
+        assert "although build failed" in str(shown["findings"])
+
+
 async def test_a_folder_that_is_made_again_is_still_watched(tmp_path):
     (tmp_path / "src/node_modules").mkdir(parents=True)
     (tmp_path / "src/node_modules/x.js").touch()
