@@ -24,6 +24,8 @@ class Passage:
         every = {line for own in lines for line in own}
         self.marks = _escaped_forms(max(own, key=len) for own in lines if own)
         """Each way to write the longest line. Whatever holds one of them is a copy."""
+        self.lines = _escaped_forms(every)
+        """Each way to write any of its lines."""
         self._stored = {_in_json(mark) for mark in self.marks}
         self._prefixes = {
             _in_json(form) for form in _escaped_forms(line[:_PREFIX_CHARACTERS] for line in every)

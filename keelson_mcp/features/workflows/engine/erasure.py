@@ -36,7 +36,9 @@ async def erase(core: Core, passage: Passage, traces: Collection[str], active: C
             if _erase_rows(store, record, passage):
                 erased.add(id)
     for id in (record.view.id for record in records):
-        if id not in active and await asyncio.to_thread(_erase_files, Folders.of(core.home, id), passage):
+        # A run that held the text may have split it, as a fan-out over its lines does.
+        marks, folders = passage.lines if id in erased else passage.marks, Folders.of(core.home, id)
+        if id not in active and await asyncio.to_thread(_erase_files, folders, passage, marks):
             erased.add(id)
     return len(erased)
 
@@ -78,22 +80,22 @@ def _erase_rows(store: RunStore, record: RunRecord, passage: Passage) -> bool:
     return found
 
 
-def _erase_files(folders: Folders, passage: Passage) -> bool:
-    """Erase from text files only. Nodes wrote these folders, so links are not followed."""
-    found = edit_logs(folders.logs, partial(_erase_printed, passage))
+def _erase_files(folders: Folders, passage: Passage, marks: Collection[str]) -> bool:
+    """Erase from the text files that hold a mark. Nodes wrote these folders, so links are not followed."""
+    found = edit_logs(folders.logs, partial(_erase_printed, passage, marks))
     for top in filter(os.path.isdir, (folders.artifacts, folders.scratch, folders.home, folders.given)):
         for _, _, names, folder in os.fwalk(top):
             for name in names:
                 with contextlib.suppress(OSError, UnicodeDecodeError):
-                    found |= _erase_file(folder, name, passage)
+                    found |= _erase_file(folder, name, passage, marks)
     return found
 
 
-def _erase_printed(passage: Passage, text: str) -> str:
+def _erase_printed(passage: Passage, marks: Collection[str], text: str) -> str:
     """Colour codes can split a copy, as `grep --color` does. Such a line loses its colours."""
 
     def holds_copy(part: str) -> bool:
-        return any(mark in part for mark in passage.marks)
+        return any(mark in part for mark in marks)
 
     if not (holds_copy(text) or holds_copy(without_escapes(text))):
         return text
@@ -104,13 +106,13 @@ def _erase_printed(passage: Passage, text: str) -> str:
     return "\n".join(lines)
 
 
-def _erase_file(folder: int, name: str, passage: Passage) -> bool:
+def _erase_file(folder: int, name: str, passage: Passage, marks: Collection[str]) -> bool:
     with open(os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "r+b") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or status.st_size > MAX_FILE_BYTES:
             return False
         text = file.read().decode()
-        if "\0" in text or not any(mark in text for mark in passage.marks):
+        if "\0" in text or not any(mark in text for mark in marks):
             return False
         file.seek(0)
         file.write(passage.erase(text).encode())
