@@ -31,15 +31,25 @@ def connect(
     ] = False,
     profile: Annotated[str | None, typer.Option(metavar="NAME", help="Give it only this profile.")] = None,
     no_profile: Annotated[bool, typer.Option("--no-profile", help="Remove the profile that it has.")] = False,
+    builtins: Annotated[
+        str, typer.Option(metavar="GROUPS", help="Also list these to all agents: any of mem,code,workflow.")
+    ] = "",
+    catalog: Annotated[
+        Literal["full", "search"] | None, typer.Option(help="List every tool, or have all agents search.")
+    ] = None,
     listing: Annotated[bool, typer.Option("--list", help="Show which agents are connected.")] = False,
 ) -> None:
     """Register the host in a coding agent. The agent's permission rules are carried over."""
     from keelson_mcp.features.agents.connect.supported_agents import is_installed
-    from keelson_mcp.settings.base import AGENTS
+    from keelson_mcp.settings.base import AGENTS, BUILTIN_GROUPS
 
+    groups = builtins.replace(",", " ").split()
+    if unknown := [group for group in groups if group not in BUILTIN_GROUPS]:
+        remedy = "Write any of `--builtins mem,code,workflow`."
+        raise Refusal("bad_arguments", f"There is no group of built-in tools {unknown[0]!r}.", remedy)
     if profile == "" or (profile and no_profile):
         raise Refusal("bad_arguments", "Give --profile with a name, or --no-profile.")
-    if listing and not (local or http or replace or profile or no_profile):
+    if listing and not (local or http or replace or profile or no_profile or groups or catalog):
         _list(client)
         return
     if listing or client is None:
@@ -59,6 +69,8 @@ def connect(
         url=url,
         replacing=replace,
         profile="" if no_profile else profile,
+        builtins=groups,
+        catalog=catalog,
     )
     if not http:
         _wait_for_startup_cache(
@@ -176,6 +188,9 @@ def _render_connected(report: Json) -> None:
             say(f"  Kept the server {row['name']!r} in {row['file']}. {row['reason']}", color="yellow")
         for line in client["notes"]:
             say(f"  {line}", color="yellow")
+        say(f"  {client['context']['summary']}")
+    for offer in {client["context"]["offer"] for client in report["clients"]} - {""}:
+        say(offer, color="yellow")
     for line in report.get("data", []):  # A host of an older version sends none.
         say(line)
     if failing := ", ".join(map(repr, report["failing"])):

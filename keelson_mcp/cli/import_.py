@@ -94,10 +94,12 @@ def import_(
             for item, server in zip(items, servers, strict=True):
                 item.share()
                 server |= item.describe()
-    listed = grant_and_retry(_apply(items), yes=yes)
+    done = _apply(items)
+    listed = grant_and_retry(dict(done["listed"]), yes=yes)
     for server in servers:
         server |= listed.get(server["id"], {}) if server["action"] == "add" else {}
-    emit(report | {"written": True}, "\n".join(_outcome_lines(servers, home.config)))
+    outcome = "\n".join(_outcome_lines(servers, home.config, done["context"]))
+    emit(report | {"written": True, "context": done["context"]}, outcome)
     warn_of_codex()
 
 
@@ -135,7 +137,7 @@ def _apply(items: "list[ImportItem]") -> Json:
         origins=[asdict(record) for item in items for record in item.records],
         start=[item.id for item in items if item.starts],
     )
-    return dict(done["listed"])
+    return dict(done)
 
 
 def _plan_lines(servers: list[Json], unread: list[str]) -> Iterator[str]:
@@ -172,7 +174,7 @@ def _details(server: Json, entry: Json) -> Iterator[tuple[str, str]]:
         yield from ((label, text) for text in server[key])
 
 
-def _outcome_lines(servers: list[Json], config: Path) -> Iterator[str]:
+def _outcome_lines(servers: list[Json], config: Path, cost: Json) -> Iterator[str]:
     added = [server for server in servers if server["action"] == "add"]
     yield f"Imported {count(len(added), 'server')} into {config}."
     if updated := [server["id"] for server in servers if server["changes"]]:
@@ -192,4 +194,5 @@ def _outcome_lines(servers: list[Json], config: Path) -> Iterator[str]:
             state = "starts when an agent calls it from a project."
         yield f"  {server['id']}: {state}"
         yield from (f"    {line}" for line in still_denied(server) if "error" not in server)
+    yield from filter(None, [cost["summary"], cost["offer"]])
     yield "The clients' own files are unchanged. Next: `keelson-mcp connect all --replace`."

@@ -15,7 +15,7 @@ from keelson_mcp.contract.refusal import Refusal
 def tools(
     pattern: Annotated[str, typer.Argument(help="Part of a name; * and ? are wildcards.")] = "",
 ) -> None:
-    """List the tools that an agent in this folder sees."""
+    """List the tools that an agent in this folder can call."""
     with HostClient() as host:
         _warn_of_config_error(host)
         found = [tool for tool in host.tools() if fnmatchcase(tool["name"].lower(), f"*{pattern.lower()}*")]

@@ -124,11 +124,13 @@ class Caller:
     """The agent that its registration names, such as `codex`. It has only that agent's servers."""
     profile: str | None = None
     """The profile that it is limited to. Like `agent`, this also binds whatever works on its behalf."""
+    searchable: frozenset[str] | None = None
+    """For a model whose turn lists only some of its tools, the names of them all."""
 
     def delegate(self, kind: Kind, name: str) -> "Caller":
         """A rib or a model that works for this caller."""
         origins = self.origins if (kind, name) == (self.kind, self.name) else self.chain
-        return replace(self, kind=kind, name=name, origins=origins)
+        return replace(self, kind=kind, name=name, origins=origins, searchable=None)
 
     def detached(self) -> "Caller":
         """A copy with its own session key and no channel, to start a server briefly in its version."""

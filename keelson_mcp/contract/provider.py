@@ -34,6 +34,8 @@ class Request:
     allowed_tools: Sequence[str] | None = None
     """Patterns of host tools, and aliases such as `Read` and `Bash`. None allows only those aliases."""
     denied_tools: Sequence[str] = ()
+    short_list: bool = False
+    """List only as many tools as suit a small context, and let the model search for the others."""
     idle_seconds: float = 600
     labels: Mapping[str, str] = field(default_factory=dict)
     """Labels for usage records: `source`, and `workflow`, `run`, `node`, `conversation` or `rib`."""

@@ -14,6 +14,8 @@ ALL_CAPABILITIES: frozenset[Capability] = frozenset(get_args(Capability))
 Trait = Literal[
     "calls_tools",  # It calls another tool by name. Only clients that search for their tools see it.
     "runs_scripts",  # It calls many tools for a client, and exists only with `[expose] scripts`.
+    "finds_tools",  # It searches for tools. A turn that cannot list all of its tools gets it.
+    "listed_by_default",  # MCP clients are listed it even when its group is not turned on.
     "reads_results",  # It reads the rest of a result that was cut.
     "paged",  # Its caller says how much to return, so its result is never cut.
     "returns_memories",  # Every page of its cut result warns that memories are unverified.

@@ -12,6 +12,8 @@ BuiltinGroup = Literal["host", "mem", "code", "workflow", "flow"]
 """A group of built-in tools, named by the id in their names. `flow` has the exposed workflows."""
 BUILTIN_GROUPS: tuple[BuiltinGroup, ...] = get_args(BuiltinGroup)
 RESERVED_IDS: frozenset[str] = frozenset(BUILTIN_GROUPS)
+Catalog = Literal["full", "search"]
+"""Whether MCP clients are listed their servers' tools, or search for them."""
 Client = Literal["claude", "claude-desktop", "codex", "copilot", "vscode", "cursor", "gemini", "opencode"]
 """The agents and editors that the host knows by name."""
 CLIENTS: tuple[Client, ...] = get_args(Client)

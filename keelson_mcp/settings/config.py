@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from keelson_mcp.settings.base import Folder, Id, Sandbox, SandboxSettings, Section, Template, VariableName
+from keelson_mcp.settings.base import (
+    BuiltinGroup,
+    Catalog,
+    Folder,
+    Id,
+    Sandbox,
+    SandboxSettings,
+    Section,
+    Template,
+    VariableName,
+)
 from keelson_mcp.settings.policy import PolicySettings, ToolPattern
 from keelson_mcp.settings.profiles import Profile, ProfileName
 from keelson_mcp.settings.providers import Budgets, ProviderEntry
@@ -52,9 +62,11 @@ class HttpSettings(Section):
 class ExposeSettings(Section):
     read_only: bool = False
     hide: list[ToolPattern] = []
-    catalog: Literal["full", "search"] = "full"
+    catalog: Catalog = "full"
+    builtins: list[BuiltinGroup] = []
+    """The groups of built-in tools that are listed whole. The others can still be called by name."""
     favourites: list[ToolPattern] = []
-    """Patterns for the tools that are listed even when the catalog is searched."""
+    """Patterns for the tools that are listed even when the catalog is searched, or their group is off."""
     scripts: bool = False
 
 

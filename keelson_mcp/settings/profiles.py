@@ -15,8 +15,8 @@ class Profile(Section):
 
     servers: list[Id] | None = None
     """The only servers and ribs."""
-    builtins: list[BuiltinGroup] = list(BUILTIN_GROUPS)
-    """The groups of built-in tools."""
+    builtins: list[BuiltinGroup] | None = None
+    """The only groups of built-in tools. Each one that is named is listed whole."""
     tools: list[ToolPattern] | None = None
     """Patterns for the only tools, among those of `servers` and `builtins`."""
     disabled_tools: list[ToolPattern] = []
@@ -25,5 +25,5 @@ class Profile(Section):
     def includes(self, id: str) -> bool:
         """Whether it has this server, rib or built-in group."""
         if id in BUILTIN_GROUPS:
-            return id in self.builtins
+            return self.builtins is None or id in self.builtins
         return self.servers is None or id in self.servers

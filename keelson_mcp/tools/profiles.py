@@ -40,6 +40,15 @@ class Profiles:
             and not any(matches(pattern, spec) for pattern in profile.disabled_tools)
         )
 
+    def asks_for(self, name: str | None, spec: Spec) -> bool:
+        """Whether the profile names this built-in tool or its group, rather than just not excluding it."""
+        if name is None:
+            return False
+        profile = self._get(name)
+        return owner(spec.name) in (profile.builtins or ()) or any(
+            matches(pattern, spec) for pattern in profile.tools or ()
+        )
+
     def _get(self, name: str) -> Profile:
         """A profile that was deleted while a session or a run uses it has nothing."""
         return self._settings.config.profiles.get(name, _EMPTY)

@@ -19,6 +19,8 @@ TURN_RESULT_BYTES = 20_000
 """Above this, Copilot would move a result to a file of its own."""
 _BUILT_IN = RESERVED_IDS - {"flow"}
 """`flow` is left out, because it holds the user's workflows, and there may be many."""
+_OPTIONAL = _BUILT_IN - {"host"}
+"""The groups that an MCP client is listed whole only if the user asks."""
 
 
 class Scope(Protocol):
@@ -106,7 +108,7 @@ class Registry:
         return {id: source.listing(caller) for id, source in self._of(caller).items() if only in (None, id)}
 
     def tools(self, caller: Caller, only: str | None = None) -> list[Tool]:
-        """The tools to list for a caller. Operator commands are never listed."""
+        """The tools that a caller has, without operator commands."""
         tools = (tool for listing in self.listings(caller, only).values() for tool in listing.tools.values())
         return [tool for tool in tools if self.lists(tool.spec, caller)]
 
@@ -134,6 +136,8 @@ class Registry:
         """The limits of the caller's profile and agent. They also hold for its workflows, ribs and models."""
         if caller.kind == "model" and "reads_results" in spec.traits:
             return True
+        if caller.searchable is not None and "finds_tools" in spec.traits:
+            return True  # It finds only the turn's own tools.
         denied = any(scope.denies(spec, caller) for scope in self._scopes)
         return not denied and self.profiles.allows(caller.profile, spec)
 
@@ -145,22 +149,35 @@ class Registry:
         return any(matches(pattern, spec) for pattern in self.settings.config.expose.hide)
 
     def searches(self, caller: Caller) -> bool:
-        """Whether the caller sees only the `shortlist`, and searches for the other tools."""
+        """Whether the caller is listed only built-in tools and favourites, and searches for the rest."""
         if caller.kind != "client" or self.settings.config.expose.catalog != "search":
             return False
         # Without the tool that calls what a search finds, a profile needs the full list.
         wrapper = self.builtin("calls_tools") if caller.profile else None
         return wrapper is None or self.profiles.allows(caller.profile, wrapper)
 
-    def shortlist(self, caller: Caller) -> list[Tool]:
-        favourites = self.settings.config.expose.favourites
-        return [
-            tool
-            for id, listing in self.listings(caller).items()
-            for tool in listing.tools.values()
-            if (id in _BUILT_IN or any(matches(pattern, tool.spec) for pattern in favourites))
-            and self.lists(tool.spec, caller)
-        ]
+    def listed(self, caller: Caller) -> list[Tool]:
+        """The answer to `tools/list`. An MCP client can also call the rest of its `tools`, by name."""
+        tools = self.tools(caller)
+        if caller.kind != "client":
+            return tools
+        if self.searches(caller):
+            tools = [t for t in tools if owner(t.spec.name) in _BUILT_IN or self.is_favourite(t.spec)]
+        return [tool for tool in tools if self.is_turned_on(tool.spec, caller)]
+
+    def is_turned_on(self, spec: Spec, caller: Caller) -> bool:
+        """False for a built-in tool that is outside the default set, and that the user has not asked for."""
+        group = owner(spec.name)
+        return (
+            group not in _OPTIONAL
+            or "listed_by_default" in spec.traits
+            or group in self.settings.config.expose.builtins
+            or self.is_favourite(spec)
+            or self.profiles.asks_for(caller.profile, spec)
+        )
+
+    def is_favourite(self, spec: Spec) -> bool:
+        return any(matches(pattern, spec) for pattern in self.settings.config.expose.favourites)
 
     def traits(self, name: str) -> frozenset[Trait]:
         """The traits of the tool with this name. An unknown tool has none."""

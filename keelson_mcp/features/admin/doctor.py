@@ -1,6 +1,7 @@
 """`keelson-mcp doctor`: runs the checks of the core and of every feature."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.feature import Check, Finding
 from keelson_mcp.features.admin.doctor_checks import core_checks
 from keelson_mcp.features.admin.unmatched_patterns import check_patterns
+from keelson_mcp.tools.list_cost import ListCost
 
 CHECK_SECONDS = 120
 
@@ -36,9 +38,15 @@ async def examine(core: Core, caller: Caller) -> list[Json]:
     for feature in reversed(list(core.features)):  # Servers and ribs come last, as they are many.
         checks |= feature.checks(caller)
     found = await asyncio.gather(*(_run(name, check, caller) for name, check in checks.items()))
-    # Patterns are checked last, since the servers' checks list the tools.
+    # These come last, since the servers' checks list the tools.
     found.append(await _run("policy", partial(check_patterns, core), caller))
+    found.append(await _run("context", partial(_check_list_cost, core), caller))
     return [row for rows in found for row in rows]
+
+
+async def _check_list_cost(core: Core, caller: Caller) -> AsyncIterator[Finding]:
+    cost = ListCost.of(core.registry, caller)
+    yield Finding("note" if cost.offer else "ok", cost.summary, cost.offer)
 
 
 async def _run(name: str, check: Check, caller: Caller) -> list[Json]:

@@ -123,6 +123,7 @@ class Chats:
             system=system_prompt(tools.place, briefing),
             allowed_tools=tools.allowed,
             denied_tools=tools.denied,
+            short_list=permissions.tools is None,
             labels={"source": "chat", "conversation": active.conversation},
         )
         # Only a successful turn leaves a session, and vendors store their sessions by folder.

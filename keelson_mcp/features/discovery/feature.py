@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 SEARCH_INSTRUCTIONS = (
     "Most of those tools are not listed. Before you conclude that there is none for a task, describe it "
-    "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments). "
-    "mcp__host__docs has each server's own instructions."
+    "to mcp__host__search_tools. Run what it finds with mcp__host__call_tool(name, arguments)."
 )
+DOCS_HINT = " mcp__host__docs has each server's own instructions."
 
 
 @dataclass
@@ -39,7 +39,11 @@ class DiscoveryFeature(Feature):
             yield Finding("ok", message)
 
     def instructions(self, caller: Caller) -> str:
-        return SEARCH_INSTRUCTIONS if self.core.registry.searches(caller) else ""
+        registry = self.core.registry
+        if not (registry.has_builtin("calls_tools", caller) and registry.has_builtin("finds_tools", caller)):
+            return ""
+        docs = registry.ribs()["host"].tools["mcp__host__docs"].spec
+        return SEARCH_INSTRUCTIONS + (DOCS_HINT if registry.lists(docs, caller) else "")
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> DiscoveryFeature:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, RESULT, Spec
@@ -36,22 +36,24 @@ _Phrase = Annotated[str, Field(max_length=500)]
 def declare(rib: Rib, core: Core, search: Callable[[], "ToolSearch"]) -> None:
     registry, ledger = core.registry, core.ledger
 
-    @rib.tool(read_only=True, **(_COPIES | {"traits": ["paged", "masks_itself"]}))
+    @rib.tool(read_only=True, **(_COPIES | {"traits": ["paged", "masks_itself", "finds_tools"]}))
     async def search_tools(
         ctx: RibContext, query: Annotated[str, Field(max_length=4000)], limit: _Limit = 5
     ) -> Any:
         """Find tools for a task, given in plain words, among all servers. Best first, with schemas."""
         await registry.prefetch(caller := ctx.caller)
-        own = {spec.name: spec.shown for spec in _visible(registry, caller) if spec.name != SEARCH_TOOLS}
+        own = {spec.name: spec.shown for spec in _findable(registry, caller) if spec.name != SEARCH_TOOLS}
         found = await search().search(query, own, limit, env=caller.env, progress=ctx.progress)
         tools = [normalize_definition(own[hit.id]) | {"name": hit.id} for hit in found.hits]
         answer = {"tools": tools, "mode": found.mode} | ({"note": found.note} if found.note else {})
+        if caller.kind == "client" and not registry.searches(caller):
+            answer |= _unlisted(registry, caller, [hit.id for hit in found.hits])
         return core.redactor.results.definition(answer)
 
     @rib.tool(traits=["calls_tools"])
     async def call_tool(ctx: RibContext, name: str, arguments: Json = _NO_ARGUMENTS) -> Any:
         """Call a tool that search_tools found, by its whole name."""
-        # A session rewrites a client's call into a call of the named tool, so a valid call never gets here.
+        # A session or a turn rewrites this into a call of the named tool, so a valid call never gets here.
         raise Refusal(
             "bad_arguments", f"{CALL_TOOL} is for an MCP client to call another tool, not {name[:80]!r}."
         )
@@ -113,6 +115,22 @@ def _shows(registry: Registry, spec: Spec, caller: Caller) -> bool:
 
 def _visible(registry: Registry, caller: Caller) -> list[Spec]:
     return [tool.spec for tool in registry.tools(caller) if _shows(registry, tool.spec, caller)]
+
+
+def _findable(registry: Registry, caller: Caller) -> list[Spec]:
+    if caller.searchable is None:
+        return _visible(registry, caller)
+    return [tool.spec for tool in registry.tools(caller) if tool.spec.name in caller.searchable]
+
+
+def _unlisted(registry: Registry, caller: Caller, found: list[str]) -> Json:
+    """Most clients let a model call only what is listed, so say how the user can list the rest."""
+    listed = {tool.spec.name for tool in registry.listed(caller)}
+    if not (names := [name for name in found if name not in listed]):
+        return {}
+    groups = to_text(sorted({owner(name) or "" for name in names}))
+    remedy = f"To list these, the user can add {groups} to `builtins` under [expose] in config.toml."
+    return {"unlisted": {"tools": names, "remedy": remedy}}
 
 
 def _rib_and_server_pages(registry: Registry, caller: Caller) -> dict[str, str]:

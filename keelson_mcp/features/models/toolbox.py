@@ -11,11 +11,13 @@ from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Spec
 from keelson_mcp.core import Core
 from keelson_mcp.features.models.call_guards import STOPPED_AFTER, WARNED_AFTER, Edits, Repeats
+from keelson_mcp.features.models.shortlist import fits, search_hint, shortlist
 from keelson_mcp.features.models.stream_monitor import StreamMonitor
 from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
+from keelson_mcp.tools.list_cost import MAX_TOOLS
 from keelson_mcp.tools.names import matches, owner
 from keelson_mcp.tools.registry import Registry
 
@@ -29,6 +31,14 @@ def _expand_aliases(patterns: Sequence[str]) -> list[str]:
     """The patterns, plus the tool behind each alias (`Read`, `Bash`, ...) that they match."""
     aliases = (alias for alias in FILE_AND_SHELL_TOOLS if any(fnmatchcase(alias, p) for p in patterns))
     return [*patterns, *(FILE_AND_SHELL_TOOLS[alias] for alias in aliases)]
+
+
+def _unwrapped(arguments: Json) -> tuple[str, Json]:
+    """The real call inside a call of the wrapper tool."""
+    name, inner = arguments.get("name"), arguments.get("arguments")
+    if isinstance(name, str) and isinstance(inner, dict | None) and arguments.keys() <= {"name", "arguments"}:
+        return name, inner or {}
+    raise Refusal("bad_arguments", "Give only the tool's `name`, and its `arguments` as an object.")
 
 
 async def require_tool(registry: Registry, pattern: str, caller: Caller) -> None:
@@ -52,6 +62,8 @@ class TurnTools:
         self._repeats, self._edits = Repeats(), Edits(str(request.place.cwd) if request.place else "/")
         self._specs: dict[str, Spec] = {}
         self._limit: int | None = None
+        self._wrapper: str | None = None
+        """The tool through which the model calls what it has found, if it searches."""
 
     async def load(self) -> None:
         """Find the tools that the request names. A missing one is refused, not left out."""
@@ -86,7 +98,34 @@ class TurnTools:
             self._limit = registry.result_limit(self._caller)
             given += [] if reader in given else [reader]
         self._specs = {spec.name: spec for spec in given}
-        self.definitions = [*map(self._definition, given)]
+        self.definitions = self._list(given, denied)
+
+    def _list(self, given: list[Spec], denied: Sequence[str]) -> list[Json]:
+        """The definitions of all the tools, or of a shortlist if they are too many."""
+        registry, is_over = self._core.registry, len(given) > MAX_TOOLS
+        if not is_over and (not self._request.short_list or fits(given)):
+            return [*map(self._definition, given)]
+        finder, wrapper = registry.builtin("finds_tools"), registry.builtin("calls_tools")
+        if "hooks" in self._request.options:
+            obstacle = "its hooks would not see the tools that a search finds"
+        elif finder is None or wrapper is None:
+            obstacle = "this host has no tool search"
+        elif any(_matches(pattern, finder) for pattern in denied):
+            obstacle = f"it is denied {finder.name}"
+        else:
+            return self._list_for_search(given, finder, wrapper)
+        if is_over:
+            message = f"This turn has {len(given)} tools, over the limit of {MAX_TOOLS}, and {obstacle}."
+            raise Refusal("too_many_tools", message, "Name fewer, in `allowed_tools` or `chat --tools`.")
+        return [*map(self._definition, given)]
+
+    def _list_for_search(self, given: list[Spec], finder: Spec, wrapper: Spec) -> list[Json]:
+        listed = shortlist(self._core.registry, self._caller, given, first=[finder, wrapper])
+        self._caller = replace(self._caller, searchable=frozenset(self._specs))
+        self._specs[finder.name], self._wrapper = finder, wrapper.name
+        search, *others = map(self._definition, listed)
+        hint = search_hint(self._specs.keys() - {spec.name for spec in listed})
+        return [search | {"description": search["description"] + hint}, *others]
 
     def _definition(self, spec: Spec) -> Json:
         """The masked definition, since a server may have put a token in a description."""
@@ -96,6 +135,8 @@ class TurnTools:
 
     async def call(self, name: str, arguments: Json) -> Json:
         try:
+            if name == self._wrapper:
+                name, arguments = _unwrapped(arguments)
             if name not in self._specs:
                 raise Refusal(
                     "unknown_tool", f"This turn has no tool {name[:200]!r}.", nearest(name, self._specs)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from keelson_mcp.features.workflows.engine.views import RunView
 
 _RUNS: Options = {"capabilities": ("execute", "network"), "timeout": MAX_SECONDS}
+_DEFAULT: Options = {"traits": ["listed_by_default"]}
+"""For the tools that find and run a workflow, and those that a run's report names."""
 _Position = Annotated[int, Field(ge=0)]
 _NO_INPUTS: Json = {}
 MAX_LISTED = 20
@@ -44,7 +46,7 @@ def source(service: WorkflowService) -> RibSource:
 
 
 def _files(rib: Rib, service: WorkflowService) -> None:
-    @rib.tool(name="list", read_only=True)
+    @rib.tool(name="list", read_only=True, **_DEFAULT)
     async def listing(ctx: RibContext) -> Any:
         """List the workflows (graphs of shell, tool, model and approval steps) and their inputs."""
         return structured_result(service.listing(ctx.caller))
@@ -93,7 +95,7 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         run = await follow_run(service.runs, run, call, own=own)
         return reports.for_model(service.runs.result_for(run, call.caller), failure=run.resumable)
 
-    @rib.tool(**_RUNS)
+    @rib.tool(**(_RUNS | _DEFAULT))
     async def run(
         ctx: RibContext, name: str, arguments: str = "", inputs: Json = _NO_INPUTS, provider: str = ""
     ) -> Any:
@@ -104,7 +106,7 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         )
         return await followed(run, ctx.call, own=True)
 
-    @rib.tool(read_only=True, timeout=MAX_SECONDS)
+    @rib.tool(read_only=True, timeout=MAX_SECONDS, traits=["listed_by_default"])
     async def status(
         ctx: RibContext, id: str = "", wait: bool = False, node: str = "", logs: bool = False, offset: int = 0
     ) -> Any:
@@ -138,19 +140,19 @@ def _runs(rib: Rib, service: WorkflowService) -> None:
         more = len(page) < len(found) or bool(found and service.runs.events(id, ctx.caller, after, 1))
         return structured_result({"events": page, "after": after, "more": more})
 
-    @rib.tool(**_RUNS)
+    @rib.tool(**(_RUNS | _DEFAULT))
     async def respond(
         ctx: RibContext, id: str, decision: Literal["approve", "reject"], text: str = "", pause_id: str = ""
     ) -> Any:
         """Ask the user to answer a run's approval, and wait. Yours counts only if `agents_may_answer`."""
         return await followed(await answer(service, id, ctx.call, decision, text, pause_id or None), ctx.call)
 
-    @rib.tool(**_RUNS)
+    @rib.tool(**(_RUNS | _DEFAULT))
     async def resume(ctx: RibContext, id: str) -> Any:
         """Go on with a failed or cancelled run. It reruns what failed or was edited, and all after that."""
         return await followed(service.runs.resume(id, ctx.call), ctx.call, own=True)
 
-    @rib.tool()
+    @rib.tool(**_DEFAULT)
     async def cancel(ctx: RibContext, id: str) -> Any:
         """Stop a run and its processes. Uncommitted work is kept."""
         return reports.for_model(await service.runs.cancel(id, ctx.call))

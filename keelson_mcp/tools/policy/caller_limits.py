@@ -19,6 +19,8 @@ class CallerLimits:
             return
         if caller.kind == "model" and "reads_results" in spec.traits:
             return  # It only returns the rest of a call that was already allowed.
+        if caller.searchable is not None and "finds_tools" in spec.traits:
+            return  # It only shows the tools that the turn was given.
         for actor in reversed(caller.chain):
             kind, _, name = actor.partition(":")
             if kind == "rib":

@@ -126,10 +126,7 @@ class ClientView:
         if self._only is not None:
             tools = registry.tools(caller, self._only)
             return [tool.spec for tool in tools if not tool.spec.traits & {"calls_tools", "runs_scripts"}]
-        return [
-            tool.spec
-            for tool in (registry.shortlist if registry.searches(caller) else registry.tools)(caller)
-        ]
+        return [tool.spec for tool in registry.listed(caller)]
 
     @property
     def result_limit(self) -> int | None:

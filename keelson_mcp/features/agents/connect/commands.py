@@ -14,8 +14,9 @@ from keelson_mcp.features.servers.commands.trial import AT_ONCE, trial
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
 from keelson_mcp.projects.detect import find_project
-from keelson_mcp.settings.base import Agent
+from keelson_mcp.settings.base import Agent, BuiltinGroup, Catalog
 from keelson_mcp.system.tasks import uncancellable
+from keelson_mcp.tools.list_cost import ListCost
 
 
 def declare(admin: Rib, core: Core) -> None:
@@ -31,10 +32,13 @@ def declare(admin: Rib, core: Core) -> None:
         url: str = "",
         replacing: bool = False,
         profile: str | None = None,
+        builtins: list[BuiltinGroup] | None = None,
+        catalog: Catalog | None = None,
     ) -> Json:
         """Register the host in these clients: as `program`, or at `url` if there is one.
 
         With no `profile`, each client keeps the one that it has. An empty one removes it.
+        `builtins` and `catalog` go to `[expose]`, which holds for every client.
         """
         from keelson_mcp.features.agents.connect import changes
         from keelson_mcp.features.agents.connect.journal import AgentConnection
@@ -74,6 +78,12 @@ def declare(admin: Rib, core: Core) -> None:
         )
         async with one_at_a_time:
             report = await uncancellable(changes.connect(core.home, core.vault, request))
+            if builtins or catalog:
+                await asyncio.to_thread(_set_listing, core, builtins or [], catalog)
+                core.settings.reload_or_refuse()
+        for each in report["clients"]:
+            agent = replace(caller, agent=each["client"], profile=each["profile"])
+            each["context"] = ListCost.of(core.registry, agent).describe()
         core.registry.changed.fire()  # This saves the startup cache, so the agent has its tools at once.
         return report | {"failing": sorted(failures)}
 
@@ -95,6 +105,14 @@ def declare(admin: Rib, core: Core) -> None:
             report = await uncancellable(hand_back(core.home, core.vault, id, ctx.caller.env))
             core.settings.reload()
         return report
+
+
+def _set_listing(core: Core, builtins: list[BuiltinGroup], catalog: Catalog | None) -> None:
+    from keelson_mcp.settings import editing
+
+    groups = [*dict.fromkeys([*core.settings.config.expose.builtins, *builtins])]
+    wanted = {"builtins": builtins and groups, "catalog": catalog}
+    editing.put_all(core.home.config, [(("expose", key), value) for key, value in wanted.items() if value])
 
 
 def _copy_new_denies(core: Core, caller: Caller, folder: Path, tools: dict[str, list[str]]) -> None:

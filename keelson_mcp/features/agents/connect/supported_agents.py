@@ -39,7 +39,8 @@ description: Use when a task needs one of the user's MCP servers, or an MCP tool
 The user's MCP servers run confined behind one server, `keelson`. Their tools are named
 `mcp__<server>__<tool>` there. Search your tools for the server's name before you reach for a shell.
 
-- If a tool is missing or failing, call `mcp__host__status`: it gives each server's state and last error.
+- If a tool is missing or failing, call `mcp__host__status` if you have it, or else run `keelson-mcp status`.
+  Both give each server's state and last error.
 - A refusal says what to do next. If it names a `keelson-mcp` command, such as `grant`, `trust`, `login`
   or `secret set`, show that command to the user. Do not run it, or get the same effect another way.
 - `keelson-mcp doctor` checks the whole set-up, and `keelson-mcp ledger list` shows the calls made.

@@ -16,6 +16,7 @@ from keelson_mcp.features.servers.commands.trial import try_all
 from keelson_mcp.features.servers.feature import ServersFeature
 from keelson_mcp.settings.loader import read_config
 from keelson_mcp.system.tasks import uncancellable
+from keelson_mcp.tools.list_cost import ListCost
 
 
 def declare(admin: Rib, core: Core) -> None:
@@ -68,4 +69,5 @@ def declare(admin: Rib, core: Core) -> None:
         except Refusal as refusal:
             raise Refusal(refusal.code, f"Nothing was imported. {refusal.message}", refusal.remedy) from None
         listed = await try_all(ctx, servers, home, start)
-        return {"added": list(entries), "secrets": list(secrets), "listed": listed}
+        cost = ListCost.of(core.registry, ctx.caller).describe()
+        return {"added": list(entries), "secrets": list(secrets), "listed": listed, "context": cost}

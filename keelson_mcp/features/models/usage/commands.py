@@ -9,7 +9,7 @@ from typing import Any, Literal
 import apsw
 
 from keelson_mcp.contract.caller import Caller
-from keelson_mcp.contract.json import Json, to_text
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.contract.tool import Spec
 from keelson_mcp.core import Core
@@ -17,12 +17,10 @@ from keelson_mcp.database.connection import read
 from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.models.usage import queries
 from keelson_mcp.features.models.usage.queries import By
-from keelson_mcp.tools.definitions import normalize_definition
+from keelson_mcp.tools.list_cost import definition_bytes, estimated_tokens
 from keelson_mcp.tools.registry import Registry
 
 Window = Literal["24h", "7d", "30d"]
-BYTES_PER_TOKEN = 4
-"""A rule of thumb. Each model has its own tokenizer, and each client its own wrapping."""
 _HOURS = {"24h": 24, "7d": 7 * 24, "30d": 30 * 24}
 OPTIONS: Options = {**OPERATOR, "timeout": 600}
 
@@ -59,9 +57,10 @@ async def report(core: Core, caller: Caller, window: Window, groupings: Sequence
 def _tool_lists(registry: Registry, caller: Caller) -> dict[str, list[Spec] | None]:
     """The tools that an agent in this project would see. None for a server with no stored catalog."""
     agent, servers = replace(caller, kind="client"), registry.scoped(caller)
+    listed = {tool.spec.name for tool in registry.listed(agent)}
     lists: dict[str, list[Spec] | None] = {}
     for id, listing in registry.listings(agent).items():
-        specs = [tool.spec for tool in listing.tools.values() if registry.lists(tool.spec, agent)]
+        specs = [tool.spec for tool in listing.tools.values() if tool.spec.name in listed]
         if specs or id in servers:
             lists[id] = specs if listing.tools or listing.about else None
     return lists
@@ -70,14 +69,7 @@ def _tool_lists(registry: Registry, caller: Caller) -> dict[str, list[Spec] | No
 def _costs(lists: dict[str, list[Spec] | None]) -> list[Json]:
     costs: list[Json] = []
     for id, specs in lists.items():
-        size = sum(map(_size, specs or ()))
-        cost = {"tools": len(specs or ()), "bytes": size, "estimated_tokens": round(size / BYTES_PER_TOKEN)}
+        size = sum(map(definition_bytes, specs or ()))
+        cost = {"tools": len(specs or ()), "bytes": size, "estimated_tokens": estimated_tokens(size)}
         costs.append({"id": id} | (dict.fromkeys(cost) if specs is None else cost))
     return sorted(costs, key=lambda cost: -(cost["bytes"] or 0))
-
-
-def _size(spec: Spec) -> int:
-    """The size of the parts of a definition that clients pass to a model."""
-    shown = normalize_definition(spec.shown)
-    parts = {"name": spec.name} | {key: shown[key] for key in ("description", "inputSchema") if key in shown}
-    return len(to_text(parts, compact=True).encode(errors="replace"))

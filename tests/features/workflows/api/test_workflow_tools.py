@@ -19,7 +19,7 @@ def answerers(keelson):
 
 
 def test_the_tools_are_few_and_small(keelson):
-    tools = keelson.connect().tools()
+    tools = keelson.configure(expose={"builtins": ["workflow", "mem", "code"]}).connect().tools()
     own = [tool for tool in tools if tool["name"].startswith(W)]
     verbs = "list get validate save run status events respond resume cancel lease release"
     assert [tool["name"].removeprefix(W) for tool in own] == verbs.split()

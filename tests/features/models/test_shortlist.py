@@ -1,0 +1,53 @@
+"""A turn that cannot list all of its tools searches for them."""
+
+import json
+
+from keelson_mcp.contract.rib import Rib
+from tests.support.gateway import bench, says, uses
+from tests.support.keelson import faulty
+from tests.support.model import ScriptedModel, use_once
+
+CALL, SEARCH = "mcp__host__call_tool", "mcp__host__search_tools"
+
+
+def many(count):
+    rib = Rib("many")
+    for n in range(count):
+
+        @rib.tool(name=f"note{n}")
+        async def note(ctx) -> str:
+            return "noted"
+
+    return rib
+
+
+async def test_a_turn_with_too_many_tools_finds_and_calls_only_its_own(tmp_path):
+    answers = (
+        uses(SEARCH, {"query": "note77 mcp__lab__note", "limit": 50}),
+        uses(CALL, {"name": "mcp__many__note77"}),
+        uses(CALL, {"name": "mcp__lab__note"}),
+        says("Done."),
+    )
+    async with bench(tmp_path, *answers, ribs=[many(128)], search={"model": False}) as b:
+        reply = await b.turn(tools="mcp__many__*")
+        listed = [tool["function"]["name"] for tool in b.server.bodies[0]["tools"]]
+        assert listed == [SEARCH, CALL, "mcp__host__read_result"]
+        assert "mcp__many__note77" in b.server.results[0] and "mcp__lab__" not in b.server.results[0]
+        used = [(use.name, use.ok) for use in reply.tool_uses]
+        assert used == [(SEARCH, True), ("mcp__many__note77", True), ("mcp__lab__note", False)]
+        assert ("mcp__many__note77", "ok") in b.outcomes and not b.ran
+
+
+async def test_a_turn_at_the_limit_lists_every_tool(tmp_path):
+    async with bench(tmp_path, says("Done."), ribs=[many(127)]) as b:
+        await b.turn(tools="mcp__many__*")
+        assert len(b.server.bodies[0]["tools"]) == 128
+
+
+def test_a_chat_fits_a_small_model(keelson):
+    with ScriptedModel(use_once("host__call_tool", name="mcp__c__echo", arguments={"text": "ahoy"})) as model:
+        local = {"base_url": f"{model.url}/v1", "model": "small", "protocol": "chat"}
+        keelson.configure({id: faulty(id) for id in "abc"}, providers={"local": local})
+        assert keelson.data("chat", "hi")["tools"] == [{"name": "mcp__c__echo", "ok": True}]
+        print(len(json.dumps(model.turns[0].body)), model.turns[0].tools)
+        assert len(json.dumps(model.turns[0].body)) < 8000
