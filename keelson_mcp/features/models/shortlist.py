@@ -29,7 +29,8 @@ def shortlist(registry: Registry, caller: Caller, given: Sequence[Spec], first: 
     taken = {spec.name for spec in chosen}
     groups: dict[tuple[bool, bool, str], list[Spec]] = {}
     for spec in given:
-        if spec.name not in taken and registry.is_turned_on(spec, caller):
+        is_listed_to_agents = registry.is_turned_on(spec, caller) and "needs_workplace" not in spec.traits
+        if is_listed_to_agents and spec.name not in taken:
             id = owner(spec.name) or ""
             groups.setdefault((not registry.is_favourite(spec), id in RESERVED_IDS, id), []).append(spec)
     for key in sorted(groups):

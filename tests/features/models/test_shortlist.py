@@ -3,11 +3,15 @@
 import json
 
 from keelson_mcp.contract.rib import Rib
-from tests.support.gateway import bench, says, uses
+from tests.support.gateway import Says, bench, says
 from tests.support.keelson import faulty
 from tests.support.model import ScriptedModel, use_once
 
 CALL, SEARCH = "mcp__host__call_tool", "mcp__host__search_tools"
+
+
+def calls(name, arguments):
+    return Says(calls=[(name, json.dumps(arguments))])
 
 
 def many(count):
@@ -23,9 +27,9 @@ def many(count):
 
 async def test_a_turn_with_too_many_tools_finds_and_calls_only_its_own(tmp_path):
     answers = (
-        uses(SEARCH, {"query": "note77 mcp__lab__note", "limit": 50}),
-        uses(CALL, {"name": "mcp__many__note77"}),
-        uses(CALL, {"name": "mcp__lab__note"}),
+        calls(SEARCH, {"query": "note77 mcp__lab__note", "limit": 50}),
+        calls(CALL, {"name": "mcp__many__note77"}),
+        calls(CALL, {"name": "mcp__lab__note"}),
         says("Done."),
     )
     async with bench(tmp_path, *answers, ribs=[many(128)], search={"model": False}) as b:
@@ -49,5 +53,4 @@ def test_a_chat_fits_a_small_model(keelson):
         local = {"base_url": f"{model.url}/v1", "model": "small", "protocol": "chat"}
         keelson.configure({id: faulty(id) for id in "abc"}, providers={"local": local})
         assert keelson.data("chat", "hi")["tools"] == [{"name": "mcp__c__echo", "ok": True}]
-        print(len(json.dumps(model.turns[0].body)), model.turns[0].tools)
         assert len(json.dumps(model.turns[0].body)) < 8000
