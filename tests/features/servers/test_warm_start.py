@@ -1,5 +1,7 @@
 """Servers that a project's agents used lately start when a client connects."""
 
+import json
+
 import pytest
 
 from tests.support.keelson import child, faulty
@@ -62,14 +64,11 @@ def test_only_a_server_with_no_state_is_stopped_when_idle(keelson):
     assert wire.call("mcp__pure__echo", text="hi") == wire.call("mcp__uncalled__echo", text="hi") == "hi"
 
 
-def test_a_denial_at_a_warm_start_is_asked_and_told_at_the_first_call(keelson):
-    notes, script = keelson.user_file("notes/a"), keelson.root / "code" / "reader.py"
-    fault_server = faulty("s")["args"][1]
+def connect_after_a_given_up_start(keelson, first):
+    """The server runs this code first. Returns a client, and the questions that it is asked."""
+    script, fault_server = keelson.root / "code" / "server.py", faulty("s")["args"][1]
     script.parent.mkdir()
-    script.write_text(
-        f"import contextlib, runpy\nwith contextlib.suppress(OSError):\n    open({str(notes)!r})\n"
-        f"runpy.run_path({fault_server!r}, run_name='__main__')\n"
-    )
+    script.write_text(f"{first}\nimport runpy\nrunpy.run_path({fault_server!r}, run_name='__main__')\n")
     keelson.configure({"s": child(script, "s", sandbox={"read": [fault_server]})}, host=ON)
     use(keelson, "s")
     log, asked = keelson.home / "logs" / "s.log", []
@@ -80,5 +79,19 @@ def test_a_denial_at_a_warm_start_is_asked_and_told_at_the_first_call(keelson):
     eventually(lambda: log.read_text().count("was stopped") > before)
     wire.tools()
     assert not asked
+    return wire, asked
+
+
+def test_a_denial_at_a_warm_start_is_asked_and_told_at_the_first_call(keelson):
+    notes = keelson.user_file("notes/a")
+    wire, asked = connect_after_a_given_up_start(keelson, f"try: open({str(notes)!r})\nexcept OSError: pass")
     assert str(notes) in text_of(wire.result("mcp__s__echo", text="hi"))
     assert len(asked) == 1
+
+
+def test_a_servers_own_question_waits_for_the_first_call(keelson):
+    form = {"message": "Log in?", "requestedSchema": {"type": "object", "properties": {}}}
+    question = json.dumps({"jsonrpc": "2.0", "id": "q", "method": "elicitation/create", "params": form})
+    wire, asked = connect_after_a_given_up_start(keelson, f"print({question!r}, flush=True)")
+    assert wire.call("mcp__s__echo", text="hi") == "hi"
+    assert [request["params"]["message"] for request in asked] == ["Log in?"]
