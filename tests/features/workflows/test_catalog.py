@@ -136,7 +136,7 @@ def test_commands_and_scripts(world):
     files = world.catalog.check(text, "w", world.project).workflow.files
     assert files == {"commands/c": "project's\n", "scripts/s.js": "js"}
     assert prepare(text, files).files == files
-    path = put(world.own / "commands/c.md", "\n$USER_MESSAGE")
+    path = put(world.own / "commands/c.md", "\n$CONTEXT")
     [error] = world.catalog.check(text, "w", world.project).errors
     assert (error.file, error.line) == (str(path), 2)
 
