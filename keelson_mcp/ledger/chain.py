@@ -80,7 +80,7 @@ def summarize(payload: bytes) -> Summary:
 
 def printable(text: str) -> str:
     """With an escape for each character that is invisible, or that moves or reorders the others."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def label(text: str) -> str:

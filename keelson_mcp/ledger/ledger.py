@@ -78,7 +78,7 @@ class Ledger:
         project: str | None,
         trace: str,
         parent: int | None,
-        payload: bytes,
+        payload: bytes | Summary,
         use_reserve: bool = False,
     ) -> int:
         """Record that a call is about to run, or raise `Refusal`. `use_reserve` covers its outcome too."""
@@ -145,10 +145,11 @@ class Ledger:
         self.key_and_head.close()
 
     def _record(
-        self, kind: Kind, subject: Subject, closes: int | None, payload: bytes, use_reserve: bool
+        self, kind: Kind, subject: Subject, closes: int | None, payload: bytes | Summary, use_reserve: bool
     ) -> int:
         """Commit a row and return its id, or drop it and raise `Refusal`."""
-        row = self._queue(kind, subject, closes, None, summarize(payload))
+        summary = summarize(payload) if isinstance(payload, bytes) else payload
+        row = self._queue(kind, subject, closes, None, summary)
         if cause := self._try_commit(use_reserve):
             self._backlog.pop()
             message = f"{row.name} was refused because the ledger cannot record it. {cause.message}"

@@ -43,6 +43,11 @@ def ordering_lock(owner: object) -> asyncio.Lock:
     return _ORDERING_LOCKS.setdefault(owner, asyncio.Lock())
 
 
+def is_ordering(owner: object) -> bool:
+    """Whether a task holds this owner's `ordering_lock`, or waits for it."""
+    return owner in _ORDERING_LOCKS
+
+
 def is_long(value: object, limit: int = LONG_BYTES) -> bool:
     """Estimate whether a value's JSON exceeds `limit` bytes. Stops counting at the limit."""
     found: list[Any] = [value]

@@ -176,23 +176,24 @@ class Settings:
         self.salvaged: list[PolicySettings] = []
         """The deny and ask rules of a broken edit. They apply in addition to the last good config's."""
         self._env = env
-        self._stamp = stamp_of(self.home.config)
+        self._path = home.config
+        self._stamp = stamp_of(self._path)
         self.config, self.digest = self._load()
 
     def _load(self) -> tuple[Config, str]:
-        path = self.home.config
+        path = self._path
         data = _read(path)
         return parse_config(_text(data, path), path, self._env), hashlib.sha256(data).hexdigest()
 
     def reload(self, *, changed: bool = False) -> None:
         """Apply the file as it is now. Pass `changed` if the environment has changed."""
-        self._stamp = stamp_of(self.home.config)
+        self._stamp = stamp_of(self._path)
         before = self.digest, str(self.error)
         try:
             self.config, self.digest = self._load()
             self.error, self.salvaged = None, []
         except Refusal as refusal:
-            self.error, self.salvaged = refusal, _salvaged(self.home.config, self.config)
+            self.error, self.salvaged = refusal, _salvaged(self._path, self.config)
         if changed or (self.digest, str(self.error)) != before:
             self.changed.fire()
 
@@ -204,10 +205,10 @@ class Settings:
 
     async def refresh(self) -> None:
         """Apply any edit. It costs one `stat`, so every call does it and never runs under old rules."""
-        while (stamp := stamp_of(self.home.config)) != self._stamp:
+        while (stamp := stamp_of(self._path)) != self._stamp:
             if stamp is None or abs(time.time() - stamp[0] / 1e9) < SETTLE_SECONDS:
                 await asyncio.sleep(SETTLE_SECONDS)
-            if stamp_of(self.home.config) == stamp:
+            if stamp_of(self._path) == stamp:
                 self.reload()
 
     async def watch(self) -> None:

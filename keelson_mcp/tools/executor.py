@@ -23,7 +23,7 @@ from keelson_mcp.system.lazy import Lazy
 from keelson_mcp.tools.disk_watch import DiskWatch
 from keelson_mcp.tools.policy.approvals import Approvals
 from keelson_mcp.tools.redaction.masks import Mask
-from keelson_mcp.tools.redaction.redactor import Redactor, recordable
+from keelson_mcp.tools.redaction.redactor import Redactor, credentials, recordable
 from keelson_mcp.tools.registry import Registry
 from keelson_mcp.tools.telemetry.tracer import Telemetry
 from keelson_mcp.tools.timeout import time_limit
@@ -92,14 +92,14 @@ class Executor:
             tool = tool or await self._registry.resolve(call.name, call.caller, to_app=call.from_app)
             await self._admit(tool, call)
         except Refusal as refusal:
-            self._record_intent(call, tool.spec if tool else None)
+            await self._record_intent(call, tool.spec if tool else None)
             raise self._record_refusal(call, refusal, "refused") from None
         spec = tool.spec
         # Read-only operator commands are not recorded, or reading the ledger would make it grow.
         if spec.operator_only and spec.read_only:
             self._ledger.commit_spooled()
         else:
-            self._record_intent(call, spec)
+            await self._record_intent(call, spec)
         try:
             async with time_limit(spec, call.channel):
                 result = await tool.run(call)
@@ -162,16 +162,31 @@ class Executor:
             return _NO_MASK
         return self.redactor.results
 
-    def _record_intent(self, call: Call, spec: Spec | None) -> None:
-        if (arguments := recordable(spec, call.arguments)) is not call.arguments:
-            self.redactor.learn(call.arguments)
+    async def _summarize_arguments(self, call: Call, spec: Spec | None) -> Summary:
+        """Long arguments are masked and hashed in a thread. Only the same caller's later calls wait."""
+        queue, is_long = (call.caller, "arguments"), large_json.is_long(call.arguments)
+        if is_long or large_json.is_ordering(queue):
+            async with large_json.ordering_lock(queue):
+                if is_long:
+                    arguments, found = await large_json.in_thread(_split_credentials, spec, call.arguments)
+                    self.redactor.learn(found)
+                    mask = self.redactor.records
+                    return await large_json.in_thread(
+                        lambda: summarize(mask.json(arguments, large_json.encode(arguments)))
+                    )
+        arguments, found = _split_credentials(spec, call.arguments)
+        self.redactor.learn(found)
+        return summarize(self.redactor.record(arguments))
+
+    async def _record_intent(self, call: Call, spec: Spec | None) -> None:
+        summary = await self._summarize_arguments(call, spec)
         call.intent = self._ledger.intent(
             call.name if spec else self.redactor.records.apply(call.name),
             actor=call.caller.actor,
             project=call.caller.project_id,
             trace=call.trace,
             parent=call.parent,
-            payload=self.redactor.record(arguments),
+            payload=summary,
             use_reserve=spec is not None and "uses_reserve" in spec.traits and call.caller.is_operator,
         )
 
@@ -185,6 +200,12 @@ class Executor:
         )
         mask = self.redactor.results
         return Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy))
+
+
+def _split_credentials(spec: Spec | None, arguments: Json) -> tuple[Json, list[str]]:
+    """The arguments as they may be recorded, and the credentials that were taken out of them."""
+    kept = recordable(spec, arguments)
+    return kept, [] if kept is arguments else credentials(arguments)
 
 
 def _mask_and_summarize(

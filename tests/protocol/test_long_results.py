@@ -1,4 +1,4 @@
-"""While a long result is handled, the host serves others, and the result arrives as a short one would."""
+"""While a long message is handled, the host serves others, and it arrives as a short one would."""
 
 import asyncio
 import json
@@ -48,6 +48,22 @@ async def test_another_call_is_served_meanwhile(keelson, held, stage):
         assert (short["content"][0]["text"], long.done()) == ("here", False)
         go_on.set()
         assert (await long)["content"][0]["text"] == "." * SIZE
+
+
+async def test_long_arguments_hold_up_no_other_call_and_are_masked(keelson, held):
+    keelson.configure({"a": child("load_server.py"), "b": child("load_server.py")})
+    begun, go_on = held("encode")
+    arguments = {"tag": f"{TOKEN} again s3cr3t-Xq9", "password": "s3cr3t-Xq9", "padding": "." * SIZE}
+    async with Host(keelson.home) as host:
+        long = asyncio.create_task(host.call("mcp__a__echo", arguments, cwd=keelson.project))
+        assert await asyncio.to_thread(begun.wait, 20)
+        short = await host.call("mcp__b__echo", {"tag": "here"}, cwd=keelson.root)
+        assert (short["content"][0]["text"], long.done()) == ("here", False)
+        go_on.set()
+        assert (await long)["content"][0]["text"] == arguments["tag"]
+    exported = keelson.run("ledger", "export").stdout
+    assert exported.count("[REDACTED:github] again [REDACTED]") == 2
+    assert "s3cr3t" not in exported
 
 
 async def test_a_long_reply_lets_a_short_one_pass_and_can_still_be_cancelled(held):

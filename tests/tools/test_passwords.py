@@ -7,7 +7,7 @@ from keelson_mcp import Host, Rib, RibContext
 from keelson_mcp.contract.json import text_of
 from keelson_mcp.tools.redaction.masks import MASK
 from keelson_mcp.tools.redaction.passwords import is_weak
-from keelson_mcp.tools.redaction.redactor import MAX_PASSWORDS, Redactor, recordable
+from keelson_mcp.tools.redaction.redactor import MAX_PASSWORDS, Redactor, credentials, recordable
 from tests.support.keelson import faulty
 
 
@@ -51,7 +51,7 @@ def test_credentials_among_arguments_are_known_by_name():
 def test_only_the_latest_passwords_are_kept_and_none_alters_what_is_acted_on():
     redactor = Redactor(frozenset)
     for number in range(MAX_PASSWORDS + 1):
-        redactor.learn({"password": f"k3J9-{number}-xQ2m"})
+        redactor.learn(credentials({"password": f"k3J9-{number}-xQ2m"}))
     assert redactor.records.apply("k3J9-0-xQ2m k3J9-1-xQ2m") == f"k3J9-0-xQ2m {MASK}"
     assert redactor.outbound.apply("k3J9-1-xQ2m") == "k3J9-1-xQ2m"
 

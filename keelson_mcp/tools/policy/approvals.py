@@ -19,11 +19,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Ask, Call, Spec
 from keelson_mcp.ledger.chain import printable
 from keelson_mcp.ledger.ledger import Ledger
+from keelson_mcp.protocol import large_json
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.tools import timeout
 from keelson_mcp.tools.policy.rules import Rules, with_reason
-from keelson_mcp.tools.redaction.redactor import Redactor, recordable
+from keelson_mcp.tools.redaction.redactor import Redactor, credentials, recordable
 
 MAX_PENDING = 64
 MAX_PER_SESSION = 32
@@ -130,12 +131,13 @@ class Approvals:
         if own >= MAX_PER_SESSION or len(self._pending) >= MAX_PENDING:
             message = f"{spec.name} needs an approval, and {len(self._pending)} calls already wait for one."
             raise Refusal("denied", message, "The user can settle them: `keelson-mcp approval list`.")
+        if large_json.is_long(call.arguments):  # Copying and masking them would hold up the loop.
+            raise _too_large(spec)
         call.arguments = copy.deepcopy(call.arguments)  # An embedder's own dict might change meanwhile.
-        self._redactor.learn(call.arguments)
+        self._redactor.learn(credentials(call.arguments))
         shown = encode(self._redactor.outbound.apply(recordable(spec, call.arguments)))
         if len(shown) > MAX_SHOWN_BYTES:
-            message = f"{spec.name} needs an approval, and its arguments are too large to show for one"
-            raise Refusal("denied", f"{message}: over {MAX_SHOWN_BYTES >> 10} KiB.", "Make smaller calls.")
+            raise _too_large(spec)
         project, mask = call.caller.project, self._redactor.outbound
         question = PendingApproval(
             os.urandom(4).hex(),
@@ -205,3 +207,8 @@ class Approvals:
             parent=call.intent or call.parent,
             payload=self._redactor.record({"approval": question.id, "tool": question.tool} | details),
         )
+
+
+def _too_large(spec: Spec) -> Refusal:
+    message = f"{spec.name} needs an approval, and its arguments are too large to show for one"
+    return Refusal("denied", f"{message}: over {MAX_SHOWN_BYTES >> 10} KiB.", "Make smaller calls.")

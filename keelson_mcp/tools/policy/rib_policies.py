@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Ask, Call, Spec, Tool
+from keelson_mcp.protocol import large_json
 from keelson_mcp.tools.names import matches, owner
 from keelson_mcp.tools.policy.rules import with_reason
 from keelson_mcp.tools.redaction.redactor import Redactor, recordable
@@ -47,7 +48,12 @@ class RibPolicies:
         return asks
 
     async def _consult(self, hook: Tool, spec: Spec, call: Call) -> list[Ask]:
-        masked = self._redactor.outbound.apply(recordable(spec, call.arguments))
+        mask = self._redactor.outbound
+
+        def hide() -> Json:
+            return mask.apply(recordable(spec, call.arguments))
+
+        masked = await large_json.in_thread(hide) if large_json.is_long(call.arguments) else hide()
         proposed = {"tool": spec.name, "arguments": masked, "capabilities": sorted(spec.capabilities)}
         source = f"the {hook.spec.definition['name']} of the rib {owner(hook.spec.name)}"
         denied = f"{spec.name} is denied by {source}"

@@ -24,6 +24,12 @@ def recordable(spec: Spec | None, arguments: Json) -> Json:
     return cast(Json, without_passwords(arguments, MASK)) if any(passwords(arguments)) else arguments
 
 
+def credentials(arguments: Json) -> list[str]:
+    """Those of a call's credentials that a `Redactor` can learn, the last one last."""
+    found = [value for value in passwords(arguments) if MIN_LENGTH <= len(value) <= MAX_PASSWORD_LENGTH]
+    return list(dict.fromkeys(reversed(found)))[:MAX_PASSWORDS][::-1]
+
+
 class Masks(NamedTuple):
     """Each mask hides everything that the one before it does, and more."""
 
@@ -62,15 +68,14 @@ class Redactor:
             self._suspected |= {value}
             self._known = None
 
-    def learn(self, arguments: Json) -> None:
-        """Remember a call's credentials, to mask them in records where a result or a log repeats them."""
-        for value in passwords(arguments):
-            if MIN_LENGTH <= len(value) <= MAX_PASSWORD_LENGTH:
-                if self._passwords.pop(value, True):
-                    self._known = None
-                self._passwords[value] = None
-                if len(self._passwords) > MAX_PASSWORDS:
-                    del self._passwords[next(iter(self._passwords))]
+    def learn(self, values: list[str]) -> None:
+        """Remember a call's `credentials`, to mask them in records where a result or a log repeats them."""
+        for value in values:
+            if self._passwords.pop(value, True):
+                self._known = None
+            self._passwords[value] = None
+            if len(self._passwords) > MAX_PASSWORDS:
+                del self._passwords[next(iter(self._passwords))]
 
     def masks(self) -> Masks:
         held, own = self._held(), self._patterns()

@@ -193,12 +193,14 @@ class ClientView:
         if self._only is None:
             return name
         listing = await self._load(self._only)
-        names = {spec.shown["name"]: spec.name for spec in self._specs()}
-        if name in names:
-            return names[name]
+        specs = (tool.spec for tool in listing.tools.values() if tool.spec.shown["name"] == name)
+        for spec in specs:
+            if "calls_tools" not in spec.traits and self._registry.lists(spec, self._caller):
+                return spec.name
         namespaced = namespace(self._only, [name])[name]
         if namespaced in listing.tools and namespaced not in list(listing.tools):
             return namespaced  # The tool is withheld, and calling it explains why.
+        names = (spec.shown["name"] for spec in self._specs())
         raise Refusal("unknown_tool", f"Unknown tool {name[:200]!r}.", nearest(name, names))
 
     async def unwrapped(self, name: str, arguments: Json) -> tuple[str, Json]:
