@@ -1,92 +1,114 @@
-"""Times calls and starts over stdio, and weighs five clients, against FastMCP's proxy.
+"""What an agent feels, beside two other proxies and a direct connection, with ten small echo servers.
 
-    scripts/bench gateway [--rounds 5]
+    scripts/bench gateway
 
-Start and memory use ten child servers. Calls use one, which is the peer's best case.
+Calls come after pauses, as an agent's do. Every contender has its default settings.
 """
 
+import contextlib
+import json
+import os
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 from benchmarks import rounds
-from benchmarks.contenders import Scratch, echoes, fastmcp, scratch
-from benchmarks.rounds import Figures, milliseconds
-from tests.support.wire import Wire, text_of
+from benchmarks.contenders import (
+    Agent,
+    Scratch,
+    Servers,
+    directly,
+    echoes,
+    scratch,
+    through_fastmcp,
+    through_host,
+    through_rust_proxy,
+)
+from benchmarks.rounds import Figures, milliseconds, number
 
-CALLS, IN_FLIGHT, CLIENTS, SERVERS = 600, 32, 5, 10
-PAUSES, PAUSE_SECONDS = 100, 0.03
-CALL = "One call, ms"
-ALONE = "One call after a pause, ms"
-PIPELINED = f"A call with {IN_FLIGHT} in flight, ms"
-WARM = "Start, host running, ms"
-COLD = "Start, nothing running, ms"
-MEMORY = f"Memory, {CLIENTS} clients, MB"
-TARGETS = {CALL: (5, 10), PIPELINED: (5, 12), WARM: (25, 60), COLD: (5, 20), MEMORY: (2, 4)}
-"""How many times better than the peer: what is needed, and the aim."""
+Start = Callable[[Scratch], Agent]
+Use = tuple[str, str, dict[str, Any]]
+"""A server, one of its tools, and the arguments."""
 
-
-def echo(wire: Wire, name: str, text: str) -> None:
-    assert wire.call(name, text=text) == text
-
-
-def after_a_pause(wire: Wire, name: str) -> float:
-    time.sleep(PAUSE_SECONDS)
-    return milliseconds(echo, wire, name, "alone")
-
-
-def pipeline(wire: Wire, name: str) -> None:
-    waiting: deque[int] = deque()
-    for n in range(CALLS + IN_FLIGHT):
-        if n >= IN_FLIGHT:
-            assert text_of(wire.reply(waiting.popleft())["result"]) == str(n - IN_FLIGHT)
-        if n < CALLS:
-            waiting.append(wire.send("tools/call", {"name": name, "arguments": {"text": str(n)}}))
+AGENTS, CALLS, PAUSE_SECONDS = 5, 100, 0.03
+OURS = "keelson-mcp"
+CONTENDERS: dict[str, Start] = {
+    OURS: through_host,
+    "Rust proxy": through_rust_proxy,
+    "FastMCP": through_fastmcp,
+    "Direct": directly,
+}
+FIRST = "A session's first two calls, ms"
+CALL = "A call after a pause, ms"
+START = "Start, ms"
+MEMORY = f"Memory, {AGENTS} agents, MB"
+LIST = "The whole tool list, kB"
 
 
-def measure(connect: Callable[[Scratch], Wire]) -> Figures:
-    with scratch(echoes(1)) as place:
-        wire = connect(place)
-        name = wire.find("[s0/echo]")
-        echo(wire, name, "warm up")
-        figures = {CALL: statistics.median(milliseconds(echo, wire, name, str(n)) for n in range(CALLS))}
-        figures[PIPELINED] = milliseconds(pipeline, wire, name) / CALLS
-        figures[ALONE] = statistics.median(after_a_pause(wire, name) for _ in range(PAUSES))
-
-    with scratch(echoes(SERVERS)) as place:
-
-        def start() -> None:
-            connect(place).find(f"[s{SERVERS - 1}/echo]")
-
-        start()
-        place.stop()
-        figures[COLD] = milliseconds(start)
-        echo(place.wires[0], place.wires[0].find("[s0/echo]"), "now it is up")
-        figures[WARM] = statistics.median(milliseconds(start) for _ in range(CLIENTS - 1))
-        for wire in place.wires:
-            for tag in ("s0", "s1"):
-                echo(wire, wire.find(f"[{tag}/echo]"), "hi")
-        figures[MEMORY] = place.memory_mb()
-    return figures
+def call_after_a_pause(servers: Servers, use: Use) -> dict[str, float]:
+    """By contender. They take turns call by call, so that all meet the same noise."""
+    only = {use[0]: servers[use[0]]}
+    with contextlib.ExitStack() as stack:
+        agents = {name: start(stack.enter_context(scratch(only))) for name, start in CONTENDERS.items()}
+        times: dict[str, list[float]] = {name: [] for name in agents}
+        for _ in range(CALLS):
+            for name, agent in agents.items():
+                time.sleep(PAUSE_SECONDS)
+                times[name].append(milliseconds(agent.call, *use))
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def proxy(place: Scratch) -> Wire:
-    return place.launch(fastmcp(place.servers)).initialize()
+def working_day(start: Start, servers: Servers, used: list[Use], think_seconds: float) -> Figures:
+    """Agents open in turn in one project, and stay. Each thinks, then makes the same calls."""
+    with scratch(servers) as place:
+        if start is through_host:  # Only the host remembers an earlier day.
+            yesterday = start(place)
+            for use in used:
+                yesterday.call(*use)
+            place.stop()
+        agents: list[Agent] = []
+        starts, firsts = [], []
+        for _ in range(AGENTS):
+            starts.append(milliseconds(lambda: agents.append(start(place))))
+            time.sleep(think_seconds)
+            firsts.append(sum(milliseconds(agents[-1].call, *use) for use in used))
+        return {
+            FIRST: statistics.median(firsts),
+            START: statistics.median(starts),
+            MEMORY: place.memory_mb(),
+            LIST: kilobytes(agents[-1]),
+        }
 
 
-def main() -> None:
-    count = rounds.rounds_asked(__doc__, 5)
-    ours, peer = rounds.interleave(count, partial(measure, Scratch.connect), partial(measure, proxy))
-    rows = []
-    for label in (*TARGETS, ALONE):
-        ratios = rounds.ratios(ours, peer, label)
-        medians = rounds.median(ours, label), rounds.median(peer, label)
-        verdicts = [rounds.against(ratios, target) for target in TARGETS.get(label, ())] or ["", ""]
-        rows.append([label, *medians, rounds.spread(ratios), *verdicts])
-    rounds.table(["Figure", "keelson-mcp", "FastMCP", "Times better", "Needed", "Aim"], rows)
+def kilobytes(agent: Agent) -> float:
+    return len(json.dumps(agent.tools)) / 1000
+
+
+def compare(servers: Servers, used: list[Use], think_seconds: float) -> None:
+    """Print the table. The call after a pause is the first of `used`."""
+    load = os.getloadavg()[0]
+    calls = call_after_a_pause(servers, used[0])
+    figures = {
+        name: working_day(start, servers, used, think_seconds) | {CALL: calls[name]}
+        for name, start in CONTENDERS.items()
+    }
+    ours = figures.pop(OURS)
+    with scratch({}) as place:
+        built_in = kilobytes(through_host(place))
+
+    def row(label: str) -> list[str]:
+        peers = (
+            f"{number(peer[label])} ({number(ours[label] / peer[label], 2)})" for peer in figures.values()
+        )
+        return [label, number(ours[label]), *peers]
+
+    print(f"{rounds.machine()}. Load average before: {load:.1f}. In brackets: ours divided by theirs.\n")
+    rows = [row(label) for label in (FIRST, CALL, START, MEMORY, LIST)]
+    rounds.table(
+        ["Figure", *CONTENDERS], [*rows, ["Built-in tools, kB", number(built_in), *[""] * len(figures)]]
+    )
 
 
 if __name__ == "__main__":
-    main()
+    compare(echoes(10), [(id, "echo", {"text": "hi"}) for id in ("s0", "s1")], think_seconds=1)

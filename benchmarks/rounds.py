@@ -30,7 +30,7 @@ def interleave(count: int, *contenders: Callable[[], Figures]) -> list[Rounds]:
         for turn in range(round, round + len(contenders)):
             index = turn % len(contenders)
             results[index].append(contenders[index]())
-    print(f"{_machine()}. Rounds: {count}. Load average before them: {load:.1f}.\n")
+    print(f"{machine()}. Rounds: {count}. Load average before them: {load:.1f}.\n")
     return results
 
 
@@ -41,7 +41,7 @@ def milliseconds(act: Callable[..., object], *arguments: object) -> float:
 
 
 def median(rounds: Rounds, label: str) -> str:
-    return _number(statistics.median(figures[label] for figures in rounds))
+    return number(statistics.median(figures[label] for figures in rounds))
 
 
 def ratios(ours: Rounds, theirs: Rounds, label: str) -> list[float]:
@@ -50,12 +50,8 @@ def ratios(ours: Rounds, theirs: Rounds, label: str) -> list[float]:
 
 
 def spread(ratios: list[float]) -> str:
-    middle, low, high = (_number(pick(ratios), 2) for pick in (statistics.median, min, max))
+    middle, low, high = (number(pick(ratios), 2) for pick in (statistics.median, min, max))
     return f"{middle}x ({low} to {high})" if len(ratios) > 1 else f"{middle}x"
-
-
-def against(ratios: list[float], target: float) -> str:
-    return f"{target}x, {'met' if statistics.median(ratios) >= target else '**missed**'}"
 
 
 def table(head: list[str], rows: Iterable[list[str]]) -> None:
@@ -65,11 +61,11 @@ def table(head: list[str], rows: Iterable[list[str]]) -> None:
         print("|", " | ".join(row), "|")
 
 
-def _number(value: float, digits: int = 3) -> str:
+def number(value: float, digits: int = 3) -> str:
     return f"{value:,.0f}" if value >= 10 ** (digits - 1) else f"{value:#.{digits}g}".rstrip(".")
 
 
-def _machine() -> str:
+def machine() -> str:
     model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     kernel = ".".join(platform.release().split(".")[:2])
