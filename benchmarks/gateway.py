@@ -46,11 +46,11 @@ MEMORY = f"Memory, {AGENTS} agents, MB"
 LIST = "The whole tool list, kB"
 
 
-def call_after_a_pause(servers: Servers, use: Use) -> dict[str, float]:
+def call_after_a_pause(contenders: dict[str, Start], servers: Servers, use: Use) -> dict[str, float]:
     """By contender. They take turns call by call, so that all meet the same noise."""
     only = {use[0]: servers[use[0]]}
     with contextlib.ExitStack() as stack:
-        agents = {name: start(stack.enter_context(scratch(only))) for name, start in CONTENDERS.items()}
+        agents = {name: start(stack.enter_context(scratch(only))) for name, start in contenders.items()}
         times: dict[str, list[float]] = {name: [] for name in agents}
         for _ in range(CALLS):
             for name, agent in agents.items():
@@ -85,13 +85,13 @@ def kilobytes(agent: Agent) -> float:
     return len(json.dumps(agent.tools)) / 1000
 
 
-def compare(servers: Servers, used: list[Use], think_seconds: float) -> None:
+def compare(contenders: dict[str, Start], servers: Servers, used: list[Use], think_seconds: float) -> None:
     """Print the table. The call after a pause is the first of `used`."""
     load = os.getloadavg()[0]
-    calls = call_after_a_pause(servers, used[0])
+    calls = call_after_a_pause(contenders, servers, used[0])
     figures = {
         name: working_day(start, servers, used, think_seconds) | {CALL: calls[name]}
-        for name, start in CONTENDERS.items()
+        for name, start in contenders.items()
     }
     ours = figures.pop(OURS)
     with scratch({}) as place:
@@ -106,9 +106,9 @@ def compare(servers: Servers, used: list[Use], think_seconds: float) -> None:
     print(f"{rounds.machine()}. Load average before: {load:.1f}. In brackets: ours divided by theirs.\n")
     rows = [row(label) for label in (FIRST, CALL, START, MEMORY, LIST)]
     rounds.table(
-        ["Figure", *CONTENDERS], [*rows, ["Built-in tools, kB", number(built_in), *[""] * len(figures)]]
+        ["Figure", *contenders], [*rows, ["Built-in tools, kB", number(built_in), *[""] * len(figures)]]
     )
 
 
 if __name__ == "__main__":
-    compare(echoes(10), [(id, "echo", {"text": "hi"}) for id in ("s0", "s1")], think_seconds=1)
+    compare(CONTENDERS, echoes(10), [(id, "echo", {"text": "hi"}) for id in ("s0", "s1")], think_seconds=1)

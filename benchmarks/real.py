@@ -3,11 +3,12 @@
     scripts/bench real
 
 Every contender runs the same installed programs, with no `npx` or `uvx` in the way. The keys are dummies, and
-the two tools that are called need no network.
+the two tools that are called need no network. FastMCP is left out: it starts the servers again as it serves
+requests, which takes minutes with these.
 """
 
 from benchmarks.contenders import NPM_BIN, PEERS, Servers
-from benchmarks.gateway import Use, compare
+from benchmarks.gateway import CONTENDERS, Use, compare
 
 PYTHON_BIN = PEERS / "servers" / "bin"
 SERVERS: Servers = {
@@ -35,4 +36,5 @@ USED: list[Use] = [
 ]
 
 if __name__ == "__main__":
-    compare(SERVERS, USED, think_seconds=2)
+    contenders = {name: start for name, start in CONTENDERS.items() if name != "FastMCP"}
+    compare(contenders, SERVERS, USED, think_seconds=2)
