@@ -122,13 +122,13 @@ async def run(root: Path, rows: int) -> Json:
         figures["call_cpu_us"] = await compare(hosts, call_cpu)
         for name, wanted in FILTERS.items():
             figures[f"{name}_ms"] = await compare(hosts, listing(wanted))
-        figures["page_check_ms"] = round(await milliseconds(verify.verify(full.ledger, CHECKED_ROWS)))
+        figures["page_check_ms"] = round(await milliseconds(verify.verify(full.core.ledger, CHECKED_ROWS)))
         peak, cpu = peak_mb(), time.process_time()
         await full.verify_ledger()
         figures["verify_cpu_s"] = round(time.process_time() - cpu, 1)
         figures["verify_added_mb"] = round(peak_mb() - peak, 1)
         figures["calls_alone"] = await waits_during(full, asyncio.sleep(2))
-        retention = Retention(full.ledger, lambda: max(size, 1))
+        retention = Retention(full.core.ledger, lambda: max(size, 1))
         figures["calls_while_pruning"] = await waits_during(full, retention.enforce())
         if retention.error:
             raise retention.error
