@@ -89,7 +89,10 @@ async def measure(options: argparse.Namespace, scratch: Path) -> None:
     root, texts = Path(options.home or scratch).resolve(), sentences()
     queries = [" ".join(text.split()[:8]) for text in texts[:QUERIES]]
     (project := root / "project").mkdir(parents=True, exist_ok=True)
-    async with Host(root / "home") as host, aclosing(Primed(host.home, lambda: options.model)) as embedder:
+    async with (
+        Host(root / "home") as host,
+        aclosing(Primed(host.home, host.core.guardian, lambda: options.model)) as embedder,
+    ):
         host.core.embedder.loaded, embedder.known, db = embedder, {}, host.core.db
         if not db.execute("SELECT count(*) FROM search_entries").get:
             await fill(host, project, texts[QUERIES:][: options.sentences], options.memories)
