@@ -101,7 +101,7 @@ def use_as_released(keelson):
 
 
 def test_everything_is_still_there_after_the_upgrade(keelson):
-    keelson.with_registries().configure(vault={"backend": "file"})
+    keelson.with_registries().write_config('http.port = 0\nsearch.model = false\nvault.backend = "file"\n')
     keelson.program = released_program(keelson.root / "released")
     edit = use_as_released(keelson)
     keelson.program = PROGRAM

@@ -25,7 +25,8 @@ def shortlist(registry: Registry, caller: Caller, given: Sequence[Spec], first: 
     Favourites come first, then the user's servers and ribs, then the built-in tools that an agent is listed.
     """
     chosen = [*first]
-    chosen += [s for s in given if s.name in FILE_AND_SHELL_TOOLS.values() or "reads_results" in s.traits]
+    for_files = {*FILE_AND_SHELL_TOOLS.values(), "mcp__code__undo"}
+    chosen += [spec for spec in given if spec.name in for_files or "reads_results" in spec.traits]
     taken = {spec.name for spec in chosen}
     groups: dict[tuple[bool, bool, str], list[Spec]] = {}
     for spec in given:

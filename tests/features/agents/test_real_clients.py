@@ -1,13 +1,16 @@
 """Claude Code, Codex and Copilot, each calling the protocol's reference server through the product."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from keelson_mcp.transports.stdio import startup_cache_file
 from tests.support.agents import AGENTS, run_agent, stdio_entry
 from tests.support.model import ScriptedModel, use_once
 from tests.support.observe import recorded, server_status
 from tests.support.programs import everything
+from tests.support.waiting import eventually
 
 ECHO = "mcp__everything__echo"
 
@@ -36,6 +39,8 @@ def test_codex_has_the_tools_on_its_first_turn_from_a_cold_host(keelson):
     """Codex waits one second for a server that is not `required`, then goes on without it."""
     keelson.configure({"everything": everything()})
     assert ECHO in [tool["name"] for tool in keelson.data("tools")]
+    cached = partial(startup_cache_file.load, str(keelson.home), str(keelson.project))
+    eventually(lambda: ECHO.encode() in cached().get(("handshake", "tools/list"), b""), "no list was cached")
     assert keelson.data("stop")["stopped"]
 
     with ScriptedModel(use_once(ECHO, message="ahoy")) as model:

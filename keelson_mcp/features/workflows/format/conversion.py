@@ -11,6 +11,8 @@ from keelson_mcp.contract.json import Json
 
 ABSENT: Final = object()
 """An input that was not given, or an output or field that does not exist."""
+MAX_DEPTH = 500
+"""Deeper JSON counts as text. Python might read it, and then run out of stack to write it."""
 
 
 def as_text(value: object) -> str:
@@ -28,9 +30,20 @@ def _number(text: str) -> float:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text, parse_float=_number, parse_constant=_number)
+        value = json.loads(text, parse_float=_number, parse_constant=_number)
     except (ValueError, RecursionError):
         return ABSENT
+    return ABSENT if _is_too_deep(value) else value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        parents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for parent in parents if isinstance(parent, list | ValuesView) for child in parent]
+        if not level:
+            return False
+    return True
 
 
 def convert(value: Any, schema: Json) -> Any:
