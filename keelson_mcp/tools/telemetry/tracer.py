@@ -83,7 +83,8 @@ class Telemetry:
 
     async def _reconnect_on_change(self) -> None:
         while True:
-            self._stale.clear()
+            if not self._closing:  # A failed boot closes it before this loop has begun.
+                self._stale.clear()
             try:
                 await self._connect()
                 self._error = None
