@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from keelson_mcp.contract.code_checks import SourceFile as SourceFile
     from keelson_mcp.contract.context import RibContext as RibContext
     from keelson_mcp.contract.manifest import Needs as Needs
+    from keelson_mcp.contract.parameters import Cursor as Cursor
+    from keelson_mcp.contract.parameters import Multiline as Multiline
     from keelson_mcp.contract.refusal import Refusal as Refusal
     from keelson_mcp.contract.rib import AuthStatus as AuthStatus
     from keelson_mcp.contract.rib import ProposedCall as ProposedCall
@@ -24,13 +26,15 @@ if TYPE_CHECKING:
     from keelson_mcp.contract.views import Card as Card
     from keelson_mcp.contract.views import Cards as Cards
     from keelson_mcp.contract.views import Chart as Chart
+    from keelson_mcp.contract.views import Code as Code
     from keelson_mcp.contract.views import Graph as Graph
     from keelson_mcp.contract.views import Html as Html
     from keelson_mcp.contract.views import Link as Link
     from keelson_mcp.contract.views import Log as Log
     from keelson_mcp.contract.views import Markdown as Markdown
-    from keelson_mcp.contract.views import Multiline as Multiline
+    from keelson_mcp.contract.views import Media as Media
     from keelson_mcp.contract.views import Node as Node
+    from keelson_mcp.contract.views import Paging as Paging
     from keelson_mcp.contract.views import Row as Row
     from keelson_mcp.contract.views import Rows as Rows
     from keelson_mcp.contract.views import Stat as Stat
@@ -45,10 +49,11 @@ _EXPORTS = {
     "contract.context": "RibContext",
     "contract.manifest": "Needs",
     "contract.code_checks": "Diagnostic SourceFile",
+    "contract.parameters": "Cursor Multiline",
     "contract.refusal": "Refusal",
     "contract.rib": "AuthStatus ProposedCall Rib RunEvent Verdict",
-    "contract.views": "Action Actions Bar Bars Board Card Cards Chart Graph Html Link Log Markdown "
-    "Multiline Node Row Rows Stat Stats Table TableRow Text",
+    "contract.views": "Action Actions Bar Bars Board Card Cards Chart Code Graph Html Link Log Markdown "
+    "Media Node Paging Row Rows Stat Stats Table TableRow Text",
 }
 _HOMES = {name: f"keelson_mcp.{module}" for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)

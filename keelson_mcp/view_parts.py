@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from keelson_mcp.contract.views import MAX_TEXT, Link, Text
+from keelson_mcp.contract.views import MAX_TEXT, Link, Paging, Text
 
 
 def moment(at: float | str) -> Text:
@@ -22,3 +22,15 @@ def clipped(text: str, characters: int) -> str:
 def trace_link(trace: str, call: int | None = None) -> Link:
     """A link to a trace on the Ledger page. `call` is the id of an intent to select."""
     return Link(surface="ledger-trace", params={"trace": trace, "call": call} if call else {"trace": trace})
+
+
+def offset_paging(offset: int, size: int, total: int) -> Paging | None:
+    """For a page of up to `size` items, from a read that takes `offset: Cursor = 0`. None if it holds all."""
+    if not offset and total <= size:
+        return None
+    return Paging(
+        start=offset,
+        total=total,
+        previous={"offset": max(0, min(offset, total) - size)} if offset else {},
+        next={"offset": offset + size} if offset + size < total else {},
+    )

@@ -23,6 +23,7 @@ MAX_TEXT = 1_000_000
 MAX_ROWS = 5000
 MAX_ITEMS = 500
 MAX_PARTS = 50
+MEDIA_TYPE = r"^(image|audio)/[A-Za-z0-9.+-]+$"
 
 
 def _well_formed(value: object) -> object:
@@ -33,8 +34,6 @@ def _well_formed(value: object) -> object:
 Tone = Literal["ok", "warn", "error", "busy", "muted"]
 Prose = Annotated[str, Field(max_length=MAX_TEXT), BeforeValidator(_well_formed)]
 Scalar = Prose | bool | int | float | None
-Multiline = Annotated[str, Field(json_schema_extra={"format": "multiline"})]
-"""The type of an action parameter that is edited in a text area."""
 
 
 class _Part(BaseModel):
@@ -85,14 +84,32 @@ class _Item(_Part):
     actions: list[Action] = Field(default=[], max_length=MAX_PARTS)
 
 
+class Paging(_Part):
+    """Says that a list is part of a longer one, and how to reach the rest."""
+
+    start: int | None = Field(default=None, ge=0)
+    """How many items come before these, if that is known."""
+    total: int | None = Field(default=None, ge=0)
+    previous: dict[str, Scalar] = {}
+    """The `parameters.Cursor` values that give the page before. Other parameters keep theirs."""
+    next: dict[str, Scalar] = {}
+    cut: Literal[True] = True
+    """Always sent, so that a bare `Paging()` still says that there is more."""
+
+
 class _View(_Part):
     is_view: ClassVar[bool] = True
     title: str | None = None
+    subject: Prose | None = None
+    """On the outermost view of a detail page: what the page is about, which becomes its title."""
 
 
 class _Listing(_View):
     empty: str | None = None
     """What to say when there is nothing to list."""
+    no_match: str | None = None
+    """What to say in place of `empty` while the page's filter is set. By default, that nothing matches."""
+    paging: Paging | None = None
 
 
 class Markdown(_View):
@@ -105,6 +122,21 @@ class Log(_View):
 
     kind: Literal["log"] = "log"
     text: Prose
+
+
+class Code(_View):
+    """Plain text, shown exactly and from its start."""
+
+    kind: Literal["code_block"] = "code_block"
+    text: Prose
+
+
+class Media(_View):
+    """An image or a sound. `data` is in base64."""
+
+    kind: Literal["media_file"] = "media_file"
+    mime_type: str = Field(pattern=MEDIA_TYPE)
+    data: str
 
 
 class Html(_View):
@@ -245,7 +277,8 @@ class Board(_View):
     sections: "list[View]" = Field(max_length=MAX_PARTS)
 
 
-_Any = Markdown | Log | Html | Table | Graph | Stats | Bars | Chart | Cards | Rows | Actions | Board
+_Content = Markdown | Log | Code | Media | Html
+_Any = _Content | Table | Graph | Stats | Bars | Chart | Cards | Rows | Actions | Board
 View = Annotated[_Any, Field(discriminator="kind")]
 KINDS = tuple(view.model_fields["kind"].default for view in get_args(_Any))
 

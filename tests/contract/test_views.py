@@ -2,7 +2,8 @@ import pytest
 from pydantic_core import to_jsonable_python
 
 from keelson_mcp import Action, Board, Graph, Markdown, Node, Refusal, Stat, Stats, Table, TableRow, Text
-from keelson_mcp.contract.views import MAX_ROWS, claims_view, parse_view
+from keelson_mcp.contract.views import MAX_ROWS, Paging, claims_view, parse_view
+from keelson_mcp.view_parts import offset_paging
 
 
 def test_a_view_survives_json():
@@ -55,3 +56,14 @@ def test_other_json_claims_to_be_no_view():
 
 def test_half_a_surrogate_pair_costs_one_character():
     assert Table(columns=["name"], rows=[["a\ud83db"]]).rows == [["a?b"]]
+
+
+def test_a_cut_list_says_so_even_with_no_way_to_the_rest():
+    assert to_jsonable_python(Table(columns=[], rows=[], paging=Paging()))["paging"] == {"cut": True}
+
+
+def test_paging_by_offset_leads_only_to_pages_that_exist():
+    assert offset_paging(0, 10, 10) is None
+    assert offset_paging(0, 10, 11) == Paging(start=0, total=11, next={"offset": 10})
+    assert offset_paging(10, 10, 20) == Paging(start=10, total=20, previous={"offset": 0})
+    assert offset_paging(90, 10, 20).previous == {"offset": 10}
