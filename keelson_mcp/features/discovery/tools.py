@@ -98,6 +98,8 @@ def declare(rib: Rib, core: Core, search: Callable[[], "ToolSearch"]) -> None:
             for spec in _visible(registry, ctx.caller)
             # A memory that the operator has restricted or rejected must not come back through the history.
             if spec.name not in (HISTORY, READ_RESULT) and owner(spec.name) != "mem"
+            # A script may quote tools that this caller lacks. Its calls have rows of their own.
+            if "runs_scripts" not in spec.traits
             # Built-in tools' results, such as another client's status or run, may hold what a profile hides.
             if ctx.caller.profile is None or owner(spec.name) not in ("host", "workflow", "flow")
             if not tool or matches(tool, spec) or tool in (spec.definition["name"], spec.shown["name"])

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
+from keelson_mcp.contract.tool import RESULT
 from keelson_mcp.core import Core
 from keelson_mcp.features.scripts import limits
 
@@ -15,7 +16,8 @@ from keelson_mcp.features.scripts import limits
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> None:
     slots = asyncio.Semaphore(limits.SCRIPTS_AT_ONCE)
 
-    @admin.tool(traits=["runs_scripts"], timeout=limits.TOTAL_SECONDS)
+    # Its value may be a copy of a result that the ledger must not hold.
+    @admin.tool(traits=["runs_scripts"], unrecorded=[RESULT], timeout=limits.TOTAL_SECONDS)
     async def run_script(ctx: RibContext, code: Annotated[str, Field(max_length=limits.CODE_LENGTH)]) -> str:
         """Run Python that calls tools, to chain calls or filter large results. Only the last expression's
         value is returned. `await call("mcp__ID__TOOL", {...})` gives the structured result, or else the

@@ -27,6 +27,8 @@ _RESTRICTING_KEYWORDS = frozenset(
 )
 """The keywords with which a schema can forbid an extra property."""
 _WRAPPER_KEYS = {"name", "arguments"}
+_REACH_OTHER_SERVERS = frozenset({"calls_tools", "runs_scripts"})
+"""The traits of the tools that a single server's endpoint does not have."""
 _INFO = {"name": "keelson-mcp", "version": VERSION}
 _BASE_CAPABILITIES: Json = {"tools": {"listChanged": True}, "logging": {}}
 _ALL_CAPABILITIES = _BASE_CAPABILITIES | {
@@ -125,7 +127,7 @@ class ClientView:
         registry, caller = self._registry, self._caller
         if self._only is not None:
             tools = registry.tools(caller, self._only)
-            return [tool.spec for tool in tools if not tool.spec.traits & {"calls_tools", "runs_scripts"}]
+            return [tool.spec for tool in tools if not tool.spec.traits & _REACH_OTHER_SERVERS]
         return [tool.spec for tool in registry.listed(caller)]
 
     @property
@@ -195,7 +197,7 @@ class ClientView:
         listing = await self._load(self._only)
         specs = (tool.spec for tool in listing.tools.values() if tool.spec.shown["name"] == name)
         for spec in specs:
-            if "calls_tools" not in spec.traits and self._registry.lists(spec, self._caller):
+            if not spec.traits & _REACH_OTHER_SERVERS and self._registry.lists(spec, self._caller):
                 return spec.name
         namespaced = namespace(self._only, [name])[name]
         if namespaced in listing.tools and namespaced not in list(listing.tools):

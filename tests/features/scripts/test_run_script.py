@@ -1,6 +1,8 @@
 """Scripts, and the client's own rules for inner calls, through a real host and server."""
 
+import contextlib
 import json
+import sqlite3
 
 import pytest
 
@@ -110,3 +112,31 @@ def test_a_servers_question_reaches_the_client(keelson, faults):
     wire = keelson.configure({"lab": faulty("lab", *faults)}, expose={"scripts": True}).connect()
     wire.answer = lambda request: {"action": "accept", "content": {"colour": "teal"}}
     assert "teal" in wire.call(RUN, code="await call('mcp__lab__ask')")
+
+
+def test_a_single_servers_endpoint_cannot_reach_the_others(lab):
+    wire = lab.connect("--only", "host")
+    assert "Unknown tool" in wire.refused("run_script", code=ONE_CALL)
+    assert "Unknown tool" in wire.refused("call_tool", name=ECHO)
+
+
+def test_another_agent_cannot_read_a_script_in_the_history(keelson):
+    keelson.configure({"lab": faulty("lab", agents=["claude"])}, expose={"scripts": True})
+    claude = keelson.connect("--agent", "claude")
+    claude.call(RUN, code=ONE_CALL)
+    assert [call["tool"] for call in claude.data("mcp__host__history")["calls"]] == [ECHO]
+    assert keelson.connect("--agent", "codex").data("mcp__host__history")["calls"] == []
+
+
+def test_the_ledger_has_a_scripts_code_without_its_passwords_or_value(lab):
+    code = """
+api_key = 'first-credential'  # It isn't shown.
+form = {"password": "second-credential", "fields": [{"name": "Password", "value": '''third-'credential'''}]}
+shown = 'token="'; kept = "also-visible"
+("sum" + "mary").upper()
+"""
+    assert lab.connect().call(RUN, code=code) == "SUMMARY"
+    with contextlib.closing(sqlite3.connect(lab.home / "host.db")) as db:
+        previews = str(db.execute("SELECT preview FROM ledger WHERE name = ?", (RUN,)).fetchall())
+    assert "kept = " in previews and "also-visible" in previews
+    assert "credential" not in previews and "SUMMARY" not in previews
