@@ -15,8 +15,9 @@ MAX_TOOLS = 128
 """OpenAI's API refuses a request with more."""
 LARGE_BYTES = 40_000
 _SEARCH_OFFER = (
-    "That is large. With `keelson-mcp connect all --catalog search`, agents search for tools instead. "
-    "Their own permission rules and hooks then see only one tool, so move your denies to [policy] first."
+    "That is large. With `keelson-mcp connect all --catalog search`, agents search for tools instead, and "
+    "call them all through one tool. If you allow that tool, you allow the others too. The denies and asks "
+    "of Claude Code, Codex and Copilot still hold. Add the tools that a hook guards to [expose] favourites."
 )
 
 

@@ -98,9 +98,9 @@ class TurnTools:
             self._limit = registry.result_limit(self._caller)
             given += [] if reader in given else [reader]
         self._specs = {spec.name: spec for spec in given}
-        self.definitions = self._list(given, denied)
+        self.definitions = await self._list(given, denied)
 
-    def _list(self, given: list[Spec], denied: Sequence[str]) -> list[Json]:
+    async def _list(self, given: list[Spec], denied: Sequence[str]) -> list[Json]:
         """The definitions of all the tools, or of a shortlist if they are too many."""
         registry, is_over = self._core.registry, len(given) > MAX_TOOLS
         if not is_over and (not self._request.short_list or fits(given)):
@@ -110,7 +110,7 @@ class TurnTools:
             obstacle = "its hooks would not see the tools that a search finds"
         elif finder is None or wrapper is None:
             obstacle = "this host has no tool search"
-        elif any(_matches(pattern, finder) for pattern in denied):
+        elif any(_matches(pattern, finder) for pattern in denied) or await self._rules_deny(finder):
             obstacle = f"it is denied {finder.name}"
         else:
             return self._list_for_search(given, finder, wrapper)
@@ -118,6 +118,13 @@ class TurnTools:
             message = f"This turn has {len(given)} tools, over the limit of {MAX_TOOLS}, and {obstacle}."
             raise Refusal("too_many_tools", message, "Name fewer, in `allowed_tools` or `chat --tools`.")
         return [*map(self._definition, given)]
+
+    async def _rules_deny(self, spec: Spec) -> bool:
+        try:
+            await self._core.rules.check(spec, self._request.call.nested(spec.name, {}, self._caller))
+        except Refusal:
+            return True
+        return False
 
     def _list_for_search(self, given: list[Spec], finder: Spec, wrapper: Spec) -> list[Json]:
         listed = shortlist(self._core.registry, self._caller, given, first=[finder, wrapper])

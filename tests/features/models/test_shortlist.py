@@ -2,7 +2,14 @@
 
 import json
 
+import pytest
+
+from keelson_mcp.contract.provider import Request
+from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib
+from keelson_mcp.contract.tool import Call
+from keelson_mcp.features.models import api
+from keelson_mcp.features.models.feature import ModelsFeature
 from tests.support.gateway import Says, bench, says
 from tests.support.keelson import faulty
 from tests.support.model import ScriptedModel, use_once
@@ -54,3 +61,21 @@ def test_a_chat_fits_a_small_model(keelson):
         keelson.configure({id: faulty(id) for id in "abc"}, providers={"local": local})
         assert keelson.data("chat", "hi")["tools"] == [{"name": "mcp__c__echo", "ok": True}]
         assert len(json.dumps(model.turns[0].body)) < 8000
+
+
+def test_a_chat_that_a_policy_keeps_from_searching_is_listed_everything(keelson):
+    with ScriptedModel(use_once("c__echo", text="ahoy")) as model:
+        local = {"base_url": f"{model.url}/v1", "model": "small", "protocol": "chat"}
+        keelson.configure({"c": faulty("c")}, providers={"local": local}, policy={"deny": ["mcp__host__*"]})
+        keelson.data("chat", "hi")
+        listed = {tool["function"]["name"] for tool in model.turns[0].body["tools"]}
+        assert {"mcp__c__echo", "mcp__mem__note"} <= listed and CALL not in listed
+
+
+async def test_a_turn_with_hooks_and_too_many_tools_is_refused(tmp_path):
+    async with bench(tmp_path, ribs=[many(128)]) as b:
+        call = Call(api.TURN, {}, b.host.caller(b.folder))
+        request = Request("Go.", call, allowed_tools=["mcp__many__*"], options={"hooks": {"PreToolUse": []}})
+        with pytest.raises(Refusal, match="hooks would not see") as caught:
+            await api.ask(b.host.core.executor, b.host.core.features[ModelsFeature].providers(), request)
+        assert caught.value.code == "too_many_tools" and not b.server.bodies
