@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import tomlkit
 
 from tests.support.keelson import child, faulty
 from tests.support.observe import starts
+from tests.support.remote import Scripted, serving
 from tests.support.waiting import eventually, is_running
 from tests.support.wire import text_of
 
@@ -95,3 +97,40 @@ def test_a_servers_own_question_waits_for_the_first_call(keelson):
     wire, asked = connect_after_a_given_up_start(keelson, f"print({question!r}, flush=True)")
     assert wire.call("mcp__s__echo", text="hi") == "hi"
     assert [request["params"]["message"] for request in asked] == ["Log in?"]
+
+
+def test_a_profile_or_a_single_endpoint_starts_only_its_own(keelson):
+    servers = {id: faulty(id) for id in "abc"}
+    use(keelson.configure(servers), *servers)
+    profiles = {"narrow": {"servers": ["a", "b"], "disabled_tools": ["mcp__b__*"]}}
+    keelson.configure(servers, host=ON, profiles=profiles).connect("--profile", "narrow")
+    assert eventually(lambda: running(keelson)) == {"a"}
+    keelson.connect("--only", "c")
+    assert eventually(lambda: running(keelson) - {"a"}) == {"c"}
+
+
+def test_a_projects_server_starts_only_while_it_is_trusted(keelson):
+    (folder := keelson.project / ".keelson").mkdir()
+    (folder / "config.toml").write_text(
+        tomlkit.dumps({"servers": {"its": faulty("its")}})
+    )
+    keelson.configure(servers := {"mine": faulty("mine")}).data("trust")
+    use(keelson, "mine", "its")
+    keelson.configure(servers, host=ON).connect()
+    eventually(lambda: running(keelson) == {"mine", "its"})
+    keelson.data("trust", "--revoke")
+    keelson.stop()
+    keelson.connect()
+    assert eventually(lambda: running(keelson)) == {"mine"}
+
+
+def test_a_remote_server_is_connected_ahead_unless_it_has_a_helper(keelson):
+    with serving(remote := Scripted()) as address:
+        servers = {"plain": {"url": f"http://{address}/plain"}}
+        servers["helped"] = {"url": f"http://{address}/helped", "headers_helper": "echo {}"}
+        use(keelson.configure(servers), *servers)
+        wire = keelson.configure(servers, host=ON).connect()
+        eventually(lambda: running(keelson) == {"plain"})
+        sessions = set(remote.sessions)
+        assert wire.call("mcp__plain__echo", text="hi") == "hi"
+        assert remote.all("tools/call")[-1].headers["mcp-session-id"] in sessions

@@ -171,7 +171,7 @@ def test_an_editable_install_s_source_is_granted(proposed, keelson):
 
 def test_a_recipe_yields_to_the_entry(proposed):
     entry = proposed(f"npx {MEMORY}", share="project", env={"MEMORY_FILE_PATH": "HOME/data/m.json"}).entry
-    assert (entry["share"], entry["concurrency"]) == ("project", 1)
+    assert (entry["share"], entry["concurrency"], entry["keeps_state"]) == ("project", 1, False)
     assert (entry["env"]["MEMORY_FILE_PATH"], entry["sandbox"]["write"]) == (
         "HOME/data/m.json",
         ["HOME/data"],
