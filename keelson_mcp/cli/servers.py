@@ -25,8 +25,13 @@ def list_() -> None:
 
 def enable(id: Id) -> None:
     """Turn a disabled server on."""
+    from keelson_mcp.features.agents.connect.hand_back import duplicate_warning
+
     done = request("enable_server", id=id, enabled=True)
-    emit(done, f"Enabled {id}." if done["changed"] else f"{id} is enabled already.")
+    warning = duplicate_warning(keelson_home(), id)
+    emit(done | {"warning": warning}, f"Enabled {id}." if done["changed"] else f"{id} is enabled already.")
+    if warning:
+        note(f"warning: {warning}")
     warn_of_codex()
 
 

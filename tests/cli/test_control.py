@@ -49,6 +49,8 @@ def test_one_server_goes_back_to_its_client_even_after_it_is_removed(keelson):
     now = json.loads(file.read_text())["mcpServers"]
     assert now.keys() == {"a", "keelson"} and now["a"] == servers["a"]
     assert states(keelson)["a"] == "disabled"
+    assert "`keelson-mcp connect claude --replace`" in keelson.run("enable", "a").stderr
+    assert keelson.data("enable", "c")["warning"] is None
     assert keelson.run("remove", "a").stderr == ""
 
     assert "keelson-mcp disconnect --server b" in keelson.run("remove", "b").stderr

@@ -104,7 +104,9 @@ def _plan(
             raise Refusal("mixed_transports", message, "Run `keelson-mcp disconnect codex` first.")
     known = any(other.project == connection.project for other in others)
     entries = list(request.servers.values())
-    notes = supported_agents.register(edits, connection, request.address, home, env, entries, known=known)
+    notes = supported_agents.register(
+        edits, connection, request.address, home, env, entries, known=known, earlier=before.steps
+    )
     tools = before.tools | request.tools
     rules = PermissionRules(
         edits, connection, env, request.folder, request.servers, history.load(home), tools

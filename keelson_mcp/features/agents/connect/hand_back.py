@@ -54,6 +54,27 @@ def removal_warning(home: Home, id: str) -> str | None:
     )
 
 
+def duplicate_warning(home: Home, id: str) -> str | None:
+    """What to tell a user who enables a server that a connected client also runs by itself."""
+    try:
+        entry, files = read_config(home.config).servers.get(id), FileEdits()
+        origins = [origin for origin in _origins(home, id) if origin.file != "-" and not origin.plugin]
+        doubled = [
+            connection
+            for connection in journal.load(home).connections
+            for origin in origins
+            if entry and origin.client == connection.client and entry.serves(connection.client)
+            if files.get(Path(origin.file), *keys_of(origin)) is not None
+        ]
+    except Refusal as refusal:  # The server was enabled regardless.
+        return f"Whether a client also runs {id} by itself is unknown. {refusal}"
+    if not doubled:
+        return None
+    clients = " and ".join(dict.fromkeys(each.client for each in doubled))
+    commands = " and ".join(dict.fromkeys(f"`{each.command} --replace`" for each in doubled))
+    return f"{id} now runs twice for {clients}: here, and from the client's own entry. Run {commands}."
+
+
 def _origins(home: Home, id: str) -> list[Imported]:
     return [origin for origin in history.load(home) if origin.id == id]
 

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlencode
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.connect.file_edits import FileEdits, Keys
+from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, Keys
 from keelson_mcp.features.agents.connect.journal import AgentConnection
 from keelson_mcp.features.agents.formats.config_paths import (
     NAME,
@@ -23,6 +23,7 @@ from keelson_mcp.features.agents.formats.config_paths import (
     user_home,
 )
 from keelson_mcp.features.agents.formats.parsing import at, table
+from keelson_mcp.features.agents.importing.history import fingerprint
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home
@@ -139,10 +140,12 @@ def register(
     entries: Sequence[ServerEntry],
     *,
     known: bool,
+    earlier: Sequence[FileEdit],
 ) -> list[str]:
     """Create or update the entry and the skill, and return notes for the user.
 
     `known` means that an existing entry was made by `connect`. Keys that the user added to it are kept.
+    `earlier` has the edits of earlier runs. A skill that one of them wrote is updated, unless it was edited.
     """
     client, (file, keys) = connection.client, locate(connection, env)
     old = edits.get(file, *keys)
@@ -162,7 +165,8 @@ def register(
 
     folder = ".github" if client == "copilot" else f".{client}"
     base = Path(connection.project, folder) if connection.project else client_folder(client, env)
-    if not edits.text(skill := base / "skills" / NAME / "SKILL.md"):
+    text = edits.text(skill := base / "skills" / NAME / "SKILL.md")
+    if not text or any((step.file, step.fingerprint) == (str(skill), fingerprint(text)) for step in earlier):
         edits.write(client, skill, SKILL)
     if client == "codex" and edits.get(file, grace := "mcp_optional_startup_grace_ms") is None:
         edits.put(client, file, (grace,), _FIRST_TURN_MS)

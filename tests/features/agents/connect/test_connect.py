@@ -8,6 +8,7 @@ import tomllib
 import pytest
 import tomlkit
 
+from keelson_mcp.features.agents.importing.history import fingerprint
 from keelson_mcp.transports.stdio import startup_cache_file
 from keelson_mcp.transports.stdio.selection import Selection
 from tests.support.agents import AGENTS, run_agent
@@ -374,3 +375,16 @@ def test_a_restored_home_reports_what_only_the_newer_home_can_undo(keelson):
     keelson.data("disconnect", KEELSON_HOME=str(later))
     assert snapshot(keelson) == before
     assert "nothing to undo" in keelson.run("disconnect").stdout
+
+
+def test_an_older_skill_is_updated_unless_the_user_edited_it(keelson):
+    keelson.data("connect", "codex")
+    skill, journal = keelson.user_home / ".codex/skills/keelson/SKILL.md", keelson.home / "connections.json"
+    current, older = skill.read_text(), "The skill of an earlier version.\n"
+    journal.write_text(journal.read_text().replace(fingerprint(current), fingerprint(older)))
+    for found, wanted in (("Mine.\n", "Mine.\n"), (older, current)):
+        skill.write_text(found)
+        keelson.data("connect", "codex")
+        assert skill.read_text() == wanted
+    keelson.data("disconnect")
+    assert not skill.exists()
