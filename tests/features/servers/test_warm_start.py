@@ -111,9 +111,7 @@ def test_a_profile_or_a_single_endpoint_starts_only_its_own(keelson):
 
 def test_a_projects_server_starts_only_while_it_is_trusted(keelson):
     (folder := keelson.project / ".keelson").mkdir()
-    (folder / "config.toml").write_text(
-        tomlkit.dumps({"servers": {"its": faulty("its")}})
-    )
+    (folder / "config.toml").write_text(tomlkit.dumps({"servers": {"its": faulty("its")}}))
     keelson.configure(servers := {"mine": faulty("mine")}).data("trust")
     use(keelson, "mine", "its")
     keelson.configure(servers, host=ON).connect()
