@@ -1,6 +1,8 @@
 """`ledger`: read, verify, export and prune the record of calls."""
 
+import re
 from collections.abc import Iterator
+from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -8,11 +10,16 @@ import typer
 
 from keelson_mcp.cli.exports import write_export
 from keelson_mcp.cli.host_client import HostClient, request
-from keelson_mcp.cli.output import emit, local_time, say, table
+from keelson_mcp.cli.output import emit, local_time, note, say, table
 from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.ledger.previews import formatted
 from keelson_mcp.system.plural import count
 
 app = typer.Typer(name="ledger", help="Read, verify, export and prune the record of calls.")
+
+_TIMES = "an age such as 90m, 2h or 7d, a time today such as 14:30, or an ISO date"
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 @app.command("list")
@@ -23,16 +30,30 @@ def list_calls(
     project: Annotated[Path | None, typer.Option(help="Only calls in this folder's project.")] = None,
     trace: Annotated[str | None, typer.Option(help="Only calls with this trace id.")] = None,
     status: Annotated[str | None, typer.Option(help="A status: ok, error, denied, running...")] = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only calls that failed, in any way.")] = False,
+    since: Annotated[str | None, typer.Option(help=f"Only calls from this time on: {_TIMES}.")] = None,
+    until: Annotated[str | None, typer.Option(help="Only calls that began before this time.")] = None,
+    search: Annotated[str | None, typer.Option(help="Words in the first 2,000 bytes of arguments.")] = None,
+    before: Annotated[int, typer.Option(min=0, help="The next page: the number that the last one gave.")] = 0,
 ) -> None:
     """List the newest calls and events."""
-    filters = {"tool": tool, "actor": actor, "trace": trace, "status": status}
+    filters = {"tool": tool, "actor": actor, "trace": trace, "status": status, "search": search}
+    times = {"since": since, "until": until}
+    filters |= {name: _parse_time(text).isoformat() for name, text in times.items() if text is not None}
     if project:
         from keelson_mcp.projects.detect import find_project
 
         filters["project"] = find_project(project).id
-    data = request("ledger_list", limit=limit, **{k: v for k, v in filters.items() if v is not None})
+    given = {name: value for name, value in filters.items() if value is not None}
+    data = request("ledger_list", limit=limit, failed=failed, before=before, **given)
     rows = [(c["id"], _time(c), c["status"], _duration(c), c["actor"], c["name"]) for c in data["calls"]]
-    emit(data, lambda: table(("id", "time", "status", "took", "actor", "name"), rows, "No calls match."))
+
+    def render() -> None:
+        table(("id", "time", "status", "took", "actor", "name"), rows, "No calls match.")
+        if data["next"]:
+            note(f"There are older ones. For the next page, add `--before {data['next']}`.")
+
+    emit(data, render)
 
 
 @app.command()
@@ -41,6 +62,8 @@ def show(id: Annotated[int, typer.Argument(min=0, help="An id from `ledger list`
     call = request("ledger_show", id=id)
 
     def render() -> None:
+        if faults := "; ".join(call["faults"]):
+            say(f"This record does not verify: {faults}. Run `keelson-mcp ledger verify`.", color="red")
         say(call["name"], bold=True)
         facts = call | {"time": _time(call), "took": _duration(call)}
         for key in ("id", "time", "status", "took", "actor", "project", "trace", "parent"):
@@ -49,7 +72,7 @@ def show(id: Annotated[int, typer.Argument(min=0, help="An id from `ledger list`
         for row in call["rows"]:
             cut = ", shown in part" if row["preview"] and len(row["preview"]) < row["size"] else ""
             say(f"\n{row['kind']} (row {row['id']}, {count(row['size'], 'byte')}{cut})", bold=True)
-            say("(erased)" if row["preview"] is None else row["preview"])
+            say("(erased)" if row["preview"] is None else formatted(row["preview"]))
 
     emit(call, render)
 
@@ -107,6 +130,19 @@ def _rows(after: int) -> Iterator[Json]:
             if rows[-1]["id"] == end:
                 return
             page = host.request("ledger_export", after=rows[-1]["id"])
+
+
+def _parse_time(text: str) -> datetime:
+    """This runs here, since the host may have been started in another time zone."""
+    try:
+        if age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text):
+            return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
+        if re.match(r"\d\d?:", text):
+            clock = time.fromisoformat(text if text[2:3] == ":" else f"0{text}")
+            return datetime.combine(date.today(), clock).astimezone()
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        raise Refusal("bad_arguments", f"{text[:80]!r} is not a time.", f"Write {_TIMES}.") from None
 
 
 def _time(call: Json) -> str | None:

@@ -11,7 +11,7 @@ import apsw
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import read
-from keelson_mcp.ledger import kept_rows
+from keelson_mcp.ledger import kept_rows, queries
 from keelson_mcp.ledger.chain import COLUMNS, ORIGIN, ChainLink, LedgerRow
 from keelson_mcp.ledger.ledger import Ledger
 
@@ -80,6 +80,21 @@ async def verify(ledger: Ledger, newest: int | None = None) -> Json:
         "erased_previews": found.erased_previews,
         "unchecked_through": after if after > found.pruned_through or found.spared else 0,
     }
+
+
+async def checked_call(ledger: Ledger, id: int) -> Json:
+    """One call or event in full, with `faults`: what is wrong with its own rows."""
+    running, newest = ledger.running, ledger.key_and_head.latest.id
+    call = await read(ledger.path, lambda db: queries.show(db, id))
+    ids = {row["id"] for row in call["rows"]}
+    ids |= {row["closes"] for row in call["rows"] if row["kind"] == "outcome" and row["closes"]}
+    findings = [await inspect(ledger, through=each, after=each - 1) for each in sorted(ids)]
+    faults = [fault for found in findings for fault in found.faults]
+    has_ended = findings[0].pruned_through < id <= newest and id not in running
+    # While the database refuses rows, an outcome waits in the spool.
+    if call["status"] == "running" and has_ended and not ledger.fault:
+        faults.append(f"the outcome of row {id} is missing")
+    return call | {"faults": faults}
 
 
 async def inspect(ledger: Ledger, through: int | None = None, after: int = 0) -> Findings:

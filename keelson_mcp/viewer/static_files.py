@@ -10,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 STATIC = Path(__file__).with_name("static")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "media-src data:; frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 # A rib's HTML runs here. The sandbox gives it an origin of its own, even if it is opened in a tab.
 _FRAME_POLICY = (

@@ -144,14 +144,14 @@ def test_a_tool_is_found_and_tried_and_its_markup_stays_text(page):
     assert page.url.endswith("?search=SEA+echo")
     page.get_by_role("link", name="mcp__sea__echo").click()
     page.get_by_label("text").fill(MARKUP)
-    page.keyboard.press("Enter")
-    expect(page.locator(".outcome .log")).to_contain_text(MARKUP)
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".outcome .code")).to_contain_text(MARKUP)
     expect(page.locator("main img, main b")).to_have_count(0)
 
     page.get_by_role("link", name="See it in the ledger").click()
     expect(page.locator(".rows li strong")).to_have_text(["mcp__host__tool_call", "mcp__sea__echo"])
     page.locator("li[data-nested]").get_by_role("link").click()
-    expect(page.locator(".log").first).to_contain_text(MARKUP)
+    expect(page.locator(".code").first).to_contain_text(MARKUP)
 
 
 def test_typed_json_is_checked_and_keeps_its_digits(page):
@@ -165,7 +165,7 @@ def test_typed_json_is_checked_and_keeps_its_digits(page):
     with page.expect_request("**/host.tool/call") as sent:
         call.click()
     assert sent.value.post_data_json["arguments"]["id"] == 2**63 + 1
-    expect(page.locator(".outcome .log")).to_be_visible()
+    expect(page.locator(".outcome .code")).to_be_visible()
 
 
 def test_the_ledger_is_verified_filtered_and_live(page, agent):
@@ -193,6 +193,7 @@ def test_every_kind_is_drawn_and_keeps_markup_as_text(page):
     assert plan["x"] < build["x"] == lint["x"] < ship["x"]
     page.get_by_role("link", name="build").click()
     expect(page.get_by_label("like")).to_have_value("a&b")
+    expect(page.get_by_text("Nothing matches the filter.")).to_be_visible()
 
 
 def test_markdown_has_structure_and_only_web_links(page):

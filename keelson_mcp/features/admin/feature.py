@@ -37,6 +37,6 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AdminFeature:
     secrets.declare(admin, core.vault)
     trust.declare(admin, core.trust, core.settings)
     backup.declare(admin, core.home)
-    tools_page.declare(admin, core.registry, core.executor)
+    tools_page.declare(admin, core.registry, core.executor, core.approvals)
     ledger_page.declare(admin, core.ledger)
     return AdminFeature(core, tickets)

@@ -31,7 +31,8 @@ def declare(rib: Rib, store: PageStore) -> None:
 
         title, body = store.read(id)
         frame = Html(title=title, html=f"<!doctype html>{body}", height=_FRAME_HEIGHT)
-        return Board(sections=[frame, Actions(items=[Action(name="delete", arguments={"id": id})])])
+        controls = Actions(items=[Action(name="delete", arguments={"id": id})])
+        return Board(subject=title, sections=[frame, controls])
 
     @one.action(title="Delete", consequence="Deletes the page. There is no undo.", **OPERATOR)
     async def delete(ctx: RibContext, id: int) -> Any:

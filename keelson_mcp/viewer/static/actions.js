@@ -36,11 +36,16 @@ function toast(text) {
 const isLink = (data) =>
   typeof data?.surface === "string" && Object.keys(data).every((key) => key === "surface" || key === "params");
 
+/** The second click of a double click would run the action again, or one that has just come under it. */
+function ignoreRepeat(click) {
+  if (click.detail > 1) click.preventDefault();
+}
+
 /** A result is drawn under the form, and a link is followed. If there is neither, `finished` runs. */
 function form(action, scope, { cancel, finished }) {
   const inputs = fields(action.schema, { initial: current().params, omit: action.arguments, schemas: action.schemas });
   const outcome = h("div.outcome", { "aria-live": "polite" });
-  const submit = h("button.primary", {}, action.title);
+  const submit = h("button.primary", { onclick: ignoreRepeat }, action.title);
 
   async function onsubmit(event) {
     event.preventDefault();

@@ -2,7 +2,7 @@
 
 import { parse, toText } from "./json.js";
 
-const TOKEN = "keelson-token";
+export const TOKEN = "keelson-token";
 const RETRY_MS = [250, 1000, 3000];
 
 /** Announces `signed-out`, and `connection` with a detail of "live", "lost" or "". */

@@ -2,14 +2,17 @@
 
 import * as api from "./api.js";
 import { h, patch } from "./dom.js";
+import { keep, reopen } from "./left_pages.js";
 import { markdown } from "./markdown.js";
 import { drawPage } from "./page.js";
 import { BUILT_IN, current, pages } from "./routes.js";
+import { askForToken } from "./tabs.js";
 
 const [nav, main, connection] = ["nav", "main", "#connection"].map((name) => document.querySelector(name));
 const SIGN_IN = "Run `keelson-mcp ui` for a link to this page. Each link works once.";
 let ribs = [];
 let visit = new AbortController();
+let shown;
 
 function leave() {
   visit.abort();
@@ -47,7 +50,10 @@ function drawNav() {
   patch(nav, groups);
 }
 
-async function open() {
+async function open(change) {
+  if (change && shown?.element.isConnected) keep(new URL(change.oldURL).hash, shown);
+  shown = null;
+  const isReturn = history.state?.visited;
   const signal = leave();
   try {
     const ticket = new URLSearchParams(location.hash.slice(1)).get("ticket");
@@ -55,7 +61,11 @@ async function open() {
       history.replaceState(null, "", "/");
       await api.signIn(ticket);
     }
-    if (!api.isSignedIn()) return signOut();
+    history.replaceState({ visited: true }, "");
+    if (!api.isSignedIn()) {
+      askForToken(open);
+      return signOut();
+    }
     await learnRibs();
   } catch (error) {
     if (!signal.aborted) say("The viewer cannot open", error.message);
@@ -65,10 +75,13 @@ async function open() {
   drawNav();
   const page = wanted();
   if (!page) return say("No such page", "Its rib may have been removed. `keelson-mcp rib list` shows those there are.");
-  document.title = `${page.title} · keelson-mcp`;
-  main.replaceChildren(drawPage(page, ribs, signal));
+  const left = reopen(location.hash, page, isReturn);
+  shown = left?.drawn ?? drawPage(page, ribs);
+  main.replaceChildren(shown.element);
+  shown.start(signal);
   main.focus({ preventScroll: true });
-  scrollTo(0, 0);
+  if (left) left.restoreScroll();
+  else scrollTo(0, 0);
 }
 
 api.host.addEventListener("signed-out", signOut);
@@ -78,6 +91,7 @@ api.host.addEventListener("connection", ({ detail }) => {
   // A socket cannot tell a stopped host from one that rejects the token. A request can.
   if (detail === "lost") learnRibs().then(drawNav, () => {});
 });
+history.scrollRestoration = "manual";
 addEventListener("hashchange", open);
 addEventListener("keydown", (event) => {
   const filter = main.querySelector(".filter :is(input, select)");

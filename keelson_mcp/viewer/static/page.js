@@ -1,43 +1,65 @@
-// One surface: its filter, and its regions, each kept up to date until the page is left.
+// One surface: its title, its filter, and its regions, each kept up to date while the page is open.
 
 import { actionButtons, placedActions } from "./actions.js";
 import * as api from "./api.js";
 import { notice } from "./cells.js";
 import { h, patch } from "./dom.js";
-import { fields, plain } from "./forms.js";
+import { fields } from "./forms.js";
 import { parse, toText } from "./json.js";
 import { address, BUILT_IN, current } from "./routes.js";
+import { cursors, plain } from "./schema.js";
 import { draw } from "./views.js";
 
 const END_SLACK_PX = 24;
 
-export function drawPage(page, ribs, signal) {
+/** `start(signal)` loads the page and keeps it live until `signal` aborts. It may be called again. */
+export function drawPage(page, ribs) {
   const { rib, parent } = page;
-  const scope = { rib, ribs, draw, refresh: () => regions.forEach((region) => region.load?.()) };
+  const heading = h("h1");
+  const needed = [...new Set(page.schema.required)].map((name) => current().params[name]);
+  let title = parent ? [page.title, ...needed].join(" ") : page.title;
+
+  function showTitle(subject) {
+    if (parent && subject) title = toText(subject);
+    const crumb = parent && [h("a", { href: `#/${parent.id}` }, parent.title), h("span", {}, " / ")];
+    patch(heading, crumb, h("span.title", {}, title));
+    if (heading.isConnected) document.title = `${title} · keelson-mcp`;
+  }
+
+  const refresh = () => regions.forEach((region) => region.load?.());
+  const scope = { rib, ribs, surface: page.id, draw, refresh, showTitle };
   const regions = page.regions.map(({ kind, name }) =>
-    kind === "block" ? blockRegion(name, page, scope, signal) : snapshotRegion(name, scope, signal),
+    kind === "block" ? blockRegion(name, page, scope) : snapshotRegion(name, scope),
   );
-  const crumb = parent && [h("a", { href: `#/${parent.id}` }, parent.title), h("span", {}, " / ")];
   const filtered = () => regions.forEach((region) => region.filtered?.());
-  return h(
+  const element = h(
     "article",
     {},
-    h("header", {}, h("h1", {}, crumb, page.title), !parent && filter(page, filtered)),
+    h("header", {}, heading, !parent && filter(page, filtered, refresh)),
     rib.error && notice(rib.error),
     rib.auth?.ok === false && notice(`Its credentials do not work. ${rib.auth.detail ?? ""}`, "warn"),
     regions.map((region) => region.element),
   );
+
+  function start(signal) {
+    showTitle();
+    for (const region of regions) region.start(signal);
+  }
+  return { page, element, start };
 }
 
-function filter({ id, rib, schema }, filtered) {
-  if (!Object.keys(schema.properties).length) return null;
-  const form = fields(schema, { initial: current().params, brief: true });
+/** A change reads the blocks whose parameters changed, and Show reads them all. Both go to the first page. */
+function filter({ id, rib, schema }, filtered, refresh) {
+  const omit = Object.fromEntries(cursors(schema).map((name) => [name, null]));
+  const form = fields(schema, { initial: current().params, omit, brief: true });
+  if (!form.elements.length) return null;
   function apply(event) {
     event.preventDefault();
     const params = form.read();
     if (!event.currentTarget.checkValidity()) return;
-    history.replaceState(null, "", address(rib.id, { surface: id, params }));
-    filtered();
+    history.replaceState(history.state, "", address(rib.id, { surface: id, params }));
+    if (event.type === "submit") refresh();
+    else filtered();
   }
   const attributes = { role: "search", onsubmit: apply, onchange: apply };
   return h("form.filter", attributes, form.elements, h("button", {}, "Show"));
@@ -57,13 +79,13 @@ function redraw(body, ...content) {
 const staleness = (frame) =>
   frame.error && notice(frame.data == null ? frame.error : `This is out of date. ${frame.error}`, "warn");
 
-function snapshotRegion(key, scope, signal) {
+function snapshotRegion(key, scope) {
   const element = h("section.region", {}, h("p.empty.loading", {}, "Loading…"));
-  api.watch(key, signal, (frame) => {
+  function show(frame) {
     const unpublished = !frame.error && h("p.empty", {}, "Nothing has been published yet.");
     redraw(element, staleness(frame), frame.data == null ? unpublished : draw(frame.data, scope));
-  });
-  return { element };
+  }
+  return { element, start: (signal) => api.watch(key, signal, show) };
 }
 
 /** A list is JSON in the page's address, and a repeated parameter to the host. */
@@ -73,13 +95,15 @@ const pairs = (params, schema) =>
     return values.map((value) => [name, toText(value)]);
   });
 
-function blockRegion(name, page, outer, signal) {
+function blockRegion(name, page, outer) {
   const block = outer.rib.blocks[name];
   const scope = { ...outer, block: name };
   const element = h("section.region", { "aria-label": block.title });
   const { properties = {}, required = [] } = block.read?.schema ?? {};
   const params = () => Object.fromEntries(Object.entries(current().params).filter(([key]) => key in properties));
-  let data, problem, stale, asked, loading, again;
+  const unfiltering = [...required, ...cursors(block.read?.schema ?? {})];
+  const isFiltered = () => !page.parent && Object.keys(params()).some((key) => !unfiltering.includes(key));
+  let data, problem, stale, asked, loading, again, signal;
 
   function show() {
     // The built-in pages position all their own actions, even when a list is empty.
@@ -89,7 +113,8 @@ function blockRegion(name, page, outer, signal) {
     const reread = block.read && !block.follows && h("button.quiet", { onclick: load }, "Read again");
     const title = block.title !== page.title && h("h2", {}, block.title);
     const header = (title || controls) && h("header", {}, title, controls, reread);
-    redraw(element, header, problem, stale, data !== undefined && draw(data, scope));
+    redraw(element, header, problem, stale, data !== undefined && draw(data, scope, isFiltered()));
+    if (data?.kind) scope.showTitle(data.subject);
   }
 
   async function read() {
@@ -114,21 +139,25 @@ function blockRegion(name, page, outer, signal) {
       while (again && !signal.aborted) {
         again = false;
         await read();
-        show();
+        if (!signal.aborted) show();
       }
     } finally {
       loading = false;
     }
   }
 
-  if (block.read) patch(element, h("p.empty.loading", {}, "Loading…"));
-  else show();
-  load();
-  if (block.follows) {
+  function start(until) {
+    signal = until;
+    asked = undefined; // What the page showed when it was left must not outlast a read that fails.
+    load();
+    if (!block.follows) return;
     api.watch(block.follows, signal, (frame) => {
       stale = staleness(frame);
       load();
     });
   }
-  return { element, load, filtered: () => api.query(params()) !== asked && load() };
+
+  if (block.read) patch(element, h("p.empty.loading", {}, "Loading…"));
+  else show();
+  return { element, start, load, filtered: () => api.query(params()) !== asked && load() };
 }

@@ -7,6 +7,10 @@ import { h } from "./dom.js";
 import { graph } from "./graph.js";
 import { toText } from "./json.js";
 import { markdown } from "./markdown.js";
+import { paging } from "./paging.js";
+
+/** About how many characters fit across a table in a window of 1280 px. */
+const TABLE_CHARACTERS = 90;
 
 const isNumeric = (value) => typeof value === "number" || /^-?[\d.,]+ ?(%|[a-zA-Z]{1,3})?$/.test(value);
 
@@ -20,18 +24,21 @@ function table({ columns, rows: given }, scope) {
     return values.length > 0 && values.every(isNumeric);
   });
   const hasActions = rows.some((row) => row.actions);
-  const head = columns.map((name, at) => h("th", { scope: "col", "data-number": numeric[at] }, name));
+  // Only text that exceeds its share of the width may break inside a word, so that short cells stay whole.
+  const share = Math.floor(TABLE_CHARACTERS / (columns.length + hasActions));
+  const layout = (value, at) => ({ "data-number": numeric[at], "data-long": toText(value?.text ?? value).length > share });
+  const head = columns.map((name, at) => h("th", { scope: "col", ...layout(name, at) }, name));
   const line = (row) =>
     h(
       "tr",
       { key: keyOf(row) },
       row.cells.map((value, at) =>
-        h("td", { "data-number": numeric[at] }, linked(at === 0 && row.link, scope, cell(value, scope))),
+        h("td", layout(value, at), linked(at === 0 && row.link, scope, cell(value, scope))),
       ),
       hasActions && h("td", {}, actionButtons(row.actions, scope)),
     );
   const header = h("thead", {}, h("tr", {}, head, hasActions && h("th", { "aria-label": "Actions" })));
-  return h("div.panel", {}, h("table", {}, header, h("tbody", {}, rows.map(line))));
+  return h("div.panel", { style: { "--share": `${share}ch` } }, h("table", {}, header, h("tbody", {}, rows.map(line))));
 }
 
 const stat = ({ label, value, note, tone }, scope) =>
@@ -98,17 +105,26 @@ function frame({ html, height = 360, title }) {
 
 const log = ({ text }) => h("pre.panel.log", { tabindex: 0 }, text);
 
+const code = ({ text }) => h("pre.panel.code", { tabindex: 0 }, text);
+
+function media({ mime_type: type, data, title }) {
+  const src = `data:${type};base64,${data}`;
+  return type.startsWith("audio/") ? h("audio", { src, controls: true }) : h("img.panel", { src, alt: title ?? type });
+}
+
 const KINDS = new Map(
   Object.entries({
     actions: actionPanel,
     bars,
-    board: ({ sections }, scope) => sections.map((section) => draw(section, scope)),
+    board: ({ sections }, scope, isFiltered) => sections.map((section) => draw(section, scope, isFiltered)),
     cards: ({ items }, scope) => h("div.cards", {}, items.map((item) => card(item, scope))),
     chart,
+    code_block: code,
     graph,
     html: frame,
     log,
     markdown: ({ text }) => markdown(text),
+    media_file: media,
     rows: ({ items }, scope) => h("ul.panel.rows", {}, items.map((item) => row(item, scope))),
     stats: ({ items }, scope) => h("div.stats", {}, items.map((item) => stat(item, scope))),
     table,
@@ -116,13 +132,16 @@ const KINDS = new Map(
 );
 
 /** A value that is not a view is shown as it is. */
-export function draw(view, scope) {
+export function draw(view, scope, isFiltered = false) {
   const kind = KINDS.get(view?.kind);
   if (!kind) return h("pre.panel.raw", { tabindex: 0 }, toText(view, 2));
   try {
-    const isEmpty = (view.rows ?? view.items ?? view.nodes ?? view.labels)?.length === 0;
-    const content = isEmpty ? view.kind !== "actions" && h("p.empty", {}, view.empty ?? "Nothing yet.") : kind(view, scope);
-    return h("div.view", { key: view.kind, "data-kind": view.kind }, view.title && h("h3", {}, view.title), content);
+    const count = (view.rows ?? view.items ?? view.nodes ?? view.labels)?.length;
+    const none = isFiltered ? (view.no_match ?? "Nothing matches the filter.") : (view.empty ?? "Nothing yet.");
+    const content = count === 0 ? view.kind !== "actions" && h("p.empty", {}, none) : kind(view, scope, isFiltered);
+    const title = view.title && h("h3", {}, view.title);
+    const more = view.paging && paging(view.paging, count, scope);
+    return h("div.view", { key: view.kind, "data-kind": view.kind }, title, content, more);
   } catch (error) {
     return notice(`This ${view.kind} cannot be drawn: ${error.message}`);
   }

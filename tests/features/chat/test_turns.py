@@ -93,7 +93,7 @@ async def test_a_models_calls_are_recorded_under_the_turn_follow_policies_and_ex
             id = await me.say(f"use {name}", tools=["*"], write=True)
         codes = [result.get("_meta", {}).get("keelson/refusal", {}).get("code") for result in model.results]
         assert codes == [None, "denied", "unknown_tool"]
-        command, call = queries.recent(host.core.ledger.db, queries.Filter(), 10, [])[::-1][:2]
+        command, call = queries.recent(host.core.ledger.db, queries.Filter(), 10, []).calls[::-1][:2]
         assert (command["name"], call["actor"], call["parent"]) == (
             "mcp__host__chat_turn",
             "model:one",

@@ -33,16 +33,22 @@ def declare(rib: Rib, ledger: Ledger) -> None:
         project: str | None = None,
         trace: str | None = None,
         status: Literal[Status, "running", "event"] | None = None,
+        failed: bool = False,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        search: Annotated[str, Field(max_length=queries.MAX_SEARCH_CHARACTERS)] = "",
+        before: Count = 0,
     ) -> Any:
-        """List the newest calls and events. `tool` and `actor` are glob patterns."""
-        wanted = queries.Filter(tool, actor, project, trace, status)
+        """List the newest calls. `tool` and `actor` are globs, and `next` is the next page's `before`."""
+        wanted = queries.Filter(tool, actor, project, trace, status, failed, since, until, search)
         running = [id for id in ledger.running if id != ctx.call.intent]
-        return {"calls": await read(ledger.path, lambda db: queries.recent(db, wanted, limit, running))}
+        found = await read(ledger.path, lambda db: queries.recent(db, wanted, limit, running, before))
+        return {"calls": found.calls, "next": found.older}
 
     @reading
     async def ledger_show(ctx: RibContext, id: Count) -> Any:
-        """Show one call or event, with its previews and hashes."""
-        return await read(ledger.path, lambda db: queries.show(db, id))
+        """Show one call or event, with its previews, its hashes and any faults in its rows."""
+        return await verify.checked_call(ledger, id)
 
     @reading
     async def ledger_verify(ctx: RibContext) -> Any:
