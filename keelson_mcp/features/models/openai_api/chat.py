@@ -18,6 +18,8 @@ from keelson_mcp.features.models.openai_api.messages import (
 )
 
 _CLEAN_ENDS = {"stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence"}
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+"""The kinds of OpenRouter's `reasoning_details` that come in pieces, and the field that grows."""
 
 
 class _Function(BaseModel):
@@ -32,17 +34,27 @@ class _CallDelta(BaseModel):
     extra_content: Json | None = None
 
 
+class _Part(BaseModel):
+    """One of a list in `content`, as Mistral sends it. Kinds other than text and thinking are skipped."""
+
+    type: str = "text"
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
 class _Delta(BaseModel):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[Json] | None = None
     tool_calls: list[_CallDelta] | None = None
 
 
 class _Choice(BaseModel):
     delta: _Delta | None = None
     finish_reason: str | None = None
+    error: Any = None
 
 
 class _PromptDetails(BaseModel):
@@ -82,9 +94,19 @@ def _to_wire(message: Message) -> Json:
             | c.extra
             for c in message.calls
         ]
-    for thoughts in message.reasoning:
-        wire |= thoughts
-    return wire
+    return wire | message.reasoning
+
+
+def _parts(content: str | list[_Part] | None) -> list[_Part]:
+    return [_Part(text=content)] if isinstance(content, str) else content or []
+
+
+def _continues(block: Json, piece: Json) -> bool:
+    """Whether a piece of `reasoning_details` belongs to the block before it. A signature ends a block."""
+    if block.get("signature") and piece.get("signature") != block["signature"]:
+        return False
+    known = (key for key in ("type", "index", "id") if None not in (block.get(key), piece.get(key)))
+    return all(block[key] == piece[key] for key in known)
 
 
 class ChatCompletions:
@@ -106,6 +128,8 @@ class ChatCompletions:
         self.closed = False
         self._text: list[str] = []
         self._thoughts: list[str] = []
+        self._thinking_parts: list[str] = []
+        self._details: list[Json] = []
         self._refused = False
         self._calls: list[_PartialCall] = []
         self._open: dict[int | None, _PartialCall] = {}
@@ -121,6 +145,8 @@ class ChatCompletions:
             cached = (used.prompt_tokens_details or _PromptDetails()).cached_tokens
             self.usage = usage_of(self.usage.model, used.prompt_tokens, used.completion_tokens, cached)
         for choice in chunk.choices or ():
+            if choice.error:
+                raise StreamError(choice.error)
             yield from self._read_delta(choice.delta or _Delta())
             if reason := choice.finish_reason:
                 clean = reason.lower() in _CLEAN_ENDS
@@ -130,14 +156,30 @@ class ChatCompletions:
         self._refused |= bool(delta.refusal)
         if delta.reasoning_content:
             self._thoughts.append(delta.reasoning_content)
-        if thought := delta.reasoning_content or delta.reasoning:
+        detailed = "".join(map(self._add_detail, delta.reasoning_details or ()))
+        if thought := delta.reasoning_content or delta.reasoning or detailed:
             yield Thinking(thought)
-        if text := delta.content or delta.refusal:
-            self._text.append(text)
-            yield Text(text)
+        for part in _parts(delta.content or delta.refusal):
+            if part.type == "thinking":
+                self._thinking_parts.append("".join(inner.text or "" for inner in _parts(part.thinking)))
+                yield Thinking(self._thinking_parts[-1])
+            elif part.type == "text" and part.text:
+                self._text.append(part.text)
+                yield Text(part.text)
         for piece in delta.tool_calls or ():
             self._extend(piece)
             yield HEARTBEAT
+
+    def _add_detail(self, piece: Json) -> str:
+        """Join the pieces of a block, since its signature is of the whole text. Returns the piece's text."""
+        key = _DETAIL_TEXT.get(str(piece.get("type")))
+        text = str(piece.get(key) or "") if key else ""
+        if key and self._details and _continues(block := self._details[-1], piece):
+            whole = f"{block.get(key) or ''}{text}"
+            block |= {name: value for name, value in piece.items() if value} | {key: whole}
+        else:
+            self._details.append(piece)
+        return text
 
     def _extend(self, piece: _CallDelta) -> None:
         call, function = self._open.get(piece.index), piece.function or _Function()
@@ -153,5 +195,9 @@ class ChatCompletions:
 
     def message(self) -> Message:
         calls = [ToolCall(d.id, d.name, "".join(d.arguments), d.extra) for d in self._calls]
-        reasoning = [{"reasoning_content": "".join(self._thoughts)}] if self._thoughts else []
-        return Message("assistant", "".join(self._text), calls, reasoning=reasoning)
+        text = "".join(self._text)
+        reasoning: Json = {"reasoning_content": "".join(self._thoughts), "reasoning_details": self._details}
+        if thought := "".join(self._thinking_parts):
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+            reasoning["content"] = [thinking, {"type": "text", "text": text}] if text else [thinking]
+        return Message("assistant", text, calls, reasoning={k: v for k, v in reasoning.items() if v})

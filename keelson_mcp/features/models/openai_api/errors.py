@@ -65,6 +65,10 @@ def message_of(error: object) -> str:
     match error:
         case {"error": dict() | str() as inner} | [inner, *_]:
             return message_of(inner)
+        case {"message": str(message), "metadata": {"raw": raw} as metadata} if raw:
+            # OpenRouter says only "Provider returned error", and puts the reason here.
+            reason = message_in(raw) if isinstance(raw, str) else message_of(raw)
+            return ": ".join(str(part) for part in (message, metadata.get("provider_name"), reason) if part)
         case {"message": str(message), "code": str(code)}:
             return f"{message} ({code})"
         case {"message": str(message)} | {"detail": str(message)} | str(message):

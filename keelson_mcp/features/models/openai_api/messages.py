@@ -50,8 +50,13 @@ class Message:
     call_id: str = ""
     """The id of the call that this is the result of."""
     images: Sequence[str] = ()
-    """As data URLs. Like `reasoning`, they last for the turn only."""
-    reasoning: Sequence[Json] = ()
+    """As data URLs. Like `reasoning` and `items`, they last for the turn only."""
+    reasoning: Json = field(default_factory=dict)
+    """The fields in which a Chat Completions server wants the model's thoughts back."""
+    items: Sequence[Json] = ()
+    """The output items that a Responses server wants back, in their order."""
+    item_ids: Sequence[str | None] = ()
+    """The Responses ids of its text and of each call, if they are valid without its reasoning."""
 
 
 @dataclass(frozen=True)

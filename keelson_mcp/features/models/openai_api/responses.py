@@ -1,6 +1,7 @@
 """The Responses protocol: the request body, and the parser of its stream. The server stores nothing."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt
@@ -17,13 +18,16 @@ from keelson_mcp.features.models.openai_api.messages import (
 )
 
 
-class _ContentPart(BaseModel):
+class _ContentPart(BaseModel, extra="allow"):
     type: str = ""
     text: str | None = None
 
 
-class _OutputItem(BaseModel):
+class _OutputItem(BaseModel, extra="allow"):
+    """Unknown fields are kept, since the item goes back to the server."""
+
     type: str
+    id: str | None = None
     status: str | None = None
     content: list[_ContentPart] | None = None
     call_id: str | None = None
@@ -31,6 +35,16 @@ class _OutputItem(BaseModel):
     arguments: str | None = None
     summary: list[Json] | None = None
     encrypted_content: str | None = None
+    signature: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text or "" for part in self.content or ())
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it only names reasoning. The server stored none, so it would refuse the item."""
+        return self.type == "reasoning" and not (self.encrypted_content or self.signature or self.text)
 
 
 class _InputDetails(BaseModel):
@@ -63,19 +77,40 @@ class _Event(BaseModel):
 def _to_wire(message: Message) -> Iterator[Json]:
     if message.role == "tool":
         yield {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
-        return
-    yield from message.reasoning
-    if message.text or not message.calls:
-        text = {"type": "input_text" if message.role == "user" else "output_text", "text": message.text}
+    elif message.role == "user":
+        text = {"type": "input_text", "text": message.text}
         images = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in message.images]
-        yield {"type": "message", "role": message.role, "content": [text, *images]}
-    for call in message.calls:
-        yield {
-            "type": "function_call",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.safe_arguments,
-        }
+        yield {"type": "message", "role": "user", "content": [text, *images]}
+    else:
+        calls = iter(message.calls)
+        for item in message.items or _rebuilt_items(message):
+            if item["type"] == "function_call":
+                call = next(calls)
+                yield item | {"call_id": call.id, "name": call.name, "arguments": call.safe_arguments}
+            else:
+                yield item
+
+
+def _rebuilt_items(message: Message) -> Iterator[Json]:
+    """The items of a message from an earlier turn."""
+    text_id, *call_ids = message.item_ids or [None]
+    if message.text or not message.calls:
+        yield {"type": "message", "id": text_id, "content": [{"type": "output_text", "text": message.text}]}
+    for _, id in zip_longest(message.calls, call_ids):
+        yield {"type": "function_call", "id": id}
+
+
+def _with_required_fields(position: int, item: Json) -> Json:
+    """OpenRouter and vLLM require these of the model's items. An id made here is the same in each request."""
+    if item["type"] == "reasoning":
+        return {"summary": []} | item
+    if item["type"] == "function_call":
+        return {"status": "completed"} | item | {"id": item.get("id") or f"fc_input_{position}"}
+    if item["type"] == "message" and item.get("role") != "user":
+        content = [{"annotations": []} | part for part in item["content"]]
+        id = item.get("id") or f"msg_input_{position}"
+        return {"role": "assistant", "status": "completed"} | item | {"id": id, "content": content}
+    return item
 
 
 class Responses:
@@ -83,7 +118,8 @@ class Responses:
 
     @staticmethod
     def body(request: ModelRequest) -> Json:
-        items = [item for message in request.messages for item in _to_wire(message)]
+        given = (item for message in request.messages for item in _to_wire(message))
+        items = [_with_required_fields(position, item) for position, item in enumerate(given)]
         body: Json = {"model": request.model, "input": items, "stream": True, "store": False}
         if request.system:
             body["instructions"] = request.system
@@ -116,6 +152,8 @@ class Responses:
                 yield Thinking(text)
             case _Event(type="response.function_call_arguments.delta"):
                 yield HEARTBEAT
+            case _Event(type="response.output_item.added", item=_OutputItem(type="message")) if self._deltas:
+                yield Text("\n\n")
             case _Event(type="response.output_item.done", item=_OutputItem() as item):
                 self._items.append(item)
             case _Event(type="response.completed" | "response.incomplete" | "response.failed"):
@@ -133,6 +171,8 @@ class Responses:
         if response.error:
             raise StreamError(response.error)
         self._items = response.output or self._items
+        if self._deltas and not any(item.text for item in self._of("message")):
+            self._add_streamed_text()
         statuses = [how, response.status, *(item.status for item in self._items)]
         if short := next((status for status in statuses if status in ("incomplete", "failed")), None):
             self.finish_reason = str((response.incomplete_details or {}).get("reason") or short)
@@ -140,17 +180,27 @@ class Responses:
             refused = any(part.type == "refusal" for item in self._items for part in item.content or ())
             self.finish_reason = "refusal" if refused else "stop"
 
+    def _add_streamed_text(self) -> None:
+        """For a server that does not repeat the text in an item. It goes before the calls."""
+        part = _ContentPart(type="output_text", text="".join(self._deltas))
+        kinds = [*(item.type for item in self._items), "function_call"]
+        self._items.insert(kinds.index("function_call"), _OutputItem(type="message", content=[part]))
+
     def _of(self, kind: str) -> list[_OutputItem]:
         return [item for item in self._items if item.type == kind]
 
     def message(self) -> Message:
-        texts = ["".join(part.text or "" for part in item.content or ()) for item in self._of("message")]
-        calls = [
-            ToolCall(i.call_id or "", i.name or "", i.arguments or "") for i in self._of("function_call")
+        texts, uses = [item for item in self._of("message") if item.text], self._of("function_call")
+        thoughts = self._of("reasoning")
+        # OpenAI refuses the id of a message or a call that comes without the reasoning that led to it.
+        dropped = {"id"} if any(item.is_reference for item in thoughts) else None
+        items = [
+            item.model_dump(exclude_none=True, exclude=dropped)
+            for item in self._items
+            if item in (*texts, *uses, *thoughts) and not item.is_reference
         ]
-        reasoning = [
-            {"type": "reasoning", "summary": item.summary or [], "encrypted_content": item.encrypted_content}
-            for item in self._of("reasoning")
-            if item.encrypted_content
-        ]
-        return Message("assistant", "\n\n".join(texts) or "".join(self._deltas), calls, reasoning=reasoning)
+        ids = [] if thoughts else [texts[0].id if texts else None, *(item.id for item in uses)]
+        calls = [ToolCall(item.call_id or "", item.name or "", item.arguments or "") for item in uses]
+        return Message(
+            "assistant", "\n\n".join(item.text for item in texts), calls, items=items, item_ids=ids
+        )

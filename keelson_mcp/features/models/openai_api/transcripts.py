@@ -84,8 +84,10 @@ class Transcripts:
 def _plain(message: Message) -> Json:
     calls = [[call.id, call.name, call.safe_arguments] for call in message.calls]
     text = f"{message.text} [No longer kept.]" if message.images else message.text
-    return {"role": message.role, "text": text, "calls": calls, "answers": message.call_id}
+    ids = {"ids": message.item_ids} if any(message.item_ids) else {}
+    return {"role": message.role, "text": text, "calls": calls, "answers": message.call_id} | ids
 
 
 def _message(plain: Json) -> Message:
-    return Message(plain["role"], plain["text"], [ToolCall(*c) for c in plain["calls"]], plain["answers"])
+    calls = [ToolCall(*call) for call in plain["calls"]]
+    return Message(plain["role"], plain["text"], calls, plain["answers"], item_ids=plain.get("ids", ()))
