@@ -15,6 +15,8 @@ from keelson_mcp.contract.refusal import Refusal
 _EVENT = "notifications/keelson/chat"
 _MAX_STDIN_BYTES = 4_000_000
 _ALL_TURNS = 2**31
+_MARKS = {True: "✓", False: "✗", None: "…"}
+"""For a call that succeeded, failed or has not ended."""
 
 
 def chat(
@@ -75,11 +77,10 @@ class _ChatClient(HostClient):
         """Whether the host has started any turn."""
         self._choices = choices
         self._last_turn: Json = {}
-        self._streamed = self._mid_line = False
+        self._mid_line = False
 
     def turn(self, text: str) -> Json:
         """Raises `Refusal`, with the code `interrupted` once Ctrl-C has cancelled the turn."""
-        self._streamed = False
         try:
             self.request("chat_turn", text=text, conversation=self.conversation, **self._choices)
         except KeyboardInterrupt:
@@ -88,8 +89,6 @@ class _ChatClient(HostClient):
         else:
             if self._last_turn["status"] != "ok":
                 raise Refusal("cancelled", "The turn was stopped from elsewhere.")
-            if not self._streamed:
-                self._print(self._last_turn["text"])
         finally:
             self._end_line()
         return {"conversation": self.conversation} | self._last_turn
@@ -99,11 +98,11 @@ class _ChatClient(HostClient):
             case "started":
                 self.conversation, self.started = event["conversation"], True
             case "text":
-                self._streamed = True
                 self._print(event["text"])
-            case "tool":
-                self._streamed = False
-                self._print_note(f"{'✓' if event['ok'] else '✗'} {event['name']} {event['arguments']}")
+            case "tool_start" if not sys.stderr.isatty():
+                self._end_line()
+            case "tool_start" | "tool":
+                self._print_note(f"{_MARKS[event['ok']]} {event['name']} {event['arguments']}")
             case "notice":
                 self._print_note(f"note: {event['text']}")
             case "ended":
@@ -192,12 +191,15 @@ def _list(everywhere: bool) -> None:
     headers = ["conversation", "last", "turns", *(["in"] if everywhere else []), "began with"]
     rows = list(map(row, found["conversations"]))
     emit(found, lambda: table(headers, rows, "No conversations yet."))
+    if found["total"] > len(rows):
+        note(f"These are the latest {len(rows)} of {found['total']:,}. The viewer's Chat page has the rest.")
 
 
 def _print_turns(found: Json) -> None:
     for turn in found["turns"]:
         say(f"> {turn['prompt']}", bold=True)
-        for use in turn["tools"]:
-            say(f"{'✓' if use['ok'] else '✗'} {use['name']}")
-        ending = None if turn["status"] == "ok" else f"[{turn['status']}] {turn['error'] or ''}".rstrip()
-        say("\n".join(filter(None, [turn["text"], ending])) + "\n")
+        for step in turn["steps"]:
+            say(step["text"].rstrip() if "text" in step else f"{_MARKS[step['ok']]} {step['name']}")
+        if turn["status"] != "ok":
+            say(f"[{turn['status']}] {turn['error'] or ''}".rstrip())
+        say()

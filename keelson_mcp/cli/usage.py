@@ -7,6 +7,7 @@ import typer
 from keelson_mcp.cli.host_client import request
 from keelson_mcp.cli.output import emit, say, table
 from keelson_mcp.contract.json import Json
+from keelson_mcp.system.plural import count
 
 
 def usage(
@@ -26,6 +27,8 @@ def usage(
         say(f"Tokens in the last {window}: {report['tokens']['total']:,}", bold=True)
         spent = ["turns", "input", "output", "cache_read", "cache_write", "total"]
         _table(by, "name", spent, report["by"][by])
+        if unreported := report["tokens"]["unreported"]:
+            say(f"{count(unreported, 'request')} had no count of tokens, as when a turn is stopped.")
         calls, tools = report["calls"], report["tools"]
         top = f" (the top {len(tools)} of {calls['tools']:,} tools)" if calls["tools"] > len(tools) else ""
         say(f"\nTool calls in the last {window}: {calls['calls']:,}{top}", bold=True)

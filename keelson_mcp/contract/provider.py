@@ -52,6 +52,14 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class ToolStart:
+    """A call of a tool has begun. Its `ToolUse` follows, unless the turn ends first."""
+
+    name: str
+    arguments: Json
+
+
+@dataclass(frozen=True)
 class ToolUse:
     """A finished call of a tool. The toolbox reports these, so a provider need not."""
 
@@ -88,7 +96,7 @@ class Finished:
     session: str | None = None
 
 
-Event = Text | Thinking | ToolUse | Usage | Notice | Finished
+Event = Text | Thinking | ToolStart | ToolUse | Usage | Notice | Finished
 
 
 class Toolbox(Protocol):

@@ -263,6 +263,8 @@ class Row(_Item):
 class Rows(_Listing):
     kind: Literal["rows"] = "rows"
     items: list[Row] = Field(max_length=MAX_ROWS)
+    follow: bool | None = None
+    """The page opens at its end, and stays there as the rows grow, unless the reader scrolls up."""
 
 
 class Actions(_View):
@@ -270,6 +272,8 @@ class Actions(_View):
 
     kind: Literal["actions"] = "actions"
     items: list[Action] = Field(max_length=MAX_PARTS)
+    pinned: bool | None = None
+    """Keeps its buttons in one place in the window, however the page grows or scrolls."""
 
 
 class Board(_View):

@@ -46,11 +46,18 @@ def _events(move, serial):
             yield {"type": f"response.{kind}.delta", "delta": delta} | place
         yield {"type": "response.output_item.done", "output_index": 0, "item": fields}
 
+    def message(text):
+        fields = {"type": "message", "id": f"msg_{serial}", "role": "assistant"}
+        fields["content"] = [{"type": "output_text", "text": text}]
+        return item(fields, ("output_text", text[:2]), ("output_text", text[2:]), content=[])
+
     yield {"type": "response.created", "response": {"id": f"resp_{serial}"}}
     call = {"id": f"fc_{serial}", "call_id": f"call_{serial}"}
     if move is CUT:
         return
     if isinstance(move, Use):
+        if move.preface:
+            yield from message(move.preface)
         space, _, name = move.tool.rpartition(".")
         call |= {"type": "function_call", "name": name, "arguments": json.dumps(move.arguments)}
         yield from item(call | ({"namespace": space} if space else {}), arguments="")
@@ -63,9 +70,7 @@ def _events(move, serial):
             "summary": [{"type": "summary_text", "text": "Hm."}],
         }
         yield from item(thought, ("reasoning_summary_text", "Hm."), summary=[])
-        message = {"type": "message", "id": f"msg_{serial}", "role": "assistant"}
-        message["content"] = [{"type": "output_text", "text": move}]
-        yield from item(message, ("output_text", move[:2]), ("output_text", move[2:]), content=[])
+        yield from message(move)
     response = {"id": f"resp_{serial}", "status": "completed", "usage": USAGE}
     yield {"type": "response.completed", "response": response}
 

@@ -1,12 +1,15 @@
 """A scripted model on loopback, streaming in the three formats that agents and gateways speak.
 
 A script is a function from a `Turn` to what the model does next: text to say, or a `Use` of a tool.
+In Chat Completions it may also be an iterator of text, which is sent as it comes.
 """
 
 import json
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Turn:
 class Use:
     tool: str
     arguments: dict
+    preface: str = ""
+    """What the model says first. This module's `Responses` leaves it out."""
 
 
 def use_once(suffix, **arguments):
@@ -60,11 +65,18 @@ class Messages:
         usage = {"input_tokens": 1, "output_tokens": 1}
         head = {"id": f"msg_{serial}", "type": "message", "role": "assistant", "model": model}
         stop = {"stop_reason": "tool_use" if isinstance(move, Use) else "end_turn"}
+        blocks = [(block, delta)]
+        if isinstance(move, Use) and move.preface:
+            blocks.insert(0, ({"type": "text", "text": ""}, {"type": "text_delta", "text": move.preface}))
+        events = [{"type": "message_start", "message": head | {"content": [], "usage": usage}}]
+        for index, (block, delta) in enumerate(blocks):
+            events += [
+                {"type": "content_block_start", "index": index, "content_block": block},
+                {"type": "content_block_delta", "index": index, "delta": delta},
+                {"type": "content_block_stop", "index": index},
+            ]
         return [
-            {"type": "message_start", "message": head | {"content": [], "usage": usage}},
-            {"type": "content_block_start", "index": 0, "content_block": block},
-            {"type": "content_block_delta", "index": 0, "delta": delta},
-            {"type": "content_block_stop", "index": 0},
+            *events,
             {"type": "message_delta", "delta": stop, "usage": usage},
             {"type": "message_stop"},
         ]
@@ -111,15 +123,19 @@ class Chat:
         return names, [_flatten(m["content"]) for m in body["messages"] if m["role"] == "tool"]
 
     def stream(self, move, serial, model):
-        if isinstance(move, Use):
-            function = {"name": move.tool, "arguments": json.dumps(move.arguments)}
-            call = {"index": 0, "id": f"call_{serial}", "type": "function", "function": function}
-            delta, reason = {"tool_calls": [call]}, "tool_calls"
-        else:
-            delta, reason = {"content": move}, "stop"
-        choice = {"index": 0, "delta": {"role": "assistant"} | delta, "finish_reason": reason}
-        head = {"id": f"chat_{serial}", "object": "chat.completion.chunk", "created": 0, "model": model}
-        return [head | {"choices": [choice]}, "[DONE]"]
+        def chunk(reason, **delta):
+            choice = {"index": 0, "delta": {"role": "assistant"} | delta, "finish_reason": reason}
+            head = {"id": f"chat_{serial}", "object": "chat.completion.chunk", "created": 0, "model": model}
+            return head | {"choices": [choice]}
+
+        if isinstance(move, Iterator):
+            return chain((chunk(None, content=text) for text in move), [chunk("stop"), "[DONE]"])
+        if not isinstance(move, Use):
+            return [chunk("stop", content=move), "[DONE]"]
+        function = {"name": move.tool, "arguments": json.dumps(move.arguments)}
+        call = {"index": 0, "id": f"call_{serial}", "type": "function", "function": function}
+        preface = [chunk(None, content=move.preface)] if move.preface else []
+        return [*preface, chunk("tool_calls", tool_calls=[call]), "[DONE]"]
 
 
 FORMATS = {"/v1/messages": Messages(), "/v1/responses": Responses(), "/v1/chat/completions": Chat()}

@@ -43,8 +43,9 @@ def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
             await active.stop()
         if active.refusal:
             raise active.refusal
-        fields = ("text", "status", "provider", "tools", "notices", "usage", "trace")
-        notify({"type": "ended", "turn": {name: getattr(active.turn, name) for name in fields}})
+        report = active.turn.report()
+        fields = ("text", "status", "provider", "steps", "tools", "notices", "usage", "trace")
+        notify({"type": "ended", "turn": {name: report[name] for name in fields}})
         return {"conversation": active.conversation, "status": active.turn.status}
 
     @admin.tool(**OPTIONS)
@@ -53,7 +54,11 @@ def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
 
     @admin.tool(read_only=True, **OPTIONS)
     async def chat_list(ctx: RibContext, everywhere: bool = False) -> Any:
-        return {"conversations": chats().store.listing(ctx.project, everywhere=everywhere)}
+        store = chats().store
+        return {
+            "conversations": store.listing(ctx.project, everywhere=everywhere),
+            "total": store.count(ctx.project, everywhere=everywhere),
+        }
 
     @admin.tool(read_only=True, **OPTIONS)
     async def chat_latest(ctx: RibContext) -> Any:
@@ -62,4 +67,4 @@ def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
     @admin.tool(read_only=True, **OPTIONS)
     async def chat_show(ctx: RibContext, id: str, turns: int) -> Any:
         id = chats().store.find(id)
-        return {"conversation": id, "turns": [vars(turn) for turn in chats().latest(id, turns)]}
+        return {"conversation": id, "turns": [turn.report() for turn in chats().latest(id, turns)]}

@@ -25,7 +25,7 @@ class ChatFeature(Feature):
         return bool(self.chats.loaded and self.chats.loaded.active)
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
-        return {"turns": await self.chats().store.erase(passage)}
+        return {"turns": await self.chats().erase(passage)}
 
     async def stop(self) -> None:
         if self.chats.loaded:

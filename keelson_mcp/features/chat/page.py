@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from keelson_mcp.contract.parameters import Cursor, Multiline
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.features.chat.commands import OPTIONS
 from keelson_mcp.system.lazy import Lazy
@@ -12,10 +13,8 @@ if TYPE_CHECKING:
     from keelson_mcp.features.chat.turns import Chats
 
 KEY = "rib:host:chat"
-SHOWN_TURNS = 100
-Message = Annotated[str, Field(json_schema_extra={"format": "multiline"})]
-"""A copy of `views.Multiline`. Importing that would load every view at boot."""
 Write = Annotated[bool, Field(description="Let the model edit the checkout and run commands.")]
+Model = Annotated[str, Field(description="Leave it empty to go on with the same one.")]
 _SENDS = "Sends it to the provider. The model may call your tools."
 
 
@@ -28,25 +27,28 @@ def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
     @admin.snapshot(KEY, every=0.2)
     async def count(ctx: RibContext) -> int:
         # Any MCP client may read this, so it must not load chat.
-        return chats.loaded.changes if chats.loaded else 0
+        return chats.loaded.store.changes if chats.loaded else 0
 
     @every.read(**OPTIONS)
-    async def listing(ctx: RibContext) -> Any:
+    async def listing(ctx: RibContext, offset: Cursor = 0) -> Any:
         from keelson_mcp.features.chat import views
 
-        return views.listing(chats().store.listing(ctx.project), chats().active)
+        store = chats().store
+        return views.listing(
+            store.listing(ctx.project, offset), chats().active, offset, store.count(ctx.project)
+        )
 
     @one.read(**OPTIONS)
-    async def conversation(ctx: RibContext, id: str) -> Any:
+    async def conversation(ctx: RibContext, id: str, skip: Cursor = 0) -> Any:
         from keelson_mcp.features.chat import views
 
         id = chats().store.find(id)
-        turns = chats().latest(id, SHOWN_TURNS + 1)
-        return views.conversation(id, turns[-SHOWN_TURNS:], whole=len(turns) <= SHOWN_TURNS)
+        turns = chats().latest(id, views.PAGE_TURNS + 1, skip)
+        return views.conversation(id, chats().store.title(id), turns, skip, running=id in chats().active)
 
     @every.action(title="Send", consequence=_SENDS, **OPTIONS)
     async def begin(
-        ctx: RibContext, text: Message, provider: str = "", model: str = "", write: Write = False
+        ctx: RibContext, text: Multiline, provider: str = "", model: str = "", write: Write = False
     ) -> Any:
         from keelson_mcp.features.chat import views
 
@@ -54,8 +56,10 @@ def declare(admin: Rib, chats: "Lazy[Chats]") -> None:
         return views.link(active.conversation)
 
     @one.action(title="Send", consequence=_SENDS, **OPTIONS)
-    async def send(ctx: RibContext, id: str, text: Message, write: Write = False) -> None:
-        chats().start(ctx.call, text, id, write=write)
+    async def send(
+        ctx: RibContext, id: str, text: Multiline, model: Model = "", write: Write = False
+    ) -> None:
+        chats().start(ctx.call, text, id, model=model or None, write=write)
 
     @one.action(title="Stop", consequence="Cancels the turn. The conversation is kept.", **OPTIONS)
     async def stop(ctx: RibContext, id: str) -> None:

@@ -18,17 +18,24 @@ def system_prompt(place: Workplace | None, briefing: str) -> str:
     return "\n\n".join(filter(None, [*paragraphs, briefing]))
 
 
+def _answer(turn: StoredTurn) -> str:
+    """All that the model said, with a line where it made each call."""
+    return "\n\n".join(
+        step["text"].strip() if "text" in step else f"[Called {step['name']}: {turn.call_status(step)}]"
+        for step in turn.steps
+    )
+
+
 def replay(newest_first: Iterable[StoredTurn], prompt: str) -> tuple[str, bool]:
     """The prompt preceded by the latest turns that fit, and whether any were cut or left out."""
     lines: list[str] = []
     room, half = REPLAY_CHARACTERS, REPLAY_CHARACTERS // 2
     for turn in newest_first:
-        entry: dict[str, object] = {"user": turn.prompt[:half], "assistant": turn.text[:half]}
-        if turn.tools:
-            entry["tools_used"] = sorted({use["name"] for use in turn.tools})
+        answer = _answer(turn)
+        entry = {"user": turn.prompt[:half], "assistant": answer[-half:]}
         if turn.status != "ok":
             entry["unfinished"] = turn.status
-        room -= len(turn.prompt) + len(turn.text)
+        room -= len(turn.prompt) + len(answer)
         if room >= 0 or not lines:
             lines.append(to_text(entry))
         if room < 0:

@@ -1,34 +1,45 @@
 """The views of the Chat page."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.views import (
+    MAX_ROWS,
     MAX_TEXT,
     Action,
     Actions,
     Board,
     Link,
+    Paging,
     Row,
     Rows,
     Table,
     TableRow,
     Text,
     Tone,
+    View,
 )
-from keelson_mcp.features.chat.store import StoredTurn
-from keelson_mcp.view_parts import moment, trace_link
+from keelson_mcp.features.chat.store import MAX_LISTED, StoredTurn
+from keelson_mcp.view_parts import clipped, moment, offset_paging, trace_link
 
-_TONES: dict[str, Tone] = {"running": "busy", "failed": "error", "cancelled": "warn", "interrupted": "warn"}
+PAGE_TURNS = 20
+_TURN_ROWS = MAX_ROWS // PAGE_TURNS
+_TONES: dict[str, Tone] = {
+    "running": "busy",
+    "failed": "error",
+    "cancelled": "warn",
+    "interrupted": "warn",
+    "unfinished": "warn",
+}
 
 
 def link(id: str) -> Link:
     return Link(surface="chat-one", params={"id": id})
 
 
-def listing(conversations: Sequence[Json], running: Collection[str]) -> Board:
+def listing(conversations: Sequence[Json], running: Collection[str], offset: int, total: int) -> Board:
     def row(found: Json) -> TableRow:
         id = found["id"]
         when = Text(text="running", tone="busy") if id in running else moment(found["updated"])
@@ -40,37 +51,66 @@ def listing(conversations: Sequence[Json], running: Collection[str]) -> Board:
         columns=["Conversation", "Turns", "Last"],
         rows=list(map(row, conversations)),
         empty="No conversations yet.",
+        paging=offset_paging(offset, MAX_LISTED, total),
     )
     return Board(sections=[Actions(items=[Action(name="begin")]), earlier])
 
 
-def conversation(id: str, turns: Sequence[StoredTurn], *, whole: bool) -> Board:
-    rows = [] if whole else [Row(title="Earlier turns", body=f"`keelson-mcp chat --show {id}` prints them.")]
-    rows += (row for turn in turns for row in _rows(turn))
-    actions = ["send", "stop"] if turns[-1].status == "running" else ["send"]
-    controls = Actions(items=[Action(name=name, arguments={"id": id}) for name in actions])
-    return Board(sections=[Rows(items=rows), controls])
+def conversation(id: str, title: str, turns: Sequence[StoredTurn], skip: int, *, running: bool) -> Board:
+    """`turns` are followed by `skip` later ones. If they are more than a page, the first are left out."""
+    paging = Paging(
+        previous={"skip": skip + PAGE_TURNS} if len(turns) > PAGE_TURNS else {},
+        next={"skip": max(0, skip - PAGE_TURNS)} if skip else {},
+    )
+    rows = Rows(
+        items=[row for turn in turns[-PAGE_TURNS:] for row in _fitted(list(_rows(turn)), id)],
+        paging=paging if paging.previous or paging.next else None,
+        follow=not skip,
+    )
+    sections: list[View] = [rows]
+    if not skip:
+        sections.append(Actions(items=[Action(name="send", arguments={"id": id})]))
+    if running:
+        sections.append(Actions(items=[Action(name="stop", arguments={"id": id})], pinned=True))
+    return Board(subject=title, sections=sections)
+
+
+def _fitted(rows: list[Row], id: str) -> list[Row]:
+    if len(rows) <= _TURN_ROWS:
+        return rows
+    gap = Row(title="Steps are left out here", body=f"`keelson-mcp chat --show {id}` prints them.")
+    return [rows[0], gap, *rows[2 - _TURN_ROWS :]]
 
 
 def _rows(turn: StoredTurn) -> Iterator[Row]:
+    """The turn's status and tokens go on the model's last row, where a reader of a long answer is."""
     yield Row(title="You", note=moment(turn.at), body=_verbatim(turn.prompt))
-    tone, tokens = _TONES.get(turn.status), sum(turn.usage.values())
-    yield Row(
-        title=turn.provider,
-        badge=Text(text=turn.status, tone=tone) if tone else None,
-        note=f"{tokens:,} tokens" if tokens else None,
-        body=turn.text[:MAX_TEXT] or None,
-    )
-    trace = trace_link(turn.trace)
-    for (name, ok), times in Counter((use["name"], use["ok"]) for use in turn.tools).items():
-        badge = None if ok else Text(text="failed", tone="error")
-        yield Row(title=name, badge=badge, note=f"{times} calls" if times > 1 else None, depth=1, link=trace)
-    for note in dict.fromkeys(filter(None, [*turn.notices, turn.error])):
-        yield Row(title="Error" if note == turn.error else "Note", body=_verbatim(note), depth=1)
+    speaker = f"{turn.provider} · {turn.model}" if turn.model else turn.provider
+    ends_in_text = turn.steps and "text" in turn.steps[-1]
+    *steps, last = turn.steps if ends_in_text else [*turn.steps, {"text": ""}]
+    for step, same in groupby(steps):
+        if "text" in step:
+            yield Row(title=speaker, body=_prose(step["text"]))
+        else:
+            note = f"{times} calls" if (times := len(list(same))) > 1 else None
+            badge = _badge(turn.call_status(step))
+            yield Row(title=step["name"], badge=badge, note=note, depth=1, link=trace_link(turn.trace))
+    note = f"{tokens:,} tokens" if (tokens := sum(turn.usage.values())) else None
+    yield Row(title=speaker, badge=_badge(turn.status), note=note, body=_prose(last["text"]))
+    for text in dict.fromkeys(filter(None, [*turn.notices, turn.error])):
+        yield Row(title="Error" if text == turn.error else "Note", body=_verbatim(text), depth=1)
+
+
+def _badge(status: str) -> Text | None:
+    return Text(text=status, tone=_TONES[status]) if status in _TONES else None
+
+
+def _prose(text: str) -> str | None:
+    return clipped(text, MAX_TEXT - 1) or None
 
 
 def _verbatim(text: str) -> str:
     """Markdown that shows the text as it was typed."""
-    text = text[: MAX_TEXT // 4]
+    text = clipped(text, MAX_TEXT // 4)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}\n{text}\n{fence}"

@@ -13,6 +13,7 @@ from keelson_mcp.contract.provider import (
     Provider,
     Text,
     Thinking,
+    ToolStart,
     ToolUse,
     Turn,
     Usage,
@@ -39,6 +40,8 @@ class StreamMonitor:
         self._stopped: Refusal | None = None
         self._over_budget: Refusal | None = None
         self._calls = 0
+        self._unreported = True
+        """Whether the model has a request whose usage has not come yet."""
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Text | Thinking):
@@ -50,7 +53,10 @@ class StreamMonitor:
         elif not isinstance(event, Notice):  # A notice can arrive in the middle of a word.
             self._flush()
         mask = self._redactor.results
-        if isinstance(event, ToolUse):
+        if isinstance(event, ToolStart):
+            event = replace(event, arguments=mask.apply(event.arguments))
+        elif isinstance(event, ToolUse):
+            self._unreported |= not self._calls  # The last result goes back in a new request.
             self.uses.append(event := replace(event, arguments=mask.apply(event.arguments)))
         elif isinstance(event, Notice):
             self.notices.append(event := replace(event, text=mask.apply(event.text)))
@@ -63,12 +69,18 @@ class StreamMonitor:
         program can keep making requests with no call that the host sees, as when its model invents a tool.
         """
         self._account.record(usage)
+        self._unreported = False
         if self._over_budget:
             self.stop(self._over_budget)
         try:
             self._account.check()
         except Refusal as refusal:
             self._over_budget = refusal
+
+    def _count_abandoned_request(self, turn: Turn) -> None:
+        """Providers report tokens only as a request ends, so this one is counted with none."""
+        if self._unreported:
+            self._account.record(Usage(turn.model or "unknown"))
 
     def _flush(self) -> None:
         for kind, stream in self._streams.items():
@@ -119,9 +131,14 @@ class StreamMonitor:
                         return event
                     self._reschedule()
                     self.emit(event)
+        except asyncio.CancelledError:
+            self._count_abandoned_request(turn)
+            raise
         except TimeoutError:
             if not limit.expired():
                 raise
+            if not self._stopped:
+                self._count_abandoned_request(turn)
             silent = f"The turn timed out: {provider.id} was silent for {self._seconds:g} s."
             raise self._stopped or Refusal("timeout", silent) from None
         finally:

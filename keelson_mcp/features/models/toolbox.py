@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, refusal_result, text_result
-from keelson_mcp.contract.provider import Notice, Request, ToolUse
+from keelson_mcp.contract.provider import Notice, Request, ToolStart, ToolUse
 from keelson_mcp.contract.refusal import Refusal, nearest
 from keelson_mcp.contract.tool import Spec
 from keelson_mcp.core import Core
@@ -173,6 +173,7 @@ class TurnTools:
         call.findings = tuple(finding.code for finding in findings)
         for finding in findings:
             self._monitor.emit(Notice(finding.code, finding.text))
+        self._monitor.emit(ToolStart(name, arguments))
         with self._monitor.busy():
             return await self._core.executor.call(call)
 

@@ -65,15 +65,17 @@ function filter({ id, rib, schema }, filtered, refresh) {
   return h("form.filter", attributes, form.elements, h("button", {}, "Show"));
 }
 
-/** Redraw. An element that was scrolled to its end stays at its end. */
+/** Redraw. A log, or a page that follows its rows, stays at its end if it was there. A form in use stays put. */
 function redraw(body, ...content) {
   const atEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < END_SLACK_PX;
   const held = new Set([...body.querySelectorAll(".log")].filter((log) => !atEnd(log)));
   const writing = body.querySelector("form:focus-within");
   const top = writing?.getBoundingClientRect().top;
+  const wasAtEnd = atEnd(document.scrollingElement);
   patch(body, content);
   for (const log of body.querySelectorAll(".log")) if (!held.has(log)) log.scrollTop = log.scrollHeight;
-  if (writing?.isConnected) scrollBy(0, writing.getBoundingClientRect().top - top);
+  if (wasAtEnd && body.querySelector("[data-follow]")) scrollTo(0, document.scrollingElement.scrollHeight);
+  else if (writing?.isConnected && top < innerHeight) scrollBy(0, writing.getBoundingClientRect().top - top);
 }
 
 const staleness = (frame) =>

@@ -141,7 +141,8 @@ export function draw(view, scope, isFiltered = false) {
     const content = count === 0 ? view.kind !== "actions" && h("p.empty", {}, none) : kind(view, scope, isFiltered);
     const title = view.title && h("h3", {}, view.title);
     const more = view.paging && paging(view.paging, count, scope);
-    return h("div.view", { key: view.kind, "data-kind": view.kind }, title, content, more);
+    const attributes = { key: view.kind, "data-kind": view.kind, "data-follow": view.follow, "data-pinned": view.pinned };
+    return h("div.view", attributes, title, content, more);
   } catch (error) {
     return notice(`This ${view.kind} cannot be drawn: ${error.message}`);
   }

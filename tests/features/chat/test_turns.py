@@ -155,9 +155,10 @@ async def test_it_goes_on_after_a_restart_a_failure_a_lost_session_and_a_change_
         assert await me.refusal("chat_turn", text="fail", conversation=id, model="typo") == "overloaded"
         await me.say("third", conversation=id)
         assert (one.asked.session, one.asked.model) == (None, "big")
+        assert me.events[-1]["turn"]["notices"] == ["typo failed, so this turn goes back to big."]
         assert list(map(json.loads, one.asked.prompt.splitlines()[1:4])) == [
-            {"user": "first \udc80", "assistant": "answer 1"},
-            {"user": "second", "assistant": "answer 2"},
+            {"user": "first \udc80", "assistant": "so far\n\nanswer 1"},
+            {"user": "second", "assistant": "so far\n\nanswer 2"},
             {"user": "fail", "assistant": "so far", "unfinished": "failed"},
         ]
         await me.say("fourth", conversation=id, provider="two")
@@ -171,7 +172,7 @@ async def test_it_goes_on_after_a_restart_a_failure_a_lost_session_and_a_change_
         assert len(one.asked.prompt) < REPLAY_CHARACTERS
         assert "only its end" in me.events[-1]["turn"]["notices"][0]
         stranger = Operator(host, keelson, keelson.user_home)
-        assert await stranger.command("chat_list") == {"conversations": []}
+        assert await stranger.command("chat_list") == {"conversations": [], "total": 0}
         assert await stranger.refusal("chat_turn", text="hi", conversation=id) == "other_project"
 
 
@@ -214,6 +215,45 @@ async def test_a_forgotten_memory_leaves_the_conversation_that_quoted_it(keelson
         assert (await me.command("memory_erase", id=entry["id"]))["erased_turns"] == 1
         assert [turn.prompt for turn in chats_of(host).store.newest_first(id)] == ["Is it so? [forgotten]"]
     assert not any(b"albatross" in path.read_bytes() for path in keelson.home.glob("host.db*"))
+
+
+async def test_forgetting_reaches_text_before_a_call_and_waits_for_a_turn_that_holds_it(keelson):
+    text = "The albatross launch is in May."
+
+    class Quoting(Scripted):
+        async def stream(self, turn):
+            yield Text(text)
+            await turn.toolbox.call("mcp__sea__tide", {})
+            self.hanging.set()
+            await asyncio.Event().wait()
+
+    async with hosting(keelson, model := Quoting()) as host, asyncio.timeout(PATIENCE_S):
+        me = Operator(host, keelson)
+        entry = await host.memory.remember(text, cwd=keelson.project)
+        id = (await me.command("chats_begin", text="When?"))["params"]["id"]
+        await model.hanging.wait()
+        assert await me.refusal("memory_erase", id=entry["id"]) == "conversation_busy"
+        await me.command("chat_stop", id=id)
+        assert (await me.command("memory_erase", id=entry["id"]))["erased_turns"] == 1
+        [turn] = (await me.command("chat_show", id=id, turns=1))["turns"]
+        assert turn["steps"] == [{"text": "[forgotten]"}, {"name": "mcp__sea__tide", "ok": True}]
+    assert not any(b"albatross" in path.read_bytes() for path in keelson.home.glob("host.db*"))
+
+
+async def test_a_turn_that_was_stored_without_steps_opens_and_goes_on(keelson):
+    use = {"name": "mcp__sea__tide", "ok": True}
+    old = {"at": 1.0, "prompt": "Tide?", "provider": "one", "model": None, "checkout": None, "trace": "t"}
+    old |= {"status": "ok", "text": "High.", "error": None, "session": None, "tools": [use]}
+    old |= {"notices": [], "usage": {"input": 1}}
+    async with hosting(keelson, model := Scripted()) as host:
+        me = Operator(host, keelson)
+        id = await me.say("hi")
+        host.core.db.execute("UPDATE exchanges SET body = ?", (json.dumps(old).encode(),))
+        shown = await me.command("chat_show", id=id, turns=1)
+        assert shown["turns"] == [old | {"steps": [use, {"text": "High."}]}]
+        assert "High." in json.dumps(await me.command("chat", id=id))
+        await me.say("And?", conversation=id)
+        assert r"[Called mcp__sea__tide: ok]\n\nHigh." in model.asked.prompt
 
 
 async def test_a_refused_first_turn_is_not_the_conversation_to_continue(keelson):

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from keelson_mcp.contract.json import text_of
-from keelson_mcp.contract.provider import Text, Thinking, ToolUse, Usage
+from keelson_mcp.contract.provider import Text, Thinking, ToolStart, ToolUse, Usage
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.discovery.tools import READ_RESULT
 from keelson_mcp.host import Host
@@ -71,6 +71,9 @@ async def test_a_turn_streams_and_its_session_outlasts_the_host(bench):
     asks = {"system": "Be terse.", "effort": "high", "allowed_tools": [ECHO]}
     first = await bench.run("/Remember teal.", **asks)
     use = ToolUse(ECHO, {"text": "hi"}, ok=True)
+    start = ToolStart(ECHO, {"text": "hi"})
+    assert bench.events.index(start) < bench.events.index(use)
+    bench.events.remove(start)
     assert bench.events[:2] in ([SPENT, use], [use, SPENT])
     assert bench.events[2:-1] == [Thinking("Hm."), Text("Do"), Text("ne."), SPENT]
     sent = bench.model.turns[0]

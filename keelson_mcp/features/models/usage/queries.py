@@ -36,7 +36,10 @@ _CALLS = """
 
 
 def total(db: apsw.Connection, since: float) -> Json:
-    return _spent(db.execute(f"SELECT {_SUMS} FROM usage WHERE at >= ?", (since,)).get)
+    """`unreported` counts the requests that came with no tokens, as one that was stopped does."""
+    query = f"SELECT total({' + '.join(_SPENT)} = 0), {_SUMS} FROM usage WHERE at >= ?"
+    unreported, *sums = db.execute(query, (since,)).get
+    return _spent(sums) | {"unreported": int(unreported)}
 
 
 def tokens(db: apsw.Connection, since: float, by: By) -> list[Json]:

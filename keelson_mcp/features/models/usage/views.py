@@ -10,6 +10,7 @@ from keelson_mcp.contract.views import (
     Board,
     Chart,
     Link,
+    Paging,
     Stat,
     Stats,
     Table,
@@ -19,6 +20,7 @@ from keelson_mcp.contract.views import (
 from keelson_mcp.system.plural import count
 
 MAX_BARS = 10
+_NO_CALLS = "No tool was called in this window."
 
 
 def board(report: Json) -> Board:
@@ -35,10 +37,13 @@ def board(report: Json) -> Board:
 
 def _totals(tokens: Json, calls: Json, costs: Sequence[Json]) -> View:
     listed = sum(cost["estimated_tokens"] or 0 for cost in costs)
+    requests = f"{tokens['requests']:,} requests"
+    if tokens["unreported"]:
+        requests += f", {tokens['unreported']:,} with no count of tokens"
     return Stats(
         items=[
             Stat(label="Tokens", value=f"{tokens['total']:,}", note=f"{tokens['output']:,} of them output"),
-            Stat(label="Turns", value=f"{tokens['turns']:,}", note=f"{tokens['requests']:,} requests"),
+            Stat(label="Turns", value=f"{tokens['turns']:,}", note=requests),
             Stat(
                 label="Tool calls",
                 value=f"{calls['calls']:,}",
@@ -75,7 +80,8 @@ def _tools(tools: Sequence[Json], total: int) -> View:
         title="Calls by tool" + (f", the top {len(tools)} of {total:,}" if total > len(tools) else ""),
         columns=["Tool", "Calls", "Errors", "Denied", "Median, ms", "p95, ms"],
         rows=list(rows),
-        empty="No tool was called in this window.",
+        empty=_NO_CALLS,
+        no_match=_NO_CALLS,
     )
 
 
@@ -88,5 +94,7 @@ def _context(costs: Sequence[Json]) -> View:
         return Bar(label=cost["id"], value=cost["bytes"], note=note)
 
     return Bars(
-        title="What each tool list costs in context (an estimate)", items=list(map(bar, costs[:MAX_ITEMS]))
+        title="What each tool list costs in context (an estimate)",
+        items=list(map(bar, costs[:MAX_ITEMS])),
+        paging=Paging(start=0, total=len(costs)) if costs[MAX_ITEMS:] else None,
     )
