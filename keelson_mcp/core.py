@@ -27,6 +27,7 @@ from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.loader import Settings
 from keelson_mcp.snapshots.keys import Snapshots
 from keelson_mcp.system.lazy import Lazy
+from keelson_mcp.system.signal import Signal
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.disk_watch import DiskWatch
 from keelson_mcp.tools.executor import Executor, new_trace
@@ -90,6 +91,8 @@ class Core:
     http: HttpAddress = field(default_factory=HttpAddress)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when the operator asks the host to stop."""
+    instructions_changed: Signal = field(default_factory=Signal)
+    """A feature fires it when no handshake that was saved earlier may be given to a client."""
 
     def add_rib(self, rib: Rib, stack: AsyncExitStack, resources: ResourceProvider | None = None) -> None:
         """Serve a rib's tools from this process, unconfined, until `stack` is closed."""

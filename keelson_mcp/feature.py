@@ -73,6 +73,10 @@ class Feature:
         """Its paragraph of the instructions that an MCP client gets in the handshake."""
         return ""
 
+    def may_cache_instructions(self, caller: Caller) -> bool:
+        """Whether that paragraph also suits a client of another name and, with no project, of any project."""
+        return True
+
     async def warm(self, caller: Caller, only: str | None) -> None:
         """Prepare for the first calls of an MCP client that has connected, to one source if `only` is set."""
 

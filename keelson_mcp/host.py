@@ -34,14 +34,17 @@ FEATURES = (
     "canvas",
     "approvals",
     "chat",
+    "discovery",
     "memory",
     "models",
-    "discovery",
     "code",
     "scripts",
     "schedules",
 )
-"""The packages of `features/`, in the order of their set-up and of the viewer's tabs. Any line may go."""
+"""The packages of `features/`. Any line may go.
+
+This is the order of their set-up, of the viewer's tabs and of their paragraphs in the handshake.
+"""
 
 Folder = str | os.PathLike[str]
 

@@ -41,7 +41,7 @@ def show(id: Id) -> None:
     def render() -> None:
         for name, value in entry.items():
             if name not in ("text", "history"):
-                say(f"{name:<12}{', '.join(value) if name == 'sources' else value}")
+                say(f"{name:<15}{', '.join(value) if isinstance(value, list) else value}")
         say("\n" + "".join(f"  | {line}\n" for line in entry["text"].split("\n")))
         if rows := [(local_time(t["time"]), t["how"], t["call"], t["actor"]) for t in entry["history"]]:
             table(("time", "what", "call", "who"), rows)
@@ -79,7 +79,7 @@ def add(
 @app.command()
 def promote(id: Id) -> None:
     """Make a memory an instruction. Read all of it first, with `memory show`."""
-    _set_standing(id, "instruction", "is an instruction: it goes into the prompt of each chat and workflow")
+    _set_standing(id, "instruction", "is an instruction: each chat, workflow and agent that connects gets it")
 
 
 @app.command()
@@ -90,7 +90,7 @@ def demote(id: Id) -> None:
 
 @app.command()
 def restrict(id: Id) -> None:
-    """Hide a memory from agents."""
+    """Hide a memory from agents, along with those that have the same text."""
     _set_standing(id, "restricted", "is restricted: no agent recalls it")
 
 
@@ -110,6 +110,8 @@ def forget(id: Id) -> None:
         for key, what in (("results", "Stored results"), ("runs", "Runs"), ("turns", "Models' turns")):
             if erased := data[f"erased_{key}"]:
                 say(f"{what} that held it: {erased}.")
+        for other, standing in data["kept"].items():
+            say(f"Kept {other} ({standing}), which has the same text. To erase it: `memory forget {other}`.")
         say("Backups, exports, servers' logs and your projects' files may still quote it.")
 
     emit(data, render)
@@ -160,7 +162,8 @@ def model() -> None:
 
 def _set_standing(id: str, standing: Standing, effect: str) -> None:
     data = request("memory_judge", id=id, standing=standing)
-    emit(data, f"{data['id']} {effect}.")
+    also = (f"So is {other} (was {was}), with the same text." for other, was in data["also"].items())
+    emit(data, "\n".join([f"{data['id']} {effect}.", *also]))
 
 
 def _entries(everywhere: bool) -> Iterator[Json]:
@@ -174,7 +177,8 @@ def _table(entries: list[Json], footnote: str) -> None:
     def row(entry: Json) -> tuple[str, ...]:
         kind = "note" if "section" in entry else entry["type"]
         scope = Path(entry.get("project", "user").removesuffix("/.git")).name
-        return entry["id"], entry["standing"], kind, scope, local_time(entry["updated"]), entry["text"]
+        standing = "expired" if entry["standing"] == "evidence" and "expired" in entry else entry["standing"]
+        return entry["id"], standing, kind, scope, local_time(entry["updated"]), entry["text"]
 
     headers = ("id", "standing", "type", "scope", "updated", "text")
     table(headers, [row(entry) for entry in entries], "No memories match.")

@@ -12,7 +12,7 @@ EntryType = Literal[
     "artifact_reference",
     "work_log",
 ]
-Standing = Literal["evidence", "instruction", "restricted", "rejected"]
+Standing = Literal["evidence", "instruction", "restricted", "rejected", "superseded"]
 Scope = Literal["project", "user"]
 Verb = Literal["remember", "recall", "note"]
 MAX_QUERY = 2000

@@ -324,4 +324,11 @@ MIGRATIONS = (
         ) STRICT;
         """,
     ),
+    Migration(
+        "superseded memories",
+        """
+        ALTER TABLE memories ADD COLUMN superseded_by TEXT;
+        CREATE INDEX memories_superseded ON memories (superseded_by) WHERE superseded_by IS NOT NULL;
+        """,
+    ),
 )

@@ -4,20 +4,25 @@
 is saved only for a client, which lists anyway, and after a command that changed something. An entry for no
 project is saved too, for checkouts that have none of their own. It starts no server, so it is saved only when
 every server's catalog is known.
+
+An entry has no handshake if its instructions could be wrong for a client that finds it. That client waits.
 """
 
 import asyncio
 import contextlib
 import logging
 import os
+import shutil
+import threading
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Listing
+from keelson_mcp.projects.detect import find_project
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.framing import Malformed
 from keelson_mcp.system.atomic_write import replace_file
@@ -57,6 +62,9 @@ class StartupCache:
         self._saver: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
         """An entry holds every list, so only one is built at a time."""
+        self._files = threading.Lock()
+        self._generation = 0
+        """How often the cache was cleared. An entry that was built before the last time is not written."""
 
     def enter(self, caller: Caller, folder: str | None, only: str | None) -> CachedConnection:
         selection = Selection(only, caller.agent, caller.profile)
@@ -89,14 +97,23 @@ class StartupCache:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Follow changes until the block ends, then finish what is due if that is quick."""
-        unsubscribe = self._core.registry.changed.subscribe(self._changed)
+        stop_saving = self._core.registry.changed.subscribe(self._changed)
+        stop_clearing = self._core.instructions_changed.subscribe(self._clear)
         try:
             yield
         finally:
-            unsubscribe()
+            stop_saving()
+            stop_clearing()
             if self._saver:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._saver, LAST_SAVE_SECONDS)
+
+    def _clear(self) -> None:
+        """A client can be told that a list has changed, but it keeps the instructions that it was given."""
+        with self._files:
+            self._generation += 1
+            shutil.rmtree(self._core.home.root / startup_cache_file.FOLDER, ignore_errors=True)
+        self._changed()
 
     def _changed(self) -> None:
         for connection in self._connections:
@@ -139,9 +156,19 @@ class StartupCache:
                     path = Path(
                         startup_cache_file.path_of(str(self._core.home.root), digest, checkout, selection)
                     )
-                    await asyncio.to_thread(_write, path, _dump(session))
+                    contents = _dump(session, with_handshake=self._may_cache_handshake(caller, checkout))
+                    await asyncio.to_thread(self._write_if_current, path, contents, self._generation)
         except Exception as error:  # This only makes the next cold start slower.
             logger.warning("Could not save the startup cache for %s: %r", checkout, error)
+
+    def _may_cache_handshake(self, caller: Caller, checkout: str | None) -> bool:
+        reader = caller if _is_one_project(checkout, caller.project) else replace(caller, project=None)
+        return all(feature.may_cache_instructions(reader) for feature in self._core.features)
+
+    def _write_if_current(self, path: Path, contents: bytes, generation: int) -> None:
+        with self._files:
+            if generation == self._generation:
+                _write(path, contents)
 
     def _has_every_catalog(self, caller: Caller, only: str | None) -> bool:
         """If not, a new checkout has to wait for the host, or its first turn would lack a server."""
@@ -151,12 +178,23 @@ class StartupCache:
         return all(listings.get(id, Listing()).about for id in wanted)
 
 
-def _dump(session: Session) -> bytes:
+def _is_one_project(checkout: str | None, project: Project | None) -> bool:
+    """Whether every folder that finds this checkout's entry is in the project.
+
+    The shim takes any `.git` for the top of a checkout. Under one that is invalid, each folder is a project.
+    """
+    if checkout is None or project is None or project != find_project(Path(checkout)):
+        return False
+    is_repository = project.id != checkout and str(project.checkout) == checkout
+    return is_repository or not os.path.lexists(os.path.join(checkout, ".git"))
+
+
+def _dump(session: Session, *, with_handshake: bool) -> bytes:
     return startup_cache_file.dump(
         {
             (style, method): encode(result)
             for style, version in (("handshake", versions.HANDSHAKE), ("stateless", versions.STATELESS))
-            for method, result in session.startup_results(version).items()
+            for method, result in session.startup_results(version, with_handshake=with_handshake).items()
         }
     )
 

@@ -6,12 +6,13 @@ import time
 from collections import defaultdict, deque
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from keelson_mcp import Action, Actions, Board, Card, Cards, Chart, Needs, Rib, RibContext, Stat, Stats, Text
 
 BOARD = "rib:watch:board"
 SAMPLES = 30
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
 
 rib = Rib("watch", title="Watch", sandbox=Needs(network=True))
 services = rib.block("services", title="Services")
@@ -46,7 +47,7 @@ async def read(ctx: RibContext) -> dict[str, bool]:
 
 
 @services.action(title="Watch a service", consequence="Connects to this local port while the board is open.")
-async def add(ctx: RibContext, name: str, port: Annotated[int, Field(ge=1, le=65535)]) -> None:
+async def add(ctx: RibContext, name: Name, port: Annotated[int, Field(ge=1, le=65535)]) -> None:
     await save(ctx, load(ctx) | {name: port})
 
 

@@ -1,16 +1,20 @@
-"""The commands behind `keelson-mcp memory`. They load the store on first use."""
+"""The commands behind `keelson-mcp memory`. They load the service on first use."""
 
 import asyncio
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import MAX_SECONDS
 from keelson_mcp.contract.memory import EntryType, Scope, Standing
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options, Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
+from keelson_mcp.features.memory.entries import Entry, seen_from
+from keelson_mcp.features.memory.prompt import prompt
 from keelson_mcp.system.lazy import Lazy
 
 if TYPE_CHECKING:
@@ -23,9 +27,11 @@ _Limit = Annotated[int, Field(ge=1, le=2000)]
 
 
 def scopes(ctx: RibContext, everywhere: bool) -> list[str] | None:
-    from keelson_mcp.features.memory.entries import seen_from
-
     return None if everywhere else seen_from(ctx.project)
+
+
+def _reviewed(entry: Entry) -> Json:
+    return entry.for_operator() | ({"expired": True} if entry.is_stale(time.time()) else {})
 
 
 def declare(rib: Rib, core: Core, service: "Lazy[MemoryService]", index: "Lazy[MemoryIndex]") -> None:
@@ -37,13 +43,19 @@ def declare(rib: Rib, core: Core, service: "Lazy[MemoryService]", index: "Lazy[M
 
     @rib.tool(read_only=True, **OPTIONS)
     async def memory_list(ctx: RibContext, limit: _Limit, everywhere: bool, standing: Standing | None) -> Any:
-        found = await service().newest(scopes(ctx, everywhere), limit + 1, standing)
-        return {"entries": [entry.for_operator() for entry in found[:limit]], "more": len(found) > limit}
+        from keelson_mcp.features.memory import listing
+
+        ids = await listing.newest(core, scopes(ctx, everywhere), standing)
+        shown = [_reviewed(entry) for entry in service().store.by_ids(ids[:limit])]
+        return {"entries": shown, "more": len(ids) > limit}
 
     @rib.tool(read_only=True, **OPTIONS)
     async def memory_show(ctx: RibContext, id: str) -> Any:
-        entry = service().store.find(id)
-        return entry.for_operator() | {"history": service().store.touches(entry)}
+        store = service().store
+        entry = store.find(id)
+        earlier = [old.id for old in store.superseded_by(entry)]
+        shown = _reviewed(entry) | ({"supersedes": earlier} if earlier else {})
+        return shown | {"history": store.touches(entry)}
 
     @rib.tool(read_only=True, **OPTIONS)
     async def memory_search(ctx: RibContext, query: str, limit: _Limit) -> Any:
@@ -52,8 +64,6 @@ def declare(rib: Rib, core: Core, service: "Lazy[MemoryService]", index: "Lazy[M
 
     @rib.tool(read_only=True, **OPTIONS)
     async def memory_notebook(ctx: RibContext) -> Any:
-        from keelson_mcp.features.memory.prompt import prompt
-
         shown = [entry.for_operator() for entry in service().briefing(ctx.project)]
         return {"entries": shown, "prompt": prompt(shown)}
 

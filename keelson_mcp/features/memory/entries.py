@@ -12,6 +12,8 @@ from keelson_mcp.contract.memory import EntryType, Standing
 from keelson_mcp.ledger.chain import label
 
 RECALLED: tuple[Standing, ...] = ("evidence", "instruction")
+HIDDEN: tuple[Standing, ...] = ("restricted", "rejected")
+"""The standings with which the operator keeps a text from agents."""
 
 USER = "user"
 """The user's scope. A project's is its id, which is an absolute path."""
@@ -52,11 +54,21 @@ class Entry:
     sources: tuple[str, ...] = ()
     confidence: float | None = None
     expires: int | None = None
+    superseded_by: str | None = None
+    """The id of the entry that corrected it."""
     key: int = 0
     """Its row, once it is stored."""
 
     def is_stale(self, now: float) -> bool:
         return self.standing != "instruction" and self.expires is not None and self.expires <= now
+
+    def shares_readers(self, other: "Entry") -> bool:
+        """Whether some project sees both."""
+        return self.scope == other.scope or USER in (self.scope, other.scope)
+
+    def forgetting_erases(self, equal: "Entry") -> bool:
+        """Whether an entry with the same words goes with this one. An instruction goes only by its own id."""
+        return equal.scope == self.scope and equal.standing != "instruction"
 
     def for_agent(self) -> Json:
         """The standing is a field beside the text, and JSON quotes the text, so the text cannot claim one."""
@@ -79,6 +91,8 @@ class Entry:
         shown = self.for_agent() | {"created": iso(self.created), "repeats": self.repeats}
         if self.expires is not None:
             shown["expires"] = iso(self.expires)
+        if self.superseded_by:
+            shown["superseded_by"] = self.superseded_by
         return shown if self.scope == USER else shown | {"project": self.scope}
 
 

@@ -1,15 +1,17 @@
-"""Sets up memory. Its store and its index are loaded on first use."""
+"""Sets up memory. Its service and its index are loaded on first use."""
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
 from keelson_mcp.features.memory import commands, page, tools
 from keelson_mcp.features.memory.client import MemoryClient
+from keelson_mcp.features.memory.handshake import HandshakeInstructions
 from keelson_mcp.system.lazy import Lazy
 from keelson_mcp.tools.rib_services import Serving
 
@@ -25,6 +27,13 @@ class MemoryFeature(Feature):
     service: "Lazy[MemoryService]"
     """Direct access to the store, without policies or recording."""
     index: "Lazy[MemoryIndex]"
+    handshake: HandshakeInstructions
+
+    def instructions(self, caller: Caller) -> str:
+        return self.handshake.paragraph(caller)
+
+    def may_cache_instructions(self, caller: Caller) -> bool:
+        return self.handshake.may_cache(caller)
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> MemoryFeature:
@@ -56,5 +65,8 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> MemoryFeature:
 
     core.add_rib(tools.rib(service), stack)
     commands.declare(admin, core, service, index)
-    page.declare(admin, service)
-    return MemoryFeature(client, service, index)
+    page.declare(admin, core, service, index)
+    handshake = HandshakeInstructions(core)
+    stack.callback(core.registry.changed.subscribe(handshake.ribs_changed))
+    stack.callback(core.trust.changed.subscribe(handshake.trust_changed))
+    return MemoryFeature(client, service, index, handshake)

@@ -45,6 +45,9 @@ def prompt(items: list[Json]) -> str:
         lines.append(f"## {to_text(section)}")
         lines += (f"- evidence, {note['updated'][:10]}: {to_text(note['text'])}" for note in group)
     if instructions:
-        lines += ["", "# Instructions that the user confirmed"]
-        lines += (f"- {to_text(item['text'])}" for item in instructions)
+        lines += ["", *instruction_lines(item["text"] for item in instructions)]
     return "\n".join(lines).strip()
+
+
+def instruction_lines(texts: Iterable[str]) -> list[str]:
+    return ["# Instructions that the user confirmed", *(f"- {to_text(text)}" for text in texts)]

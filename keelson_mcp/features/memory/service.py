@@ -1,6 +1,6 @@
 """Writes, searches, reviews and forgets entries. The rows and the index change in one transaction.
 
-Only what agents may recall is in the index, so a restricted or rejected entry takes no place in a search.
+Only what agents may recall is in the index, so a hidden or superseded entry takes no place in a search.
 """
 
 import asyncio
@@ -18,8 +18,17 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.core import Core
 from keelson_mcp.database.connection import read, transaction
 from keelson_mcp.embeddings.score_fusion import Hits
-from keelson_mcp.features.memory import entries, erasure, prompt
-from keelson_mcp.features.memory.entries import DAY, RECALLED, USER, Entry, scope_of, seen_from, visible
+from keelson_mcp.features.memory import corrections, entries, erasure, prompt
+from keelson_mcp.features.memory.entries import (
+    DAY,
+    HIDDEN,
+    RECALLED,
+    USER,
+    Entry,
+    scope_of,
+    seen_from,
+    visible,
+)
 from keelson_mcp.features.memory.index import MemoryIndex
 from keelson_mcp.features.memory.ranking import age_weight
 from keelson_mcp.features.memory.store import MemoryStore
@@ -49,6 +58,7 @@ class MemoryService:
         sources: Sequence[str] = (),
         confidence: float | None = None,
         stale_days: int | None = None,
+        supersedes: str | None = None,
     ) -> Json:
         project, now = call.caller.project, int(time.time())
         if scope == "project" and project is None:
@@ -60,16 +70,32 @@ class MemoryService:
             "", place, type, text, section, "evidence", *who, now, now, 0, tuple(sources), confidence
         )
         draft = self.checked(replace(draft, expires=stale_days and now + stale_days * DAY))
+        scopes = seen_from(project)
+        outdated = corrections.outdated(self.store, supersedes, draft, scopes) if supersedes else []
         with transaction(self.store.db):
-            match = self._find_duplicate(draft, seen_from(project))
+            match = self._find_duplicate(draft, scopes)
+            if match and match.standing == "superseded":
+                latest = corrections.correction_of(self.store, match)
+                if latest is None or latest in outdated:
+                    match = self._relabel(match, "evidence", call.caller)
             entry = self._merge(match, draft) if match else self._add(draft, call.caller)
             self.store.touch([entry], "wrote", call)
+            # A correction that nobody can recall must not take the place of anything.
+            outdated = outdated if entry.standing in RECALLED else []
+            for old in outdated:
+                self.store.update(self._relabel(old, "superseded", call.caller), superseded_by=entry.id)
+            self.store.touch(outdated, "superseded", call)
         self.changes += 1
         scope = "user" if entry.scope == USER else "project"
         answer = {"id": entry.id, "scope": scope, "standing": entry.standing, "merged": match is not None}
-        if entry.standing not in RECALLED:
-            answer["note"] = f"The user has {entry.standing} this memory, so no agent will recall it."
-        return answer
+        if supersedes:
+            answer["superseded"] = [old.id for old in outdated]
+        return answer if entry.standing in RECALLED else answer | {"note": self._why_not_recalled(entry)}
+
+    def _why_not_recalled(self, entry: Entry) -> str:
+        if latest := corrections.correction_of(self.store, entry):
+            return f"{latest.id} corrected this memory, so no agent will recall it unless you supersede that."
+        return f"The user has {entry.standing} this memory, so no agent will recall it."
 
     def checked(self, draft: Entry) -> Entry:
         """The entry as it may be stored. Raises `Refusal`, which never quotes it."""
@@ -92,9 +118,9 @@ class MemoryService:
     def _find_duplicate(self, draft: Entry, scopes: Sequence[str]) -> Entry | None:
         """Find the entry that a draft repeats. One that the operator hid matches in any section or scope."""
         matches = self.store.duplicates(draft.text)
-        hidden = (match for match in matches if match.standing not in RECALLED and match.scope in scopes)
-        same = (match for match in matches if (match.scope, match.section) == (draft.scope, draft.section))
-        return next(hidden, None) or next(same, None)
+        hidden = (match for match in matches if match.standing in HIDDEN and match.scope in scopes)
+        same = next((m for m in matches if (m.scope, m.section) == (draft.scope, draft.section)), None)
+        return same if same and same.standing in RECALLED else next(hidden, same)
 
     def _merge(self, match: Entry, draft: Entry) -> Entry:
         if match.standing != "evidence":
@@ -110,6 +136,8 @@ class MemoryService:
     def _add(self, draft: Entry, caller: Caller) -> Entry:
         while not draft.id or self.store.has(draft.id):
             draft = replace(draft, id=os.urandom(5).hex())
+        if draft.standing == "instruction":
+            self._core.instructions_changed.fire()
         if draft.standing in RECALLED:
             self._index.put(draft.id, draft.text, draft.scope, env=caller.env)
         return self.store.insert(draft)
@@ -120,12 +148,19 @@ class MemoryService:
             [d for d in drafts if d.standing == "instruction" and not self._find_duplicate(d, ())]
         )
         added: list[Entry] = []
+        stored_ids: dict[str, str] = {}
         for start in range(0, len(drafts), _BATCH):
             with transaction(self.store.db):
-                batch = drafts[start : start + _BATCH]
-                added += (self._add(draft, caller) for draft in batch if not self._find_duplicate(draft, ()))
+                for draft in drafts[start : start + _BATCH]:
+                    if (entry := self._find_duplicate(draft, ())) is None:
+                        added.append(entry := self._add(draft, caller))
+                    stored_ids[draft.id] = entry.id
             self.changes += 1
             await asyncio.sleep(0)
+        with transaction(self.store.db):
+            for entry in added:
+                if entry.superseded_by in stored_ids:  # Its correction may have been given a new id.
+                    self.store.update(entry, superseded_by=stored_ids[entry.superseded_by])
         instructions = sum(entry.standing == "instruction" for entry in added)
         return {"added": len(added), "known": len(drafts) - len(added), "instructions": instructions}
 
@@ -168,14 +203,6 @@ class MemoryService:
         hits = await self._index.search(query, scopes, limit, weigh, env=caller.env)
         return [found[id] for id in hits.ids], hits
 
-    async def newest(
-        self, scopes: Sequence[str] | None, limit: int, standing: Standing | None, containing: str = ""
-    ) -> list[Entry]:
-        """List entries of any standing, for the operator. It may read every row, so it runs in a thread."""
-        return await read(
-            self._core.ledger.path, lambda db: MemoryStore(db).newest(scopes, limit, standing, containing)
-        )
-
     def briefing(self, project: Project | None) -> list[Entry]:
         """The notebook, by section and oldest first, then the instructions."""
         now = time.time()
@@ -185,17 +212,27 @@ class MemoryService:
         return notes + self.store.instructions(seen_from(project))[::-1]
 
     def set_standing(self, id: str, standing: Standing, caller: Caller) -> Json:
+        """Hiding an entry hides its equals too, or agents would still read the text."""
         entry = self.store.find(id)
         if standing == "instruction" and entry.standing != standing:
             self._require_room([entry])
+        equals = [e for e in self.store.equals(entry) if standing in HIDDEN and e.standing not in HIDDEN]
         with transaction(self.store.db):
-            self.store.update(entry, standing=standing)
-            if standing not in RECALLED:
-                self._index.delete(entry.id)
-            elif entry.standing not in RECALLED:
-                self._index.put(entry.id, entry.text, entry.scope, env=caller.env)
+            for each in (entry, *equals):
+                self._relabel(each, standing, caller)
         self.changes += 1
-        return {"id": entry.id, "standing": standing}
+        return {"id": entry.id, "standing": standing, "also": _standings(equals)}
+
+    def _relabel(self, entry: Entry, standing: Standing, caller: Caller) -> Entry:
+        """Call this inside a transaction."""
+        if "instruction" in (entry.standing, standing):
+            self._core.instructions_changed.fire()
+        if standing not in RECALLED:
+            self._index.delete(entry.id)
+            return self.store.update(entry, standing=standing)
+        if entry.standing not in RECALLED:
+            self._index.put(entry.id, entry.text, entry.scope, env=caller.env)
+        return self.store.update(entry, standing=standing, superseded_by=None)
 
     def _require_room(self, promoted: Sequence[Entry]) -> None:
         """Every instruction goes into every prompt, so they are bounded here and none is dropped there."""
@@ -208,11 +245,16 @@ class MemoryService:
                 raise Refusal("too_many_instructions", message, remedy)
 
     async def forget(self, id: str, caller: Caller) -> Json:
-        """Erase an entry everywhere. Its rows go last, so that an interrupted `forget` can be repeated."""
+        """Erase an entry everywhere, with its equals in its scope, except those that are instructions.
+
+        The rows go last, so that an interrupted `forget` can be repeated.
+        """
         entry = self.store.find(id)
-        same = [match for match in self.store.duplicates(entry.text) if match.scope == entry.scope]
-        for match in same:
-            self.set_standing(match.id, "rejected", caller)
+        same = [entry, *filter(entry.forgetting_erases, self.store.equals(entry))]
+        with transaction(self.store.db):
+            for match in same:
+                self._relabel(match, "rejected", caller)
+        self.changes += 1
         texts = [match.text for match in same]
         passage = Passage([*texts, *self._core.redactor.records.apply(texts)])
         traces = {touch["trace"] for match in same for touch in self.store.touches(match)}
@@ -230,7 +272,8 @@ class MemoryService:
         self.changes += 1
         await prune.require_empty_log(self._core.ledger, "The memory is forgotten")
         counts = {f"erased_{name}": count for name, count in erased.items()}
-        return {"id": entry.id, "forgotten": [match.id for match in same], **counts}
+        kept = _standings(self.store.duplicates(entry.text))
+        return {"id": entry.id, "forgotten": [match.id for match in same], "kept": kept, **counts}
 
     async def _erase_previews(self, entry: Entry, passage: Passage) -> int:
         erased, seen = 0, None
@@ -239,6 +282,10 @@ class MemoryService:
             find = partial(erasure.ledger_rows, entry=entry, touches=touches, passage=passage)
             erased += await prune.erase(self._core.ledger, await read(self._core.ledger.path, find))
         return erased
+
+
+def _standings(found: Sequence[Entry]) -> dict[str, Standing]:
+    return {entry.id: entry.standing for entry in found}
 
 
 def _check_length(what: str, text: str, limit: int) -> None:

@@ -21,6 +21,7 @@ def _drop_default(schema: dict[str, Any]) -> None:
 _Absent = SkipJsonSchema[None]
 _OPTIONAL = Field(json_schema_extra=_drop_default)
 _Days = Annotated[Annotated[int, Field(ge=1, le=36_500)] | _Absent, _OPTIONAL]
+_Id = Annotated[str | _Absent, _OPTIONAL]
 
 
 def rib(service: Callable[[], "MemoryService"]) -> Rib:
@@ -35,11 +36,19 @@ def rib(service: Callable[[], "MemoryService"]) -> Rib:
         sources: Annotated[list[str] | _Absent, _OPTIONAL] = None,
         confidence: Annotated[Annotated[float, Field(ge=0, le=1)] | _Absent, _OPTIONAL] = None,
         stale_days: _Days = None,
+        supersedes: _Id = None,
     ) -> Any:
         """Save one self-contained fact for later sessions and other agents. No secrets.
-        It stays in this project, unless scope is user."""
+        It stays in this project, unless scope is user. To correct evidence, give its id as supersedes."""
         return await service().remember(
-            ctx.call, text, type, scope, sources=sources or (), confidence=confidence, stale_days=stale_days
+            ctx.call,
+            text,
+            type,
+            scope,
+            sources=sources or (),
+            confidence=confidence,
+            stale_days=stale_days,
+            supersedes=supersedes,
         )
 
     @rib.tool(read_only=True, traits=["returns_memories"])
@@ -55,10 +64,10 @@ def rib(service: Callable[[], "MemoryService"]) -> Rib:
         return await service().recall(ctx.call, query, type, limit, days)
 
     @rib.tool()
-    async def note(ctx: RibContext, text: str, section: str = "Log") -> Any:
+    async def note(ctx: RibContext, text: str, section: str = "Log", supersedes: _Id = None) -> Any:
         """Add a short note to the project's notebook, which opens the prompt of each chat and workflow."""
         return await service().remember(
-            ctx.call, text, "work_log", "project", section=section.strip() or "Log"
+            ctx.call, text, "work_log", "project", section=section.strip() or "Log", supersedes=supersedes
         )
 
     return rib

@@ -16,13 +16,14 @@ from keelson_mcp.ledger.chain import label
 _Time = Annotated[
     AwareDatetime, Field(ge=datetime(1970, 1, 1, tzinfo=UTC), le=datetime(9000, 1, 1, tzinfo=UTC))
 ]
+_Id = Annotated[str, Field(pattern="^[0-9a-f]{10}$")]
 
 
 class Line(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
     text: str
-    id: Annotated[str, Field(pattern="^[0-9a-f]{10}$")] | None = None
+    id: _Id | None = None
     type: EntryType = "lesson"
     standing: Standing = "evidence"
     scope: Scope | None = None
@@ -37,6 +38,7 @@ class Line(BaseModel):
     repeats: Annotated[int, Field(ge=0, lt=2**31)] = 0
     sources: tuple[str, ...] = ()
     confidence: Annotated[float, Field(ge=0, le=1)] | None = None
+    superseded_by: _Id | None = None
 
 
 def numbered(text: str) -> Iterator[tuple[int, str]]:
@@ -69,6 +71,7 @@ def parse(text: str, call: Call) -> Entry:
         line.sources,
         line.confidence,
         int(line.expires.timestamp()) if line.expires else None,
+        line.superseded_by,
     )
 
 

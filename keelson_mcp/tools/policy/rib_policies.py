@@ -32,6 +32,13 @@ class RibPolicies:
     def stop_denying_for(self, rib: str) -> None:
         self._broken.pop(rib, None)
 
+    def cover(self, spec: Spec) -> bool:
+        """Whether any rib has a say in this tool's calls."""
+        watched = [patterns for patterns, _ in self._broken.values()]
+        for rib in self._registry.ribs().values():
+            watched += rib.manifest.policies.values()
+        return any(matches(pattern, spec) for patterns in watched for pattern in patterns)
+
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
         for id, (patterns, remedy) in self._broken.items():
             if any(matches(pattern, spec) for pattern in patterns):

@@ -78,7 +78,16 @@ class Rules:
         return [file for file in files if file.policy.deny or file.policy.rules]
 
     async def check(self, spec: Spec, call: Call) -> list[Ask]:
+        return self.decide(spec, call)
+
+    def decide(self, spec: Spec, call: Call) -> list[Ask]:
+        """The approvals that the call needs. Raises `Refusal` if it is denied."""
         return [ask for file in self.files(call.caller.project) for ask in _apply(file, spec, call)]
+
+    def depend_on_caller(self, spec: Spec, call: Call) -> bool:
+        """Whether the same call could be decided otherwise for a caller of another name."""
+        rules = (rule for file in self.files(call.caller.project) for rule in file.policy.rules)
+        return any(rule.caller and concerns(rule, spec, call) for rule in rules)
 
 
 def _apply(file: RuleFile, spec: Spec, call: Call) -> Iterator[Ask]:

@@ -92,11 +92,11 @@ class Session:
         self._channel.stateless = stateless
         await self._view.prefetch()
 
-    def startup_results(self, version: str) -> Json:
+    def startup_results(self, version: str, *, with_handshake: bool) -> Json:
         """By method, the handshake and the lists that a new client would get, for the startup cache."""
         self._channel.stateless = version == versions.STATELESS
         handshake = "server/discover" if self._channel.stateless else "initialize"
-        results = {handshake: self._view.handshake(version)}
+        results = {handshake: self._view.handshake(version)} if with_handshake else {}
         if not self._view.provisional:
             results |= {method: self._view.list_result(method, version) for method in versions.LISTS}
         return {method: versions.result_for(version, method, result) for method, result in results.items()}

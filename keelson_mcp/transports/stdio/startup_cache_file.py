@@ -10,6 +10,9 @@ from keelson_mcp.transports.stdio.selection import EVERYTHING, Selection
 from keelson_mcp.version import VERSION
 
 FOLDER = "openings"
+_PROJECT_FILES = (".git", ".keelson/config.toml")
+"""They say which repository a linked worktree belongs to, and what the project's policies are."""
+_PROJECT_FILE_BYTES = 1024 * 1024
 
 CachedResults = dict[tuple[str, str], bytes]
 """Encoded results, by protocol style (`handshake` or `stateless`) and method."""
@@ -24,7 +27,9 @@ def checkout_of(folder: str | None) -> str | None:
 
 
 def path_of(home: str, config_digest: str, checkout: str | None, selection: Selection) -> str:
-    return os.path.join(home, FOLDER, _digest(ascii((VERSION, config_digest, checkout, *selection)).encode()))
+    project = [_read_project_file(os.path.join(checkout, name)) for name in _PROJECT_FILES if checkout]
+    key = (VERSION, config_digest, checkout, *project, *selection)
+    return os.path.join(home, FOLDER, _digest(ascii(key).encode()))
 
 
 def dump(results: CachedResults) -> bytes:
@@ -53,6 +58,14 @@ def _read(path: str) -> bytes:
             return file.read()
     except FileNotFoundError:
         return b""
+
+
+def _read_project_file(path: str) -> bytes:
+    """Empty for anything but a regular file that can be read. A pipe would block."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(_PROJECT_FILE_BYTES)
 
 
 def _digest(data: bytes) -> str:

@@ -81,6 +81,31 @@ async def test_a_repeat_changes_no_verdict(memory):
     assert await memory.texts("skip") == ["Skip the linter."]
 
 
+async def test_hiding_an_entry_hides_its_equals_that_the_same_agents_see(memory, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    id = await memory.remember(text := "The launch is in May.")
+    note = (await memory.use("note", text="launch is in may"))["id"]
+    await memory.remember(text, cwd=other)
+    assert (await memory.command("memory_judge", id=id, standing="restricted"))["also"] == {note: "evidence"}
+    assert await memory.texts("launch") == await memory.texts("") == []
+    assert await memory.texts("launch", cwd=other) == [text]
+    await memory.command("memory_demote", id=id)
+    assert (await memory.use("remember", text=text))["standing"] == "evidence"
+    assert await memory.texts("launch") == [text]
+
+    await memory.command("memory_reject", id=await memory.remember(text, scope="user", cwd=other))
+    assert await memory.texts("launch") == await memory.texts("launch", cwd=other) == []
+
+
+async def test_forgetting_a_note_keeps_an_equal_instruction_and_says_so(memory):
+    id = await memory.remember(text := "Never push to main.")
+    await memory.command("memory_promote", id=id)
+    note = (await memory.use("note", text=text))["id"]
+    done = await memory.command("memory_erase", id=note)
+    assert (done["forgotten"], done["kept"]) == ([note], {id: "instruction"})
+    assert await memory.texts("push") == await memory.texts("") == [text]
+
+
 async def test_age_breaks_ties_and_filters_reach_past_the_first_hits(memory):
     long_ago = iso(time.time() - 400 * 86_400)
     await memory.command(
@@ -195,6 +220,8 @@ async def test_what_was_written_without_the_model_is_found_by_meaning_once_it_is
     assert (await memory.command("memory_model"))["state"] == "ready"
     found = await memory.use("recall", query="car petrol")
     assert (found["search"], found["items"][0]["id"]) == ("fused", id)
+    page = parse_view(await memory.command("memories", search="car petrol", all_projects=True))
+    assert page.sections[0].rows[0].link.params == {"id": id}
     await memory.command("memory_erase", id=id)
     assert memory.holding("automobil") == []
     assert memory.host.core.ledger.db.execute("SELECT count(*) FROM search_vectors").get == 1
@@ -217,8 +244,8 @@ async def test_the_page_lists_every_standing_and_offers_the_verdicts(memory):
     await memory.command("memory_reject", id=id)
     (row,) = parse_view(await memory.command("memories", search="HARM")).sections[0].rows
     assert row.cells[1].text == "rejected"
-    text, _, actions, _ = parse_view(await memory.command("memory", **row.link.params)).sections
-    assert (text.kind, text.text) == ("log", "[Harmless](do-harm)")
-    assert [action.name for action in actions.items] == ["promote", "demote", "restrict", "forget"]
+    text, cards, _ = parse_view(await memory.command("memory", **row.link.params)).sections
+    assert (text.kind, text.text) == ("code_block", "[Harmless](do-harm)")
+    assert [action.name for action in cards.items[0].actions] == ["promote", "demote", "restrict", "forget"]
     await memory.command("memory_forget", id=id)
     assert (await memory.refusal(memory.command("memory", id=id))).code == "unknown_memory"

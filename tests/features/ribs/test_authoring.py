@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import socket
+import subprocess
 
 import pytest
 
@@ -93,8 +94,31 @@ async def test_the_todos_example(monkeypatch, tmp_path):
             await host.call("list", limit=-1)
 
 
+async def test_the_todos_example_skips_ignored_files_and_says_what_it_leaves_out(monkeypatch, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (tmp_path / ".gitignore").write_text("build/\n*.gen.py\n")
+    (tmp_path / "build").mkdir()
+    for name in ("a.gen.py", "build/b.py", "z.py"):
+        (tmp_path / name).write_text("# TODO: this\n" * 201)
+    async with trial(example(monkeypatch, "todos"), project=tmp_path) as host:
+        first = await host.call("list")
+        assert (len(first["rows"]), first["paging"]["total"]) == (200, 201)
+        assert (await host.call("list", **first["paging"]["next"]))["rows"] == [["z.py:201", "TODO", "this"]]
+
+
+async def test_the_todos_example_goes_on_past_a_folder_that_it_cannot_read(monkeypatch, tmp_path):
+    # No mode stops root, but a path that is too long stops everyone.
+    subprocess.run(["mkdir", "-p", "/".join(["d" * 250] * 17)], cwd=tmp_path, check=True)
+    (tmp_path / "z.py").write_text("# HACK: this\n")
+    async with trial(example(monkeypatch, "todos"), project=tmp_path) as host:
+        found = await host.call("list")
+    assert found["rows"] == [["z.py:1", "HACK", "this"]] and "could not be read: 1" in found["title"]
+
+
 async def test_the_watch_example(monkeypatch):
     async with trial(example(monkeypatch, "watch")) as host:
+        with pytest.raises(Refusal, match="at least 1 character"):
+            await host.call("services_add", name="  ", port=80)
         with socket.create_server(("127.0.0.1", 0)) as service:
             await host.call("services_add", name="db", port=service.getsockname()[1])
             assert await host.call("services") == {"db": True}
