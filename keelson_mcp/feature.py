@@ -8,15 +8,18 @@ A feature is a package in `features/` whose `feature.py` has
 its clean-up on `stack`. It runs at every boot, so anything slow to import belongs behind a `Lazy`.
 """
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Options
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+
+if TYPE_CHECKING:
+    from keelson_mcp.contract.views import Card
 
 OPERATOR: Options = {"operator_only": True, "max_output": MAX_MESSAGE_BYTES, "timeout": 3600}
 """Options for a page or an operator command. The timeout is long, because its work has its own limits."""
@@ -61,12 +64,20 @@ class Feature:
         """Whether it will start work by itself. Such a host is never idle, and restarts after an upgrade."""
         return False
 
+    def works_for(self, caller: Caller) -> bool:
+        """Whether it has background work that uses this caller's server processes."""
+        return False
+
     def status(self, caller: Caller) -> Json:
         """Its keys in the report of `keelson-mcp status`."""
         return {}
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
         """Its checks for `keelson-mcp doctor`, by name."""
+        return {}
+
+    def waiting(self, caller: Caller) -> Mapping[str, Sequence["Card"]]:
+        """Its cards for the Approvals page, by heading: what waits for the operator's answer."""
         return {}
 
     def instructions(self, caller: Caller) -> str:

@@ -1,8 +1,13 @@
 """View parts that the built-in pages share, so that times, names and traces look the same on each."""
 
+import re
 from datetime import UTC, datetime
 
 from keelson_mcp.contract.views import MAX_TEXT, Link, Paging, Text
+from keelson_mcp.ledger.chain import printable
+
+MAX_VERBATIM = MAX_TEXT // 4
+"""Leaves room for two fences, each of which may be as long as the text."""
 
 
 def moment(at: float | str) -> Text:
@@ -13,6 +18,15 @@ def moment(at: float | str) -> Text:
 
 def code(text: str | None) -> Text | None:
     return Text(text=text[-MAX_TEXT:], style="code") if text else None
+
+
+def verbatim(text: str) -> str:
+    """Markdown that shows the text exactly, with an escape for each invisible or reordering character."""
+    whole = re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
+    shown = whole[:MAX_VERBATIM].removesuffix("\n")
+    fence = "`" + max(["``", *re.findall(r"`+", shown)], key=len)
+    note = f"**Only the first {MAX_VERBATIM:,} of {len(whole):,} characters are shown.**\n\n"
+    return f"{note if len(whole) > MAX_VERBATIM else ''}{fence}\n{shown}\n{fence}"
 
 
 def clipped(text: str, characters: int) -> str:

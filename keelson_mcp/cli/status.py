@@ -1,7 +1,7 @@
 """`status`: report on the host, its ribs and its servers."""
 
 from keelson_mcp.cli.host_client import HostClient, keelson_home
-from keelson_mcp.cli.output import emit, say, table
+from keelson_mcp.cli.output import emit, local_time, say, table
 from keelson_mcp.cli.rib import render_ribs
 from keelson_mcp.cli.schedule import render_findings, render_schedules
 from keelson_mcp.contract.json import Json
@@ -89,6 +89,7 @@ def _render_server(server: Json) -> None:
         say(f"\nThe sandbox of {id} denied {denial['what']}.{fix}", color="yellow")
     if server["error"]:
         say(f"\n{id}: {server['error']}", color="red")
+        say(f"  That was at {local_time(server['failed_at'], '%x %X')}.")
 
 
 def _confinement(server: Json) -> str:

@@ -331,4 +331,8 @@ MIGRATIONS = (
         CREATE INDEX memories_superseded ON memories (superseded_by) WHERE superseded_by IS NOT NULL;
         """,
     ),
+    Migration(
+        "server health",
+        "CREATE TABLE server_health (server TEXT UNIQUE, entry BLOB NOT NULL, body BLOB NOT NULL) STRICT;",
+    ),
 )

@@ -6,8 +6,9 @@ The viewer's token makes its holder the operator. Any other authenticated caller
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -30,12 +31,14 @@ from keelson_mcp.transports.http.clients import HttpClient, HttpClients
 from keelson_mcp.transports.http.websocket import GOING_AWAY
 from keelson_mcp.viewer import openapi, query, static_files
 from keelson_mcp.viewer.json_responses import parameters, read_object, refused, reply
+from keelson_mcp.viewer.open_tabs import OpenTabs
 from keelson_mcp.viewer.visible_ribs import VisibleRibs
 
 SUBPROTOCOL = "keelson"
+TAB_SOCKET = "/api/session/ws"
 MAX_ACTION_BYTES = 8 * 1024 * 1024
 MAX_TICKET_BYTES = 1024
-_API = re.compile(r"/api/(?:session|ribs|openapi\.json|snapshots|(?:b|snapshots)/.+)")
+_API = re.compile(r"/api/(?:session(?:/ws)?|ribs|openapi\.json|snapshots|(?:b|snapshots)/.+)")
 T = TypeVar("T")
 
 
@@ -45,6 +48,7 @@ class Routes:
         self._core = clients.shared.core
         self._snapshots = self._core.snapshots
         self._ribs = VisibleRibs(clients.shared)
+        self._tabs = OpenTabs(self._core)
 
     def serves(self, scope: Scope) -> bool:
         if static_files.is_file(scope["path"]):
@@ -54,7 +58,8 @@ class Routes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] == "websocket":
-                await self._stream(scope, receive, send)
+                serve = self._hold_tab if scope["path"] == TAB_SOCKET else self._stream
+                await serve(scope, receive, send)
                 return
             response = await self._answer(Request(scope, receive))
         except Refusal as refusal:
@@ -161,12 +166,17 @@ class Routes:
                 raise Refusal("unknown_route", "No WebSocket is here.", "Use /api/snapshots/KEY/ws.")
             await receive()
             await _while_connected(self._frame(found[1], caller), client, receive)
-            subprotocol = SUBPROTOCOL if SUBPROTOCOL in scope["subprotocols"] else None
-            with contextlib.suppress(Refusal, OSError):  # Either end has left.
-                await send({"type": "websocket.accept", "subprotocol": subprotocol})
-                with contextlib.suppress(Refusal):
-                    await _while_connected(self._send_frames(found[1], caller, send), client, receive)
-                await send({"type": "websocket.close", "code": GOING_AWAY})
+            frames = partial(self._send_frames, found[1], caller, send)
+            await _serve_socket(frames, client, scope, receive, send)
+
+    async def _hold_tab(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A socket that carries nothing. Its end says that the tab has closed, however that happened."""
+        with self._connect(scope) as (client, caller):
+            if not caller.is_operator:
+                raise Refusal("forbidden", "This WebSocket takes only the viewer's token.")
+            await receive()
+            with self._tabs.holding(caller):
+                await _serve_socket(asyncio.Event().wait, client, scope, receive, send)
 
     async def _send_frames(self, key: str, caller: Caller, send: Send) -> None:
         """Send frames until the key is gone. A slow client skips to the latest frame."""
@@ -180,6 +190,18 @@ class Routes:
                 await changed.wait()
         finally:
             stop()
+
+
+async def _serve_socket(
+    work: Callable[[], Awaitable[object]], client: HttpClient, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Accept a WebSocket, and close it when the work ends."""
+    subprotocol = SUBPROTOCOL if SUBPROTOCOL in scope["subprotocols"] else None
+    with contextlib.suppress(Refusal, OSError):  # Either end has left.
+        await send({"type": "websocket.accept", "subprotocol": subprotocol})
+        with contextlib.suppress(Refusal):
+            await _while_connected(work(), client, receive)
+        await send({"type": "websocket.close", "code": GOING_AWAY})
 
 
 async def _while_connected(work: Awaitable[T], client: HttpClient, receive: Receive) -> T:

@@ -9,4 +9,4 @@ from keelson_mcp.features.approvals import commands, page
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> None:
     commands.declare(admin, core.approvals)
-    page.declare(admin, core.approvals)
+    page.declare(admin, core.approvals, core.features)

@@ -1,29 +1,32 @@
-"""The Approvals page: a card for each waiting call, with its Approve and Reject actions."""
+"""The Approvals page: all that waits for the operator. `page_views` builds what it shows."""
 
-from datetime import UTC, datetime
+import time
 from typing import Any
 
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.feature import OPERATOR
-from keelson_mcp.tools.policy.approvals import Approvals, PendingApproval
+from keelson_mcp.feature import OPERATOR, Features
+from keelson_mcp.tools.policy.approvals import Approvals
 
 _KEY = "rib:host:approvals"
 
 
-def declare(rib: Rib, approvals: Approvals) -> None:
+def declare(rib: Rib, approvals: Approvals, features: Features) -> None:
     waiting = rib.block("approvals", title="Approvals", follows=_KEY)
     # This block is on no surface, so its actions appear only on the cards that name them.
     answers = rib.block("answers", title="Answers")
     rib.surface("approvals", waiting, title="Approvals")
 
     @rib.snapshot(_KEY, every=0.5)
-    async def changes(ctx: RibContext) -> int:
-        """Only a number, since MCP clients can read any snapshot."""
-        return approvals.changes
+    async def changes(ctx: RibContext) -> list[int]:
+        """Only numbers, since MCP clients can read any snapshot. Other features are asked each second."""
+        return [approvals.changes, int(time.time())]
 
     @waiting.read(**OPERATOR)
     async def read(ctx: RibContext) -> Any:
-        return _cards(approvals.questions)
+        from keelson_mcp.features.approvals import page_views
+
+        others = {title: cards for each in features for title, cards in each.waiting(ctx.caller).items()}
+        return page_views.board(approvals.questions, others)
 
     @answers.action(title="Approve", consequence="The call runs, once, with these arguments.", **OPERATOR)
     async def approve(ctx: RibContext, id: str) -> None:
@@ -34,32 +37,3 @@ def declare(rib: Rib, approvals: Approvals) -> None:
     )
     async def reject(ctx: RibContext, id: str, reason: str = "") -> None:
         approvals.resolve(id, "reject", ctx.caller.actor, reason)
-
-
-def expiry(pending: PendingApproval) -> str:
-    return datetime.fromtimestamp(pending.expires, UTC).isoformat(timespec="seconds")
-
-
-def _cards(questions: list[PendingApproval]) -> object:
-    from keelson_mcp.contract.views import Action, Card, Cards, Cell, Text
-
-    def card(pending: PendingApproval) -> Card:
-        fields: dict[str, Cell] = {
-            "Caller": " → ".join(pending.callers),
-            "Project": pending.project,
-            "Asked by": "\n".join(pending.reasons),
-            "Findings": ", ".join(pending.findings),
-            "Expires": Text(text=expiry(pending), style="time"),
-        }
-        return Card(
-            title=pending.tool,
-            badge=Text(text=pending.id, style="code"),
-            # Each line starts with a quote, so none can close the fence.
-            body=f"```\n{pending.text}\n```" if pending.arguments else "No arguments.",
-            fields={name: value for name, value in fields.items() if value},
-            actions=[
-                Action(name=f"answers/{n}", arguments={"id": pending.id}) for n in ("approve", "reject")
-            ],
-        )
-
-    return Cards(items=[*map(card, questions)], empty="No call waits for an approval.")

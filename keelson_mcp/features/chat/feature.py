@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
@@ -26,6 +27,10 @@ class ChatFeature(Feature):
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
         return {"turns": await self.chats().erase(passage)}
+
+    def works_for(self, caller: Caller) -> bool:
+        chats = self.chats.loaded
+        return chats is not None and any(turn.call.caller is caller for turn in chats.active.values())
 
     async def stop(self) -> None:
         if self.chats.loaded:

@@ -21,7 +21,8 @@ from keelson_mcp.features.ribs.launcher import PYTHON, child_target, interpreter
 from keelson_mcp.features.ribs.process import ENTRY, as_rib
 from keelson_mcp.features.ribs.record import RibRecord
 from keelson_mcp.features.ribs.sources import PackageSource
-from keelson_mcp.features.servers.instance import Health, Instance
+from keelson_mcp.features.servers.health import Health
+from keelson_mcp.features.servers.instance import Instance
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.local.packages import files
 from keelson_mcp.features.servers.local.packages.fetch import MAX_SECONDS, run_installer

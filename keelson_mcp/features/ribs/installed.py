@@ -14,7 +14,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.ribs.launcher import PYTHON, child_target, sandbox_of, wants_project
 from keelson_mcp.features.ribs.process import RibProcess, as_rib, reworded
 from keelson_mcp.features.ribs.record import RibRecord
-from keelson_mcp.features.servers.instance import Health
+from keelson_mcp.features.servers.health import Health
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.rib_services import RibHostLink
@@ -94,7 +94,7 @@ class InstalledRib:
 
     async def restart(self, caller: Caller) -> Mapping[str, Tool]:
         await self.stop()
-        self._health.error = None
+        self._health.reset()
         await self.start(caller)
         return {name: t for name, t in self.source.listing(caller).tools.items() if not t.spec.operator_only}
 

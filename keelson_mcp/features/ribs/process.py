@@ -14,7 +14,8 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.ribs.errors import from_refusal, to_refusal
-from keelson_mcp.features.servers.instance import Health, Instance
+from keelson_mcp.features.servers.health import Health
+from keelson_mcp.features.servers.instance import Instance
 from keelson_mcp.features.servers.local.child import ChildTarget
 from keelson_mcp.features.servers.mcp_client import McpClient
 from keelson_mcp.protocol.errors import METHOD_NOT_FOUND, RpcError
@@ -103,7 +104,7 @@ class RibProcess:
             message = f"The rib {self._id} blocked its event loop past the bound of {name}, and was killed."
             self._log.note(message)
             await self.instance.stop()
-            self._health.error = Refusal("rib_blocked", message, "Its next call starts it again.")
+            self._health.failed(Refusal("rib_blocked", message, "Its next call starts it again."))
         finally:
             self._probe = None
 

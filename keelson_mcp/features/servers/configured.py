@@ -85,9 +85,14 @@ class Servers:
         from keelson_mcp.features.servers.proposals import containers
 
         home, own = self._core.home, self.of(caller).values()
+
+        def for_operator(server: Server) -> Json:
+            return {"here": server in own, "known_tools": server.known_tools(caller)}
+
         return [
             self._within_profile(server, caller)
             | {"container": containers.describe(server.entry, server.key, caller, home)}
+            | (for_operator(server) if caller.is_operator else {})
             for server in self
             if caller.is_operator or server in own
         ]
@@ -127,7 +132,7 @@ class Servers:
         for id in [id for id, server in self._servers.items() if not server.accepts(entries.get(id))]:
             (server := self._servers.pop(id)).retire()
             if id not in entries:
-                server.permissions.forget()
+                server.removed()
         for id in sorted(entries.keys() - self._servers.keys()):
             if self._core.registry.has(id):
                 self._core.settings.error = Refusal(

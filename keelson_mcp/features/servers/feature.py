@@ -1,9 +1,10 @@
 """Sets up the MCP servers of the config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
@@ -16,6 +17,9 @@ from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.local.packages.installs import Installs
 from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.warm_start import warm_servers
+
+if TYPE_CHECKING:
+    from keelson_mcp.contract.views import Card
 
 
 @dataclass
@@ -34,6 +38,11 @@ class ServersFeature(Feature):
         others = {server.key: server for server in self.servers if server not in own.values()}
         check = partial(check_server, self.core, self.servers)
         return {f"server {name}": partial(check, server) for name, server in (*own.items(), *others.items())}
+
+    def waiting(self, caller: Caller) -> Mapping[str, Sequence["Card"]]:
+        from keelson_mcp.features.servers.request_cards import request_cards
+
+        return {"Sandbox requests": request_cards(self.servers.describe(caller))}
 
     async def warm(self, caller: Caller, only: str | None) -> None:
         await warm_servers(self.core, self.servers, caller, only)

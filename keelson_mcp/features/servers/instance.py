@@ -8,7 +8,6 @@ import contextlib
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from keelson_mcp.contract.caller import Caller, Channel
@@ -19,6 +18,7 @@ from keelson_mcp.features.servers.backoff import backoff
 from keelson_mcp.features.servers.catalog.optional_lists import GRACE_SECONDS, OptionalLists
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
+from keelson_mcp.features.servers.health import OUTAGES, Health
 from keelson_mcp.features.servers.local.child import ChildConnection
 from keelson_mcp.features.servers.local.denial_watcher import DenialWatcher, OpenCall
 from keelson_mcp.features.servers.mcp_client import McpClient
@@ -32,17 +32,6 @@ from keelson_mcp.system.tasks import Tasks
 MAX_WAITED_BACKOFF_SECONDS = 2
 CANCEL_GRACE_SECONDS = 2
 """How long a cancelled call still counts against `concurrency`. A server never says that it has stopped."""
-
-
-@dataclass
-class Health:
-    """The state that all instances of a server share."""
-
-    error: Refusal | None = None
-    handshake_only: bool = False
-    """The server did not accept `server/discover`, so it is not sent that again."""
-    tools_only: bool = False
-    """The server broke off when it was asked for its prompts or resources, so it is not asked again."""
 
 
 class Instance:
@@ -116,11 +105,14 @@ class Instance:
                     watcher, reply = self._watcher, client.forward(method, params, call)
                     result = await (watcher.watch(call, reply) if watcher else reply)
                 except Refusal as refusal:
+                    if self._entry.url and refusal.code in OUTAGES and client is self.client:
+                        self._health.failed(refusal)
                     if refusal.code != "server_exited":
                         raise
                     remedy = f"The call may have run, so it was not repeated. {refusal.remedy}"
                     raise Refusal(refusal.code, refusal.message, remedy) from None
                 self._failures = 0
+                self._health.answered(recovered=bool(self._entry.url) and self._health.has_outage)
                 return result
 
     @contextlib.contextmanager
@@ -191,7 +183,8 @@ class Instance:
                 raise
         finally:
             self._starting = None
-        self.client, self.used, self._health.error = client, False, None
+        self.client, self.used = client, False
+        self._health.answered(recovered=True)
         self.refused_version = client.stateless != prefer_stateless
         self._listed(catalog)
         if self._outdated:
@@ -278,7 +271,7 @@ class Instance:
         self._failures += 1
         if not self._entry.url:  # Trying a remote server again costs next to nothing.
             self._not_before = time.monotonic() + backoff(self._failures)
-        self._health.error = why
+        self._health.failed(why)
 
     def _lost(self, client: McpClient, why: Refusal) -> None:
         if client is self.client:
@@ -325,9 +318,8 @@ class Instance:
                     await asyncio.sleep(0.05)  # A server that announces without end must not spin the host.
         except (RpcError, Refusal, TimeoutError) as error:
             if client is self.client:
-                self._health.error = Refusal(
-                    "server_failed", f"The server {self._key} could not be listed: {error}"
-                )
+                message = f"The server {self._key} could not be listed: {error}"
+                self._health.failed(Refusal("server_failed", message))
         finally:
             self.relisting = None
 

@@ -1,7 +1,7 @@
 """Builds the views of the Servers page from the `status` report."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.views import (
@@ -22,7 +22,8 @@ from keelson_mcp.contract.views import (
     Tone,
     View,
 )
-from keelson_mcp.settings.variables import literal
+from keelson_mcp.features.servers.request_cards import request_cards
+from keelson_mcp.system.plural import count
 from keelson_mcp.view_parts import clipped, code
 
 Memory = Mapping[int, int]
@@ -34,10 +35,10 @@ _ERROR_CHARACTERS = 240
 
 def overview(status: Json, memory: Memory) -> Board:
     servers = status["servers"]
-    running = sum(server["state"] == "running" for server in servers)
+    tools = sum(server["known_tools"] or 0 for server in servers if server["state"] != "disabled")
     stats = [
-        Stat(label="Running", value=f"{running} of {len(servers)}", note="The rest start when called"),
-        Stat(label="Tools", value=sum(server["tools"] for server in servers), note="From these servers"),
+        _running([server["state"] for server in servers]),
+        Stat(label="Tools", value=tools, note="From these servers, when last listed"),
         Stat(
             label="Memory",
             value=_megabytes(sum(memory.values())),
@@ -61,6 +62,16 @@ def overview(status: Json, memory: Memory) -> Board:
     return Board(sections=[Stats(items=stats), *([Rows(items=rows)] if rows else []), *requests, cards])
 
 
+def _running(states: Sequence[str]) -> Stat:
+    others = [f"{states.count(state)} {state}" for state in ("failed", "disabled") if state in states]
+    return Stat(
+        label="Running",
+        value=f"{states.count('running')} of {len(states)}",
+        note=", ".join(others) or "The rest start when called",
+        tone="error" if "failed" in states else None,
+    )
+
+
 def _sandbox(kernel: Json, servers: Sequence[Json]) -> Stat:
     if kernel["lacks"]:
         return Stat(label="Sandbox", value="None", note=kernel["lacks"], tone="warn")
@@ -78,67 +89,82 @@ def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
     if processes := [_process(process, memory) for process in limited if "pid" in process]:
         sections.append(Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS]))
     sections[1:1] = _requests([server])
-    return Board(sections=[*sections, Log(title="Log", text="\n".join(log)[-MAX_TEXT:] or "Nothing yet.")])
+    sections.append(Log(title="Log", text="\n".join(log)[-MAX_TEXT:] or "Nothing yet."))
+    return Board(subject=server["key"], sections=sections)
 
 
 def _requests(servers: Sequence[Json]) -> list[Cards]:
-    cards = [_request(server, denial) for server in servers for denial in server["denied"]]
+    cards = request_cards(servers)
     return [Cards(title="Waiting for your answer", items=cards[:MAX_ITEMS])] if cards else []
 
 
-def _request(server: Json, denial: Json) -> Card:
-    is_of_project = server["key"] != server["id"]  # The host does not edit a project's config.
-    remedy: Cell = code(denial["grant"]) or "No grant can."
-    if is_of_project and denial["options"]:
-        where = "the project's .keelson/config.toml, then run keelson-mcp trust"
-        remedy = f"Widen its sandbox ({shlex.join(denial['options'])}) in {where}."
-    fields = {"Denied": code(denial["what"]), "Project": code(denial["project"]), "To allow it": remedy}
-    fields["Take care"] = denial["warning"]
-    return Card(
-        title=server["key"],
-        badge=Text(text="credentials" if denial["kind"] == "credential" else "denied", tone="warn"),
-        fields={name: value for name, value in fields.items() if value},
-        actions=[] if is_of_project else list(_answers(server, denial)),
-    )
-
-
-def _answers(server: Json, denial: Json) -> Iterator[Action]:
-    def answer(name: str, options: Sequence[str], **more: str) -> Action:
-        arguments = {"server": server["key"], "options": shlex.join(options), **more}
-        return Action(name=f"sandbox/{name}", arguments=arguments)
-
-    kind, options = denial["kind"], denial["options"]
-    if kind == "project":
-        yield answer("allow_here", options[:2], project=denial["project"])
-    if denial["grant"]:
-        yield answer("allow_credentials" if kind == "credential" else "allow", options[:2])
-    # By its path, as in a client's form: `${project}` would silence every project.
-    refused = [options[0] if options else "--read", literal(denial["path"])]
-    yield answer("decline", options if kind == "network" else refused)
-
-
 def _card(server: Json, memory: Memory, *, brief: bool) -> Card:
-    error = server["error"]
+    error, denied = server["error"], len(server["denied"])
     if brief and error:
         error = clipped(error, _ERROR_CHARACTERS)
-    tools = Link(surface="tools", params={"search": f"mcp__{server['id']}__"})
+    waiting = f"{count(denied, 'request')} to answer"
+    link = Link(surface="servers-one", params={"id": server["key"]}) if brief else None
     fields: dict[str, Cell] = {
-        "Tools": Text(text=str(server["tools"]), link=tools),
+        "URL" if server["sandbox"] is None else "Command": code(server.get("runs")),
+        "Tools": _tools(server),
+        "This project": None if server["here"] else "does not have it",
         "Changed": code(", ".join(server["changed"])),
         "Withheld": code(", ".join(server["withheld"])),
         "Memory": _megabytes(sum(memory.get(process.get("pid"), 0) for process in server["processes"])),
         **(_container(server["container"]) if server.get("container") else _access(server["sandbox"])),
+        "Denied": Text(text=waiting, tone="warn", link=link) if denied else None,
+        "Last answer": _age(server["answered_at"]),
+        "Last failure": _age(server["failed_at"]),
         "Last error": error,
     }
     return Card(
         title=server["key"],
-        badge=Text(text=server["state"], tone=_TONES.get(server["state"], "muted")),
+        badge=_state(server),
         fields={name: value for name, value in fields.items() if value},
-        link=Link(surface="servers-one", params={"id": server["key"]}) if brief else None,
-        actions=[Action(name="servers/restart", arguments={"server": server["key"]})]
-        if server["state"] != "disabled"
-        else [],
+        link=link,
+        actions=[
+            Action(name=f"servers/{verb}", arguments={"server": server["key"]})
+            for verb in _verbs(server, brief=brief)
+        ],
     )
+
+
+def _state(server: Json) -> Text:
+    state = server["state"]
+    if state == "failed" and server["error_code"] == "login_required":
+        return Text(text="needs a login", tone="error")
+    if state in ("running", "idle") and (server["error"] or server["denied"]):
+        return Text(text=f"{state}, with {'a failure' if server['error'] else 'a denial'}", tone="warn")
+    return Text(text=state, tone=_TONES.get(state, "muted"))
+
+
+def _tools(server: Json) -> Cell:
+    if server["known_tools"] is None:
+        return "not listed yet"
+    link = Link(surface="tools", params={"search": f"mcp__{server['id']}__"})
+    return Text(text=str(server["known_tools"]), link=link if server["here"] and server["tools"] else None)
+
+
+def _age(date: str | None) -> str | None:
+    if date is None:
+        return None
+    seconds = int((datetime.now(UTC) - datetime.fromisoformat(date)).total_seconds())
+    units = {"day": seconds // 86400, "hour": seconds // 3600, "minute": seconds // 60}
+    return next((f"{count(number, unit)} ago" for unit, number in units.items() if number > 0), "just now")
+
+
+def _verbs(server: Json, *, brief: bool) -> list[str]:
+    is_enabled = server["state"] != "disabled"
+    is_editable = server["key"] == server["id"]  # The host does not edit a project's config.
+    has_grants = is_enabled and is_editable and bool(server["sandbox"])
+    offered = {
+        "restart": is_enabled,
+        "grant": has_grants,
+        "revoke": has_grants and not brief,
+        "disable": is_editable and is_enabled,
+        "enable": is_editable and not is_enabled,
+    }
+    return [verb for verb, applies in offered.items() if applies]
 
 
 def _is_contained(server: Json) -> bool:
@@ -153,7 +179,7 @@ def _container(container: Json) -> dict[str, Cell]:
 
 def _access(sandbox: Json | bool | None) -> dict[str, Cell]:
     if sandbox is None:
-        return {"Runs": "elsewhere, behind a URL"}
+        return {}
     if not isinstance(sandbox, dict):
         return {"Sandbox": Text(text="off: it can touch all that you can", tone="warn")}
     network = sandbox["network"]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import partial
 
 from keelson_mcp.contract.caller import Caller
@@ -21,8 +22,9 @@ from keelson_mcp.features.servers.catalog.pins import Definitions, Pins, defined
 from keelson_mcp.features.servers.catalog.refresh import CatalogRefresh
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
 from keelson_mcp.features.servers.connection import Target
+from keelson_mcp.features.servers.health import HealthStore
 from keelson_mcp.features.servers.inline_credentials import suspects
-from keelson_mcp.features.servers.instance import Health, Instance
+from keelson_mcp.features.servers.instance import Instance
 from keelson_mcp.features.servers.instance_pool import InstancePool, Slot
 from keelson_mcp.features.servers.local.grant_requests import ServerPermissions
 from keelson_mcp.features.servers.local.packages.command_line import parse
@@ -63,7 +65,9 @@ class Server:
         self.permissions = ServerPermissions(key, entry, core, shared.sandbox_edits)
         self._core, self._shared = core, shared
         self._fingerprint = Fingerprint(entry)
-        self._health = Health()
+        self._health_store = HealthStore(core.db, core.redactor, key, entry)
+        self._health = self._health_store.load()
+        self._health.on_change = self._save_health
         self._pool = InstancePool(shared.tasks, None if entry.share == "none" else self._idle_seconds)
         self._to_recheck: set[object] = set()
         """The sessions whose target is resolved again before their next call."""
@@ -74,6 +78,10 @@ class Server:
 
     def _idle_seconds(self) -> float:
         return self._core.settings.config.host.idle_minutes * 60
+
+    def _save_health(self) -> None:
+        if not self._retired:  # The row is now its successor's.
+            self._health_store.save(self._health)
 
     def listing(self, caller: Caller) -> Listing:
         return self._known(caller) or self._catalogs.provisional(self._catalog_key(caller)) or EMPTY
@@ -267,7 +275,7 @@ class Server:
         try:
             target = await self.target(caller)
         except Refusal as refusal:
-            self._health.error = refusal
+            self._health.failed(refusal)
             raise
         sharers = {"none": caller.session_key, "project": caller.project_id, "user": None}
         key = (sharers[self.entry.share], target.identity)
@@ -303,6 +311,8 @@ class Server:
             slot.listing = self._catalogs.store(slot.listed_key, catalog)
         else:
             slot.listing = self._make_listing(slot.listed_key, catalog) if catalog else None
+        if slot.listing:
+            self._health.listed(len(slot.listing.tools))
         self._core.registry.changed.fire()
 
     def roots_changed(self, caller: Caller) -> None:
@@ -347,6 +357,11 @@ class Server:
         self._list_watch.stop()
         self._pool.clear()
 
+    def removed(self) -> None:
+        """The entry is gone. A later server with the same id must not inherit its state."""
+        self.permissions.forget()
+        self._health_store.delete()
+
     async def stop(self) -> None:
         await asyncio.gather(*(slot.instance.stop() for slot in self._pool))
 
@@ -365,7 +380,12 @@ class Server:
     def forget(self) -> None:
         self._catalogs.forget()
         self._refresh.forget()
-        self._health.error, self._health.handshake_only, self._health.tools_only = None, False, False
+        self._health.reset()
+
+    def known_tools(self, caller: Caller) -> int | None:
+        """How many tools it has for this caller, or else had when it was last listed for any."""
+        listing = self.listing(caller)
+        return self._health.tools if listing is EMPTY else len(listing.tools)
 
     def describe(self, caller: Caller) -> Json:
         """For `status`. A client sees its own process, and the operator all."""
@@ -377,7 +397,8 @@ class Server:
         is_package = entry.command and entry.sandbox and parse([entry.command, *entry.args])
         install = self._shared.installs.current(self.key) if is_package else None
         starting = any(slot.instance.active for slot in self._pool if not slot.instance.client)
-        states = {"disabled": not entry.enabled, "running": processes, "starting": starting, "failed": error}
+        is_up = processes and not (entry.url and self._health.has_outage)
+        states = {"disabled": not entry.enabled, "running": is_up, "starting": starting, "failed": error}
         held = {name for definitions in self.withheld(caller).values() for name in definitions}
         changed = {change["tool"] for change in self.changes.unreviewed()} - held
         return {
@@ -393,9 +414,16 @@ class Server:
             "share": entry.share,
             "sandbox": None if entry.url else entry.sandbox.model_dump() if entry.sandbox else False,
             "error": error and self._core.redactor.records.apply(str(error)),
+            "error_code": error and error.code,
+            "failed_at": error and _date(self._health.failed_at),
+            "answered_at": _date(self._health.answered_at),
             "denied": self.permissions.waiting(caller),
             "earlier_data": earlier_data(self.values(caller).private_home, entry.templates())
             if entry.sandbox and entry.command and not entry.sandbox.home
             else [],
             "processes": processes,
         }
+
+
+def _date(at: float | None) -> str | None:
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds") if at else None

@@ -1,6 +1,6 @@
 """Sets up workflows. The engine is loaded by the first run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from keelson_mcp.features.workflows.api.ribs import RibRuns
 from keelson_mcp.features.workflows.service import WorkflowService
 
 if TYPE_CHECKING:
+    from keelson_mcp.contract.views import Card
     from keelson_mcp.features.memory.text_copies import Passage
 
 
@@ -31,6 +32,12 @@ class WorkflowsFeature(Feature):
 
     def checks(self, caller: Caller) -> Mapping[str, Check]:
         return {"workflows": partial(doctor_checks.check_workflows, self.workflows)}
+
+    def waiting(self, caller: Caller) -> Mapping[str, Sequence["Card"]]:
+        from keelson_mcp.features.workflows.questions import question_cards
+
+        unfinished = self.workflows.runs.list(caller, limit=0, everywhere=True)
+        return {"Runs": [card for run in reversed(unfinished) for card in question_cards(run)]}
 
     async def erase(self, passage: "Passage", traces: Collection[str]) -> dict[str, int]:
         return {"runs": await self.workflows.runs.erase(passage, traces)}

@@ -32,6 +32,7 @@ from keelson_mcp.features.workflows.api.reports import abridged, inputs_of, resu
 from keelson_mcp.features.workflows.catalog import WorkflowEntry
 from keelson_mcp.features.workflows.engine.logs import StoredLog
 from keelson_mcp.features.workflows.engine.views import NodeView, RunView
+from keelson_mcp.features.workflows.questions import question_cards
 from keelson_mcp.system.terminal_text import without_escapes
 from keelson_mcp.view_parts import code, moment, trace_link
 
@@ -124,7 +125,8 @@ def detail(run: RunView, node: NodeView, printed: str, files: dict[str, str]) ->
     verbs = ["resume", "rerun"] if run.resumable else ["rerun"] if run.over else ["cancel"]
     actions = [Action(name=f"controls/{verb}", arguments={"id": run.id}) for verb in verbs]
     about = Card(title=run.workflow, badge=_run_badge(run), fields=fields, actions=actions)
-    extras = [*_questions(run), *_items(run), *(_log(path, text) for path, text in files.items())]
+    questions = [Cards(items=[card]) for card in question_cards(run)]
+    extras = [*questions, *_items(run), *(_log(path, text) for path, text in files.items())]
     remarks = "\n".join(filter(None, [run.error, *run.warnings, *run.notes]))
     output = "\n".join(filter(None, [node.output, node.error]))
     result = result_of(run)
@@ -137,14 +139,6 @@ def detail(run: RunView, node: NodeView, printed: str, files: dict[str, str]) ->
     }
     shown = [_log(title, text) for title, text in logs.items() if text]
     return Board(sections=[Cards(items=[about]), *extras[:_MAX_EXTRAS], _nodes(run), *shown])
-
-
-def _questions(run: RunView) -> Iterator[View]:
-    for pause in run.pauses:
-        given = {"id": run.id, "pause_id": pause.pause_id}
-        answers = [Action(name=f"controls/{verb}", arguments=given) for verb in ("approve", "reject")]
-        asking = Card(title=pause.node, badge=_badge("paused"), body=_fit(pause.message), actions=answers)
-        yield Cards(items=[asking])
 
 
 def _items(run: RunView) -> Iterator[View]:

@@ -78,7 +78,20 @@ function form(action, scope, { cancel, finished }) {
   return h("div.act", { key, sealed: true }, element, outcome);
 }
 
-function confirm(action, scope) {
+/** A copy of the card or row that holds the button. The list may shift, but this stays as it was pressed. */
+function subject(button) {
+  const item = button.closest(".card, .rows > li, tr");
+  if (!item) return null;
+  const copy = h("div.subject", {}, [...item.children].map((part) => part.cloneNode(true)));
+  for (const buttons of copy.querySelectorAll(".buttons")) buttons.remove();
+  for (const link of copy.querySelectorAll("a")) link.replaceWith(...link.childNodes);
+  if (!item.matches("tr")) return copy;
+  const columns = item.closest("table").rows[0].cells;
+  const fact = (cell, at) => cell.textContent && [h("dt", {}, columns[at].textContent), h("dd", {}, [...cell.childNodes])];
+  return h("div.subject", {}, h("dl", {}, [...copy.children].map(fact)));
+}
+
+function confirm(action, scope, button) {
   const close = () => dialog.close();
   const settled = Object.entries(action.arguments).map(([name, value]) => [
     h("dt", {}, name.replaceAll("_", " ")),
@@ -89,17 +102,20 @@ function confirm(action, scope) {
     "dialog",
     { "aria-label": action.title, onclose: () => dialog.remove() },
     h("h2", {}, action.title),
+    subject(button),
     settled.length > 0 && h("dl", {}, settled),
     form(action, scope, { cancel, finished: close }),
   );
   document.querySelector("main").append(dialog);
   dialog.showModal();
+  dialog.querySelector("form :is(input, select, textarea, button)").focus(); // A long subject would take it.
 }
 
 function button(item, scope) {
   const action = resolve(item, scope);
   if (!action) return notice(`The rib ${scope.rib.id} declares no action ${item.name}.`);
-  return h("button", { key: JSON.stringify(item), onclick: () => confirm(action, scope) }, action.title);
+  const onclick = ({ currentTarget }) => confirm(action, scope, currentTarget);
+  return h("button", { key: JSON.stringify(item), onclick }, action.title);
 }
 
 export const actionButtons = (items, scope) =>

@@ -8,6 +8,16 @@ const RETRY_MS = [250, 1000, 3000];
 /** Announces `signed-out`, and `connection` with a detail of "live", "lost" or "". */
 export const host = new EventTarget();
 
+const openSocket = (path) =>
+  new WebSocket(location.origin.replace("http", "ws") + path, ["keelson", `bearer.${sessionStorage.getItem(TOKEN)}`]);
+
+let tabSocket;
+
+/** The host keeps the server processes that this tab started for as long as this socket is open. */
+function holdTab() {
+  if (!tabSocket || tabSocket.readyState === WebSocket.CLOSED) tabSocket = openSocket("/api/session/ws");
+}
+
 async function request(path, body) {
   const token = sessionStorage.getItem(TOKEN);
   const response = await fetch(path, {
@@ -18,6 +28,7 @@ async function request(path, body) {
     throw new Error("The host does not answer. Run `keelson-mcp ui` to start it.");
   });
   if (response.status === 401) host.dispatchEvent(new Event("signed-out"));
+  else if (token && response.ok) holdTab();
   const isJson = response.headers.get("Content-Type")?.includes("json");
   const answer = isJson ? parse(await response.text()) : { error: `The host answered ${response.status}.` };
   if (!response.ok) throw new Error([answer.error, answer.remedy].filter(Boolean).join(" "));
@@ -57,8 +68,7 @@ export function watch(key, signal, hear) {
   function connect() {
     release();
     if (document.hidden) return;
-    const url = `${location.origin.replace("http", "ws")}/api/snapshots/${encodeURIComponent(key)}/ws`;
-    socket = new WebSocket(url, ["keelson", `bearer.${sessionStorage.getItem(TOKEN)}`]);
+    socket = openSocket(`/api/snapshots/${encodeURIComponent(key)}/ws`);
     socket.onopen = () => announce("live");
     socket.onmessage = ({ data }) => {
       failures = 0;

@@ -1,6 +1,7 @@
 // The entry point: signing in, the list of pages, and which one is open.
 
 import * as api from "./api.js";
+import { showConnection } from "./connection.js";
 import { h, patch } from "./dom.js";
 import { keep, reopen } from "./left_pages.js";
 import { markdown } from "./markdown.js";
@@ -8,7 +9,7 @@ import { drawPage } from "./page.js";
 import { BUILT_IN, current, pages } from "./routes.js";
 import { askForToken } from "./tabs.js";
 
-const [nav, main, connection] = ["nav", "main", "#connection"].map((name) => document.querySelector(name));
+const [nav, main] = ["nav", "main"].map((name) => document.querySelector(name));
 const SIGN_IN = "Run `keelson-mcp ui` for a link to this page. Each link works once.";
 let ribs = [];
 let visit = new AbortController();
@@ -85,12 +86,7 @@ async function open(change) {
 }
 
 api.host.addEventListener("signed-out", signOut);
-api.host.addEventListener("connection", ({ detail }) => {
-  connection.dataset.tone = { live: "ok", lost: "warn" }[detail] ?? "";
-  connection.textContent = { live: "Live", lost: "Reconnecting" }[detail] ?? "";
-  // A socket cannot tell a stopped host from one that rejects the token. A request can.
-  if (detail === "lost") learnRibs().then(drawNav, () => {});
-});
+showConnection(() => learnRibs().then(drawNav));
 history.scrollRestoration = "manual";
 addEventListener("hashchange", open);
 addEventListener("keydown", (event) => {

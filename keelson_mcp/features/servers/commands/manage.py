@@ -16,6 +16,7 @@ from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES, Tool
 from keelson_mcp.core import Core
 from keelson_mcp.database import disk_reserve
 from keelson_mcp.feature import OPERATOR
+from keelson_mcp.features.servers.commands.trial import in_own_project
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.server import EMPTY, Server
@@ -132,13 +133,13 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
     @rib.tool(**OPERATOR | {"capabilities": ["execute"], "traits": ["uses_reserve"]})
     async def restart_server(ctx: RibContext, id: str) -> Json:
         """Stop a server's processes, forget its failures, and list its tools afresh."""
-        server: Supervised | None
-        if server := supervised(id):
+        if process := supervised(id):
             writers.unblock(core.home.rib_data(id))
-        else:
-            server = own = servers.current(id, ctx.caller)
-            writers.unblock(core.home.server_home(own.key))
-        return {"id": id, "tools": list(await server.restart(ctx.caller))}
+            return {"id": id, "tools": list(await process.restart(ctx.caller))}
+        server = servers.current(id, ctx.caller)
+        with in_own_project(servers, server, ctx.caller) as caller:
+            writers.unblock(core.home.server_home(server.key))
+            return {"id": id, "tools": list(await server.restart(caller))}
 
     @rib.tool(operator_only=True, read_only=True, max_output=MAX_MESSAGE_BYTES)
     async def server_logs(ctx: RibContext, id: str, lines: Annotated[int, Field(ge=1)] = 100) -> Json:

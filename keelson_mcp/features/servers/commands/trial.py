@@ -38,6 +38,19 @@ def trial(servers: Servers, server: Server, like: Caller) -> Iterator[Caller]:
         server.release(caller)
 
 
+@contextlib.contextmanager
+def in_own_project(servers: Servers, server: Server, operator: Caller) -> Iterator[Caller]:
+    """The caller for whom a command may start the server. It never gets a project that does not have it."""
+    if server.entry.url or server in servers.of(operator).values():
+        yield operator
+        return
+    with trial(servers, server, operator) as caller:
+        if server not in servers.of(caller).values():
+            message = f"This project does not have the server {server.key}, so it is not started here."
+            raise Refusal("other_project", message, "Do this from a project that has it.")
+        yield caller
+
+
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
     @rib.tool(**OPERATOR | {"capabilities": ["execute"]})
     async def try_servers(ctx: RibContext, ids: list[str]) -> Json:

@@ -12,8 +12,10 @@ from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
 from keelson_mcp.features.servers.catalog.changes import changes
 from keelson_mcp.features.servers.catalog.pins import Definitions, defined
+from keelson_mcp.features.servers.commands.trial import in_own_project
 from keelson_mcp.features.servers.configured import Servers
-from keelson_mcp.features.servers.instance import Health, Instance
+from keelson_mcp.features.servers.health import Health
+from keelson_mcp.features.servers.instance import Instance
 from keelson_mcp.features.servers.local.packages.installs import Install, InstallChange
 from keelson_mcp.features.servers.local.packages.target import PackageTarget
 from keelson_mcp.features.servers.server import Server
@@ -26,7 +28,8 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
     async def pending(id: str, caller: Caller) -> tuple[Server, dict[str, Definitions], list[Json]]:
         server = servers.current(id, caller)
         if server.entry.pin:
-            await server.load(caller)
+            with in_own_project(servers, server, caller) as own:
+                await server.load(own)
         held, found = server.withheld(caller), list[Json]()
         for project, new in held.items():
             old = {name: d for name, d in pins.accepted(server.key, project).items() if name in new}
@@ -38,7 +41,11 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
     async def update_server(ctx: RibContext, id: str) -> Json:
         """Fetch the newest allowed version of a server's package, and say how its tools changed."""
         WAITING.set(ctx.call.channel)
-        server, caller = servers.current(id, ctx.caller), ctx.caller
+        server = servers.current(id, ctx.caller)
+        with in_own_project(servers, server, ctx.caller) as caller:
+            return {"id": id} | await update(server, caller)
+
+    async def update(server: Server, caller: Caller) -> Json:
         if not server.entry.enabled:
             await server.load(caller)
         target = await server.target(caller)
@@ -62,7 +69,6 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         found = changes(before, defined(listing))
         server.changes.mark_reviewed(found)
         return {
-            "id": id,
             "package": report,
             "tools": list(listing.tools),
             "changes": found,

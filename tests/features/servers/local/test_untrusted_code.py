@@ -90,7 +90,8 @@ def test_a_clones_script_runs_only_while_the_clone_is_trusted(keelson, script):
 def test_a_listed_project_needs_no_trust_and_gains_none(keelson):
     entry = faulty("a", "${project}/x.py", projects=[str(keelson.project)])
     assert keelson.configure({"a": entry}).data("restart", "a")["tools"]
-    assert "untrusted_project" in keelson.cli("restart", "a", cwd=keelson.user_home).stdout
+    keelson.configure({"a": entry, "b": faulty("b", "${project}/x.py")})
+    assert "untrusted_project" in keelson.cli("restart", "b").stdout
 
 
 def test_a_module_runs_in_a_clone_and_imports_nothing_from_it(keelson):
