@@ -102,6 +102,8 @@ class _View(_Part):
     title: str | None = None
     subject: Prose | None = None
     """On the outermost view of a detail page: what the page is about, which becomes its title."""
+    key: str | None = None
+    """Tells it from others of its kind. It keeps its scroll position for as long as its key stays."""
 
 
 class _Listing(_View):
@@ -118,10 +120,14 @@ class Markdown(_View):
 
 
 class Log(_View):
-    """Plain text that scrolls to its end as it grows."""
+    """What a program printed, drawn as a terminal would. It scrolls to its end as it grows."""
 
     kind: Literal["log"] = "log"
     text: Prose
+    from_start: bool | None = None
+    """It opens at its start instead, and does not follow its end."""
+    links: list[Text] = Field(default=[], max_length=MAX_PARTS)
+    """Shown above it, such as links to the other parts of a long log."""
 
 
 class Code(_View):
@@ -178,6 +184,8 @@ class Graph(_Listing):
     kind: Literal["graph"] = "graph"
     nodes: list[Node] = Field(max_length=MAX_ITEMS)
     edges: list[tuple[str, str]] = Field(default=[], max_length=MAX_ROWS)
+    chosen: str | None = None
+    """The id of the node that the page shows more of. It is marked, and scrolled into sight."""
 
     @model_validator(mode="after")
     def _layered(self) -> Self:

@@ -1,22 +1,20 @@
-"""Declares the Runs page and its actions. `page_views` builds what it shows."""
+"""Declares the Runs page and its actions. `page_views` and `run_page` build what it shows."""
 
-import asyncio
 import time
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.parameters import Cursor
 from keelson_mcp.contract.rib import Rib, RibContext
-from keelson_mcp.features.workflows.api import artifacts
 from keelson_mcp.features.workflows.service import COMMAND, WorkflowService
 
 if TYPE_CHECKING:
-    from keelson_mcp.features.workflows.engine.views import Event, RunView
+    from keelson_mcp.features.workflows.engine.views import Event
 
 KEY = "rib:host:runs"
-MAX_EVENTS = 10_000
 
 
 def declare(rib: Rib, service: WorkflowService) -> None:
@@ -30,44 +28,49 @@ def declare(rib: Rib, service: WorkflowService) -> None:
     rib.surface("runs-one", one_run, title="Run")
     rib.surface("runs-new", launcher, title="Start a workflow")
     action = partial(controls.action, **COMMAND)
-    count, last = 0, 0.0
+    count = 0
 
     def on_event(event: "Event") -> None:
-        nonlocal count, last
-        count, last = count + 1, time.monotonic()
+        nonlocal count
+        count += 1
 
     service.listeners.append(on_event)
 
     @rib.snapshot(KEY, every=0.25)
     async def changes(ctx: RibContext) -> list[int]:
-        """Changes on each event, and twice after the last, since a run becomes `paused` only after that."""
-        quiet = time.monotonic() - last
-        return [count, (quiet > 0.5) + (quiet > 5)]
+        """Changes on each event, and each second while a run lasts, as its time and logs grow with none."""
+        engine = service.engine.loaded
+        return [count, int(time.time()) if engine and engine.any_unfinished else 0]
 
     @all_runs.read(**COMMAND)
-    async def runs(ctx: RibContext) -> Any:
+    async def runs(
+        ctx: RibContext,
+        workflow: Annotated[str, Field(description="Part of its name.")] = "",
+        status: Literal["running", "paused", "succeeded", "failed", "cancelled"] | None = None,
+        project: Annotated[str, Field(description="Part of its folder's path.")] = "",
+        started_by: Annotated[str, Field(description="Part of a caller's name.")] = "",
+        offset: Cursor = 0,
+    ) -> Any:
         from keelson_mcp.features.workflows import page_views
+        from keelson_mcp.features.workflows.engine.views import RunFilter
 
-        return page_views.listing(service.runs.list(ctx.caller, everywhere=True))
+        wanted = RunFilter(workflow.strip(), status, project.strip(), started_by.strip())
+        found, total = service.runs.search(wanted, offset, page_views.RUNS_PER_PAGE)
+        unfinished = service.runs.list(ctx.caller, limit=0, everywhere=True)
+        return page_views.listing(found, offset, total, unfinished)
 
     @catalog.read(**COMMAND)
     async def workflows(ctx: RibContext) -> Any:
         from keelson_mcp.features.workflows import page_views
 
-        return page_views.workflows(service.catalog.entries(ctx.project))
+        entries, ignored = service.catalog.entries(ctx.project), service.catalog.ignored(ctx.project)
+        return page_views.workflows(entries, ignored)
 
     @one_run.read(**COMMAND)
-    async def run(ctx: RibContext, id: str, node: str = "") -> Any:
-        from keelson_mcp.features.workflows import page_views
+    async def run(ctx: RibContext, id: str, node: str = "", part: Cursor = 0, offset: Cursor = 0) -> Any:
+        from keelson_mcp.features.workflows import run_page
 
-        found = service.runs.get(id, ctx.caller, node)
-        shown = page_views.selected_node(found, node)
-        printed = page_views.log_text(found, shown, service.runs.logs(found, shown.id))
-        limit = MAX_EVENTS if shown.status == "running" else 0
-        events = [e for e in service.runs.events(found.id, ctx.caller, limit=limit) if e.node == shown.id]
-        if events and events[-1].type == "node_held":
-            printed += events[-1].data["text"]
-        return page_views.detail(found, shown, printed, await asyncio.to_thread(_named_files, found))
+        return await run_page.detail(service, service.runs.get(id, ctx.caller, node), node, part, offset)
 
     @launcher.read(**COMMAND)
     async def launch(ctx: RibContext, name: str) -> Any:
@@ -104,11 +107,3 @@ def declare(rib: Rib, service: WorkflowService) -> None:
         from keelson_mcp.features.workflows import page_views
 
         return page_views.link(service.runs.rerun(id, ctx.call, {}).id)
-
-
-def _named_files(run: "RunView") -> dict[str, str]:
-    files = {}
-    for path in (path for pause in run.pauses for path in artifacts.mentioned_in(run, pause.message)):
-        with suppress(Refusal, UnicodeDecodeError):  # The message still shows the path.
-            files[path] = artifacts.read(run, path).decode()
-    return files

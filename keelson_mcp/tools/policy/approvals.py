@@ -8,11 +8,12 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json, decode, encode, to_text
 from keelson_mcp.contract.progress import announce, remind
 from keelson_mcp.contract.refusal import Refusal
@@ -79,6 +80,10 @@ class Approvals:
     def questions(self) -> list[PendingApproval]:
         """Oldest first."""
         return [pending.question for pending in self._pending.values()]
+
+    def questions_of(self, is_wanted: Callable[[Caller], bool]) -> list[PendingApproval]:
+        """The questions about some callers' calls, oldest first."""
+        return [pending.question for pending in self._pending.values() if is_wanted(pending.call.caller)]
 
     async def check(self, spec: Spec, call: Call) -> None:
         """Apply the rules and ask for approvals, for work that an admitted call does under another name."""

@@ -46,13 +46,14 @@ function edge(from, to, columns) {
   return svg("path", { d: `${steps.join("")}m-6 -4l6 4l-6 4` });
 }
 
-export function graph({ nodes, edges = [] }, scope) {
+export function graph({ nodes, edges = [], chosen }, scope) {
   const { places, before, width, height } = layout(nodes, edges);
   const box = ({ id, label = id, state, tone, link }) => {
     const { x, y } = places.get(id);
     const style = { left: `${x}px`, top: `${y}px`, width: `${WIDTH}px`, height: `${HEIGHT}px` };
     const title = before(id).length ? `${label}, after ${before(id).join(", ")}` : label;
-    const attributes = { key: id, style, title, "data-tone": tone, href: link && address(scope.rib.id, link) };
+    const href = link && address(scope.rib.id, link);
+    const attributes = { key: id, style, title, href, "data-tone": tone, "aria-current": id === chosen && "true" };
     return h(link ? "a.node" : "div.node", attributes, h("strong", {}, label), state && h("small", {}, state));
   };
   const columns = Map.groupBy(places.values(), ({ x }) => x);

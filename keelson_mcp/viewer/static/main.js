@@ -88,7 +88,10 @@ async function open(change) {
 api.host.addEventListener("signed-out", signOut);
 showConnection(() => learnRibs().then(drawNav));
 history.scrollRestoration = "manual";
-addEventListener("hashchange", open);
+addEventListener("hashchange", (change) => {
+  if (shown?.element.isConnected && shown.updateInPlace()) history.replaceState({ visited: true }, "");
+  else open(change);
+});
 addEventListener("keydown", (event) => {
   const filter = main.querySelector(".filter :is(input, select)");
   if (event.key !== "/" || !filter || event.target.closest("input, textarea, select, dialog")) return;

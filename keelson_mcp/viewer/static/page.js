@@ -6,17 +6,17 @@ import { notice } from "./cells.js";
 import { h, patch } from "./dom.js";
 import { fields } from "./forms.js";
 import { parse, toText } from "./json.js";
+import { redraw } from "./redraw.js";
 import { address, BUILT_IN, current } from "./routes.js";
 import { cursors, plain } from "./schema.js";
 import { draw } from "./views.js";
-
-const END_SLACK_PX = 24;
 
 /** `start(signal)` loads the page and keeps it live until `signal` aborts. It may be called again. */
 export function drawPage(page, ribs) {
   const { rib, parent } = page;
   const heading = h("h1");
-  const needed = [...new Set(page.schema.required)].map((name) => current().params[name]);
+  const required = () => [...new Set(page.schema.required)].map((name) => current().params[name]);
+  const needed = required();
   let title = parent ? [page.title, ...needed].join(" ") : page.title;
 
   function showTitle(subject) {
@@ -45,7 +45,16 @@ export function drawPage(page, ribs) {
     showTitle();
     for (const region of regions) region.start(signal);
   }
-  return { page, element, start };
+
+  /** On a detail page, an address with the same subject, such as another node of a run, keeps all scrolling. */
+  function updateInPlace() {
+    if (!parent || current().id !== page.id || toText(required()) !== toText(needed)) return false;
+    // Shorter content would otherwise scroll the window.
+    element.style.minHeight = `${innerHeight - element.getBoundingClientRect().top}px`;
+    filtered();
+    return true;
+  }
+  return { page, element, updateInPlace, start };
 }
 
 /** A change reads the blocks whose parameters changed, and Show reads them all. Both go to the first page. */
@@ -63,19 +72,6 @@ function filter({ id, rib, schema }, filtered, refresh) {
   }
   const attributes = { role: "search", onsubmit: apply, onchange: apply };
   return h("form.filter", attributes, form.elements, h("button", {}, "Show"));
-}
-
-/** Redraw. A log, or a page that follows its rows, stays at its end if it was there. A form in use stays put. */
-function redraw(body, ...content) {
-  const atEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < END_SLACK_PX;
-  const held = new Set([...body.querySelectorAll(".log")].filter((log) => !atEnd(log)));
-  const writing = body.querySelector("form:focus-within");
-  const top = writing?.getBoundingClientRect().top;
-  const wasAtEnd = atEnd(document.scrollingElement);
-  patch(body, content);
-  for (const log of body.querySelectorAll(".log")) if (!held.has(log)) log.scrollTop = log.scrollHeight;
-  if (wasAtEnd && body.querySelector("[data-follow]")) scrollTo(0, document.scrollingElement.scrollHeight);
-  else if (writing?.isConnected && top < innerHeight) scrollBy(0, writing.getBoundingClientRect().top - top);
 }
 
 const staleness = (frame) =>

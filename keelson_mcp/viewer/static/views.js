@@ -6,6 +6,7 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { graph } from "./graph.js";
 import { toText } from "./json.js";
+import { log } from "./log.js";
 import { markdown } from "./markdown.js";
 import { paging } from "./paging.js";
 
@@ -103,8 +104,6 @@ function frame({ html, height = 360, title }) {
   return element;
 }
 
-const log = ({ text }) => h("pre.panel.log", { tabindex: 0 }, text);
-
 const code = ({ text }) => h("pre.panel.code", { tabindex: 0 }, text);
 
 function media({ mime_type: type, data, title }) {
@@ -141,7 +140,8 @@ export function draw(view, scope, isFiltered = false) {
     const content = count === 0 ? view.kind !== "actions" && h("p.empty", {}, none) : kind(view, scope, isFiltered);
     const title = view.title && h("h3", {}, view.title);
     const more = view.paging && paging(view.paging, count, scope);
-    const attributes = { key: view.kind, "data-kind": view.kind, "data-follow": view.follow, "data-pinned": view.pinned };
+    const key = `${view.kind} ${view.key}`;
+    const attributes = { key, "data-kind": view.kind, "data-follow": view.follow, "data-pinned": view.pinned };
     return h("div.view", attributes, title, content, more);
   } catch (error) {
     return notice(`This ${view.kind} cannot be drawn: ${error.message}`);

@@ -1,4 +1,4 @@
-"""Reads a run's logs a page at a time: by one offset for a model or the viewer, or following them all."""
+"""Reads a run's logs in pages: by offset for a model, by number for the viewer, or following them."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -29,6 +29,25 @@ def page(logs: Sequence["StoredLog"], offset: int, limit: int) -> Json:
         start = end
     more = {"next_offset": offset} if offset < length else {}
     return {"logs": parts, "offset": first, "length": length, **more}
+
+
+def numbered(logs: Sequence["StoredLog"], number: int, size: int) -> tuple[list[Json], int, int]:
+    """Return a page's parts, its number and the number of pages. Pages count from 1, and 0 is the last.
+
+    The last takes up to twice `size`, so it is never nearly empty, and keeps its start while the logs grow.
+    """
+    length = sum(log.kept + _HEADING_BYTES for log in logs)
+    count = max(length // size, 1)
+    number = min(number or count, count)
+    first, end = (number - 1) * size, number * size if number < count else length
+    parts, start = [], 0
+    for log in logs:
+        skipped = max(first - start, 0)
+        if start < end and skipped < max(log.kept, 1):
+            text, _ = log.read(log.offset_after(skipped), end - start - skipped)
+            parts.append(_part(log, text))
+        start += log.kept + _HEADING_BYTES
+    return parts, number, count
 
 
 def unread(logs: Sequence["StoredLog"], positions: Mapping[str, int]) -> Json:

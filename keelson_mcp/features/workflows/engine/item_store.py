@@ -29,6 +29,11 @@ class ItemStore:
         """Each item with its marks, in order."""
         return list(self._rows("run = ? ORDER BY node, position", key))
 
+    def page(self, key: int, node: str, offset: int, limit: int) -> list[ItemView]:
+        """Some of a node's items. Those that failed, wait, run or were cancelled come first."""
+        where = f"run = ? AND node = ? ORDER BY status NOT IN {_NOTABLE}, position LIMIT ? OFFSET ?"
+        return [item for item, _ in self._rows(where, key, node, limit, offset)]
+
     def with_progress(self, key: int, nodes: Sequence[NodeView], wanted: str = "") -> tuple[NodeView, ...]:
         """Fill in `items` of each node that has some. The item whose id is `wanted` is always listed."""
         counts: dict[str, dict[str, int]] = {}

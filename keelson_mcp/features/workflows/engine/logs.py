@@ -66,6 +66,19 @@ class StoredLog:
     size: int = 0
     """In bytes, including what was cut."""
 
+    @property
+    def kept(self) -> int:
+        """In bytes, without what was cut."""
+        return sum(segment.size for segment in self.segments)
+
+    def offset_after(self, kept: int) -> int:
+        """The offset that follows the first `kept` of the bytes that were kept."""
+        offset = 0
+        for start, size, _ in self.segments:
+            if kept > 0:
+                offset, kept = start + min(kept, size), kept - size
+        return offset
+
     def read(self, offset: int, limit: int) -> tuple[str, int]:
         """Return up to about `limit` bytes from `offset`, with each cut marked, and the next offset."""
         text = ""

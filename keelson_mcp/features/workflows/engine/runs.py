@@ -29,7 +29,14 @@ from keelson_mcp.features.workflows.engine.recovery import recover
 from keelson_mcp.features.workflows.engine.resume import apply_resume, plan_resume
 from keelson_mcp.features.workflows.engine.run import ActiveRun
 from keelson_mcp.features.workflows.engine.store import EngineState, Origin, RunRecord, RunStore
-from keelson_mcp.features.workflows.engine.views import Event, NodeView, RunView, describe_failures
+from keelson_mcp.features.workflows.engine.views import (
+    Event,
+    ItemView,
+    NodeView,
+    RunFilter,
+    RunView,
+    describe_failures,
+)
 from keelson_mcp.features.workflows.format.conversion import as_text
 from keelson_mcp.features.workflows.node_context import Decision
 from keelson_mcp.features.workflows.nodes.models import preflight
@@ -59,6 +66,10 @@ class Runs:
     @property
     def busy(self) -> bool:
         return bool(self._active)
+
+    @property
+    def any_unfinished(self) -> bool:
+        return self._store.any_unfinished()
 
     async def close(self) -> None:
         """Stop the nodes that are running. The next host finds their runs interrupted."""
@@ -149,6 +160,20 @@ class Runs:
         return [
             record.view for record in self._store.latest(caller.project_id, everywhere, limit, caller.profile)
         ]
+
+    def search(self, wanted: RunFilter, offset: int, limit: int) -> tuple[Sequence[RunView], int]:
+        """A page of all projects' runs, so only for the operator, and how many match in all."""
+        self._recover()
+        records, total = self._store.search(wanted, offset, limit)
+        return [record.view for record in records], total
+
+    def children(self, run: RunView) -> Sequence[RunView]:
+        """The runs that were started by the nodes of one that `get` gave, newest first."""
+        return [record.view for record in self._store.children(self._find(run.id))]
+
+    def items(self, run: RunView, node: str, offset: int, limit: int) -> Sequence[ItemView]:
+        """A page of a node's items, in a run that `get` gave."""
+        return self._store.items.page(self._find(run.id).key, node, offset, limit)
 
     def events(self, id: str, caller: Caller, after: int = 0, limit: int = 200) -> Sequence[Event]:
         return self._store.events(self._find(id, caller), after, max(limit, 0))

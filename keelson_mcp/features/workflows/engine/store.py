@@ -19,7 +19,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import project_quota
 from keelson_mcp.database.connection import refusal_for, transaction
 from keelson_mcp.features.workflows.engine.item_store import ItemStore
-from keelson_mcp.features.workflows.engine.views import Event, NodeView, PauseView, RunView
+from keelson_mcp.features.workflows.engine.views import Event, NodeView, PauseView, RunFilter, RunView
 from keelson_mcp.features.workflows.format.definition import Workflow
 from keelson_mcp.features.workflows.format.loader import prepare
 
@@ -30,6 +30,10 @@ _STORED_KEYS = {"location": "site", "leftovers": "left", "pause_states": "states
 """The fields of `EngineState` that are stored under another name."""
 _IN_PROFILE = "(?4 IS NULL OR json_extract(CAST(keeping AS TEXT), '$.profile') = ?4)"
 """A caller with a profile has only that profile's runs. Others may hold what is outside it."""
+_UNFINISHED = "status IN ('running', 'paused')"
+_MATCHES = """instr(lower(workflow), lower(?1)) AND (?2 IS NULL OR status = ?2)
+    AND (?3 = '' OR instr(lower(json_extract(CAST(view AS TEXT), '$.checkout')), lower(?3)))
+    AND (?4 = '' OR instr(lower(json_extract(CAST(view AS TEXT), '$.actor')), lower(?4)))"""
 _FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 
 
@@ -166,11 +170,27 @@ class RunStore:
         """The newest `limit` runs, and every older one that has not ended."""
         visible = f"(?1 OR project IS ?2) AND {_IN_PROFILE}"
         newest = f"SELECT key FROM runs WHERE {visible} ORDER BY key DESC LIMIT ?3"
-        where = f"{visible} AND (status IN ('running', 'paused') OR key IN ({newest})) ORDER BY key DESC"
+        where = f"{visible} AND ({_UNFINISHED} OR key IN ({newest})) ORDER BY key DESC"
         return self._records(where, everywhere, _blob(project), limit, profile)
 
+    def search(self, wanted: RunFilter, offset: int, limit: int) -> tuple[list[RunRecord], int]:
+        """A page of the matching runs, unfinished and then newest first, and how many match in all."""
+        values = wanted.workflow, wanted.status, wanted.checkout, wanted.actor
+        total = self._db.execute(f"SELECT count(*) FROM runs WHERE {_MATCHES}", values).get
+        page = f"{_MATCHES} ORDER BY {_UNFINISHED} DESC, key DESC LIMIT ?5 OFFSET ?6"
+        return self._records(page, *values, limit, offset), total
+
+    def children(self, parent: RunRecord) -> list[RunRecord]:
+        """The runs that its nodes started, newest first."""
+        id = parent.view.id
+        mentioning = self._records("key > ? AND instr(view, ?) ORDER BY key DESC", parent.key, id.encode())
+        return [record for record in mentioning if record.view.parent == id]
+
     def unfinished(self) -> list[RunRecord]:
-        return self._records("status IN ('running', 'paused')")
+        return self._records(_UNFINISHED)
+
+    def any_unfinished(self) -> bool:
+        return bool(self._db.execute(f"SELECT EXISTS (SELECT 1 FROM runs WHERE {_UNFINISHED})").get)
 
     def surplus(self) -> list[RunRecord]:
         """The ended runs that are too old to keep."""

@@ -147,6 +147,16 @@ class RunView:
 
 
 @dataclass(frozen=True)
+class RunFilter:
+    """Each text matches any part of the run's field, in either case."""
+
+    workflow: str = ""
+    status: RunStatus | None = None
+    checkout: str = ""
+    actor: str = ""
+
+
+@dataclass(frozen=True)
 class Event:
     """`data` by type:
 

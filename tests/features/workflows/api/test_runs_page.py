@@ -28,7 +28,7 @@ def test_a_run_is_started_watched_answered_cancelled_and_resumed(keelson):
         main.get_by_role("link", name="sail").click()
         main.get_by_label("port").fill("Brest")
         main.get_by_role("button", name="Start").click()
-        expect(main.locator(".log").first).to_have_text("<b>to Brest</b>")
+        expect(main.locator(".code").first).to_have_text("<b>to Brest</b>")
         confirm("Reject")
         confirm("Resume")
         confirm("Approve")

@@ -58,6 +58,9 @@ async def test_a_long_log_keeps_both_ends_and_counts_what_it_cut(bench, monkeypa
         page = log_pages.page(stored, page["next_offset"], 9_999)
         paged += page["logs"][0]["text"]
     assert paged == text
+    _, _, count = log_pages.numbered(stored, 0, 9_999)
+    numbered = [log_pages.numbered(stored, number, 9_999)[0] for number in range(1, count + 1)]
+    assert "".join(part["text"] for [part] in numbered) == text
 
 
 async def test_secrets_are_masked_however_they_are_split_and_a_node_cannot_write_the_logs(bench):
