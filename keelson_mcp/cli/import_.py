@@ -44,8 +44,8 @@ def import_(
     Desktop, Codex, Copilot, VS Code, Cursor, Gemini and opencode, and changes none of them.
     """
     from keelson_mcp.features.agents.connect import journal
-    from keelson_mcp.features.agents.importing.discover import Discovery
     from keelson_mcp.features.agents.importing.plan import Planner
+    from keelson_mcp.features.agents.importing.read_servers import Discovery
 
     home, folder = keelson_home(), Path.cwd()
     discovery = Discovery(os.environ, folder)

@@ -12,8 +12,8 @@ import httpx2
 import keelson_mcp
 from keelson_mcp.contract.json import decode, encode
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.importing.discover import Discovery
 from keelson_mcp.features.agents.importing.plan import Planner
+from keelson_mcp.features.agents.importing.read_servers import Discovery
 from keelson_mcp.features.servers.remote.http import events_in, message_of
 from keelson_mcp.features.workflows.format import conditions, loader
 from keelson_mcp.features.workflows.format.substitution import TemplateValues, substitute, substitute_value

@@ -16,7 +16,7 @@ from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, 
 from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.config_paths import NAME, Env
+from keelson_mcp.features.agents.formats.known_agents import NAME, Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.servers.proposals import credential_paths
 from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder

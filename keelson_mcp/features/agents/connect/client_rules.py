@@ -20,7 +20,7 @@ from keelson_mcp.features.agents.connect.hooks import DECIDING_EVENTS, TOOL_LIST
 from keelson_mcp.features.agents.connect.journal import ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import as_list
 from keelson_mcp.features.agents.formats import front_matter
-from keelson_mcp.features.agents.formats.config_paths import NAME, PROJECT_FILES, Env, servers_key, user_files
+from keelson_mcp.features.agents.formats.known_agents import NAME, PROJECT_FILES, Env, servers_key, user_files
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.formats.translate_entry import Fields
 from keelson_mcp.features.agents.importing.restrictions import matches, of_entry

@@ -14,10 +14,10 @@ import apsw
 from keelson_mcp.contract.json import encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import connect
-from keelson_mcp.features.agents.formats.config_paths import Env, user_home
+from keelson_mcp.features.agents.formats.known_agents import Env, user_home
 from keelson_mcp.features.agents.importing import history
-from keelson_mcp.features.agents.importing.discover import Discovery, FoundServer
 from keelson_mcp.features.agents.importing.history import Imported
+from keelson_mcp.features.agents.importing.read_servers import Discovery, FoundServer
 from keelson_mcp.features.servers.proposals import moved_data
 from keelson_mcp.features.servers.proposals.entry_builder import EntryBuilder
 from keelson_mcp.features.servers.proposals.proposed_grants import original_data

@@ -10,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect import changes, data_files, journal
 from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits
 from keelson_mcp.features.agents.connect.replacement import keys_of
-from keelson_mcp.features.agents.formats.config_paths import Env
+from keelson_mcp.features.agents.formats.known_agents import Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.history import Imported
 from keelson_mcp.settings import editing

@@ -13,7 +13,7 @@ from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.hooks import Hooks
 from keelson_mcp.features.agents.connect.journal import AgentConnection, ConnectJournal
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules
-from keelson_mcp.features.agents.formats.config_paths import NAME, Env, user_home
+from keelson_mcp.features.agents.formats.known_agents import NAME, Env, user_home
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.settings.base import AGENTS

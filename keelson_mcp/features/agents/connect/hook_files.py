@@ -7,7 +7,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
-from keelson_mcp.features.agents.formats.config_paths import CLAUDE_MANAGED, Env, client_folder
+from keelson_mcp.features.agents.formats.known_agents import CLAUDE_MANAGED, Env, client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.settings.base import Agent
 

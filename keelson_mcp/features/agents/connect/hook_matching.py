@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection
 
-from keelson_mcp.features.agents.formats.config_paths import NAME
+from keelson_mcp.features.agents.formats.known_agents import NAME
 from keelson_mcp.settings.base import Agent
 
 _PLAIN = {"claude": re.compile(r"[\w|, -]+", re.ASCII), "codex": re.compile(r"[\w|]+", re.ASCII)}

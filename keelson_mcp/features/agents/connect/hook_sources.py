@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from keelson_mcp.features.agents.formats.config_paths import Env, user_home
+from keelson_mcp.features.agents.formats.known_agents import Env, user_home
 
 _MAX_BYTES = 1 << 20
 _DEPTH = 2

@@ -18,7 +18,7 @@ from keelson_mcp.features.agents.connect.hook_matching import hosted_prefix, sel
 from keelson_mcp.features.agents.connect.permission_rules import Alias, PermissionRules, claude_rules
 from keelson_mcp.features.agents.connect.replacement import is_committed
 from keelson_mcp.features.agents.formats import front_matter
-from keelson_mcp.features.agents.formats.config_paths import NAME, Env, client_folder
+from keelson_mcp.features.agents.formats.known_agents import NAME, Env, client_folder
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.settings.base import Agent

@@ -8,7 +8,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect import replacement, supported_agents
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
-from keelson_mcp.features.agents.formats.config_paths import Env
+from keelson_mcp.features.agents.formats.known_agents import Env
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.projects.detect import find_project

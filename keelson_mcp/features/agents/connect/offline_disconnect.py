@@ -6,7 +6,7 @@ from contextlib import closing
 from keelson_mcp.contract.json import Json, encode
 from keelson_mcp.database.connection import open_database
 from keelson_mcp.features.agents.connect import changes, journal
-from keelson_mcp.features.agents.formats.config_paths import Env
+from keelson_mcp.features.agents.formats.known_agents import Env
 from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.base import Agent
 from keelson_mcp.settings.home import Home

@@ -15,7 +15,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdits
 from keelson_mcp.features.agents.connect.journal import AgentConnection
 from keelson_mcp.features.agents.connect.supported_agents import locate
-from keelson_mcp.features.agents.formats.config_paths import (
+from keelson_mcp.features.agents.formats.known_agents import (
     CLAUDE_MANAGED,
     NAME,
     PROJECT_FILES,

@@ -9,7 +9,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import Keys
 from keelson_mcp.features.agents.connect.permission_rules import PermissionRules, same_project
-from keelson_mcp.features.agents.formats.config_paths import NAME, servers_key
+from keelson_mcp.features.agents.formats.known_agents import NAME, servers_key
 from keelson_mcp.features.agents.formats.parsing import at
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
 from keelson_mcp.settings.profiles import Profile

@@ -13,7 +13,7 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.connect.file_edits import FileEdit, FileEdits, Keys
 from keelson_mcp.features.agents.connect.journal import AgentConnection
-from keelson_mcp.features.agents.formats.config_paths import (
+from keelson_mcp.features.agents.formats.known_agents import (
     NAME,
     PROJECT_FILES,
     Env,

@@ -11,7 +11,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.agents.formats.config_paths import Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.known_agents import Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, file_text, read_file, table
 from keelson_mcp.settings.base import Client
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.agents.formats.config_paths import Env, user_home
+from keelson_mcp.features.agents.formats.known_agents import Env, user_home
 from keelson_mcp.features.agents.formats.plugins import DATA_VARIABLES, ROOT_VARIABLES, Plugin
 from keelson_mcp.projects.detect import find_project
 from keelson_mcp.settings.variables import literal

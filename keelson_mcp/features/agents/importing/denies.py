@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.formats.config_paths import (
+from keelson_mcp.features.agents.formats.known_agents import (
     CLAUDE_MANAGED,
     NAME,
     Env,

@@ -19,12 +19,12 @@ from pydantic import ValidationError
 
 from keelson_mcp.contract.json import Json, to_text
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.agents.formats.config_paths import Env
+from keelson_mcp.features.agents.formats.known_agents import Env
 from keelson_mcp.features.agents.importing import history
 from keelson_mcp.features.agents.importing.denies import ClientDenies
-from keelson_mcp.features.agents.importing.discover import FoundServer
 from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 from keelson_mcp.features.agents.importing.history import Imported, fingerprint
+from keelson_mcp.features.agents.importing.read_servers import FoundServer
 from keelson_mcp.features.agents.importing.restrictions import Restrictions
 from keelson_mcp.features.servers.proposals.moved_data import DataCopy
 from keelson_mcp.features.servers.proposals.proposed_grants import Proposal, propose

@@ -12,7 +12,7 @@ from functools import cache, reduce
 from pathlib import Path
 
 from keelson_mcp.contract.json import Json
-from keelson_mcp.features.agents.formats.config_paths import PROJECT_FILES, Env, client_folder, user_files
+from keelson_mcp.features.agents.formats.known_agents import PROJECT_FILES, Env, client_folder, user_files
 from keelson_mcp.features.agents.formats.parsing import at, read_file, table
 from keelson_mcp.features.agents.formats.translate_entry import Fields
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats import parsing
-from keelson_mcp.features.agents.importing.discover import Discovery
 from keelson_mcp.features.agents.importing.extract_secrets import SecretExtractor
 from keelson_mcp.features.agents.importing.plan import Planner, valid_id
+from keelson_mcp.features.agents.importing.read_servers import Discovery
 from keelson_mcp.settings.base import check_id
 from keelson_mcp.settings.home import Home
 from keelson_mcp.settings.variables import fill

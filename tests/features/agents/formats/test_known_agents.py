@@ -1,7 +1,7 @@
 from pathlib import PurePath
 
 from keelson_mcp.code.files.workspace import GUARDED
-from keelson_mcp.features.agents.formats.config_paths import PROJECT_FILES
+from keelson_mcp.features.agents.formats.known_agents import PROJECT_FILES
 
 
 def test_the_editor_guards_every_file_that_a_client_starts_servers_from():

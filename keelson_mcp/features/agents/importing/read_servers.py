@@ -10,7 +10,7 @@ from typing import BinaryIO
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.agents.formats import parsing, plugins
-from keelson_mcp.features.agents.formats.config_paths import PROJECT_FILES, Env, find_configs
+from keelson_mcp.features.agents.formats.known_agents import PROJECT_FILES, Env, find_configs
 from keelson_mcp.features.agents.formats.parsing import at, table
 from keelson_mcp.features.agents.formats.plugins import Plugin
 from keelson_mcp.features.agents.formats.translate_entry import Fields, is_entry, translate
