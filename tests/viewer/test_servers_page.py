@@ -165,3 +165,23 @@ def test_a_remote_server_that_needs_a_login(keelson, browser):
         keelson.data("login", "docs", "--logout")
         visit(page, "Servers")
         expect(state(page, "docs")).to_have_text("needs a login")
+
+
+def test_a_key_in_a_header_or_in_an_option_s_url_is_not_shown(keelson, browser):
+    headers = ["Authorization: Bearer hunter22", "X-Api-Key:hunter33", "Cookie: ${env:JAR}", "Accept: json"]
+    args = ["--url=http://127.0.0.1/s/hunter44/mcp", *headers]
+    keelson.configure({"proxy": {"command": "true", "args": args}})
+    expect(card(open_tab(browser, keelson, "Servers"), "proxy")).to_contain_text(
+        "'--url=http://127.0.0.1/s/…/mcp' 'Authorization: [REDACTED]' 'X-Api-Key:[REDACTED]'"
+        " 'Cookie: ${env:JAR}' 'Accept: json'"
+    )
+
+
+def test_a_log_that_is_cut_says_so(keelson, browser):
+    keelson.configure({"loud": {"command": "sh", "args": ["-c", "seq 300 >&2"]}})
+    page = open_tab(browser, keelson, "Servers")
+    page.get_by_role("link", name="loud").click()
+    expect(page.get_by_role("heading", name="Log", exact=True)).to_be_visible()
+    assert keelson.cli("restart", "loud").returncode == 1
+    expect(page.get_by_role("heading", name="Log: the last 200 lines")).to_be_visible()
+    assert len(page.locator(".log").text_content().split("\n")) == 200

@@ -4,11 +4,13 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from keelson_mcp.features.servers.inline_credentials import RANDOM, suspects
+from keelson_mcp.features.servers.inline_credentials import RANDOM, holds_a_secret, suspects
 from keelson_mcp.settings.servers import ServerEntry
 from keelson_mcp.tools.redaction.masks import MASK, Mask
 
 _URL = re.compile(r"(?P<scheme>\w+://)?(?:[^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)")
+_URL_ARGUMENT = re.compile(r"(?:(?P<option>[\w-]+)=)?(?P<url>(?:http|ws)s?://.*)", re.DOTALL)
+_HEADER_ARGUMENT = re.compile(r"(?P<start>(?:[\w-]+=)?(?P<name>[\w-]+): *)(?P<value>.+)", re.DOTALL)
 _PLAIN_SEGMENT = re.compile(r"[a-z._-]{0,15}|v\d{1,3}|\$\{[\w:]+\}")
 
 
@@ -21,10 +23,13 @@ def command_or_url(entry: ServerEntry, env: Mapping[str, str], mask: Mask) -> st
 
 
 def _word(word: str, secrets: list[str]) -> str:
-    if word.startswith(("http://", "https://", "ws://", "wss://")):
-        return _url(word)
+    if (found := _URL_ARGUMENT.fullmatch(word)) and not holds_a_secret(found["option"] or ""):
+        return f"{found['option']}={_url(found['url'])}" if found["option"] else _url(word)
     for secret in secrets:
         word = word.replace(secret, MASK)
+    header = _HEADER_ARGUMENT.fullmatch(word)
+    if header and holds_a_secret(header["name"]) and "${" not in header["value"]:
+        return header["start"] + MASK
     return MASK if RANDOM.fullmatch(word) else word
 
 

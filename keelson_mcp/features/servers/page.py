@@ -17,7 +17,6 @@ from keelson_mcp.features.servers import memory_use
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.status import report
 
-LOG_LINES = 200
 Access = Literal["read", "write", "network"]
 Target = Annotated[
     str, Field(description="A path that starts with /, ~ or ${project}. For network, a host or all.")
@@ -63,7 +62,7 @@ def declare(rib: Rib, core: Core, configured: Servers) -> None:
         if not (found := [with_command(s, ctx) for s in configured.describe(ctx.caller) if s["key"] == id]):
             raise Refusal("unknown_server", f"There is no server {id[:100]!r}.", "It may have been removed.")
         log = await core.executor.call(
-            ctx.call.nested("mcp__host__server_logs", {"id": id, "lines": LOG_LINES})
+            ctx.call.nested("mcp__host__server_logs", {"id": id, "lines": page_views.LOG_LINES + 1})
         )
         return page_views.detail(found[0], await memory_of(found), log["structuredContent"]["lines"])
 

@@ -29,6 +29,7 @@ from keelson_mcp.view_parts import clipped, code
 Memory = Mapping[int, int]
 """Bytes, by pid."""
 
+LOG_LINES = 200
 _TONES: dict[str, Tone] = {"running": "ok", "starting": "busy", "failed": "error"}
 _ERROR_CHARACTERS = 240
 
@@ -89,7 +90,8 @@ def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
     if processes := [_process(process, memory) for process in limited if "pid" in process]:
         sections.append(Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS]))
     sections[1:1] = _requests([server])
-    sections.append(Log(title="Log", text="\n".join(log)[-MAX_TEXT:] or "Nothing yet."))
+    title = f"Log: the last {LOG_LINES} lines" if len(log) > LOG_LINES else "Log"
+    sections.append(Log(title=title, text="\n".join(log[-LOG_LINES:])[-MAX_TEXT:] or "Nothing yet."))
     return Board(subject=server["key"], sections=sections)
 
 
