@@ -90,7 +90,7 @@ def demote(id: Id) -> None:
 
 @app.command()
 def restrict(id: Id) -> None:
-    """Hide a memory from agents, along with those that have the same text."""
+    """Hide a memory, and its equals, from agents."""
     _set_standing(id, "restricted", "is restricted: no agent recalls it")
 
 

@@ -173,6 +173,7 @@ def spoil_table(database, table):
     with closing(apsw.Connection(str(database))) as db:
         root = db.execute("SELECT rootpage FROM sqlite_schema WHERE name = ?", (table,)).get
         size = db.pragma("page_size")
+        db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)  # Or the log's copy of the page would serve.
     spoil(database, (root - 1) * size)
 
 

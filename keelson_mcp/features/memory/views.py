@@ -52,11 +52,13 @@ def listing(store: MemoryStore, found: Found, offset: int) -> Board:
 
 def detail(store: MemoryStore, entry: Entry) -> Board:
     """This is the only view that can promote an entry, since it shows the whole text."""
-    subject, equals = clipped(entry.text.partition("\n")[0], _SUBJECT_CHARACTERS), store.equals(entry)
+    first, more, _ = entry.text.partition("\n")
+    subject, equals = clipped(first, _SUBJECT_CHARACTERS), store.equals(entry)
     names = [*(name for name, standing in _LEADS_TO.items() if standing != entry.standing), "forget"]
     actions = [Action(name=name, arguments={"id": entry.id}) for name in names]
     # A confirmation repeats the card, so the card names the entry and the others that an action may reach.
-    card = Card(title=subject, badge=_badge(entry), fields=_fields(entry, equals), actions=actions)
+    title = f"{subject} (and more lines)" if more else subject
+    card = Card(title=title, badge=_badge(entry), fields=_fields(entry, equals), actions=actions)
     related = {
         "Superseded by": store.by_ids([entry.superseded_by] if entry.superseded_by else []),
         "Supersedes": store.superseded_by(entry),

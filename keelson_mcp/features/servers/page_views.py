@@ -14,6 +14,7 @@ from keelson_mcp.contract.views import (
     Cell,
     Link,
     Log,
+    Paging,
     Row,
     Rows,
     Stat,
@@ -58,6 +59,7 @@ def overview(status: Json, memory: Memory) -> Board:
     cards = Cards(
         title="All servers" if requests else None,
         items=[_card(server, memory, brief=True) for server in servers[:MAX_ITEMS]],
+        paging=_cut(servers),
         empty="No servers yet. Add one with: keelson-mcp add ID -- COMMAND",
     )
     return Board(sections=[Stats(items=stats), *([Rows(items=rows)] if rows else []), *requests, cards])
@@ -88,7 +90,9 @@ def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
     # A container's processes here are only the engine's clients.
     limited = [] if _is_contained(server) else server["processes"]
     if processes := [_process(process, memory) for process in limited if "pid" in process]:
-        sections.append(Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS]))
+        sections.append(
+            Cards(title="What the kernel enforces", items=processes[:MAX_ITEMS], paging=_cut(processes))
+        )
     sections[1:1] = _requests([server])
     title = f"Log: the last {LOG_LINES} lines" if len(log) > LOG_LINES else "Log"
     sections.append(Log(title=title, text="\n".join(log[-LOG_LINES:])[-MAX_TEXT:] or "Nothing yet."))
@@ -97,7 +101,13 @@ def detail(server: Json, memory: Memory, log: Sequence[str]) -> Board:
 
 def _requests(servers: Sequence[Json]) -> list[Cards]:
     cards = request_cards(servers)
-    return [Cards(title="Waiting for your answer", items=cards[:MAX_ITEMS])] if cards else []
+    return (
+        [Cards(title="Waiting for your answer", items=cards[:MAX_ITEMS], paging=_cut(cards))] if cards else []
+    )
+
+
+def _cut(items: Sequence[object]) -> Paging | None:
+    return Paging(start=0, total=len(items)) if len(items) > MAX_ITEMS else None
 
 
 def _card(server: Json, memory: Memory, *, brief: bool) -> Card:

@@ -47,7 +47,7 @@ def _totals(tokens: Json, calls: Json, costs: Sequence[Json]) -> View:
             Stat(
                 label="Tool calls",
                 value=f"{calls['calls']:,}",
-                note=f"{calls['errors']:,} errors, {calls['denied']:,} denied",
+                note=f"{calls['errors']:,} failed, {calls['denied']:,} denied",
             ),
             Stat(label="Tool lists", value=f"{listed:,}", note="tokens of context, estimated"),
         ]
