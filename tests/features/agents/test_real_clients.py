@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from keelson_mcp.transports.stdio import startup_cache_file
+from keelson_mcp.transports.stdio.selection import Selection
 from tests.support.agents import AGENTS, run_agent, stdio_entry
 from tests.support.model import ScriptedModel, use_once
 from tests.support.observe import recorded, server_status
@@ -38,13 +39,15 @@ def test_a_real_agent_calls_a_confined_server_and_the_ledger_verifies(keelson, a
 def test_codex_has_the_tools_on_its_first_turn_from_a_cold_host(keelson):
     """Codex waits one second for a server that is not `required`, then goes on without it."""
     keelson.configure({"everything": everything()})
-    assert ECHO in [tool["name"] for tool in keelson.data("tools")]
-    cached = partial(startup_cache_file.load, str(keelson.home), str(keelson.project))
-    eventually(lambda: ECHO.encode() in cached().get(("handshake", "tools/list"), b""), "no list was cached")
+    keelson.data("connect", "codex")
+    selection = Selection(None, "codex", None)
+    cached = partial(startup_cache_file.load, str(keelson.home), str(keelson.project), selection)
+    eventually(lambda: ECHO.encode() in cached().get(("stateless", "tools/list"), b""), "no list was cached")
     assert keelson.data("stop")["stopped"]
 
+    entry = stdio_entry(keelson, args=["stdio", "--agent", "codex"])
     with ScriptedModel(use_once(ECHO, message="ahoy")) as model:
-        session = run_agent("codex", keelson, model, stdio_entry(keelson))
+        session = run_agent("codex", keelson, model, entry)
 
     assert f"mcp__keelson.{ECHO}" in model.turns[0].tools, session.output
     assert len(model.results) == 1 and "Echo: ahoy" in model.results[0]
