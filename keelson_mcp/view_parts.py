@@ -24,9 +24,14 @@ def verbatim(text: str) -> str:
     """Markdown that shows the text exactly, with an escape for each invisible or reordering character."""
     whole = re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
     shown = whole[:MAX_VERBATIM].removesuffix("\n")
-    fence = "`" + max(["``", *re.findall(r"`+", shown)], key=len)
     note = f"**Only the first {MAX_VERBATIM:,} of {len(whole):,} characters are shown.**\n\n"
-    return f"{note if len(whole) > MAX_VERBATIM else ''}{fence}\n{shown}\n{fence}"
+    return f"{note if len(whole) > MAX_VERBATIM else ''}{fenced(shown)}"
+
+
+def fenced(text: str) -> str:
+    """A Markdown code block, whose fence is longer than any run of backticks in the text."""
+    fence = "`" + max(["``", *re.findall(r"`+", text)], key=len)
+    return f"{fence}\n{text}\n{fence}"
 
 
 def clipped(text: str, characters: int) -> str:

@@ -1,6 +1,5 @@
 """The views of the Chat page."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
@@ -22,7 +21,7 @@ from keelson_mcp.contract.views import (
     View,
 )
 from keelson_mcp.features.chat.store import MAX_LISTED, StoredTurn
-from keelson_mcp.view_parts import clipped, moment, offset_paging, trace_link
+from keelson_mcp.view_parts import clipped, fenced, moment, offset_paging, trace_link
 
 PAGE_TURNS = 20
 _TURN_ROWS = MAX_ROWS // PAGE_TURNS
@@ -111,6 +110,4 @@ def _prose(text: str) -> str | None:
 
 def _verbatim(text: str) -> str:
     """Markdown that shows the text as it was typed."""
-    text = clipped(text, MAX_TEXT // 4)
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}\n{text}\n{fence}"
+    return fenced(clipped(text, MAX_TEXT // 4))

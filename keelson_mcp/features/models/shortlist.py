@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.tool import Spec
-from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS, UNDO_TOOL
 from keelson_mcp.settings.base import RESERVED_IDS
 from keelson_mcp.tools.list_cost import MAX_TOOLS, definition_bytes
 from keelson_mcp.tools.names import owner
@@ -25,7 +25,7 @@ def shortlist(registry: Registry, caller: Caller, given: Sequence[Spec], first: 
     Favourites come first, then the user's servers and ribs, then the built-in tools that an agent is listed.
     """
     chosen = [*first]
-    for_files = {*FILE_AND_SHELL_TOOLS.values(), "mcp__code__undo"}
+    for_files = {*FILE_AND_SHELL_TOOLS.values(), UNDO_TOOL}
     chosen += [spec for spec in given if spec.name in for_files or "reads_results" in spec.traits]
     taken = {spec.name for spec in chosen}
     groups: dict[tuple[bool, bool, str], list[Spec]] = {}
