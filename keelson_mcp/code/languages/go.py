@@ -19,8 +19,6 @@ _QUERIES = """
 (type_alias name: (_) @name) @type
 (const_spec (identifier) @name) @variable
 (var_spec (identifier) @name) @variable
-(call_expression function: [(identifier) @call (selector_expression field: (_) @call)])
-(type_identifier) @use
 (import_spec path: (_) @import)
 """
 # The grammar takes these for keywords whose first argument is a type. To Go they are names like any other.

@@ -49,8 +49,6 @@ _SHARED = f"""
 (assignment_expression
   left: (member_expression object: (_) @owner property: (_) @name) right: {_FUNCTION}) @function
 (pair key: (property_identifier) @name value: {_FUNCTION}) @method
-(call_expression function: [(identifier) @call (member_expression property: (_) @call)])
-(new_expression constructor: [(identifier) @call (member_expression property: (_) @call)])
 (import_statement) @import
 (export_statement source: (_)) @import
 (call_expression function: (import)) @import
@@ -58,14 +56,8 @@ _SHARED = f"""
   (#eq? @_loader "require"))
 """
 
-_JSX = """
-(jsx_opening_element name: (identifier) @call)
-(jsx_self_closing_element name: (identifier) @call)
-"""
-
 _JAVASCRIPT = f"""
 (field_definition property: (_) @name value: {_FUNCTION}) @method
-(class_heritage (identifier) @use)
 """
 
 _TYPESCRIPT = f"""
@@ -78,8 +70,6 @@ _TYPESCRIPT = f"""
 (type_alias_declaration name: (_) @name) @type
 (enum_declaration name: (_) @name) @enum
 (internal_module name: (_) @name) @module
-(extends_clause value: (identifier) @use)
-(type_identifier) @use
 """
 
 
@@ -138,7 +128,7 @@ JAVASCRIPT = Language(
     "javascript",
     (".js", ".jsx", ".mjs", ".cjs"),
     "tree_sitter_javascript:language",
-    _SHARED + _JAVASCRIPT + _JSX,
+    _SHARED + _JAVASCRIPT,
     _imports,
     stand_ins=_STAND_INS,
 )
@@ -148,6 +138,6 @@ TYPESCRIPT = Language(
     "tree_sitter_typescript:language_typescript",
     _SHARED + _TYPESCRIPT,
     _typed_imports,
-    {".tsx": ("tree_sitter_typescript:language_tsx", _SHARED + _TYPESCRIPT + _JSX)},
+    {".tsx": "tree_sitter_typescript:language_tsx"},
     _STAND_INS | _TYPED_STAND_INS,
 )

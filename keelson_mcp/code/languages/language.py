@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     import tree_sitter
     from tree_sitter import Node
 
+Span = tuple[int, int]
+"""Where some bytes start and end."""
+
 
 class Range(NamedTuple):
     """Lines and columns count from 1, columns in characters. The end is exclusive."""
@@ -54,24 +57,22 @@ class Language:
     queries: str = ""
     """Tree-sitter patterns. A definition is captured under its kind, such as `@function`, with its `@name`
     and perhaps the `@owner` that it belongs to. `@whole` is one with its decorators, and `@scope` only
-    qualifies the names inside it. `@call` and `@use` capture a name that refers to a definition, and
-    `@import` a node for `imports` to read."""
+    qualifies the names inside it. `@import` captures a node for `imports` to read, and `@quoted` one for
+    `quoted`. Uses need no patterns: every identifier is one."""
     imports: Callable[["Node"], Iterable[Import]] | None = None
-    dialects: Mapping[str, tuple[str, str]] = field(default_factory=dict)
-    """The `grammar` and `queries` of each suffix that has its own."""
+    dialects: Mapping[str, str] = field(default_factory=dict)
+    """The `grammar` of each suffix that has its own."""
     stand_ins: Mapping[bytes, bytes] = field(default_factory=dict)
     """Regular expressions for valid text that the grammar rejects, each with a byte that can fill its place
     and leave broken code broken. They are tried if a parse fails."""
-
-    def dialect(self, suffix: str) -> tuple[str, str]:
-        return self.dialects.get(suffix, (self.grammar, self.queries))
+    quoted: Callable[["Node"], Iterable[Span]] | None = None
+    """Finds the names in strings that hold code."""
 
     def parse(self, suffix: str, data: bytes) -> "tree_sitter.Tree":
         import tree_sitter
 
         ended = data if data.endswith(b"\n") else data + b"\n"  # Go's grammar needs it, though Go does not.
-        grammar, _ = self.dialect(suffix)
-        parser = tree_sitter.Parser(_loaded(grammar))
+        parser = tree_sitter.Parser(_loaded(self.dialects.get(suffix, self.grammar)))
         tree = parser.parse(ended)
         if not tree.root_node.has_error:
             return tree
@@ -105,6 +106,13 @@ def matches(tree: "tree_sitter.Tree", patterns: str) -> Iterator[dict[str, list[
 
     cursor = tree_sitter.QueryCursor(_compiled(tree.language, patterns))
     return (captures for _, captures in cursor.matches(tree.root_node))
+
+
+def captured(tree: "tree_sitter.Tree", patterns: str) -> dict[str, list["Node"]]:
+    """All the nodes of each capture. This is faster than `matches`."""
+    import tree_sitter
+
+    return tree_sitter.QueryCursor(_compiled(tree.language, patterns)).captures(tree.root_node)
 
 
 def text_of(node: "Node | None") -> str:

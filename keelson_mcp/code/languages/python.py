@@ -1,9 +1,10 @@
 """The language pack for Python."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from keelson_mcp.code.languages.language import Import, Language, ancestors, line_of, text_of
+from keelson_mcp.code.languages.language import Import, Language, Span, ancestors, line_of, text_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -14,12 +15,19 @@ _QUERIES = """
 (decorated_definition definition: (_ name: (identifier) @name)) @whole
 (type_alias_statement left: (type [(identifier) @name (generic_type (identifier) @name)])) @type
 (assignment left: (identifier) @name) @variable
-(call function: [(identifier) @call (attribute attribute: (identifier) @call)])
-(decorator [(identifier) @call (attribute attribute: (identifier) @call)])
-(class_definition superclasses: (argument_list [(identifier) @use (attribute attribute: (identifier) @use)]))
-(type (identifier) @use)
+([(typed_parameter type: (_) @quoted) (typed_default_parameter type: (_) @quoted)
+  (assignment type: (_) @quoted) (function_definition return_type: (_) @quoted)
+  (type_alias_statement right: (_) @quoted)] (#match? @quoted "[\\"']"))
+([(assignment left: (identifier) @_all right: (_) @quoted)
+  (augmented_assignment left: (identifier) @_all right: (_) @quoted)] (#eq? @_all "__all__"))
+((assignment type: (_) @_alias right: (_) @quoted) (#match? @_alias "TypeAlias$"))
+((call function: (_) @_called arguments: (argument_list . (string) @quoted))
+  (#match? @_called "(^|[.])(cast|__all__[.]append)$"))
+((keyword_argument name: (_) @_keyword value: (string) @quoted) (#eq? @_keyword "bound"))
+((subscript value: (_) @_generic subscript: (string)) @quoted (#match? @_generic "(^|[.])[A-Z][a-z]\\\\w*$"))
 [(import_statement) (import_from_statement)] @import
 """
+_NAME_OR_LITERAL = re.compile(rb"""\bLiteral\[[^\]]*|([A-Za-z_\x80-\xff][\w\x80-\xff]*)|\w+""")
 
 
 def _imports(node: "Node") -> Iterator[Import]:
@@ -42,4 +50,24 @@ def _defers(node: "Node") -> bool:
     return unrun or node.parent.type == "function_definition"
 
 
-PYTHON = Language("python", (".py", ".pyi"), "tree_sitter_python:language", _QUERIES, _imports)
+def _quoted(node: "Node") -> Iterator[Span]:
+    """The names in the strings of a type, or of `__all__`. `Literal` and `Annotated` hold plain text."""
+    waiting = [node]
+    while waiting:
+        match (node := waiting.pop()).type:
+            case "string_content":
+                names = (found for found in _NAME_OR_LITERAL.finditer(node.text or b"") if found[1])
+                yield from ((node.start_byte + name.start(), node.start_byte + name.end()) for name in names)
+            case "subscript" | "generic_type":
+                generic, *rest = node.named_children
+                arguments = rest[0].named_children if node.type == "generic_type" else rest
+                waiting += arguments[
+                    : {"Literal": 0, "Annotated": 1}.get(text_of(generic).rpartition(".")[2])
+                ]
+            case kind if kind != "call":
+                waiting += node.named_children
+
+
+PYTHON = Language(
+    "python", (".py", ".pyi"), "tree_sitter_python:language", _QUERIES, _imports, quoted=_quoted
+)

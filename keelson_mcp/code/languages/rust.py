@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from keelson_mcp.code.languages.language import Import, Language, ancestors, line_of, text_of
+from keelson_mcp.code.languages.language import Import, Language, Span, ancestors, line_of, text_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-_CALLED = "(identifier) @call (field_expression field: (_) @call) (scoped_identifier name: (_) @call)"
-_QUERIES = f"""
+_QUERIES = """
 (function_item name: (_) @name) @function
 (function_signature_item name: (_) @name) @function
 (struct_item name: (_) @name) @struct
@@ -23,15 +22,12 @@ _QUERIES = f"""
 (const_item name: (_) @name) @variable
 (static_item name: (_) @name) @variable
 (impl_item type: (_) @name) @scope
-(call_expression function: [{_CALLED} (generic_function function: [{_CALLED}])])
-(macro_invocation macro: [(identifier) @call (scoped_identifier name: (_) @call)])
-(token_tree (identifier) @call . (token_tree . "("))
-(scoped_identifier path: (identifier) @use)
-(type_identifier) @use
+(token_tree [(string_literal) (raw_string_literal)] @quoted)
 (use_declaration) @import
 (mod_item !body) @import
 """
 _PATH = re.compile(r'#\[\s*path\s*=\s*"([^"]+)"\s*\]')
+_PLACEHOLDER = re.compile(rb"\{\{|\{([A-Za-z_]\w*)(?=[:}])|(?<=[:.<^>0])([A-Za-z_]\w*)\$(?=[^{}]*\})")
 
 
 def _imports(node: "Node") -> Iterator[Import]:
@@ -76,5 +72,14 @@ def _paths(node: "Node | None") -> Iterator[list[str]]:
         yield text_of(node).replace("::", " ").split()
 
 
+def _quoted(node: "Node") -> Iterator[Span]:
+    """The names that a format string captures, as in `"{name:>width$}"`."""
+    for found in _PLACEHOLDER.finditer(node.text or b""):
+        if group := found.lastindex:
+            yield node.start_byte + found.start(group), node.start_byte + found.end(group)
+
+
 _STAND_INS = {rb"\bsafe(?= +(?:fn|static) )": b" "}
-RUST = Language("rust", (".rs",), "tree_sitter_rust:language", _QUERIES, _imports, stand_ins=_STAND_INS)
+RUST = Language(
+    "rust", (".rs",), "tree_sitter_rust:language", _QUERIES, _imports, stand_ins=_STAND_INS, quoted=_quoted
+)

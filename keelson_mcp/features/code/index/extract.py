@@ -8,7 +8,8 @@ from contextlib import suppress
 from importlib.util import decode_source
 from typing import TYPE_CHECKING, NamedTuple
 
-from keelson_mcp.code.languages.language import Import, line_of, matches, text_of
+from keelson_mcp.code.languages.language import Import, Span, line_of, matches, text_of
+from keelson_mcp.code.languages.names import name_spans, places
 from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.code.languages.registry import language_of, require_language, suffix_of
 
@@ -35,12 +36,15 @@ class Symbol(NamedTuple):
     signature: str
     local: bool
     """It is inside a function."""
+    name_line: int
+    name_column: int
+    """In characters, from 0."""
 
 
 class FileSymbols(NamedTuple):
     symbols: list[Symbol]
-    references: dict[str, list[int]]
-    """The lines on which each name is called, or used as a type."""
+    mentions: dict[str, list[tuple[int, int]]]
+    """The line and column of every use of each name. The names of `symbols` are not uses."""
     imports: list[Import]
     broken: bool
     """The grammar could not read all of it."""
@@ -82,16 +86,16 @@ def decoded(path: str, data: bytes) -> str:
 
 
 def symbols_of(path: str, data: bytes) -> FileSymbols:
-    language, suffix = require_language(path), suffix_of(path)
-    tree, (_, queries) = language.parse(suffix, data), language.dialect(suffix)
+    language = require_language(path)
+    tree = language.parse(suffix_of(path), data)
     # Each is keyed by the offset of its name.
     definitions: dict[int, _Definition] = {}
     decorated: dict[int, int] = {}
-    mentions: dict[int, Node] = {}
+    names = dict(name_spans(tree))
     imports: list[Import] = []
-    for captures in matches(tree, queries):
-        if nodes := captures.get("call") or captures.get("use"):
-            mentions[nodes[0].start_byte] = nodes[0]
+    for captures in matches(tree, language.queries):
+        if "quoted" in captures and language.quoted:
+            names.update(language.quoted(captures["quoted"][0]))
         elif "import" in captures and language.imports:
             imports += language.imports(captures["import"][0])
         elif "whole" in captures:
@@ -104,17 +108,25 @@ def symbols_of(path: str, data: bytes) -> FileSymbols:
                 definitions[name.start_byte] = _Definition(
                     node, kind, named, _type_name(owner[0]) if owner else ""
                 )
-    references = defaultdict(list)
-    for at, node in mentions.items():
-        if at not in definitions or definitions[at].kind == "scope":
-            references[data[at : node.end_byte].decode()].append(line_of(node))
-    symbols = list(_nested(definitions, decorated, data))
-    return FileSymbols(symbols, dict(references), imports, tree.root_node.has_error)
+    symbols = dict(_nested(definitions, decorated, data))
+    mentions = _mentions(sorted(span for span in names.items() if span[0] not in symbols), data)
+    return FileSymbols(list(symbols.values()), mentions, imports, tree.root_node.has_error)
 
 
-def _nested(definitions: dict[int, _Definition], decorated: dict[int, int], data: bytes) -> Iterator[Symbol]:
+def _mentions(spans: list[Span], data: bytes) -> dict[str, list[tuple[int, int]]]:
+    found = defaultdict(list)
+    for (start, end), place in zip(spans, places(data, (start for start, _ in spans)), strict=True):
+        found[data[start:end]].append(place)
+    return {name.decode(errors="replace")[:_NAME]: uses for name, uses in found.items()}
+
+
+def _nested(
+    definitions: dict[int, _Definition], decorated: dict[int, int], data: bytes
+) -> Iterator[tuple[int, Symbol]]:
     outer: list[tuple[int, Symbol]] = []
-    for at, (node, kind, name, owner) in sorted(definitions.items()):
+    offsets = sorted(definitions)
+    for at, place in zip(offsets, places(data, offsets), strict=True):
+        node, kind, name, owner = definitions[at]
         while outer and outer[-1][0] <= at:
             outer.pop()
         parent = outer[-1][1] if outer else None
@@ -126,11 +138,11 @@ def _nested(definitions: dict[int, _Definition], decorated: dict[int, int], data
         qualified = ".".join(filter(None, (parent and parent.qualified[-_NAME:], owner, name)))
         line, (last_row, last_column) = line_of(node), node.end_point
         lines = line, decorated.get(at, line), last_row + bool(last_column)
-        symbol = Symbol(name, qualified, kind, *lines, _signature(node, data), local)
+        symbol = Symbol(name, qualified, kind, *lines, _signature(node, data), local, *place)
         if kind != "variable" or node.type == "variable_declarator":  # An object literal holds methods.
             outer.append((node.end_byte, symbol))
         if kind != "scope":
-            yield symbol
+            yield at, symbol
 
 
 def _signature(node: "Node", data: bytes) -> str:

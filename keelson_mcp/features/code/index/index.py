@@ -38,11 +38,13 @@ SCHEMA = """
     CREATE TABLE symbols (
         file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, position INTEGER NOT NULL,
         name TEXT, qualified TEXT, kind TEXT, line INTEGER, first_line INTEGER, end_line INTEGER,
-        signature TEXT, local INTEGER, PRIMARY KEY (file, position)
+        signature TEXT, local INTEGER, name_line INTEGER, name_column INTEGER,
+        PRIMARY KEY (file, position)
     ) WITHOUT ROWID;
     CREATE INDEX symbols_by_name ON symbols (name, qualified);
     CREATE TABLE mentions (
-        file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, name TEXT NOT NULL, lines TEXT NOT NULL,
+        file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, name TEXT NOT NULL,
+        places TEXT NOT NULL,  -- [[line from 1, column in characters from 0], ...]
         PRIMARY KEY (file, name)
     ) WITHOUT ROWID;
     CREATE INDEX mentions_by_name ON mentions (name);
@@ -163,7 +165,7 @@ class CodeIndex:
             self.rows("INSERT INTO imports (file, written) VALUES (?, ?)", file, json.dumps(found.imports))
             # One statement for all the rows leaves the GIL to the host's loop.
             fields = ", ".join(f"value ->> {at}" for at in range(len(extract.Symbol._fields)))
-            symbols, mentions = json.dumps(found.symbols), json.dumps(found.references)
+            symbols, mentions = json.dumps(found.symbols), json.dumps(found.mentions)
             self.rows(f"INSERT INTO symbols SELECT ?, key, {fields} FROM json_each(?)", file, symbols)
             self.rows("INSERT INTO mentions SELECT ?, key, value FROM json_each(?)", file, mentions)
 

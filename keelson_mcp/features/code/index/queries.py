@@ -119,7 +119,7 @@ def _callers(index: CodeIndex, path: str, name: str) -> Json:
     """Those in its own file come first, then those in files that import it, then its neighbours."""
     language = require_language(path).id
     rows = index.rows(
-        "SELECT path, file, lines FROM mentions JOIN files ON id = file"
+        "SELECT path, file, places FROM mentions JOIN files ON id = file"
         " WHERE name = ? AND language IN (?, ?)",
         *(name, language, _FAMILY.get(language)),
     )
@@ -127,7 +127,7 @@ def _callers(index: CodeIndex, path: str, name: str) -> Json:
     rows.sort(
         key=lambda row: (row[0] != path, row[0] not in importers, dirname(row[0]) != dirname(path), row[0])
     )
-    places = [(other, file, line) for other, file, lines in rows for line in sorted(set(json.loads(lines)))]
+    places = [(other, file, line) for other, file, uses in rows for line in dict(json.loads(uses))]
     lines_of = cache(lambda other: index.text(other).split("\n"))
     callers = []
     for other, file, line in places[:MOST]:

@@ -7,7 +7,7 @@ SOURCES = {
     "a.py": (
         "X = 1\nclass A(Base):\n  @wrap\n  async def m(self):\n    y = call()\n    def inner(): ...\n",
         "variable X, class A, method A.m, function A.m.inner",
-        "Base wrap call",
+        "Base wrap self y call",
     ),
     "a.jsx": (
         "const fs = require('fs'); export const N = 1, f = () => <View/>;\n"
@@ -15,7 +15,7 @@ SOURCES = {
         "A.prototype.q = function () {}; exports.r = () => {}; const o = { s() {} }",
         "variable N, function f, class A, method A.m, method A.p, function A.q, function r, "
         "variable o, method o.s",
-        "require View B C",
+        "fs require View B y C A prototype exports",
     ),
     "a.tsx": (
         "interface I { m(): T }\ntype U = 1\nenum E {}\nnamespace N { export function f() { <V/> } }\n"
@@ -27,13 +27,13 @@ SOURCES = {
         "package a\nconst A, B = 1, 2\ntype L[T any] struct{}\ntype I interface{ M() }\ntype N int\n"
         "func (l *L[T]) Push() { var x = fmt.Sprint() }\nfunc New() {}",
         "variable A, variable B, struct L, interface I, method I.M, type N, method L.Push, function New",
-        "any int L T Sprint",
+        "a any int l L T x fmt Sprint",
     ),
     "a.rs": (
         "struct S<T>(T); trait R { fn r(); } impl<T> R for &mut a::S<T> { fn r() { assert!(ok(1)) } }\n"
         "mod m { const C: u8 = 1; fn f() { S::new::<u8>().go() } } macro_rules! x { () => {} }",
         "struct S, interface R, method R.r, method S.r, module m, variable m.C, function m.f, macro x",
-        "T R S assert ok new go",
+        "T R a S assert ok new go",
     ),
 }
 
@@ -43,8 +43,35 @@ def test_definitions_and_references(path):
     source, symbols, references = SOURCES[path]
     found = symbols_of(path, source.encode())
     assert ", ".join(f"{s.kind} {s.qualified}" for s in found.symbols) == symbols
-    assert set(found.references) == set(references.split())
+    assert set(found.mentions) == set(references.split())
     assert not found.broken
+
+
+@pytest.mark.parametrize(
+    ("path", "source"),
+    [
+        ("a.py", "from m import §\nclass A(m.§[int]): é = f(§=§.§, s='x') + f'é{§!r} x'  # x"),
+        (
+            "a.py",
+            "def f(a: 'm.§', b: t.Optional['§'], c: Literal['x'], d: 'Literal[\"x\"]') -> list['§']: ...",
+        ),
+        ("a.py", "a: Annotated['§', 'x'] = t.cast('§', b['x'])\nclass A(Of['§']): ...\n__all__ += ['§']"),
+        ("a.tsx", "import {§} from 'x'; const {§, a = §} = {§}; <§.§ §='x'>x</§.§>; let b: §<`x${§}`> // x"),
+        ("a.go", 'package a\nvar _ = §.§{§: "x"}'),
+        ("a.rs", 'use a::§; fn f() { let S { §, .. } = S { § }; m!("x {§} {{x}} {0:>§$}", a.§); "{x}" }'),
+    ],
+)
+def test_every_use_of_a_name_is_found_at_its_place(path, source):
+    """Each § stands for a use of `x`. No other x is one."""
+    uses, text = [at for at, letter in enumerate(source) if letter == "§"], source.replace("§", "x")
+    expected = [(text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at) - 1) for at in uses]
+    assert symbols_of(path, text.encode()).mentions["x"] == expected
+
+
+def test_a_definition_has_the_place_of_its_name_which_is_no_use():
+    found = symbols_of("a.js", "/* 𝄞 */ class\n A { /* é */ #p() { this.#p } }".encode())
+    assert [(s.name, s.name_line, s.name_column) for s in found.symbols] == [("A", 2, 1), ("#p", 2, 13)]
+    assert found.mentions == {"#p": [(2, 25)]}
 
 
 def test_a_sample_of_the_standard_library_agrees_with_ast():
