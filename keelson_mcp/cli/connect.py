@@ -195,6 +195,8 @@ def _render_connected(report: Json) -> None:
         say(line)
     if failing := ", ".join(map(repr, report["failing"])):
         say(f"Not working yet: {failing}. `keelson-mcp doctor` says why.", color="yellow")
+    for id, reason in report.get("not_tried", {}).items():
+        say(f"Not tried: {id!r}. {reason}", color="yellow")
     if report["clients"][0]["http"]:
         say("The host runs until it is stopped. After that, or a reboot, run `keelson-mcp start`.")
     say("Restart any agent that is open. `keelson-mcp disconnect` undoes this.")

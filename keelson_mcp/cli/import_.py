@@ -184,6 +184,8 @@ def _outcome_lines(servers: list[Json], config: Path, cost: Json) -> Iterator[st
             state = count(len(server["tools"]), "tool")
         elif "error" in server:
             state = f"failed. {server['error']}".replace("\n", "\n    ")
+        elif "not_tried" in server:
+            state = f"not tried. {server['not_tried']}"
         elif server["problems"]:
             state = f"disabled. Fix the problem, then run `keelson-mcp enable {server['id']}`."
         elif not server["entry"].get("enabled", True):

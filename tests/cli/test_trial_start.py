@@ -2,15 +2,18 @@
 
 import json
 import pty
+import re
 import shlex
 import subprocess
 import sys
 import tomllib
 
 import pytest
+import tomlkit
 
-from tests.support.keelson import FIXTURES
+from tests.support.keelson import FIXTURES, child
 from tests.support.programs import program
+from tests.support.remote import Scripted, serving
 
 SERVER = [sys.executable, str(FIXTURES / "snippet_server.py")]
 
@@ -136,3 +139,54 @@ def test_add_leaves_a_relative_package_alone_once_go_has_moved(keelson):
         ".",
     ]
     assert sandbox(keelson) == {"read": [str(module)]}
+
+
+NOTES_ITS_FOLDER = "import os, sys; print('started in', os.getcwd(), file=sys.stderr)"
+
+
+def started_in(keelson):
+    """The folders in which a server that `NOTES_ITS_FOLDER` has started."""
+    logs = "".join(path.read_text() for path in keelson.home.rglob("*.log"))
+    return set(re.findall(r"started in (/\S+)", logs))
+
+
+def test_import_and_connect_do_not_try_a_server_that_is_off_in_this_project(keelson):
+    state = in_claude(keelson, s=NOTES_ITS_FOLDER)
+    off = {str(keelson.project): {"disabledMcpServers": ["s"]}}
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"projects": off}))
+    imported, connected = keelson.run("import", "--yes"), keelson.run("connect", "codex")
+    report = keelson.data("connect", "claude", "--replace")
+    assert not started_in(keelson)
+    assert "s: not tried. This project does not have" in imported.stdout
+    assert "Not tried: 's'. This project does not have" in connected.stdout
+    assert (report["failing"], list(report["not_tried"])) == ([], ["s"])
+    assert "not tried. This project does not have" in report["clients"][0]["kept"][0]["reason"]
+
+
+def test_a_server_is_tried_in_the_first_project_that_has_it(keelson):
+    (other := keelson.root / "other").mkdir()
+    entry, here = child("snippet_server.py", NOTES_ITS_FOLDER), str(keelson.project)
+    limits = {"projects": [str(keelson.root / "gone"), here, str(other)], "except_projects": [here]}
+    report = keelson.configure({"s": entry | limits, "never": entry | {"projects": []}}).data(
+        "connect", "claude"
+    )
+    assert started_in(keelson) == {str(other)}
+    assert list(report["not_tried"]) == ["never"]
+
+
+def test_a_remote_server_is_not_told_of_a_project_that_does_not_have_it(keelson):
+    with serving(server := Scripted()) as address:
+        entry = {"url": f"http://{address}/mcp", "except_projects": [str(keelson.project)]}
+        keelson.configure({"plain": entry, "told": entry | {"headers": {"X-Project": "${project}"}}})
+        assert keelson.data("restart", "plain")["tools"]
+        assert keelson.cli("restart", "told").returncode == 1
+        assert not [seen for seen in server.seen if "x-project" in seen.headers]
+
+
+def test_a_projects_own_entry_can_exclude_it(keelson):
+    (config := keelson.project / ".keelson/config.toml").parent.mkdir()
+    entry = child("snippet_server.py", NOTES_ITS_FOLDER, except_projects=[str(keelson.project)])
+    config.write_text(tomlkit.dumps({"servers": {"s": entry}}))
+    keelson.data("trust", "--yes")
+    keelson.data("connect", "claude")
+    assert not started_in(keelson)

@@ -113,7 +113,8 @@ class Servers:
             if audience.serves_project(server.entry, project)
         }
         for id, entry in trust.config.servers.items():
-            if project and fold(id) not in map(fold, view) and not self._core.registry.has(id):
+            is_free = fold(id) not in map(fold, view) and not self._core.registry.has(id)
+            if project and is_free and audience.serves_project(entry, project):
                 view[id] = self._project_server(project, id, entry)
         return dict(sorted(view.items()))
 

@@ -41,6 +41,7 @@ class ConnectRequest:
     servers: Mapping[str, ServerEntry]
     tools: dict[str, list[str]]
     failures: Mapping[str, str]
+    """For each server that was not seen to work, a sentence that says why."""
     profiles: Mapping[str, Profile]
 
 

@@ -10,7 +10,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
-from keelson_mcp.features.servers.commands.trial import AT_ONCE, trial
+from keelson_mcp.features.servers.commands.trial import AT_ONCE, OTHER_PROJECT, trial
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.feature import ServersFeature
 from keelson_mcp.projects.detect import find_project
@@ -53,7 +53,7 @@ def declare(admin: Rib, core: Core) -> None:
         # An entry is only replaced if its server starts now. Over HTTP, it has the host's environment.
         restart = {each.id for each in history.load(core.home) if replacing and each.client in clients}
         caller = replace(ctx.caller, env=core.env) if url else ctx.caller
-        tools, failures = await _list_tools(servers, enabled, restart, caller)
+        tools, failures, not_tried = await _list_tools(servers, enabled, restart, caller)
         await asyncio.to_thread(_copy_new_denies, core, ctx.caller, Path(folder), tools)
         core.settings.reload_or_refuse()
         project = str(find_project(Path(folder)).checkout) if local else None
@@ -73,7 +73,8 @@ def declare(admin: Rib, core: Core) -> None:
             replacing,
             entries,
             tools,
-            failures,
+            {id: f"It does not work here yet. {cause}" for id, cause in failures.items()}
+            | {id: f"It was not tried. {cause}" for id, cause in not_tried.items()},
             core.settings.config.profiles,
         )
         async with one_at_a_time:
@@ -85,7 +86,7 @@ def declare(admin: Rib, core: Core) -> None:
             agent = replace(caller, agent=each["client"], profile=each["profile"])
             each["context"] = ListCost.of(core.registry, agent).describe()
         core.registry.changed.fire()  # This saves the startup cache, so the agent has its tools at once.
-        return report | {"failing": sorted(failures)}
+        return report | {"failing": sorted(failures), "not_tried": dict(sorted(not_tried.items()))}
 
     @admin.tool(**OPERATOR)
     async def disconnect(ctx: RibContext, clients: list[Agent]) -> Json:
@@ -141,10 +142,11 @@ def _copy_new_denies(core: Core, caller: Caller, folder: Path, tools: dict[str, 
 
 async def _list_tools(
     servers: Servers, ids: list[str], restart: set[str], like: Caller
-) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Return each server's tool names, and the reason for each server that does not work."""
+) -> tuple[dict[str, list[str]], dict[str, str], dict[str, str]]:
+    """Return each server's tool names, the reasons why some do not work, and why some were not tried."""
     tools: dict[str, list[str]] = {}
     failures: dict[str, str] = {}
+    not_tried: dict[str, str] = {}
     slots = asyncio.Semaphore(AT_ONCE)
 
     async def list_one(id: str) -> None:
@@ -156,11 +158,11 @@ async def _list_tools(
                         await server.restart(caller) if id in restart else (await server.load(caller)).tools
                     )
         except Refusal as failure:
-            failures[id] = str(failure)
+            (not_tried if failure.code == OTHER_PROJECT else failures)[id] = str(failure)
             return
         tools[id] = [tool.spec.definition["name"] for tool in found.values()]
         if denied := server.permissions.waiting(like):
             failures[id] = f"Its sandbox denies {denied[-1]['what']}. See `keelson-mcp grant {id}`."
 
     await asyncio.gather(*map(list_one, ids))
-    return tools, failures
+    return tools, failures, not_tried

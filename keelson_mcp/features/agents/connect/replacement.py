@@ -74,7 +74,7 @@ def _reason_to_keep(
     elif origin.project and is_committed(Path(origin.file), Path(origin.project)):
         return "Its file is committed, and others may need it. `--local --replace` removes it anyway."
     if origin.id not in rules.tools or origin.id in failures:
-        return f"It does not work here yet. {failures.get(origin.id, '')}".strip()
+        return failures.get(origin.id, "It does not work here yet.")
     if at(entry, "alwaysLoad") is True and not server.always_load:
         return f"It has alwaysLoad. Set `always_load = true` under [servers.{origin.id}] in config.toml."
     if origin.id in rules.needed:

@@ -4,11 +4,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.core import Core
 from keelson_mcp.feature import OPERATOR
+from keelson_mcp.features.servers.commands.trial import in_own_project
 from keelson_mcp.features.servers.configured import Servers
 from keelson_mcp.features.servers.remote import oauth
 from keelson_mcp.features.servers.remote.target import RemoteTarget
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
     vault = core.vault
     attempts: dict[str, Attempt] = {}
+
+    async def restart(id: str, operator: Caller) -> list[str]:
+        server = servers.get(id)
+        with in_own_project(servers, server, operator) as caller:
+            return list(await server.restart(caller))
 
     @rib.tool(operator_only=True, read_only=True)
     async def login_method(ctx: RibContext, id: str) -> Json:
@@ -73,7 +80,7 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
         await attempts[id].finish(address, vault)
         attempts.pop(id, None)
         try:
-            return {"id": id, "tools": list(await servers.get(id).restart(ctx.caller))}
+            return {"id": id, "tools": await restart(id, ctx.caller)}
         except Refusal as failure:
             message = f"Logged in to {id}, but its tools could not be listed.\n{failure.message}"
             raise Refusal(failure.code, message, failure.remedy) from None
@@ -92,5 +99,5 @@ def declare(rib: Rib, core: Core, servers: Servers) -> None:
 
         revoked = await LoginAuthorizer(id, login, vault, oauth.Network(env)).logout()
         with suppress(Refusal):  # It is expected to ask for a login now.
-            await servers.get(id).restart(ctx.caller)
+            await restart(id, ctx.caller)
         return {"id": id, "revoked": revoked}

@@ -5,9 +5,11 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from keelson_mcp.contract.caller import Caller
+from keelson_mcp.contract.caller import Caller, Project
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import Rib, RibContext
@@ -24,37 +26,47 @@ from keelson_mcp.settings.variables import literal
 
 AT_ONCE = 8
 """More starts than this would use up each other's `startup_timeout`."""
+OTHER_PROJECT = "other_project"
+"""The code of the refusal to start a server, since no project that has it is at hand."""
 
 
 @contextlib.contextmanager
 def trial(servers: Servers, server: Server, like: Caller) -> Iterator[Caller]:
     """A caller of its own, in a project that has the server. Its process is released afterwards."""
     caller = like.detached()
-    if server.entry.projects and server not in servers.of(like).values():
-        caller.project = find_project(Path(server.entry.projects[0]).expanduser())
+    caller.project = _project_for(servers, server, like)
     try:
         yield caller
     finally:
         server.release(caller)
 
 
+def _project_for(servers: Servers, server: Server, like: Caller) -> Project | None:
+    """The caller's project if it has the server, else the first of the entry's that does."""
+    listed = (find_project(Path(folder).expanduser()) for folder in server.entry.projects or ())
+    for project in chain([like.project], listed):
+        if server in servers.of(replace(like, project=project)).values():
+            return project
+    if server.entry.url:
+        return None  # Nothing runs in a project, and a login must work from any folder.
+    message = f"This project does not have the server {server.key}, so it is not started here."
+    raise Refusal(OTHER_PROJECT, message, "Do this from a project that has it.")
+
+
 @contextlib.contextmanager
 def in_own_project(servers: Servers, server: Server, operator: Caller) -> Iterator[Caller]:
-    """The caller for whom a command may start the server. It never gets a project that does not have it."""
-    if server.entry.url or server in servers.of(operator).values():
+    """The caller for whom a command starts the server: the operator if it has that, else a `trial`."""
+    if server in servers.of(operator).values():
         yield operator
-        return
-    with trial(servers, server, operator) as caller:
-        if server not in servers.of(caller).values():
-            message = f"This project does not have the server {server.key}, so it is not started here."
-            raise Refusal("other_project", message, "Do this from a project that has it.")
-        yield caller
+    else:
+        with trial(servers, server, operator) as caller:
+            yield caller
 
 
 def declare(rib: Rib, core: Core, servers: Servers) -> None:
     @rib.tool(**OPERATOR | {"capabilities": ["execute"]})
     async def try_servers(ctx: RibContext, ids: list[str]) -> Json:
-        """Start each server afresh. Gives its tools or its error, and what it was denied."""
+        """Start each server afresh. Gives `tools`, `error` or `not_tried`, and what it was denied."""
         return await try_all(ctx, servers, core.home, ids)
 
 
@@ -65,7 +77,8 @@ async def try_all(ctx: RibContext, servers: Servers, home: Home, ids: Sequence[s
     async def report(id: str) -> None:
         async with limit:
             tried[id] = await _try(servers, servers.get(id), ctx.caller, home)
-        state = "failed" if "error" in tried[id] else "needs more" if tried[id]["denied"] else "works"
+        states = {"not_tried": "is not tried", "error": "failed", "denied": "needs more"}
+        state = next((words for key, words in states.items() if tried[id].get(key)), "works")
         ctx.progress(len(tried), len(ids), f"{id} {state}")
 
     if ids:
@@ -76,11 +89,13 @@ async def try_all(ctx: RibContext, servers: Servers, home: Home, ids: Sequence[s
 
 async def _try(servers: Servers, server: Server, operator: Caller, home: Home) -> Json:
     outcome: Json
-    with trial(servers, server, operator) as caller:
-        try:
+    try:
+        with trial(servers, server, operator) as caller:
             outcome = {"tools": list(await server.restart(caller))}
-        except Refusal as failure:
-            outcome = {"error": str(failure), "code": failure.code}
+    except Refusal as failure:
+        if failure.code == OTHER_PROJECT:
+            return {"not_tried": failure.message, "denied": [], "proposed": []}
+        outcome = {"error": str(failure), "code": failure.code}
     denied = server.permissions.waiting(caller)
     proposed = await asyncio.to_thread(_proposals, server, denied, caller, home) if denied else []
     return outcome | {"denied": denied, "proposed": proposed}
