@@ -11,7 +11,7 @@ from keelson_mcp.guardian import Guardian, Sandbox
 from keelson_mcp.guardian.linux import kernel
 from keelson_mcp.guardian.profile import Grant
 from keelson_mcp.guardian.project_guard.nested import NestedRepositories
-from keelson_mcp.guardian.project_guard.setup import GuardSetup
+from keelson_mcp.guardian.project_guard.setup import CONFIG_FILES, GuardSetup
 
 SETTINGS = [".mcp.json", ".claude/settings.json", ".vscode/tasks.json", ".envrc", ".keelson/config.toml"]
 
@@ -19,6 +19,10 @@ SETTINGS = [".mcp.json", ".claude/settings.json", ".vscode/tasks.json", ".envrc"
 def git(world, *args, cwd=None):
     command = ["git", *map(str, args)]
     return subprocess.check_output(command, cwd=cwd or world.project, env=world.env, text=True).strip()
+
+
+def add_submodule(world, name, cwd=None):
+    git(world, "-c", "protocol.file.allow=always", "submodule", "add", "-q", world.project, name, cwd=cwd)
 
 
 @pytest.fixture
@@ -167,7 +171,7 @@ async def test_git_is_given_no_program_to_run_by_any_route(world):
 async def test_the_hooks_of_nested_repositories_are_guarded_wherever_their_config_puts_them(world):
     git(world, "clone", "-q", ".", "src/deep/clone")
     for name in ("libs/module", "libs/sharing"):
-        git(world, "-c", "protocol.file.allow=always", "submodule", "add", "-q", world.project, name)
+        add_submodule(world, name)
     hooks = {"src/deep/clone": "tools/hooks", "libs/module": "checks", "libs/sharing": "../../shared"}
     for name, folder in hooks.items():
         git(world, "-C", name, "config", "core.hooksPath", folder)
@@ -187,9 +191,52 @@ async def test_the_hooks_of_nested_repositories_are_guarded_wherever_their_confi
 
 
 async def test_a_submodule_whose_path_git_quotes_has_its_hooks_guarded(world):
-    git(world, "-c", "protocol.file.allow=always", "submodule", "add", "-q", world.project, "libs/c#")
+    add_submodule(world, "libs/c#")
     git(world, "-C", "libs/c#", "config", "core.hooksPath", "../../shared")
     assert await worked(world, ["mkdir shared", "mkdir other"]) == ["mkdir other"]
+
+
+@pytest.mark.parametrize("layout", ["plain", "sparse", "embedded"])
+async def test_a_submodule_cannot_be_hidden_from_the_next_process(world, layout):
+    if layout == "embedded":
+        git(world, "clone", "-q", ".", "libs/a")
+    add_submodule(world, "libs/a")
+    if layout == "sparse":  # It moves `core.worktree` to `config.worktree`.
+        git(world, "-C", "libs/a", "sparse-checkout", "set", "src")
+    git(world, "-C", "libs/a", "config", "core.hooksPath", "../../shared")
+    hide = """git config -f .gitmodules --remove-section submodule.libs/a
+    rm .gitmodules .git/index libs/a/.git; mkdir -p x/y; mv libs x/y; ln -sT x/y/libs libs
+    cd .git/modules/libs/a || exit; rm HEAD; echo > ../config
+    for file in config config.worktree; do git config -f $file --unset core.worktree; done
+    rm config.worktree"""
+    await shell(world, hide)
+    assert await worked(world, ["mkdir shared", "mkdir other"]) == ["mkdir other"]
+
+
+async def test_a_submodules_hooks_cannot_be_moved_with_its_checkout(world):
+    add_submodule(world, "libs/a")
+    git(world, "-C", "libs/a", "config", "core.hooksPath", "checks")
+    attempts = [f"git config -f .git/modules/libs/a/{file} core.worktree $PWD/src" for file in CONFIG_FILES]
+    assert await worked(world, attempts) == []
+
+
+async def test_a_submodule_of_a_submodule_has_its_hooks_guarded(world):
+    add_submodule(world, "libs/a")
+    add_submodule(world, "b", cwd=world.project / "libs/a")
+    git(world, "-C", "libs/a/b", "config", "core.hooksPath", "../../../shared")
+    assert await worked(world, ["mkdir shared", "mkdir other"]) == ["mkdir other"]
+
+
+async def test_submodules_can_be_updated_and_removed_and_those_without_hooks_moved(world):
+    for name in ("libs/plain", "libs/hooked"):
+        add_submodule(world, name)
+    git(world, "commit", "-qm", "Add submodules")
+    git(world, "-C", "libs/hooked", "config", "core.hooksPath", "checks")
+    script = """set -e; git submodule -q update --init; git -C libs/hooked config user.name Grace
+    git mv libs/plain moved; git submodule -q deinit -f moved
+    git rm -qf moved libs/hooked; rm -r .git/modules"""
+    outcome = await shell(world, script)
+    assert (outcome.code, outcome.denied) == (0, []), outcome.err
 
 
 async def test_a_nested_repository_is_inspected_again_after_a_failure(world, tmp_path):

@@ -230,7 +230,7 @@ class FileCalls:
         path = request.target.path
         if (by := self._rules.change(request.target)) is AllowedBy.KERNEL:
             return None
-        if not (by and self._rules.guard.may_remove(path)):
+        if not (by and self.guarded.may_remove(path)):
             # Programs remove folders upward until one is not empty.
             is_full = request.is_folder and not os.path.islink(path) and os.listdir(path)
             return errno.ENOTEMPTY if is_full else self._rules.denial("remove", path)

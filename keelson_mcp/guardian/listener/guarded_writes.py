@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from keelson_mcp.guardian.denials.log import Denial
 from keelson_mcp.guardian.linux.descriptors import Name, draft_beside, folder_of, move
 from keelson_mcp.guardian.listener.rules import AccessRules
-from keelson_mcp.guardian.project_guard.git_files import MAX_BYTES, is_harmless
+from keelson_mcp.guardian.project_guard.git_files import MAX_BYTES, is_harmless, is_harmless_removal
 from keelson_mcp.system.fds import closing
 
 _MAX_OPEN = 16
@@ -39,6 +39,10 @@ class GuardedWrites:
         _put(path, content, os.fstat(pinned).st_mode & 0o666)
         os.unlink(lock[1], dir_fd=lock[0])
         return True
+
+    def may_remove(self, path: str) -> bool:
+        guard = self._rules.guard
+        return guard.may_remove(path) and is_harmless_removal(self._git, path, guard)
 
     def begin(self, path: str, mode: int) -> int | None:
         """Begin an in-place write. The child gets a pipe, and the file is written when it closes that."""

@@ -8,6 +8,7 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.guardian.git_config import parse_config
 from keelson_mcp.guardian.profile import within
 from keelson_mcp.guardian.project_guard.guard import ProjectGuard
+from keelson_mcp.guardian.project_guard.setup import CONFIG_FILES
 from keelson_mcp.system.file_reads import read_regular
 
 MAX_BYTES = 1 << 20
@@ -27,6 +28,7 @@ _NETWORK_URL = re.compile(r"(https?|ssh|git)://\w\S*|\w[\w.-]*@\w[\w.-]*:\S+")
 _INNER_GIT_DIR = re.compile(r"/worktrees/[^/]+|(/worktrees/[^/]+)?/modules/.+")
 """The git directories inside another whose own config and hooks are guarded."""
 _SUBMODULE_DIR = re.compile(r"(/worktrees/[^/]+)?/modules/")
+_NAMES_HOOKS = re.compile(r"core\.(hookspath|fsmonitor)|include.*\.path")
 _EXEC = re.compile(rb"^[^\S\n]*(?:x|exec).*", re.MULTILINE)
 _STRATEGY = re.compile(r"[\w-]*\n?")
 """Git runs `git-merge-NAME`, which is a path if the name has a slash."""
@@ -45,6 +47,24 @@ def is_harmless(git: str | None, path: str, content: bytes, guard: ProjectGuard)
                 return kind == "pointer" and _is_harmless_pointer(path, content, guard)
     except Refusal:  # Git cannot read it.
         return False
+
+
+def is_harmless_removal(git: str | None, path: str, guard: ProjectGuard) -> bool:
+    try:
+        return not (git and guard.kind(path) == "config" and _moves_hooks(git, Path(path), b""))
+    except Refusal:  # Git cannot read it, so it runs no hooks.
+        return True
+
+
+def _moves_hooks(git: str, path: Path, content: bytes) -> bool:
+    """Whether a submodule that has hooks gets another `core.worktree`, to which their path is relative."""
+    files = {file: read_regular(file) for file in map(path.with_name, CONFIG_FILES)}
+    old, new = (
+        [setting for file, text in texts.items() if text for setting in parse_config(git, file, text)]
+        for texts in (files, files | {path: content})
+    )
+    before, after = ({value for key, value in each if key == "core.worktree"} for each in (old, new))
+    return before != after and any(_NAMES_HOOKS.fullmatch(key) for key, _ in new)
 
 
 def _are_harmless_steps(git: str, path: Path, content: bytes) -> bool:
@@ -86,7 +106,7 @@ def _is_harmless_config(git: str, path: str, content: bytes, guard: ProjectGuard
 
     changed = [setting for setting in new if is_checked(setting[0]) and setting not in old]
     lost = {key for key, _ in old if _ADDRESS.fullmatch(key) and key.startswith("remote.")} - dict(new).keys()
-    if is_users_own and lost:
+    if (is_users_own and lost) or _moves_hooks(git, Path(path), content):
         return False
     return others(old) == others(new) and all(is_allowed(*setting) for setting in changed)
 

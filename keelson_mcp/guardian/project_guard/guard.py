@@ -123,7 +123,7 @@ class ProjectGuard:
         top = max((top for top in self.tops if within(path, top)), key=len)
         first = fold(path[len(top) :])
         return os.path.basename(os.path.dirname(top)) == ".worktrees" or not (
-            _SETTING.match(first) or first == "/.git"
+            _SETTING.match(first) or first in ("/.git", "/.gitmodules")
         )
 
     def may_move_folder(self, source: str, target: str) -> bool:

@@ -1,5 +1,6 @@
 """Inspects granted folders to build their guard, and narrows Landlock's rules so that none bypasses it."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -51,10 +52,19 @@ class GuardSetup:
             unfilled=tuple(top for top in tops if "/.worktrees/" in top and not entries(top)),
         ).lifting(grants)
 
-    def nested(self, checkout: str) -> set[str]:
+    def nested(self, checkout: str, git_dirs: Sequence[str]) -> set[str]:
         """The paths that the guarded files of a nested repository point to."""
-        paths = self._targets(checkout, git_dirs_of(checkout))
+        paths = self._targets(checkout, git_dirs)
         return {path for path in paths if not within(checkout, path)}
+
+    def checkouts_of(self, git_dir: str) -> Iterator[str]:
+        """Where a submodule's git directory says that it is checked out."""
+        for config in (Path(git_dir, name) for name in CONFIG_FILES):
+            if self.git and b"worktree" in (content := read_regular(config)).lower():
+                with contextlib.suppress(Refusal):  # Git itself refuses to run with this config.
+                    for key, value in parse_config(self.git, config, content):
+                        if key == "core.worktree":
+                            yield os.path.realpath(os.path.join(git_dir, value))
 
     def _targets(self, top: str, git_dirs: Iterable[str]) -> Iterator[str]:
         """The paths that the guarded files of a checkout point to, and every link on the way."""
