@@ -107,6 +107,10 @@ class Call:
     """The tool that the caller named in order to make this call. Its own rules saw only that one."""
     approved: bool = False
     """A person has approved this exact call."""
+    has_unrecorded: bool = False
+    """Its intent left out an argument, such as a credential."""
+    recorded_outcome: Json | None = None
+    """What a built-in tool has the ledger keep in place of its result or refusal."""
     from_app: bool = False
     """An MCP App made it, so it may reach an app-only tool."""
     on_task: Callable[[str], None] | None = None

@@ -126,7 +126,10 @@ class Executor:
             raise self._record_refusal(call, failed, "error") from None
         if call.intent is not None:
             status: Status = "error" if result.get("isError") else "ok"
-            self._ledger.outcome(call.intent, status, summary)
+            if call.recorded_outcome:
+                self._record_outcome(call, status, call.recorded_outcome)
+            else:
+                self._ledger.outcome(call.intent, status, summary)
         return shown
 
     async def _admit(self, tool: Tool, call: Call) -> None:
@@ -168,13 +171,13 @@ class Executor:
         if is_long or large_json.is_ordering(queue):
             async with large_json.ordering_lock(queue):
                 if is_long:
-                    arguments, found = await large_json.in_thread(_split_credentials, spec, call.arguments)
+                    arguments, found = await large_json.in_thread(_split_credentials, spec, call)
                     self.redactor.learn(found)
                     mask = self.redactor.records
                     return await large_json.in_thread(
                         lambda: summarize(mask.json(arguments, large_json.encode(arguments)))
                     )
-        arguments, found = _split_credentials(spec, call.arguments)
+        arguments, found = _split_credentials(spec, call)
         self.redactor.learn(found)
         return summarize(self.redactor.record(arguments))
 
@@ -195,17 +198,19 @@ class Executor:
             self._ledger.outcome(call.intent, status, summarize(self.redactor.record(payload)))
 
     def _record_refusal(self, call: Call, refusal: Refusal, status: Status) -> Refusal:
-        self._record_outcome(
-            call, _STATUS_OF.get(refusal.code, status), {"code": refusal.code, "message": str(refusal)}
-        )
+        payload = call.recorded_outcome or {"code": refusal.code, "message": str(refusal)}
+        self._record_outcome(call, _STATUS_OF.get(refusal.code, status), payload)
         mask = self.redactor.results
         return Refusal(refusal.code, mask.apply(refusal.message), mask.apply(refusal.remedy))
 
 
-def _split_credentials(spec: Spec | None, arguments: Json) -> tuple[Json, list[str]]:
+def _split_credentials(spec: Spec | None, call: Call) -> tuple[Json, list[str]]:
     """The arguments as they may be recorded, and the credentials that were taken out of them."""
-    kept = recordable(spec, arguments)
-    return kept, [] if kept is arguments else credentials(arguments)
+    kept = recordable(spec, call.arguments, stored=True)
+    if kept is call.arguments:
+        return kept, []
+    call.has_unrecorded = kept != call.arguments
+    return kept, credentials(call.arguments)
 
 
 def _mask_and_summarize(

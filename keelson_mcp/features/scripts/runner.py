@@ -1,6 +1,7 @@
 """The host's side of a script: starts its worker, and makes its calls as the script's caller."""
 
 import asyncio
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
@@ -14,8 +15,11 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.scripts import limits
 from keelson_mcp.guardian.worker_process import WorkerProcess, run_module
 from keelson_mcp.protocol.errors import RpcError
+from keelson_mcp.tools.redaction.script_passwords import mentions_a_password
 
 _WORKER = "keelson_mcp.features.scripts.worker"
+_SOURCE_LINE = re.compile(r"^(?:    |\[\.\.\.\]\n).*\n", re.MULTILINE)
+"""In a traceback: a line that it quotes, or the rest of one where it was cut."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +56,7 @@ class ScriptRun:
         self._slots = asyncio.Semaphore(limits.CALLS_AT_ONCE)
         self._calls: list[asyncio.Task[None]] = []
         self._denials: set[str] = set()
+        self._passed_credential = False
 
     async def run(self, code: str) -> str:
         """The text of the script's last value. Calls that outlast the script are cancelled."""
@@ -67,7 +72,15 @@ class ScriptRun:
         text = "\n\n".join([last.get("error") or last["text"], *sorted(self._denials)])
         if "error" in last:
             remedy = "The calls that it made are not undone." if self._calls else ""
-            raise Refusal("script_failed", f"The script failed. {text}", remedy)
+            failure = Refusal("script_failed", f"The script failed. {text}", remedy)
+            self._call.recorded_outcome = {
+                "code": failure.code,
+                "message": _SOURCE_LINE.sub("", str(failure)),
+            }
+            raise failure
+        # The intent has only an outline. Now it is known whether a literal may have been a credential.
+        if not (self._passed_credential or mentions_a_password(code)):
+            self._call.recorded_outcome = {"unrecorded_bytes": len(encode(text)), "source": code}
         return text
 
     async def _serve(self, worker: WorkerProcess, tasks: asyncio.TaskGroup) -> Json:
@@ -102,8 +115,11 @@ class ScriptRun:
         if name == outer.name:
             raise Refusal("too_deep", "A script cannot run another script.", "Define a function instead.")
         inner = replace(outer.nested(name, arguments), channel=InnerChannel(outer.channel), via=outer.name)
-        async with self._slots:
-            return self._without_denial(await self._core.executor.call(inner))
+        try:
+            async with self._slots:
+                return self._without_denial(await self._core.executor.call(inner))
+        finally:
+            self._passed_credential |= inner.has_unrecorded
 
     def _without_denial(self, result: Json) -> Json:
         """Keep the note on what a server's sandbox denied for the model. To the script it would be data."""

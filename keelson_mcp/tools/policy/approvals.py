@@ -155,7 +155,8 @@ class Approvals:
             time.time() + seconds,
         )
         pending = _Pending(question, call, asyncio.get_running_loop().create_future())
-        asked = {name: getattr(question, name) for name in ("reasons", "findings", "callers", "arguments")}
+        asked = {name: getattr(question, name) for name in ("reasons", "findings", "callers")}
+        asked["arguments"] = recordable(spec, call.arguments, stored=True)
         self._record("asked", pending, call.caller.actor, asked)
         self._pending[question.id] = pending
         self.changes += 1

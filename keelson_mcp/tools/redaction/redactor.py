@@ -9,7 +9,7 @@ from keelson_mcp.contract.tool import Spec
 from keelson_mcp.system.safe_regex import raw
 from keelson_mcp.tools.redaction.masks import MASK, MIN_LENGTH, Mask
 from keelson_mcp.tools.redaction.passwords import is_weak, passwords, without_passwords
-from keelson_mcp.tools.redaction.script_passwords import script_without_passwords
+from keelson_mcp.tools.redaction.script_passwords import outline, script_without_passwords
 from keelson_mcp.tools.redaction.token_formats import Formats
 
 MAX_PASSWORDS = 256
@@ -18,12 +18,15 @@ MAX_PASSWORD_LENGTH = 8192
 _NO_PATTERNS: Mapping[str, str] = {}
 
 
-def recordable(spec: Spec | None, arguments: Json) -> Json:
-    """A call's arguments, without its credentials and the values that its tool keeps out of every record."""
+def recordable(spec: Spec | None, arguments: Json, *, stored: bool = False) -> Json:
+    """A call's arguments, without its credentials and the values that its tool keeps out of every record.
+
+    An approver must read a script's other literals. What is `stored` has only its outline.
+    """
     if spec and spec.unrecorded:
         arguments = {key: MASK if key in spec.unrecorded else value for key, value in arguments.items()}
     if spec and "runs_scripts" in spec.traits and isinstance(code := arguments.get("code"), str):
-        arguments = arguments | {"code": script_without_passwords(code, MASK)}
+        arguments = arguments | {"code": (outline if stored else script_without_passwords)(code, MASK)}
     return cast(Json, without_passwords(arguments, MASK)) if any(passwords(arguments)) else arguments
 
 

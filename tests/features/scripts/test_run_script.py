@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sqlite3
 
 import pytest
@@ -128,15 +129,55 @@ def test_another_agent_cannot_read_a_script_in_the_history(keelson):
     assert keelson.connect("--agent", "codex").data("mcp__host__history")["calls"] == []
 
 
-def test_the_ledger_has_a_scripts_code_without_its_passwords_or_value(lab):
+def previews(keelson, name="*"):
+    with contextlib.closing(sqlite3.connect(keelson.home / "host.db")) as db:
+        return str(db.execute("SELECT preview FROM ledger WHERE name GLOB ?", (name,)).fetchall())
+
+
+def test_the_ledger_has_the_source_of_a_script_with_no_credential_but_not_its_value(lab):
+    assert lab.connect().call(RUN, code=f"{ONE_CALL}\n('sum' + 'mary').upper()  # Shout.") == "SUMMARY"
+    recorded = previews(lab, RUN)
+    assert "mary" in recorded and "# Shout." in recorded and "SUMMARY" not in recorded
+
+
+def log_in(value, key="'password'"):
+    return f"await call('{ECHO}', {{'text': 'hi', {key}: {value}}})"
+
+
+def test_the_ledger_never_has_a_password_that_a_script_holds(lab):
+    scripts = [
+        log_in("'hunter-a'"),
+        f"word = 'hunter-b'  # Was hunter-c.\n{log_in('word')}",
+        f"async def enter(user, word):\n {log_in('word')}\nawait enter('me', '''hunter-'d''')",
+        f"for word in ['hunter-e']:\n {log_in('word')}",
+        f"users = {{'me': 'hunter-f'}}\n{log_in('users.get(chr(109) + chr(101))')}",
+        log_in("'' + f'hunter-{1}'"),
+        f"pin = 48151623\n{log_in('pin')}",
+        log_in("'hunter-g'", key="'drowssap'[::-1]"),
+        f"word = 'hunter-h'\nif False:\n {log_in('word')}",
+        f"word = 'hunter-i'; 1 / 0\n{log_in('word')}",
+        f"word = 'hunter-j' +\n{log_in('word')}",
+        "login(\n'me',\n'hunter-k',\n)",
+        f"word = 'hunter-l'; 1 / 0; padding = '{'hunter ' * 1000}'",
+    ]
+    wire = lab.connect()
+    for code in scripts:
+        wire.result(RUN, code=code)
+    assert re.findall(r".{0,60}(?:hunter|48151623).{0,20}", previews(lab)) == []
+    kept = (ECHO, "'password", "async def enter(user, word)", "line 1", "ZeroDivisionError")
+    assert [part for part in kept if part not in previews(lab, RUN)] == []
+
+
+def test_an_approver_reads_the_literals_of_a_script_but_the_ledger_does_not_keep_them(keelson):
+    rules = [{"decision": "ask", "tool": RUN, "elicit": True}]
+    keelson.configure({"lab": faulty("lab")}, expose={"scripts": True}, policy={"rules": rules})
+    wire, questions = keelson.connect(), []
+    wire.answer = lambda request: questions.append(request) or {"action": "decline"}
     code = """
 api_key = 'first-credential'  # It isn't shown.
 form = {"password": "second-credential", "fields": [{"name": "Password", "value": '''third-'credential'''}]}
-shown = 'token="'; kept = "also-visible"
-("sum" + "mary").upper()
+shown = 'token="'; word = "hunter-a"
 """
-    assert lab.connect().call(RUN, code=code) == "SUMMARY"
-    with contextlib.closing(sqlite3.connect(lab.home / "host.db")) as db:
-        previews = str(db.execute("SELECT preview FROM ledger WHERE name = ?", (RUN,)).fetchall())
-    assert "kept = " in previews and "also-visible" in previews
-    assert "credential" not in previews and "SUMMARY" not in previews
+    assert "rejected" in wire.refused(RUN, code=code)
+    assert "hunter-a" in str(questions) and "credential" not in str(questions)
+    assert "word = " in previews(keelson, "approval.asked") and "hunter" not in previews(keelson)
