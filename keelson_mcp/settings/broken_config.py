@@ -1,6 +1,6 @@
-"""Recovers the deny and ask rules from a config that is not valid.
+"""Recovers the deny and ask rules from a config that is not valid, and names what else it changes.
 
-They apply in addition to the policy in force, so they can only restrict. When in doubt, they restrict more:
+The rules add to the policy in force, so they can only restrict. When in doubt, they restrict more:
 an unreadable condition is left out, and an `allow` with any error is dropped.
 """
 
@@ -30,7 +30,7 @@ def salvage_policy(text: str) -> PolicySettings:
     return PolicySettings.model_construct(deny=deny, rules=[rule for rule in rules if rule])
 
 
-def salvage_limits(text: str, in_force: Config) -> list[PolicySettings]:
+def salvage_limits(text: str, last_good: str, in_force: Config) -> list[PolicySettings]:
     """The text's new restrictions outside `[policy]`, each as its own policy so that none lifts another."""
     top = _parsed(text)
     limits = [rules for table in _under(top, "expose") for rules in _expose_rules(table, in_force.expose)]
@@ -38,7 +38,47 @@ def salvage_limits(text: str, in_force: Config) -> list[PolicySettings]:
         for id, entry in in_force.servers.items() if isinstance(servers, dict) else ():
             for table in _as_list(servers.get(id)):
                 limits += _server_rules(id, table, entry)
+    if any(top.get(name) for name in _parsed(last_good)):  # Or else the file is damaged, not edited.
+        limits += _removal_rules(top, in_force)
     return [PolicySettings.model_construct(rules=rules) for rules in limits]
+
+
+def edited_keys(text: str, last_good: str, in_force: Config) -> list[str]:
+    """The dotted keys of the settings that the text changes. A new entry restricts nothing, and is left out."""
+    return sorted({".".join(keys) for keys in _changes(_parsed(last_good), _parsed(text), in_force, ())})
+
+
+def _changes(old: object, new: object, in_force: object, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if old == new:
+        return
+    is_removed_entry = new is None and len(path) == 2
+    if len(path) == 3 or is_removed_entry or not isinstance(in_force, BaseModel | dict):
+        yield path
+        return
+    before, after, known = _as_table(old), _as_table(new), dict(in_force)
+    for name in before | after:
+        if (
+            key := _nearest(name, known)
+            if isinstance(in_force, BaseModel)
+            else name
+            if name in known
+            else None
+        ):
+            yield from _changes(before.get(name), after.get(name), known[key], (*path, key))
+
+
+def _removal_rules(top: _Table, in_force: Config) -> Iterator[list[Rule]]:
+    """For what the text no longer has: a server, or a pattern of a rib's `may_call`."""
+    for id in in_force.servers:
+        if not any(id in _as_table(servers) for servers in _under(top, "servers")):
+            yield _deny({"reason": f"servers.{id} was removed", "tool": [f"mcp__{id}__*"]})
+    for id, entry in in_force.ribs.items():
+        tables = [each for ribs in _under(top, "ribs") for each in _as_list(_as_table(ribs).get(id))]
+        kept = _strings([word for table in tables for word in _under(_as_table(table), "may_call")])
+        if not {*entry.may_call} <= {*kept}:
+            where = {"reason": f"see ribs.{id}.may_call", "caller": [f"rib:{id}"]}
+            # A rib needs no grant for its own tools, nor a workflow for its nodes.
+            yield _deny(where, unless={"tool": [*kept, f"mcp__{id}__*", "mcp__workflow__*/*"]})
 
 
 def _expose_rules(table: object, in_force: ExposeSettings) -> Iterator[list[Rule]]:
@@ -106,6 +146,10 @@ def _nearest(word: object, known: Iterable[str]) -> str | None:
 
 def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _as_table(value: object) -> _Table:
+    return value if isinstance(value, dict) else {}
 
 
 def _strings(value: object) -> list[str]:

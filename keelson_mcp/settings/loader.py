@@ -95,13 +95,6 @@ def salvaged_policy(path: Path) -> PolicySettings:
     return salvage_policy(_any_text(path))
 
 
-def _salvaged(path: Path, in_force: Config) -> list[PolicySettings]:
-    from keelson_mcp.settings.broken_config import salvage_limits, salvage_policy
-
-    text = _any_text(path)
-    return [salvage_policy(text), *salvage_limits(text, in_force)]
-
-
 def _any_text(path: Path) -> str:
     try:
         data = _read(path)
@@ -175,25 +168,39 @@ class Settings:
         self.error: Refusal | None = None
         self.salvaged: list[PolicySettings] = []
         """The deny and ask rules of a broken edit. They apply in addition to the last good config's."""
+        self.waiting: list[str] = []
+        """The keys that a broken edit changes. `error` names them too."""
         self._env = env
         self._path = home.config
         self._stamp = stamp_of(self._path)
-        self.config, self.digest = self._load()
+        self._load()
 
-    def _load(self) -> tuple[Config, str]:
-        path = self._path
-        data = _read(path)
-        return parse_config(_text(data, path), path, self._env), hashlib.sha256(data).hexdigest()
+    def _load(self) -> None:
+        text = _text(data := _read(self._path), self._path)
+        self.config = parse_config(text, self._path, self._env)
+        self.digest, self._last_good = hashlib.sha256(data).hexdigest(), text
+
+    def _salvage(self, error: Refusal) -> None:
+        from keelson_mcp.settings.broken_config import edited_keys, salvage_limits, salvage_policy
+
+        text = _any_text(self._path)
+        self.salvaged = [salvage_policy(text), *salvage_limits(text, self._last_good, self.config)]
+        self.waiting = edited_keys(text, self._last_good, self.config)
+        keys = ", ".join(self.waiting[:20]) + (" and more" if self.waiting[20:] else "")
+        note = (
+            f"Until it is corrected, the edits to {keys} wait, except where they deny a call." if keys else ""
+        )
+        self.error = Refusal(error.code, error.message, f"{error.remedy} {note}".strip())
 
     def reload(self, *, changed: bool = False) -> None:
         """Apply the file as it is now. Pass `changed` if the environment has changed."""
         self._stamp = stamp_of(self._path)
         before = self.digest, str(self.error)
         try:
-            self.config, self.digest = self._load()
-            self.error, self.salvaged = None, []
+            self._load()
+            self.error, self.salvaged, self.waiting = None, [], []
         except Refusal as refusal:
-            self.error, self.salvaged = refusal, _salvaged(self._path, self.config)
+            self._salvage(refusal)
         if changed or (self.digest, str(self.error)) != before:
             self.changed.fire()
 

@@ -53,6 +53,7 @@ class Session:
         self._version = versions.HANDSHAKE
         self._initialized = False
         self._warming: asyncio.Task[None] | None = None
+        self._noted_error = ""
         self.takes_batches = False
 
     def receive(self, message: Json | Malformed, send: Send | None = None) -> None:
@@ -218,7 +219,20 @@ class Session:
         if (limit := self._view.result_limit) and not call.from_app:
             mask = self._core.redactor.outbound
             result = await self._core.large_results.shorten(name, result, self._caller, limit, mask)
-        return self._view.qualified(owner(name) or "", result)
+        result = self._view.qualified(owner(name) or "", result)
+        return result if call.from_app or self._caller.is_operator else self._with_waiting_edits(result)
+
+    def _with_waiting_edits(self, result: Json) -> Json:
+        """Say once that the call ran under settings that the user has tried to change."""
+        settings, content = self._core.settings, result.get("content")
+        if not (settings.waiting and isinstance(content, list)) or self._noted_error == str(settings.error):
+            return result
+        if "structuredContent" not in result:  # Beside that, some clients show a model no text.
+            self._noted_error = str(settings.error)
+        note = f"Tell the user that the host still uses its last good config. {settings.error}"
+        return result | {
+            "content": [*content, {"type": "text", "text": self._core.redactor.outbound.apply(note)}]
+        }
 
     async def _run_operation(self, request: RpcRequest, channel: ReplyChannel) -> Json:
         params = {key: value for key, value in request.params.items() if key not in _RELAYED}

@@ -109,3 +109,14 @@ def test_the_deny_list_follows_edits(keelson):
     eventually(lambda: wire.result("mcp__a__whoami").get("isError"), "the call is still allowed")
     keelson.configure({"a": faulty("a")})
     eventually(lambda: text_of(wire.result("mcp__a__whoami")) == before, "the call is still denied")
+
+
+def test_an_edit_that_waits_is_named_to_the_caller_once_and_in_status_and_doctor(keelson):
+    wire = keelson.configure({"a": faulty("a")}).connect()
+    assert wire.call("mcp__a__echo", text="hi") == "hi"
+    keelson.configure({"a": faulty("a", agents=[]), "b": {}}, budgets={"tokens_per_day": 1})
+    first, second = (wire.call("mcp__a__echo", text="hi") for _ in range(2))
+    assert first.startswith("hi") and second == "hi"
+    warning = keelson.run("call", "mcp__a__echo").stderr
+    for text in (first, warning, keelson.run("status").stdout, keelson.run("doctor").stdout):
+        assert "edits to budgets.tokens_per_day, servers.a.agents" in " ".join(text.split())

@@ -121,6 +121,26 @@ async def test_every_other_way_to_deny_holds_beside_an_error(bench):
             assert await use_server(bench), text
 
 
+@pytest.mark.parametrize("error", [TYPO, "\n[broken"])
+async def test_a_removed_server_and_a_narrowed_grant_hold_beside_an_error(bench, error):
+    config, grants = bench.host.home.config, '[ribs.relay]\nmay_call = ["mcp__files__*"]\n'
+    rest = "[ledger]\nmax_mb = 1\n"
+    config.write_text(SERVER + grants + rest)
+    assert await use_server(bench)
+    config.write_text(grants + rest + error)
+    with pytest.raises(Refusal, match=r"denied.*servers\.s was removed.*has an error"):
+        await use_server(bench)
+    assert await bench.call(TOUCH, "rib:relay")
+    for narrowed in ("", "[ribs.relay]\n", grants.replace("*", "look")):
+        config.write_text(SERVER + narrowed + rest + error)
+        with pytest.raises(Refusal, match=r"denied.*see ribs\.relay\.may_call.*has an error"):
+            await bench.call(TOUCH, "rib:relay")
+        assert await bench.call(TOUCH) and await use_server(bench)
+    assert await bench.call(LOOK, "rib:relay")
+    config.write_text(error)  # Nothing of the config is left, so this is no edit of it.
+    assert await use_server(bench) and await bench.call(TOUCH, "rib:relay")
+
+
 @pytest.mark.parametrize("error", ["", TYPO])
 async def test_a_tool_that_an_edit_of_a_trusted_project_disables_is_gone(bench, error):
     (path := bench.project / ".keelson/config.toml").parent.mkdir()
