@@ -44,7 +44,7 @@ def salvage_limits(text: str, last_good: str, in_force: Config) -> list[PolicySe
 
 
 def edited_keys(text: str, last_good: str, in_force: Config) -> list[str]:
-    """The dotted keys of the settings that the text changes. A new entry restricts nothing, and is left out."""
+    """The dotted keys that the text changes. A new entry restricts nothing, and is left out."""
     return sorted({".".join(keys) for keys in _changes(_parsed(last_good), _parsed(text), in_force, ())})
 
 
@@ -57,13 +57,8 @@ def _changes(old: object, new: object, in_force: object, path: tuple[str, ...]) 
         return
     before, after, known = _as_table(old), _as_table(new), dict(in_force)
     for name in before | after:
-        if (
-            key := _nearest(name, known)
-            if isinstance(in_force, BaseModel)
-            else name
-            if name in known
-            else None
-        ):
+        key = _nearest(name, known) if isinstance(in_force, BaseModel) else name
+        if key and key in known:
             yield from _changes(before.get(name), after.get(name), known[key], (*path, key))
 
 

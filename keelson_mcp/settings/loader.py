@@ -186,11 +186,10 @@ class Settings:
         text = _any_text(self._path)
         self.salvaged = [salvage_policy(text), *salvage_limits(text, self._last_good, self.config)]
         self.waiting = edited_keys(text, self._last_good, self.config)
-        keys = ", ".join(self.waiting[:20]) + (" and more" if self.waiting[20:] else "")
-        note = (
-            f"Until it is corrected, the edits to {keys} wait, except where they deny a call." if keys else ""
-        )
-        self.error = Refusal(error.code, error.message, f"{error.remedy} {note}".strip())
+        self.error = error
+        if keys := ", ".join(self.waiting[:20]) + (" and more" if self.waiting[20:] else ""):
+            note = f"Until it is corrected, the edits to {keys} wait, except where they deny a call."
+            self.error = Refusal(error.code, error.message, f"{error.remedy} {note}".strip())
 
     def reload(self, *, changed: bool = False) -> None:
         """Apply the file as it is now. Pass `changed` if the environment has changed."""

@@ -229,10 +229,9 @@ class Session:
             return result
         if "structuredContent" not in result:  # Beside that, some clients show a model no text.
             self._noted_error = str(settings.error)
-        note = f"Tell the user that the host still uses its last good config. {settings.error}"
-        return result | {
-            "content": [*content, {"type": "text", "text": self._core.redactor.outbound.apply(note)}]
-        }
+        mask = self._core.redactor.outbound
+        note = mask.apply(f"Tell the user that the host still uses its last good config. {settings.error}")
+        return result | {"content": [*content, {"type": "text", "text": note}]}
 
     async def _run_operation(self, request: RpcRequest, channel: ReplyChannel) -> Json:
         params = {key: value for key, value in request.params.items() if key not in _RELAYED}
