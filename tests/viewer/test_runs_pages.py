@@ -261,3 +261,14 @@ def test_a_project_s_workflows_are_said_to_lack_trust(page, product):
     workflows.get_by_role("button", name="Read again").click()
     expect(workflows.get_by_role("link", name="theirs")).to_be_visible()
     expect(workflows).not_to_contain_text("not trusted")
+
+
+def test_a_long_description_is_marked_as_cut_and_leads_to_the_whole(product, page):
+    description = "Sums up the tides\nof one harbour.\n\n" + "It reads each table. " * 100 + "Not for rivers."
+    save(product.home, "wordy", bash("a", "true"), description=description)
+    page.reload()
+    open_list(page)
+    page.get_by_role("link", name="Sums up the tides of one harbour. It reads each table.").filter(
+        has_text="…"
+    ).click()
+    expect(page.locator(".card")).to_contain_text("Not for rivers.")

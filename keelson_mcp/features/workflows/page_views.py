@@ -28,6 +28,7 @@ from keelson_mcp.features.workflows.engine.views import RunView
 from keelson_mcp.view_parts import clipped, code, moment, offset_paging
 
 RUNS_PER_PAGE = 25
+_LISTED_CHARACTERS = 200
 _TONES: dict[str, Tone] = {
     "running": "busy",
     "paused": "warn",
@@ -76,11 +77,14 @@ def workflows(entries: Sequence[WorkflowEntry], ignored: Refusal | None) -> Boar
 def _workflow(entry: WorkflowEntry) -> Row:
     if entry.workflow is None:
         return Row(title=entry.name, badge=Text(text="broken", tone="error"), note=_fit(str(entry.errors[0])))
+    page = Link(surface="runs-new", params={"name": entry.name})
+    whole = " ".join(entry.workflow.description.split())
+    short = clipped(whole, _LISTED_CHARACTERS)
     return Row(
         title=entry.name,
         badge=Text(text=entry.scope, tone="muted"),
-        note=_fit(entry.workflow.description.partition("\n")[0]),
-        link=Link(surface="runs-new", params={"name": entry.name}),
+        note=whole if short == whole else Text(text=short, link=page),
+        link=page,
     )
 
 
