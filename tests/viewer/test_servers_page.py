@@ -8,10 +8,11 @@ import subprocess
 
 import pytest
 from playwright.sync_api import expect
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from tests.support.issuer import Issuer
 from tests.support.keelson import faulty
+from tests.support.observe import server_status
 from tests.support.remote import Scripted, serving
 from tests.support.tabs import card, chromium, confirm, open_tab, press, visit
 from tests.support.waiting import PATIENCE_S, eventually, is_running
@@ -78,6 +79,22 @@ def test_no_card_stays_green_after_a_503_or_the_host_s_end(keelson, browser):
         keelson.data("stop")
         expect(page.get_by_role("alert").first).to_contain_text("this page is from before")
         assert colour() != green
+
+
+def test_a_refusal_fails_the_card_even_with_a_json_rpc_error_which_the_agent_still_gets(keelson, browser):
+    error = {"code": -32000, "message": "Back soon", "data": {"in": 5}}
+    with serving(remote := Scripted()) as address:
+        agent = keelson.configure({"far": {"url": f"http://{address}/mcp"}}).connect()
+        page = open_tab(browser, keelson, "Servers")
+        for status, shown in ((503, "failed"), (429, "failed"), (500, "running"), (400, "running")):
+            remote.on.clear()
+            agent.call("mcp__far__echo")
+            expect(state(page, "far")).to_have_text("running")
+            response = JSONResponse({"jsonrpc": "2.0", "error": error}, status)
+            remote.on["tools/call"] = lambda seen, response=response: response
+            assert agent.reply(agent.start("mcp__far__echo"))["error"] == error
+            assert server_status(keelson, "far")["state"] == shown
+            expect(state(page, "far")).to_have_text(shown)
 
 
 def test_a_denial_is_marked_and_the_card_grants_revokes_disables_and_enables(keelson, browser):

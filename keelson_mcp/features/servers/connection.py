@@ -4,14 +4,23 @@ from typing import Protocol
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.protocol.framing import Malformed
+
+
+class Unavailable(RpcError):
+    """A server's own error, sent with an HTTP status that says that it is not serving."""
+
+    def __init__(self, error: RpcError, outage: Refusal) -> None:
+        super().__init__(error.code, error.message, error.data)
+        self.outage = outage
 
 
 class ConnectionListener(Protocol):
     def receive(self, message: Json | Malformed, related: int | None = None) -> None:
         """`related` is the id of our request on whose stream it came, where the transport has streams."""
 
-    def fail(self, id: object, why: Refusal) -> None:
+    def fail(self, id: object, why: Refusal | Unavailable) -> None:
         """One request will get no reply."""
 
     def lost(self, why: Refusal) -> None:

@@ -17,7 +17,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.servers.backoff import backoff
 from keelson_mcp.features.servers.catalog.optional_lists import GRACE_SECONDS, OptionalLists
 from keelson_mcp.features.servers.catalog.store import ServerCatalog, fetch_catalog
-from keelson_mcp.features.servers.connection import Target
+from keelson_mcp.features.servers.connection import Target, Unavailable
 from keelson_mcp.features.servers.health import OUTAGES, Health
 from keelson_mcp.features.servers.local.child import ChildConnection
 from keelson_mcp.features.servers.local.denial_watcher import DenialWatcher, OpenCall
@@ -104,6 +104,10 @@ class Instance:
                         return await self.subscriptions.add(client, params["uri"], call)
                     watcher, reply = self._watcher, client.forward(method, params, call)
                     result = await (watcher.watch(call, reply) if watcher else reply)
+                except Unavailable as error:
+                    if client is self.client:
+                        self._health.failed(error.outage)
+                    raise
                 except Refusal as refusal:
                     if self._entry.url and refusal.code in OUTAGES and client is self.client:
                         self._health.failed(refusal)

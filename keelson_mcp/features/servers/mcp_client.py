@@ -10,7 +10,7 @@ from keelson_mcp.contract.caller import Channel
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Call
-from keelson_mcp.features.servers.connection import Connection, Target
+from keelson_mcp.features.servers.connection import Connection, Target, Unavailable
 from keelson_mcp.features.servers.reply_routing import RELATED, ReplyRouter
 from keelson_mcp.features.servers.server_task import ServerTask, created_task
 from keelson_mcp.protocol import apps, tasks, versions
@@ -83,7 +83,7 @@ class McpClient:
         finally:
             RELATED.reset(token)
 
-    def fail(self, id: object, why: Refusal) -> None:
+    def fail(self, id: object, why: Refusal | Unavailable) -> None:
         self._peer.fail(id, why)
 
     def lost(self, why: Refusal) -> None:

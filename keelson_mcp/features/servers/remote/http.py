@@ -10,10 +10,11 @@ import httpx2
 from keelson_mcp.contract.json import Json, decode, encode
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import MAX_MESSAGE_BYTES
+from keelson_mcp.features.servers.connection import Unavailable
 from keelson_mcp.features.servers.remote.connection import HANDSHAKE_METHODS
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS, Endpoint, origin_of, status_text
 from keelson_mcp.features.servers.remote.headers_helper import HeadersHelper
-from keelson_mcp.protocol.errors import INVALID_REQUEST
+from keelson_mcp.protocol.errors import INVALID_REQUEST, RpcError
 from keelson_mcp.protocol.framing import EDGE_BYTES, Malformed, read, too_large
 from keelson_mcp.system.http_client import BadProxy, cause_of, route
 from keelson_mcp.version import VERSION
@@ -126,7 +127,10 @@ class HttpSession:
                 self.endpoint = await helper.run()
 
     def answer_to(self, request: Json, rejected: HttpRejected) -> Json:
-        """The JSON-RPC error that a rejection stands for. Where it stands for none, raises `Refusal`."""
+        """The JSON-RPC error that a rejection stands for. Where it stands for none, raises `Refusal`.
+
+        Raises `Unavailable` if the status is about the server. A 400, 404 or 500 may be one call's fault.
+        """
         endpoint, status, error = self.endpoint, rejected.status, rejected.error
         cause = f"it {rejected.cause}"
         if error is None and request["method"] in HANDSHAKE_METHODS:
@@ -134,11 +138,12 @@ class HttpSession:
                 raise endpoint.unreachable(cause)
             # As an error of the protocol, so that the other protocol version is tried.
             error = {"code": INVALID_REQUEST, "message": f"{endpoint.origin} {rejected.cause}."}
-        if error is not None:
-            return {"jsonrpc": "2.0", "id": request["id"], "error": error}
-        if status >= 500:
-            raise endpoint.interrupted(cause)
-        raise Refusal("server_refused", f"The server {endpoint.id} refused the request: {cause}.")
+        refused = Refusal("server_refused", f"The server {endpoint.id} refused the request: {cause}.")
+        if error is None:
+            raise endpoint.interrupted(cause) if status >= 500 else refused
+        if (status > 500 or status in (403, 429)) and request["method"] not in HANDSHAKE_METHODS:
+            raise Unavailable(RpcError.from_wire(error), refused)
+        return {"jsonrpc": "2.0", "id": request["id"], "error": error}
 
 
 async def _rejection(endpoint: Endpoint, response: httpx2.Response) -> HttpRejected | Refusal:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.connection import ConnectionListener
+from keelson_mcp.features.servers.connection import ConnectionListener, Unavailable
 from keelson_mcp.protocol import versions
 from keelson_mcp.protocol.framing import Malformed
 
@@ -49,7 +49,7 @@ class LoopGuard:
         via = str(meta.get(VIA_KEY, "")).split()
         return None if self._mark in via else item | {"_meta": meta | {VIA_KEY: " ".join([*via, self._mark])}}
 
-    def fail(self, id: object, why: Refusal) -> None:
+    def fail(self, id: object, why: Refusal | Unavailable) -> None:
         self._listener.fail(id, why)
 
     def lost(self, why: Refusal) -> None:

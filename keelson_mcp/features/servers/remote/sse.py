@@ -4,7 +4,7 @@ import asyncio
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.connection import ConnectionListener
+from keelson_mcp.features.servers.connection import ConnectionListener, Unavailable
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.connection import FATAL_CODES, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS
@@ -80,6 +80,8 @@ class SseConnection(RemoteConnection):
                     raise self._endpoint.unreachable("it has forgotten the session") from None
                 if is_request(message):
                     self._listener.receive(self._http.answer_to(message, rejected))
+        except Unavailable as error:
+            self._listener.fail(message["id"], error)
         except Refusal as refusal:
             if is_request(message):
                 self._listener.fail(message["id"], refusal)

@@ -17,7 +17,7 @@ import httpx2
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.servers.connection import ConnectionListener
+from keelson_mcp.features.servers.connection import ConnectionListener, Unavailable
 from keelson_mcp.features.servers.log import ServerLog
 from keelson_mcp.features.servers.remote.connection import CLOSE_SECONDS, FATAL_CODES, RemoteConnection
 from keelson_mcp.features.servers.remote.endpoint import CONNECT_SECONDS
@@ -146,6 +146,8 @@ class StreamableConnection(RemoteConnection):
             except HttpRejected as rejected:
                 if not await self._fall_back(request, rejected):
                     self._handle_reply(request, self._http.answer_to(request, rejected))
+        except Unavailable as error:
+            self._listener.fail(request["id"], error)
         except Refusal as refusal:
             self._listener.fail(request["id"], refusal)
             if refusal.code in FATAL_CODES:
