@@ -25,7 +25,7 @@ _VERBS = {
     "write": "write",
     "network": "connect to",
     "judge": "see and deny calls of",
-    "check": "see the text of every checked file that is",
+    "check": "see the text of every file that is",
     "repeat": "run, unasked, its workflow",
     "run": "run workflows of its own, whose shell steps",
 }

@@ -1,11 +1,10 @@
 """The input and output types of quality checks, for built-in checks and those of ribs."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from tree_sitter import Node, Tree
+    from tree_sitter import Node
 
 LANGUAGES = ("python", "javascript", "typescript", "go", "rust")
 """The built-in languages, which a check may name without declaring them."""
@@ -44,39 +43,3 @@ class Diagnostic:
         end_column = len(source[end - end_offset : end].decode(errors="replace")) + 1
         evidence = (before[-MAX_EVIDENCE // 2 :] + after).strip()
         return cls(path, row + 1, len(before) + 1, end_row + 1, end_column, rule, message, evidence)
-
-
-@dataclass(frozen=True)
-class Grammar:
-    """A rib's language. It is loaded where the rib runs, and never by the host."""
-
-    load: Callable[[], object]
-    """A tree-sitter package's `language` function."""
-
-    def parse(self, source: bytes) -> "Tree":
-        from tree_sitter import Language, Parser
-
-        return Parser(Language(self.load())).parse(source)
-
-    def errors(self, file: SourceFile) -> list[Diagnostic]:
-        source = file.text.encode()
-        return [
-            Diagnostic.at(
-                file.path,
-                source,
-                node,
-                "syntax",
-                f"{node.type!r} is missing." if node.is_missing else f"This is not valid {file.language}.",
-            )
-            for node in _broken(self.parse(source).root_node)
-        ]
-
-
-def _broken(root: "Node") -> Iterator["Node"]:
-    stack = [root] if root.has_error else []
-    while stack:
-        node = stack.pop()
-        inner = [] if node.is_error else [c for c in reversed(node.children) if c.has_error or c.is_missing]
-        stack += inner
-        if not inner:
-            yield node

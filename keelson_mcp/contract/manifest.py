@@ -91,6 +91,14 @@ class LanguageEntry:
     suffixes: tuple[str, ...]
 
 
+TAGS_BOUNDS = Bounds(20, MAX_MESSAGE_BYTES)
+
+
+def tags_hook(language: str) -> str:
+    """The name of the hook that reads a language's files for the index."""
+    return f"tags {language}"
+
+
 @dataclass(frozen=True)
 class Manifest:
     id: str
@@ -98,7 +106,7 @@ class Manifest:
     needs: Needs
     tools: dict[str, Function]
     hooks: dict[str, Function]
-    """Composers, policies and checks, and the hooks named `start`, `stop`, `auth` and `run`."""
+    """Composers, policies, checks and languages, and the hooks named `start`, `stop`, `auth` and `run`."""
     blocks: dict[str, BlockEntry]
     snapshots: dict[str, SnapshotEntry]
     surfaces: dict[str, Surface]

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-from keelson_mcp.contract.code_checks import Diagnostic, Grammar, SourceFile
+from keelson_mcp.contract.code_checks import Diagnostic, SourceFile
 from keelson_mcp.contract.context import RibContext as RibContext
 from keelson_mcp.contract.declaration import Declaration
+from keelson_mcp.contract.grammar import Grammar, TaggedFile
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.manifest import (
+    TAGS_BOUNDS,
     BlockAction,
     BlockEntry,
     CheckEntry,
@@ -21,6 +23,7 @@ from keelson_mcp.contract.manifest import (
     Region,
     SnapshotEntry,
     Surface,
+    tags_hook,
 )
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tool import Bounds, Capability, Trait, only_reads
@@ -144,8 +147,14 @@ class Rib:
 
         return declare
 
-    def _hook(self, name: str, function: Handler, timeout: float = Bounds().seconds) -> Handler:
-        options: Options = {"operator_only": True, "timeout": timeout}
+    def _hook(
+        self,
+        name: str,
+        function: Handler,
+        timeout: float = Bounds().seconds,
+        max_output: int = Bounds().output_bytes,
+    ) -> Handler:
+        options: Options = {"operator_only": True, "timeout": timeout, "max_output": max_output}
         self._add(self.hooks, "hook", name, self._declaration(function, name, True, options))
         return function
 
@@ -191,15 +200,25 @@ class Rib:
 
         return declare
 
-    def language(self, name: str, *, suffixes: Iterable[str], grammar: Callable[[], object]) -> Grammar:
-        """Declare a language by its tree-sitter grammar. It gets `syntax`, and the checks that name it."""
-        parser = Grammar(grammar)
+    def language(
+        self, name: str, *, suffixes: Iterable[str], grammar: Callable[[], object], tags: str | None = None
+    ) -> Grammar:
+        """Declare a language by its tree-sitter grammar, for the editor, the index and the checks.
+
+        `tags` is a query that captures each `@definition.KIND` and its `@name`. By default it is the one in
+        the grammar's package.
+        """
+        parser = Grammar(grammar, tags)
 
         async def syntax(ctx: RibContext, file: SourceFile) -> list[Diagnostic]:
             return parser.errors(file)
 
+        async def tagged(ctx: RibContext, texts: list[str]) -> list[TaggedFile]:
+            return list(map(parser.tagged, texts))
+
         self._add(self._languages, "language", name, LanguageEntry(f"syntax {name}", tuple(suffixes)))
         self._hook(f"syntax {name}", syntax)
+        self._hook(tags_hook(name), tagged, TAGS_BOUNDS.seconds, TAGS_BOUNDS.output_bytes)
         return parser
 
     def auth(self, function: Handler) -> Handler:

@@ -1,5 +1,6 @@
 """A rib as a source of tools, wherever its code runs."""
 
+import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,8 +30,12 @@ class FunctionTool:
 
 
 class RibSource:
-    def __init__(self, id: str, runner: Runner, resources: ResourceProvider | None = None) -> None:
+    def __init__(
+        self, id: str, runner: Runner, resources: ResourceProvider | None = None, *, version: str = ""
+    ) -> None:
         self.id = id
+        self.version = version or secrets.token_hex(8)
+        """Tells one version of its code from another. Only an installed rib's outlasts the host."""
         self._runner = runner
         self._resources = resources
 

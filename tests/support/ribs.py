@@ -1,5 +1,6 @@
 """Ribs' packages for tests. Each holds its own build backend, so that building one needs no index."""
 
+import shutil
 import textwrap
 
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
@@ -47,6 +48,20 @@ def write_rib(parent, id, body="", *, needs="", version="1.0", requires=(), buil
     (folder / "pyproject.toml").write_text(PYPROJECT)
     (folder / "backend.py").write_text(building + backend)
     (folder / "rib.py").write_text(PREAMBLE.format(id=id, needs=needs) + textwrap.dedent(body))
+    return folder
+
+
+def write_go_rib(parent, id, body):
+    """Its wheel carries tree-sitter and Go's grammar, so that installing it needs no index."""
+    import tree_sitter
+    import tree_sitter_go
+
+    folder = write_rib(parent, id, body)
+    for package in (tree_sitter, tree_sitter_go):
+        shutil.copytree(package.__path__[0], folder / package.__name__, dirs_exist_ok=True)
+    packing = "        for path in pathlib.Path().glob('tree_sitter*/**/*.*'): archive.write(path)\n"
+    backend = folder / "backend.py"
+    backend.write_text(backend.read_text().replace("    return wheel", f"{packing}    return wheel"))
     return folder
 
 

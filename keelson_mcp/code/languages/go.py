@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from keelson_mcp.code.languages.language import Import, Language, ancestors, line_of, text_of
+from keelson_mcp.code.languages.language import Access, Import, Language, ancestors, line_of, text_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -19,6 +19,7 @@ _QUERIES = """
 (type_alias name: (_) @name) @type
 (const_spec (identifier) @name) @variable
 (var_spec (identifier) @name) @variable
+(field_declaration (field_identifier) @name) @field
 (import_spec path: (_) @import)
 """
 # The grammar takes these for keywords whose first argument is a type. To Go they are names like any other.
@@ -33,4 +34,10 @@ def _imports(node: "Node") -> Iterator[Import]:
     yield Import(text_of(node)[1:-1], line_of(node), unbuilt)
 
 
-GO = Language("go", (".go",), "tree_sitter_go:language", _QUERIES, _imports, stand_ins=_STAND_INS)
+def _access(node: "Node", name: str) -> Access:
+    return Access.PUBLIC if name[:1].isupper() else Access.PRIVATE
+
+
+GO = Language(
+    "go", (".go",), "tree_sitter_go:language", _QUERIES, _imports, stand_ins=_STAND_INS, access=_access
+)

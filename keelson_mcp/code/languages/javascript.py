@@ -1,9 +1,10 @@
 """The language packs for JavaScript and TypeScript, whose grammars share most of their nodes."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
-from keelson_mcp.code.languages.language import Import, Language, ancestors, line_of, text_of
+from keelson_mcp.code.languages.language import Access, Import, Language, ancestors, line_of, text_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -18,6 +19,12 @@ FUNCTION_NODES = (
     "generator_function_declaration",
     "method_definition",
 )
+_NEED_EXPORT = (
+    *("function_declaration", "generator_function_declaration", "function_signature", "variable_declarator"),
+    *("class_declaration", "abstract_class_declaration", "interface_declaration", "enum_declaration"),
+    *("type_alias_declaration", "internal_module"),
+)
+_WRAPPERS = ("lexical_declaration", "variable_declaration", "ambient_declaration")
 _VALUES = ("identifier", "shorthand_property_identifier")
 _TYPE_PLACES = ("type_query", "nested_type_identifier", "import_statement")
 _STAND_INS = {
@@ -49,6 +56,11 @@ _SHARED = f"""
 (assignment_expression
   left: (member_expression object: (_) @owner property: (_) @name) right: {_FUNCTION}) @function
 (pair key: (property_identifier) @name value: {_FUNCTION}) @method
+(export_specifier name: (_) @export)
+(export_statement value: (identifier) @export)
+((assignment_expression left: (_) @_target right: [(identifier) (object)] @export)
+  (#match? @_target "^(module[.])?exports([.]|$)"))
+(method_definition "set" name: (_) @overload)
 (import_statement) @import
 (export_statement source: (_)) @import
 (call_expression function: (import)) @import
@@ -58,6 +70,8 @@ _SHARED = f"""
 
 _JAVASCRIPT = f"""
 (field_definition property: (_) @name value: {_FUNCTION}) @method
+(field_definition property: (_) @name) @field
+(assignment_expression left: (member_expression object: (this) property: (_) @name)) @attribute
 """
 
 _TYPESCRIPT = f"""
@@ -66,6 +80,14 @@ _TYPESCRIPT = f"""
 (method_signature name: (_) @name) @method
 (abstract_method_signature name: (_) @name) @method
 (public_field_definition name: (_) @name value: {_FUNCTION}) @method
+(public_field_definition name: (_) @name) @field
+(property_signature name: (_) @name) @field
+(enum_body name: (_) @name @field)
+(enum_assignment name: (_) @name) @field
+(required_parameter [(accessibility_modifier) "readonly"] pattern: (identifier) @name) @attribute
+(optional_parameter [(accessibility_modifier) "readonly"] pattern: (identifier) @name) @attribute
+[(function_signature name: (_) @overload) (method_signature name: (_) @overload)]
+(export_statement "=" (identifier) @export)
 (interface_declaration name: (_) @name) @interface
 (type_alias_declaration name: (_) @name) @type
 (enum_declaration name: (_) @name) @enum
@@ -82,7 +104,8 @@ def _imports(node: "Node") -> Iterator[Import]:
         holder = next((child for child in node.children if child.type == "import_require_clause"), node)
         source, deferred = holder.child_by_field_name("source"), False
     if source is not None and source.type == "string":
-        yield Import(text_of(source)[1:-1], line_of(node), deferred)
+        star = node.type == "export_statement" and any(child.type == "*" for child in node.children)
+        yield Import(text_of(source)[1:-1], line_of(node), deferred, star=star)
 
 
 def _typed_imports(node: "Node") -> Iterator[Import]:
@@ -124,6 +147,25 @@ def _is_value(name: str, file: "Node", statement: "Node") -> bool:
     return False
 
 
+def _exports(node: "Node") -> Iterator[str]:
+    """A name, or the names in an object, as in `module.exports = {a, b: c}`."""
+    values = (child.child_by_field_name("value") or child for child in node.named_children)
+    return (text_of(value) for value in (node, *values) if value.type in _VALUES)
+
+
+def _access(node: "Node", name: str) -> Access:
+    modifiers = (child.text for child in node.children if child.type == "accessibility_modifier")
+    if name.startswith(("#", "_")) or next(modifiers, b"public") != b"public":
+        return Access.PRIVATE
+    if node.type not in _NEED_EXPORT:
+        return Access.PUBLIC  # A member is as public as what it is in.
+    holders = (outer.type for outer in islice(ancestors(node), 3))
+    is_exported = next((kind for kind in holders if kind not in _WRAPPERS), None) == "export_statement"
+    value = node.child_by_field_name("value")  # As in `var app = module.exports = {}`.
+    is_assigned = value is not None and text_of(value.child_by_field_name("left")).endswith("exports")
+    return Access.PUBLIC if is_exported or is_assigned else Access.PRIVATE
+
+
 JAVASCRIPT = Language(
     "javascript",
     (".js", ".jsx", ".mjs", ".cjs"),
@@ -131,6 +173,8 @@ JAVASCRIPT = Language(
     _SHARED + _JAVASCRIPT,
     _imports,
     stand_ins=_STAND_INS,
+    access=_access,
+    exports=_exports,
 )
 TYPESCRIPT = Language(
     "typescript",
@@ -140,4 +184,6 @@ TYPESCRIPT = Language(
     _typed_imports,
     {".tsx": "tree_sitter_typescript:language_tsx"},
     _STAND_INS | _TYPED_STAND_INS,
+    access=_access,
+    exports=_exports,
 )

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from keelson_mcp.contract.tree_queries import Span
+
 if TYPE_CHECKING:
     import tree_sitter
     from tree_sitter import Node
-
-Span = tuple[int, int]
-"""Where some bytes start and end."""
 
 
 class Range(NamedTuple):
@@ -46,6 +46,18 @@ class Import(NamedTuple):
     """It does not run when the file loads: it is inside a function, or only for types."""
     member: str = ""
     """The name taken from the module, where that may be a module itself."""
+    star: bool = False
+    """It passes on all the module's public names."""
+    private: bool = False
+    """It declares the module, and keeps it from other packages."""
+
+
+class Access(IntEnum):
+    """Whom a definition is meant for."""
+
+    PUBLIC = 0
+    PRIVATE = 1
+    TEST = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +68,11 @@ class Language:
     """The `module:function` of a grammar wheel that returns the language."""
     queries: str = ""
     """Tree-sitter patterns. A definition is captured under its kind, such as `@function`, with its `@name`
-    and perhaps the `@owner` that it belongs to. `@whole` is one with its decorators, and `@scope` only
-    qualifies the names inside it. `@import` captures a node for `imports` to read, and `@quoted` one for
-    `quoted`. Uses need no patterns: every identifier is one."""
+    and perhaps the `@owner` that it belongs to. A `@field` is a variable of the type around it, and an
+    `@attribute` one that a method gives its class. `@whole` is a definition with its decorators, `@overload`
+    the name of one that only declares a signature, and `@scope` only qualifies the names inside it.
+    `@import`, `@export` and `@quoted` capture nodes for the functions below. Uses need no patterns: every
+    identifier is one."""
     imports: Callable[["Node"], Iterable[Import]] | None = None
     dialects: Mapping[str, str] = field(default_factory=dict)
     """The `grammar` of each suffix that has its own."""
@@ -67,6 +81,12 @@ class Language:
     and leave broken code broken. They are tried if a parse fails."""
     quoted: Callable[["Node"], Iterable[Span]] | None = None
     """Finds the names in strings that hold code."""
+    access: Callable[["Node", str], Access] = lambda node, name: Access.PUBLIC
+    """Judges a definition by its node and its name."""
+    exports: Callable[["Node"], Iterable[str]] | None = None
+    """Finds the names in a list of exports."""
+    exports_are_all: bool = False
+    """In a file that lists its exports, all else is private."""
 
     def parse(self, suffix: str, data: bytes) -> "tree_sitter.Tree":
         import tree_sitter
@@ -91,28 +111,6 @@ def _loaded(grammar: str) -> "tree_sitter.Language":
     import tree_sitter
 
     return tree_sitter.Language(resolve_name(grammar)())
-
-
-@cache
-def _compiled(grammar: "tree_sitter.Language", patterns: str) -> "tree_sitter.Query":
-    import tree_sitter
-
-    return tree_sitter.Query(grammar, patterns)
-
-
-def matches(tree: "tree_sitter.Tree", patterns: str) -> Iterator[dict[str, list["Node"]]]:
-    """The captures of each match of a query, which is compiled once."""
-    import tree_sitter
-
-    cursor = tree_sitter.QueryCursor(_compiled(tree.language, patterns))
-    return (captures for _, captures in cursor.matches(tree.root_node))
-
-
-def captured(tree: "tree_sitter.Tree", patterns: str) -> dict[str, list["Node"]]:
-    """All the nodes of each capture. This is faster than `matches`."""
-    import tree_sitter
-
-    return tree_sitter.QueryCursor(_compiled(tree.language, patterns)).captures(tree.root_node)
 
 
 def text_of(node: "Node | None") -> str:

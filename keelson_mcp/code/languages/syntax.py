@@ -8,9 +8,10 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from keelson_mcp.code.files.text import Encoding, decode, plain, shown
-from keelson_mcp.code.languages.language import Range, SyntaxProblem, matches, text_of
+from keelson_mcp.code.languages.language import Range, SyntaxProblem, text_of
 from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.code.languages.registry import FilePath, language_of, parse, suffix_of
+from keelson_mcp.contract.tree_queries import matches
 
 if TYPE_CHECKING:
     from tree_sitter import Node

@@ -34,7 +34,7 @@ _ANSWER_TYPES = {
     "keelson_mcp.contract.refusal:Refusal",
     "keelson_mcp.contract.code_checks:Diagnostic",
     "keelson_mcp.code.languages.language:Import",
-    "keelson_mcp.features.code.index.extract:Symbol",
+    "keelson_mcp.features.code.index.definitions:Symbol",
     "keelson_mcp.features.code.index.extract:FileSymbols",
     "keelson_mcp.features.code.index.extract:ParseResult",
 }

@@ -27,7 +27,7 @@ def declare(rib: Rib, services: CodeServices) -> None:
 
     @tool
     async def map(ctx: RibContext, budget: Annotated[int, Field(ge=200, le=50_000)] = 2000) -> Any:
-        """Map the project's most used definitions (Python, JS, TS, Go, Rust) within a budget of tokens."""
+        """Map the project's public, most used definitions within a budget of tokens."""
         return await ask(ctx, "repository_map:repository_map", budget)
 
     @tool

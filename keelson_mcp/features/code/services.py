@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from keelson_mcp.code.editor import Editor, Workspace
     from keelson_mcp.code.languages.workers import Workers
     from keelson_mcp.features.code.index.indexes import Indexes
+    from keelson_mcp.features.code.rib_languages import RibLanguages
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class CodeServices:
         return workers
 
     @cached_property
+    def rib_languages(self) -> "RibLanguages":
+        from keelson_mcp.features.code.rib_languages import RibLanguages
+
+        return RibLanguages(self.core)
+
+    @cached_property
     def editor(self) -> "Editor":
         from keelson_mcp.code.editor import Editor
 
@@ -45,7 +52,7 @@ class CodeServices:
     def indexes(self) -> "Indexes":
         from keelson_mcp.features.code.index.indexes import Indexes
 
-        indexes = Indexes(self.core.home, self.workers)
+        indexes = Indexes(self.core.home, self.workers, self.rib_languages.by_suffix)
         self.stack.push_async_callback(indexes.close)
         return indexes
 

@@ -25,7 +25,7 @@ class InstalledRib:
     def __init__(self, record: RibRecord, core: Core, tasks: Tasks) -> None:
         id = self.id = record.manifest.id
         self.record = record
-        self.source = RibSource(id, self)
+        self.source = RibSource(id, self, version=record.folder)
         self.log = ServerLog(core.home.server_log(id), core.redactor)
         self._data = core.home.rib_data(id)
         self.release = self._data.with_name(record.folder)

@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from keelson_mcp.contract.json import Json, decode, encode, size_of
-from keelson_mcp.contract.manifest import Manifest
+from keelson_mcp.contract.manifest import TAGS_BOUNDS, Function, Manifest, tags_hook
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.rib import POLICY_SECONDS
 from keelson_mcp.settings.base import check_id
@@ -59,6 +59,9 @@ def parse(data: object) -> RibRecord:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))[:200]
         raise Refusal("bad_rib", f"The rib's manifest is not valid at {place}: {first['msg']}.") from None
+    # `Rib.language` runs from the host's own code, so a rib has these hooks even if its record is older.
+    for hook in map(tags_hook, record.manifest.languages):
+        record.manifest.hooks[hook] = Function({"name": hook}, frozenset(["read"]), TAGS_BOUNDS, True)
     record.manifest.check()
     try:
         _check(record.manifest)

@@ -14,7 +14,7 @@ from keelson_mcp.features.code.checks import run_linter, syntax_checks
 from keelson_mcp.projects.detect import find_project
 from tests.support.model import ScriptedModel, Use
 from tests.support.programs import npm_program
-from tests.support.ribs import write_rib
+from tests.support.ribs import write_go_rib
 
 SWALLOW = "def {}():\n    try:\n        go()\n    except Exception:\n        pass\n"
 WITH_TOOLS = f"{Path(sys.executable).parent}:/usr/bin:/bin"
@@ -321,24 +321,12 @@ async def todo(ctx: RibContext, file: SourceFile) -> list[Diagnostic]:
 
 
 async def test_an_installed_rib_adds_a_check_and_a_language(project, tmp_path):
-    import tree_sitter
-    import tree_sitter_go
-
     async def command(name, **arguments):
         operator = Caller("operator", "test", None, os.environ)
         result = await project.host.core.executor.call(Call(f"mcp__host__{name}", arguments, operator))
         return result["structuredContent"]
 
-    # Its wheel carries the grammar, so that installing it needs no index.
-    source = write_rib(tmp_path, "style", RIB)
-    for package in (tree_sitter, tree_sitter_go):
-        shutil.copytree(package.__path__[0], source / package.__name__)
-    packing = (
-        "        for path in pathlib.Path().glob('tree_sitter*/*.*'): archive.write(path)\n    return wheel"
-    )
-    (source / "backend.py").write_text(
-        (source / "backend.py").read_text().replace("    return wheel", packing)
-    )
+    source = write_go_rib(tmp_path, "style", RIB)
     staged = await command("stage_rib", source=str(source), updates=None)
     assert staged["privileges"] == [["check", "python"], ["check", "*.gop"]]
     await command("accept_rib", ticket=staged["ticket"])

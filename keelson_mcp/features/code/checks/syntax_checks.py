@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from keelson_mcp.code.languages import Language, Range, parse, syntax_errors
 from keelson_mcp.code.languages.go import GO
 from keelson_mcp.code.languages.javascript import FUNCTION_NODES, JAVASCRIPT, TYPESCRIPT
-from keelson_mcp.code.languages.language import ancestors, matches, text_of
+from keelson_mcp.code.languages.language import ancestors, text_of
 from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.code.languages.registry import require_language
 from keelson_mcp.code.languages.rust import RUST
 from keelson_mcp.contract.code_checks import MAX_EVIDENCE, Diagnostic
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.contract.tree_queries import matches
 
 if TYPE_CHECKING:
     from tree_sitter import Node

@@ -1,44 +1,44 @@
-"""What one file defines, refers to and imports. This runs in a worker."""
+"""What one file defines, uses, imports and exports. This runs in a worker."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.util import decode_source
 from typing import TYPE_CHECKING, NamedTuple
 
-from keelson_mcp.code.languages.language import Import, Span, line_of, matches, text_of
-from keelson_mcp.code.languages.names import name_spans, places
+from keelson_mcp.code.languages.language import Access, Import, Language, text_of
 from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.code.languages.registry import language_of, require_language, suffix_of
+from keelson_mcp.contract.grammar import TaggedFile
+from keelson_mcp.contract.tree_queries import Span, body_start, matches, name_spans
+from keelson_mcp.features.code.index.definitions import MAX_NAME, Definition, Symbol, nest, places
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_BYTES = 2 << 20
 _MINIFIED_BYTES, _MINIFIED_LINE = 2000, 500
-_SIGNATURE = _NAME = 200
-_CALLABLE = ("function", "method")
-_HAS_METHODS = ("class", "interface", "scope")
-_VAGUE = ("variable", "type")
+_VAGUE = ("variable", "field", "attribute", "type")
 """Kinds that give way when another pattern matches the same name."""
-
-
-class Symbol(NamedTuple):
-    name: str
-    qualified: str
-    kind: str
-    line: int
-    first_line: int
-    """That of its first decorator."""
-    end_line: int
-    signature: str
-    local: bool
-    """It is inside a function."""
-    name_line: int
-    name_column: int
-    """In characters, from 0."""
+_GENERATED = re.compile(
+    rb"(?im)^\W*(@generated|(code |this file (is|was) )?(auto\w*[ -]?)?generated (by|from) )"
+)
+_HEADER_BYTES = 1000
+_TAG_KINDS = {
+    **{kind: kind for kind in ("function", "method", "class", "struct", "interface", "enum", "type")},
+    "module": "module",
+    "namespace": "module",
+    "macro": "macro",
+    "constructor": "method",
+    "object": "class",
+    "trait": "interface",
+    "protocol": "interface",
+    "union": "struct",
+}
+"""The kind of symbol for each `@definition.KIND` of a tags query. Any other is a variable."""
+_OWNER = re.compile(rb"\b(?!self\b|this\b)(\w+)(?:\.|::?)$")
 
 
 class FileSymbols(NamedTuple):
@@ -46,8 +46,11 @@ class FileSymbols(NamedTuple):
     mentions: dict[str, list[tuple[int, int]]]
     """The line and column of every use of each name. The names of `symbols` are not uses."""
     imports: list[Import]
+    exports: list[str]
+    """The names from other files that it passes on, and `*` if it does so with a whole module."""
     broken: bool
     """The grammar could not read all of it."""
+    generated: bool
 
 
 class ParseResult(NamedTuple):
@@ -55,23 +58,24 @@ class ParseResult(NamedTuple):
     """None if the file could not be read."""
     facts: FileSymbols | None = None
     skipped: str | None = None
-
-
-class _Definition(NamedTuple):
-    node: "Node"
-    kind: str
-    name: str
-    owner: str
+    retry: bool = False
+    """The file is not why it was skipped, so the next question tries it again."""
 
 
 def read(path: str, data: bytes) -> ParseResult:
-    digest = digest_of(data)
+    if isinstance(text := source_of(path, data), ParseResult):
+        return text
+    return ParseResult(digest_of(data), symbols_of(path, text.encode(errors="replace")))
+
+
+def source_of(path: str, data: bytes) -> str | ParseResult:
+    """The text to parse, or why there is none."""
     if b"\0" in data:
-        return ParseResult(digest, skipped="It is binary, or UTF-16.")
+        return ParseResult(digest_of(data), skipped="It is binary, or UTF-16.")
     text = decoded(path, data)
     if len(text) > max(_MINIFIED_BYTES, _MINIFIED_LINE * text.count("\n")):
-        return ParseResult(digest, skipped="It is minified.")
-    return ParseResult(digest, symbols_of(path, text.encode(errors="replace")))
+        return ParseResult(digest_of(data), skipped="It is minified.")
+    return text
 
 
 def digest_of(data: bytes) -> bytes:
@@ -86,76 +90,109 @@ def decoded(path: str, data: bytes) -> str:
 
 
 def symbols_of(path: str, data: bytes) -> FileSymbols:
+    """For a built-in language."""
     language = require_language(path)
     tree = language.parse(suffix_of(path), data)
     # Each is keyed by the offset of its name.
-    definitions: dict[int, _Definition] = {}
-    decorated: dict[int, int] = {}
-    names = dict(name_spans(tree))
+    names, definitions, decorated = dict(name_spans(tree)), dict[int, Definition](), dict[int, int]()
+    nodes: dict[int, Node] = {}
+    overloads: set[int] = set()
     imports: list[Import] = []
+    exports: set[str] | None = None
     for captures in matches(tree, language.queries):
         if "quoted" in captures and language.quoted:
             names.update(language.quoted(captures["quoted"][0]))
         elif "import" in captures and language.imports:
             imports += language.imports(captures["import"][0])
+        elif "export" in captures and language.exports:
+            exports = exports or set()
+            exports.update(language.exports(captures["export"][0]))
+        elif "overload" in captures:
+            overloads.add(captures["overload"][0].start_byte)
         elif "whole" in captures:
-            decorated[captures["name"][0].start_byte] = line_of(captures["whole"][0])
+            decorated[captures["name"][0].start_byte] = captures["whole"][0].start_byte
         elif "name" in captures:
-            [name], owner = captures.pop("name"), captures.pop("owner", None)
-            [(kind, [node])] = captures.items()
-            if kind not in _VAGUE or name.start_byte not in definitions:
-                named = _type_name(name) if kind == "scope" else text_of(name)[:_NAME]
-                definitions[name.start_byte] = _Definition(
-                    node, kind, named, _type_name(owner[0]) if owner else ""
-                )
-    symbols = dict(_nested(definitions, decorated, data))
-    mentions = _mentions(sorted(span for span in names.items() if span[0] not in symbols), data)
-    return FileSymbols(list(symbols.values()), mentions, imports, tree.root_node.has_error)
+            at = captures["name"][0].start_byte
+            node, found = _definition(captures)
+            if found.kind not in _VAGUE or at not in definitions:
+                nodes[at], definitions[at] = node, found
+    for at in definitions.keys() & (decorated.keys() | overloads):
+        definitions[at] = definitions[at]._replace(decorated=decorated.get(at), overload=at in overloads)
+    symbols = {
+        at: symbol._replace(access=_access(language, nodes[at], symbol, exports).value)
+        for at, symbol in nest(definitions, data).items()
+    }
+    passed_on = sorted((exports or set()) - {symbol.qualified for symbol in symbols.values()})
+    passed_on += ["*"] * any(imported.star for imported in imports)
+    mentions = _mentions(names.items(), symbols, data)
+    return FileSymbols(
+        list(symbols.values()), mentions, imports, passed_on, tree.root_node.has_error, _is_generated(data)
+    )
 
 
-def _mentions(spans: list[Span], data: bytes) -> dict[str, list[tuple[int, int]]]:
-    found = defaultdict(list)
-    for (start, end), place in zip(spans, places(data, (start for start, _ in spans)), strict=True):
-        found[data[start:end]].append(place)
-    return {name.decode(errors="replace")[:_NAME]: uses for name, uses in found.items()}
+def _definition(captures: dict[str, list["Node"]]) -> tuple["Node", Definition]:
+    [name], owners = captures.pop("name"), captures.pop("owner", None)
+    [(kind, [node])] = (capture for capture in captures.items() if not capture[0].startswith("_"))
+    named = _type_name(name) if kind == "scope" else text_of(name)[:MAX_NAME]
+    owner, body, inner = _type_name(owners[0]) if owners else "", body_start(node), name.end_byte
+    if kind in _VAGUE:  # Several names may share one declaration, and none is inside another.
+        holder = node.child_by_field_name("type") or node.child_by_field_name("value")
+        inner = holder.start_byte if holder else body or node.end_byte
+    return node, Definition(kind, named, owner, node.byte_range, body, inner)
 
 
-def _nested(
-    definitions: dict[int, _Definition], decorated: dict[int, int], data: bytes
-) -> Iterator[tuple[int, Symbol]]:
-    outer: list[tuple[int, Symbol]] = []
-    offsets = sorted(definitions)
-    for at, place in zip(offsets, places(data, offsets), strict=True):
-        node, kind, name, owner = definitions[at]
-        while outer and outer[-1][0] <= at:
-            outer.pop()
-        parent = outer[-1][1] if outer else None
-        local = parent is not None and (parent.local or parent.kind in _CALLABLE)
-        if kind == "variable" and (local or name == "_"):
-            continue
-        if kind == "function" and parent and parent.kind in _HAS_METHODS:
-            kind = "method"
-        qualified = ".".join(filter(None, (parent and parent.qualified[-_NAME:], owner, name)))
-        line, (last_row, last_column) = line_of(node), node.end_point
-        lines = line, decorated.get(at, line), last_row + bool(last_column)
-        symbol = Symbol(name, qualified, kind, *lines, _signature(node, data), local, *place)
-        if kind != "variable" or node.type == "variable_declarator":  # An object literal holds methods.
-            outer.append((node.end_byte, symbol))
-        if kind != "scope":
-            yield at, symbol
-
-
-def _signature(node: "Node", data: bytes) -> str:
-    value = node.child_by_field_name("value") or node.child_by_field_name("right")
-    body = node.child_by_field_name("body") or (value and value.child_by_field_name("body"))
-    end = body.start_byte if body else node.end_byte
-    if body and (comment := next((child for child in node.children if child.is_extra), None)):
-        end = min(end, comment.start_byte)
-    head = data[node.start_byte : min(end, node.start_byte + 4 * _SIGNATURE)].decode(errors="ignore")
-    return " ".join((head if body else head.partition("\n")[0]).split()).rstrip(" :;{([=")[:_SIGNATURE]
+def _access(language: Language, node: "Node", symbol: Symbol, exports: set[str] | None) -> Access:
+    if symbol.local:
+        return Access.PRIVATE
+    access = language.access(node, symbol.name)
+    if exports is None or symbol.name != symbol.qualified or access == Access.TEST:
+        return access
+    return Access.PUBLIC if symbol.name in exports else Access.PRIVATE if language.exports_are_all else access
 
 
 def _type_name(node: "Node") -> str:
     """`List` of `*List[T]`, `&mut a::List<T>` or `List.prototype`; nothing of `this` or `module.exports`."""
-    words = re.findall(r"[\w$]+", re.split(r"(?<=\w)[<\[]", text_of(node)[:_NAME])[0])
+    words = re.findall(r"[\w$]+", re.split(r"(?<=\w)[<\[]", text_of(node)[:MAX_NAME])[0])
     return next((w for w in reversed(words) if w not in ("prototype", "this", "module", "exports")), "")
+
+
+def read_tagged(path: str, raw: bytes, file: TaggedFile) -> ParseResult:
+    """For a rib's language, from what the rib reported."""
+    data = decoded(path, raw).encode()
+    spans = [*file.names, *(span for tag in file.tags for span in (tag.span, tag.name))]
+    if not all(0 <= start <= end <= len(data) for start, end in spans) or not all(
+        tag.body is None or tag.span[0] <= tag.body <= tag.span[1] for tag in file.tags
+    ):
+        return ParseResult(digest_of(raw), skipped="Its rib reported places that the file does not have.")
+    definitions = {}
+    for kind, span, (at, end), body in reversed(file.tags):  # By convention, the first match of a name wins.
+        name = data[at : min(end, at + MAX_NAME)].decode(errors="replace")
+        owner = _OWNER.search(data, max(span[0], at - MAX_NAME), at)  # As in `function M.add()`.
+        definitions[at] = Definition(
+            _TAG_KINDS.get(kind, "variable"), name, owner[1].decode() if owner else "", span, body, end
+        )
+    symbols = {
+        at: symbol._replace(access=Access.PRIVATE.value) if _looks_private(symbol) else symbol
+        for at, symbol in nest(definitions, data).items()
+    }
+    mentions = _mentions(dict(file.names).items(), symbols, data)
+    facts = FileSymbols(list(symbols.values()), mentions, [], [], file.broken, _is_generated(data))
+    return ParseResult(digest_of(raw), facts)
+
+
+def _looks_private(symbol: Symbol) -> bool:
+    modifiers = symbol.signature.partition("(")[0].split()
+    return symbol.name.startswith("_") or not {"private", "protected", "local"}.isdisjoint(modifiers)
+
+
+def _mentions(
+    names: Iterable[Span], symbols: Mapping[int, Symbol], data: bytes
+) -> dict[str, list[tuple[int, int]]]:
+    spans, found = sorted(span for span in names if span[0] not in symbols), defaultdict(list)
+    for (start, end), place in zip(spans, places(data, (start for start, _ in spans)), strict=True):
+        found[data[start : min(end, start + MAX_NAME)]].append(place)
+    return {name.decode(errors="replace"): uses for name, uses in found.items()}
+
+
+def _is_generated(data: bytes) -> bool:
+    return bool(_GENERATED.search(data, 0, _HEADER_BYTES))

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future
 from functools import cached_property
@@ -16,19 +16,25 @@ import apsw
 
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages import LANGUAGES, Import, language_of
+from keelson_mcp.code.languages.registry import suffix_of
 from keelson_mcp.code.languages.workers import COUNT, Workers
 from keelson_mcp.contract.json import well_formed
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.index import extract
+from keelson_mcp.features.code.index.definitions import Symbol
 from keelson_mcp.features.code.index.graph import Edge, ImportGraph, edges_of, targets_of
 from keelson_mcp.features.code.index.resolution import MANIFEST, Resolver, key_of
+from keelson_mcp.features.code.index.rib_reader import RibReader
+from keelson_mcp.features.code.rib_languages import RibLanguage
 from keelson_mcp.system import nofollow
 
 SCHEMA = """
     CREATE TABLE checkout (root BLOB NOT NULL);
     CREATE TABLE files (
         id INTEGER PRIMARY KEY, path TEXT NOT NULL UNIQUE, language TEXT,
-        stamp TEXT, digest BLOB, skipped TEXT, broken INTEGER NOT NULL
+        stamp TEXT, digest BLOB, skipped TEXT, broken INTEGER NOT NULL,
+        parser TEXT,  -- That of a rib's language.
+        generated INTEGER NOT NULL, exports TEXT
     );
     CREATE TABLE imports (
         file INTEGER PRIMARY KEY REFERENCES files ON DELETE CASCADE,
@@ -39,7 +45,7 @@ SCHEMA = """
         file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, position INTEGER NOT NULL,
         name TEXT, qualified TEXT, kind TEXT, line INTEGER, first_line INTEGER, end_line INTEGER,
         signature TEXT, local INTEGER, name_line INTEGER, name_column INTEGER,
-        PRIMARY KEY (file, position)
+        overload INTEGER, access INTEGER, PRIMARY KEY (file, position)
     ) WITHOUT ROWID;
     CREATE INDEX symbols_by_name ON symbols (name, qualified);
     CREATE TABLE mentions (
@@ -70,8 +76,11 @@ class FileChanged(Exception):
 
 
 class CodeIndex:
-    def __init__(self, db: apsw.Connection, workspace: Workspace, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(
+        self, db: apsw.Connection, workspace: Workspace, workers: Workers, ribs: Mapping[str, RibReader]
+    ) -> None:
+        """`ribs` has the reader of each suffix that belongs to a rib."""
+        self._workers, self._ribs = workers, ribs
         self.workspace = workspace
         self._db = db
         self._misnamed: dict[str, str] = {}
@@ -79,13 +88,18 @@ class CodeIndex:
     def rows(self, sql: str, *values: Any) -> list[Any]:
         return self._db.execute(sql, values).fetchall()
 
+    def rib_language(self, path: str) -> RibLanguage | None:
+        reader = self._ribs.get(suffix_of(path))
+        return reader.language if reader else None
+
     def refresh(self, stopping: threading.Event) -> None:
         """Read every file whose status is not the one stored. No program can set a ctime back."""
         settled = time.time_ns() - SETTLED_NS
         found = self._listing()
+        self._forget_other_parsers()
         stored = {path: rest for path, *rest in self.rows("SELECT path, stamp, digest FROM files")}
         with self._db:
-            self._unresolve(stored.keys() ^ found.keys(), found)
+            self._unresolve([p for p in stored.keys() ^ found.keys() if not self.rib_language(p)], found)
             for path in stored.keys() - found.keys():
                 self.rows("DELETE FROM files WHERE path = ?", path)
         stamps = {
@@ -105,10 +119,18 @@ class CodeIndex:
             if stopping.is_set():
                 raise Refusal("host_stopping", "The host is stopping.", "Call again.")
 
+    def _forget_other_parsers(self) -> None:
+        """Drop the files of a rib that has been updated or removed, or has lost their suffix to another."""
+        read_by_ribs = self.rows("SELECT path, parser FROM files WHERE parser IS NOT NULL")
+        with self._db:
+            for path, parser in read_by_ribs:
+                if (language := self.rib_language(path)) is None or language.parser != parser:
+                    self.rows("DELETE FROM files WHERE path = ?", path)
+
     def _listing(self) -> dict[str, os.stat_result]:
         found = {}
-        for path, status in self.workspace.stats(_SUFFIXES).items():
-            if not (language_of(path) or MANIFEST.fullmatch(basename(path))):
+        for path, status in self.workspace.stats((*_SUFFIXES, *self._ribs)).items():
+            if not (language_of(path) or self.rib_language(path) or MANIFEST.fullmatch(basename(path))):
                 continue
             if (shown := well_formed(path)) == path:
                 found[path] = status
@@ -121,7 +143,10 @@ class CodeIndex:
     ) -> Iterator[tuple[list[str], _Results]]:
         """Few batches are queued at a time, so others' parsing waits for one batch and not for them all."""
         in_flight: deque[tuple[list[str], Future[_Results]]] = deque()
-        for batch in _batches(sizes):
+        by_reader: dict[RibReader | None, dict[str, int]] = defaultdict(dict)
+        for path, size in sizes.items():
+            by_reader[self._ribs.get(suffix_of(path))][path] = size
+        for rib, batch in ((rib, batch) for rib, own in by_reader.items() for batch in _batches(own)):
             sources, settled = dict[str, bytes](), dict[str, extract.ParseResult]()
             for path in batch:
                 if isinstance(found := self._source(path, known.get(path)), bytes):
@@ -129,8 +154,9 @@ class CodeIndex:
                 else:
                     settled[path] = found
             yield list(settled), list(settled.values())
-            if sources:
-                in_flight.append((list(sources), self._workers.submit(extract.read, list(sources.items()))))
+            if files := list(sources.items()):
+                reading = rib.submit(files) if rib else self._workers.submit(extract.read, files)
+                in_flight.append((list(sources), reading))
             if len(in_flight) > COUNT:
                 oldest, results = in_flight.popleft()
                 yield oldest, results.result()
@@ -143,7 +169,8 @@ class CodeIndex:
         except OSError as error:
             return extract.ParseResult(None, skipped=f"{error.strerror}.")
         digest = extract.digest_of(data)
-        return data if digest != known and language_of(path) else extract.ParseResult(digest)
+        is_source = language_of(path) or self.rib_language(path)
+        return data if digest != known and is_source else extract.ParseResult(digest)
 
     def _store(
         self, path: str, stamp: str | None, known: bytes | None, read: extract.ParseResult | Refusal
@@ -151,20 +178,28 @@ class CodeIndex:
         if isinstance(read, Refusal):
             read = extract.ParseResult(None, skipped=read.message)
         if read.digest is None:
-            stamp = stamp and stamp + _THIS_RUN
+            stamp = stamp + _THIS_RUN if stamp and not read.retry else None
         elif read.digest == known:
             self.rows("UPDATE files SET stamp = ? WHERE path = ?", stamp, path)
             return
-        language, found = language_of(path), read.facts
-        row = path, language and language.id, stamp, read.digest, read.skipped, bool(found and found.broken)
+        rib, found = self.rib_language(path), read.facts
+        language = rib or language_of(path)
+        row = (
+            *(path, language and language.id, stamp, read.digest, read.skipped, bool(found and found.broken)),
+            *(rib and rib.parser, bool(found and found.generated)),
+            json.dumps(found.exports) if found and found.exports else None,
+        )
         self.rows("DELETE FROM files WHERE path = ?", path)
-        [(file,)] = self.rows("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING id", *row)
+        [(file,)] = self.rows("INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id", *row)
         if language is None:
             self._unresolve([path], ())
         elif found:
-            self.rows("INSERT INTO imports (file, written) VALUES (?, ?)", file, json.dumps(found.imports))
+            if not rib:
+                self.rows(
+                    "INSERT INTO imports (file, written) VALUES (?, ?)", file, json.dumps(found.imports)
+                )
             # One statement for all the rows leaves the GIL to the host's loop.
-            fields = ", ".join(f"value ->> {at}" for at in range(len(extract.Symbol._fields)))
+            fields = ", ".join(f"value ->> {at}" for at in range(len(Symbol._fields)))
             symbols, mentions = json.dumps(found.symbols), json.dumps(found.mentions)
             self.rows(f"INSERT INTO symbols SELECT ?, key, {fields} FROM json_each(?)", file, symbols)
             self.rows("INSERT INTO mentions SELECT ?, key, value FROM json_each(?)", file, mentions)
@@ -188,7 +223,9 @@ class CodeIndex:
     def graph(self) -> ImportGraph:
         joined = "FROM imports JOIN files ON id = file"
         if unresolved := self.rows(f"SELECT file, path, written {joined} WHERE edges IS NULL"):
-            resolver = Resolver((path for (path,) in self.rows("SELECT path FROM files")), self.text)
+            resolver = Resolver(
+                (p for (p,) in self.rows("SELECT path FROM files WHERE parser IS NULL")), self.text
+            )
             with self._db:
                 for file, path, written in unresolved:
                     edges = edges_of(path, map(Import._make, json.loads(written)), resolver)

@@ -5,7 +5,7 @@ import os
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import cache
@@ -18,8 +18,11 @@ import apsw
 from keelson_mcp.code import languages
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages.workers import Workers
+from keelson_mcp.contract import grammar, tree_queries
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.index.index import SCHEMA, CodeIndex, FileChanged
+from keelson_mcp.features.code.index.rib_reader import RibReader
+from keelson_mcp.features.code.rib_languages import RibLanguage
 from keelson_mcp.settings.home import Home
 
 T = TypeVar("T")
@@ -29,8 +32,11 @@ _SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fore
 
 
 class Indexes:
-    def __init__(self, home: Home, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(
+        self, home: Home, workers: Workers, rib_languages: Callable[[], Mapping[str, RibLanguage]] = dict
+    ) -> None:
+        """`rib_languages` gives those of the moment, by suffix."""
+        self._workers, self._rib_languages = workers, rib_languages
         self._folder = home.root / "caches" / "code"
         self._threads: dict[Path, ThreadPoolExecutor] = {}
         self._pending: Counter[Path] = Counter()
@@ -42,7 +48,10 @@ class Indexes:
         if root not in self._threads:
             self._threads[root] = ThreadPoolExecutor(1, "index")
         loop = asyncio.get_running_loop()
-        answer = self._threads[root].submit(self._answer, workspace, query)
+        by_suffix = self._rib_languages()
+        readers = {language: RibReader(language, self._workers) for language in by_suffix.values()}
+        ribs = {suffix: readers[language] for suffix, language in by_suffix.items()}
+        answer = self._threads[root].submit(self._answer, workspace, ribs, query)
         self._pending[root] += 1
         answer.add_done_callback(lambda _: loop.call_soon_threadsafe(self._answered, root))
         return await asyncio.wrap_future(answer)
@@ -58,12 +67,14 @@ class Indexes:
         for thread in list(self._threads.values()):
             await asyncio.to_thread(thread.shutdown, cancel_futures=True)
 
-    def _answer(self, workspace: Workspace, query: Callable[[CodeIndex], T]) -> T:
+    def _answer(
+        self, workspace: Workspace, ribs: Mapping[str, RibReader], query: Callable[[CodeIndex], T]
+    ) -> T:
         path = self._folder / f"{workspace.key}.db"
         for _ in range(_ATTEMPTS):
             try:
                 with closing(_open(path, workspace.root)) as db:
-                    index = CodeIndex(db, workspace, self._workers)
+                    index = CodeIndex(db, workspace, self._workers, ribs)
                     index.refresh(self._stopping)
                     return query(index)
             except FileChanged as changed:
@@ -116,6 +127,7 @@ def _remove(path: Path) -> None:
 def _format_version() -> int:
     """A checksum of the grammars and the indexing code, so that an upgrade rebuilds every index."""
     folders = Path(__file__).parent, Path(languages.__file__).parent
-    code = [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))]
+    shared = Path(grammar.__file__), Path(tree_queries.__file__)
+    code = [path.read_bytes() for path in (*shared, *sorted(p for f in folders for p in f.glob("*.py")))]
     grammars = [version(f"tree-sitter-{language.id}").encode() for language in languages.LANGUAGES]
     return zlib.crc32(b"".join(code + grammars)) >> 1

@@ -20,6 +20,7 @@ SOURCE_CHARACTERS = 24_000
 BY_NAME = "Callers are matched by name, not by type: some may mean a namesake, and aliases are missed."
 
 _FEW = 5
+_NO_IMPORTS = "Imports are known only for the built-in languages."
 _SYMBOLS = "FROM symbols JOIN files ON id = file"
 _UNDER = "(?1 = '.' OR path = ?1 OR substr(path, 1, length(?1) + 1) = ?1 || '/')"
 _PREAMBLE = ("#", "//", "/*", "* ", "*/", "@")
@@ -55,7 +56,7 @@ def symbols(index: CodeIndex, query: str, kind: str | None, path: str | None) ->
     rows = index.rows(
         f"""SELECT qualified, kind, path, line, signature {source}
         ORDER BY {column} != ?3, lower({column}) != lower(?3), instr(lower(name), lower(?3)) != 1,
-            local, length(name), path, position LIMIT {MOST}""",
+            local, kind = 'variable' AND name != qualified, length(name), path, position LIMIT {MOST}""",
         *values,
     )
     found = [dict(zip(("name", "kind", "path", "line", "signature"), row, strict=True)) for row in rows]
@@ -117,7 +118,7 @@ def _only(index: CodeIndex, name: str, under: str) -> tuple[str, str, str]:
 
 def _callers(index: CodeIndex, path: str, name: str) -> Json:
     """Those in its own file come first, then those in files that import it, then its neighbours."""
-    language = require_language(path).id
+    [(language,)] = index.rows("SELECT language FROM files WHERE path = ?", path)
     rows = index.rows(
         "SELECT path, file, places FROM mentions JOIN files ON id = file"
         " WHERE name = ? AND language IN (?, ?)",
@@ -145,6 +146,9 @@ def imports(index: CodeIndex, path: str | None) -> Json:
     under = _place(index, path)
     if (index.workspace.root / under).is_dir():
         return _overview(index, under)
+    if language := index.rib_language(under):
+        message = f"{under} is in {language.id}, a language of the rib {language.rib.id}. {_NO_IMPORTS}"
+        raise Refusal("unsupported_language", message, "mcp__code__symbol gives the uses of a definition.")
     path, graph = _file(index, under), index.graph
     found = [
         {"module": edge.module, "line": edge.line, "files": edge.targets}
@@ -173,10 +177,13 @@ def _overview(index: CodeIndex, under: str) -> Json:
         {"chain": graph.cycle(min(inside.intersection(group))), "files": len(group)}
         for group in islice(components, MOST)
     ]
+    of_ribs = f"SELECT language, count(*) FROM files WHERE parser IS NOT NULL AND {_UNDER} GROUP BY language"
+    unread = ", ".join(f"{count} of {language}" for language, count in index.rows(of_ribs, under))
     return (
         {"files": len(files), "most_imported": dict(used.most_common(20))}
         | {"most_imported_outside": dict(outside.most_common(20))}
         | listed("cycles", cycles, total=len(components))
+        | ({"note": f"{_NO_IMPORTS} These files are left out: {unread}."} if unread else {})
         | gaps(index, under, MOST)
     )
 
@@ -195,7 +202,8 @@ def _file(index: CodeIndex, path: str) -> str:
     path = _place(index, path)
     if (index.workspace.root / path).is_dir():
         raise Refusal("bad_arguments", f"{path} is a folder.", "Give it to mcp__code__symbols as the path.")
-    require_language(path)
+    if not index.rib_language(path):
+        require_language(path)
     [(why,)] = index.rows("SELECT skipped FROM files WHERE path = ?", path) or [("Git ignores it.",)]
     if why:
         raise Refusal("not_indexed", f"{path} is not indexed. {why}", "Read it as text.")

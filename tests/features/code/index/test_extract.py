@@ -74,6 +74,35 @@ def test_a_definition_has_the_place_of_its_name_which_is_no_use():
     assert found.mentions == {"#p": [(2, 25)]}
 
 
+@pytest.mark.parametrize(
+    ("path", "source", "symbols"),
+    [
+        (
+            "a.py",
+            "A, (B) = [C, D] = f()\nclass K:\n  n: int\n  def __init__(self, o):\n"
+            "    self.a, self.n = self.p = o.no = 1\n  def m(self):\n    self.a = self.b = 2\n"
+            "  @property\n  def p(self): ...\ndef f(self):\n  self.no = 1",
+            "A B C D K K.n K.__init__ K.a K.m K.b K.p f",
+        ),
+        (
+            "a.js",
+            "class K { a = 1; static #b; constructor() { this.a = this.c = 1 } }",
+            "K K.a K.#b K.constructor K.c",
+        ),
+        (
+            "a.ts",
+            "class K { a: {b: 1}; constructor(private c: 1, no: {no: 1}) {} }\ninterface I { d?: 1 }\n"
+            "type T = I & { e: 1 }\nenum E { F, G = 1 }\nrun(() => { let no: { no: 1 } })",
+            "K K.a K.a.b K.constructor K.c I I.d T T.e E E.F E.G",
+        ),
+        ("a.go", "package a\ntype S struct { A, b int; No; C struct{ D int } }", "S S.A S.b S.C S.C.D"),
+        ("a.rs", "struct S { a: u8 } enum E { B, C(u8), D { e: u8 } }", "S S.a E E.B E.C E.D E.D.e"),
+    ],
+)
+def test_fields_are_definitions_once_each(path, source, symbols):
+    assert [s.qualified for s in symbols_of(path, source.encode()).symbols] == symbols.split()
+
+
 def test_a_sample_of_the_standard_library_agrees_with_ast():
     both, missed, extra = compare(every=25)
     assert both > 500
