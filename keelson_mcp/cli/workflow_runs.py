@@ -45,8 +45,9 @@ def _ask(message: str) -> Json | None:
 def follow(host: HostClient, id: str, *, quiet: bool = False) -> Json:
     """Wait until the run ends, or pauses with nobody here to answer. Return its full report."""
     with _explain_interruption(id):
+        run: Json = {"after": 0, "said": {}}
         while _is_interactive():
-            run = _watch(host, id)
+            run = _watch(host, id, run["after"], run["said"])
             if not run["pauses"] or not (answer := _ask(run["pauses"][0]["message"])):
                 return dict(host.request("workflow_status", id=id))
             try:
@@ -71,18 +72,17 @@ def _explain_interruption(id: str) -> Iterator[None]:
         raise Refusal(refusal.code, f"The host stopped during the run {id}.", remedy) from None
 
 
-def _watch(host: HostClient, id: str) -> Json:
-    """Redraw the nodes in place until the run ends or pauses."""
+def _watch(host: HostClient, id: str, after: int, last_lines: dict[str, str]) -> Json:
+    """Redraw the nodes in place until the run ends or pauses. Only the events past `after` are read."""
     from rich.live import Live
     from rich.text import Text
 
-    after, last_lines = 0, dict[str, str]()
     with Live(auto_refresh=False, transient=True) as live:
         while True:
             run: Json = host.request("workflow_glance", id=id, after=after, seconds=_FRAME_SECONDS)
-            if run["status"] != "running" or run["pauses"]:
-                return run
             after, last_lines = run["after"], last_lines | run["said"]
+            if run["status"] != "running" or run["pauses"]:
+                return run | {"said": last_lines}
             nodes, height = run["nodes"], max(live.console.height - 2, 1)
             first = next((at for at, node in enumerate(nodes) if node["status"] == "running"), 0)
             first = max(min(first - height // 4, len(nodes) - height), 0)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import stat
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import replace
 from functools import partial
 
@@ -21,8 +21,17 @@ from keelson_mcp.system.terminal_text import without_escapes
 MAX_FILE_BYTES = 64 * 1024 * 1024
 
 
-async def erase(core: Core, passage: Passage, traces: Collection[str], active: Container[str]) -> int:
-    """Erase the text from every project's runs, and return how many held it. `active` runs are not edited."""
+async def erase(
+    core: Core,
+    passage: Passage,
+    traces: Collection[str],
+    active: Container[str],
+    unload: Callable[[str], object],
+) -> int:
+    """Erase the text from every project's runs, and return how many held it. `active` runs are not edited.
+
+    `unload` is called with the id of each run whose rows are edited.
+    """
     keys = await read(core.ledger.path, lambda db: {k for k, b in RunStore(db).bodies() if passage.is_in(b)})
     store, erased = RunStore(core.db), set[str]()
     records = store.latest(None, True, -1)
@@ -33,6 +42,7 @@ async def erase(core: Core, passage: Passage, traces: Collection[str], active: C
                 message = f"The memory is hidden, but not erased: the run {id} is still using it."
                 remedy = f"Let it end, or run `keelson-mcp workflow cancel {id}`. Then forget again."
                 raise Refusal("run_busy", message, remedy)
+            unload(id)
             if _erase_rows(store, record, passage):
                 erased.add(id)
     for id in (record.view.id for record in records):

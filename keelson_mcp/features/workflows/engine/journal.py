@@ -66,6 +66,11 @@ class RunJournal:
     def statuses(self) -> dict[str, NodeStatus]:
         return {id: node.status for id, node in self.nodes.items()}
 
+    @property
+    def has_secrets(self) -> bool:
+        """Whether a secret was taken out of any value that is stored."""
+        return bool(self.record.state.withheld or self._item_marks)
+
     def view_of(self, id: str) -> NodeView:
         return self.items.get(id) or self.nodes[id]
 

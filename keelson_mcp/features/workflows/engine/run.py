@@ -85,6 +85,11 @@ class ActiveRun:
     def halting(self) -> bool:
         return self._halt is not None
 
+    @property
+    def has_fan_out(self) -> bool:
+        """Whether a node with `for_each` is under way."""
+        return bool(self._fan_outs)
+
     def answer(self, pause: PauseView, decision: Decision, text: str, answered_by: str) -> None:
         journal = self.journal
         with journal.transaction():

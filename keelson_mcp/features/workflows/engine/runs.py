@@ -1,7 +1,7 @@
 """Starts, finds, answers, resumes and cancels the runs of a host.
 
 The store is the source of truth. A run is in memory only while it is active, so a paused run costs nothing
-and is the same after a restart.
+and is the same after a restart. The exception is the last few that paused in a fan-out.
 """
 
 import asyncio
@@ -47,6 +47,8 @@ from keelson_mcp.features.workflows.workspace.leases import Leases
 from keelson_mcp.system.tasks import Tasks
 from keelson_mcp.tools.executor import new_trace
 
+MAX_KEPT = 4
+"""How many paused runs stay loaded, so that each answer to a fan-out need not read all its items."""
 Listener = Callable[[Event], object]
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ class Runs:
         self._active: dict[str, tuple[ActiveRun, asyncio.Task[None]]] = {}
         self._envs: dict[str, Mapping[str, str]] = {}
         """The environments of paused runs. They contain secrets, so they are never stored."""
+        self._kept: dict[str, ActiveRun] = {}
         self._needs_recovery, self._closing = True, False
 
     @property
@@ -281,7 +284,9 @@ class Runs:
 
     async def erase(self, passage: Passage, traces: Collection[str]) -> int:
         self._recover()
-        return await erasure.erase(self._core, passage, traces, self._active)
+        return await erasure.erase(
+            self._core, passage, traces, self._active, lambda id: self._kept.pop(id, None)
+        )
 
     def _may_answer(self, caller: Caller, record: RunRecord) -> bool:
         """A rib, a model or a node does not count as a person, even if the operator started it."""
@@ -317,6 +322,9 @@ class Runs:
             del self._active[run.id]
         if not run.journal.record.view.over:
             self._envs[run.id] = run.env
+            # Secrets are not kept, as a run that continues must find that one has changed.
+            if run.has_fan_out and not run.journal.has_secrets:
+                self._kept = dict([*self._kept.items(), (run.id, run)][-MAX_KEPT:])
             return
         self._warn_parent(self._view(run.journal.record))
         for old in self._store.surplus():
@@ -334,6 +342,8 @@ class Runs:
 
     def _load_run(self, record: RunRecord, env: Mapping[str, str]) -> ActiveRun:
         """Load a paused run. It uses `env` only if this host does not have the run's own environment."""
+        if kept := self._kept.pop(record.view.id, None):
+            return kept
         origin, env = self._store.origin(record.key), self._envs.get(record.view.id, env)
         return self._new_run(self._journal(record), origin.load_workflow(), origin, env)
 

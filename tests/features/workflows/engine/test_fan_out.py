@@ -5,8 +5,9 @@ import json
 import sys
 from collections import Counter
 
+from keelson_mcp.features.memory.text_copies import Passage
 from keelson_mcp.features.workflows.api import reports
-from keelson_mcp.features.workflows.engine import fan_out, store
+from keelson_mcp.features.workflows.engine import fan_out, item_store, store
 from keelson_mcp.tools.redaction.masks import MASK
 from tests.features.workflows.engine.test_recovery import HOST
 from tests.features.workflows.engine.test_secret_values import SECRET
@@ -178,3 +179,27 @@ async def test_a_thousand_items_survive_a_kill(bench):
     assert array(await bench.resume(run)) == [str(n) for n in range(1, 1001)]
     ran = Counter(bench.words())
     assert len(ran) == 1000 and {item for item, count in ran.items() if count > 1} <= cut_off
+
+
+async def test_an_answer_reads_no_more_items_in_a_long_list(bench, monkeypatch):
+    decoded, read = [], item_store.decode
+    monkeypatch.setattr(item_store, "decode", lambda body: decoded.append(body) or read(body))
+    counts = []
+    for length in (10, 300):
+        node = ask("each") | {"for_each": list(range(length)), "max_parallel": 2}
+        run = await bench.run(node, mutates_checkout=False)
+        decoded.clear()
+        for index in range(5):
+            run = await bench.answer(run, node=f"each[{index}]")
+        assert run.nodes[0].items.counts["succeeded"] == 5
+        counts.append(len(decoded))
+    assert counts[0] == counts[1]
+
+
+async def test_a_paused_fan_out_is_not_continued_with_a_text_that_was_erased(bench):
+    text = "The harbour code is written under the third stair."
+    run = await bench.run(ask("each") | {"for_each": [1, 2], "max_parallel": 1})
+    run = await bench.answer(run, text=text)
+    assert await runs_of(bench.host).erase(Passage([text]), ()) == 1
+    run = await bench.answer(run)
+    assert run.over and text not in str(run)
