@@ -38,6 +38,27 @@ def npm_program(name):
     )
 
 
+def typescript(package, folder):
+    """Put the commands of `typescript` (5) or `typescript-7` in a folder. In `.bin` they would clash."""
+    npm_program("tsc")
+    folder.mkdir(parents=True)
+    for command in (NODE_MODULES / package / "bin").iterdir():
+        (folder / command.name).symlink_to(command)
+    return folder
+
+
+def gopls():
+    """The folder of the gopls that `scripts/install` fetched, with its Go, or else that of PATH's."""
+    return Path(shutil.which("gopls", path=CACHE / "gopls" / "bin") or program("gopls")).parent
+
+
+def rust_analyzer():
+    """rustup has a command of that name even if the server is not installed."""
+    program("cargo")
+    if subprocess.run([program("rust-analyzer"), "--version"], capture_output=True).returncode:
+        pytest.skip("rust-analyzer is not installed")
+
+
 def everything(**settings):
     """An entry for the protocol's reference server, as a user would write it."""
     return {"command": npm_program("mcp-server-everything"), **settings}

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from keelson_mcp.contract.caller import Caller, Workplace
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
-from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS, UNDO_TOOL
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS, RENAME_TOOL, UNDO_TOOL
 from keelson_mcp.guardian import Launch, Sandbox
 
 # Saving a workflow amounts to having a shell.
-WRITING = ("Write", "Edit", "Bash", UNDO_TOOL, "mcp__workflow__save")
+WRITING = ("Write", "Edit", "Bash", UNDO_TOOL, RENAME_TOOL, "mcp__workflow__save")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 from keelson_mcp.contract.rib import Rib
 from keelson_mcp.core import Core
-from keelson_mcp.features.code import check_tools, file_tools, index_tools
+from keelson_mcp.features.code import check_tools, file_tools, index_tools, reference_tools
 from keelson_mcp.features.code.services import CodeServices
 
 
@@ -16,5 +16,6 @@ async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> None:
     rib = Rib("code", title="Code")
     file_tools.declare(rib, services)
     index_tools.declare(rib, services)
+    reference_tools.declare(rib, services)
     check_tools.declare(rib, services)
     core.add_rib(rib, stack)

@@ -13,7 +13,7 @@ FIRST_INDEX_SECONDS = 300
 Kind = Literal[
     "function", "method", "class", "struct", "interface", "enum", "type", "module", "macro", "variable"
 ]
-_Name = Annotated[str, Field(max_length=200)]
+Name = Annotated[str, Field(max_length=200)]
 
 
 def declare(rib: Rib, services: CodeServices) -> None:
@@ -31,7 +31,7 @@ def declare(rib: Rib, services: CodeServices) -> None:
         return await ask(ctx, "repository_map:repository_map", budget)
 
     @tool
-    async def symbols(ctx: RibContext, query: _Name, kind: Kind | None = None, path: str = ".") -> Any:
+    async def symbols(ctx: RibContext, query: Name, kind: Kind | None = None, path: str = ".") -> Any:
         """Find definitions whose names contain the query's words, in a file or folder."""
         return await ask(ctx, "queries:symbols", query, kind, path)
 
@@ -39,11 +39,6 @@ def declare(rib: Rib, services: CodeServices) -> None:
     async def outline(ctx: RibContext, path: str) -> Any:
         """List a file's definitions, with signatures and lines."""
         return await ask(ctx, "queries:outline", path)
-
-    @tool
-    async def symbol(ctx: RibContext, name: _Name, path: str = ".") -> Any:
-        """Get the source and callers of one definition, such as `parse` or `Parser.parse`."""
-        return await ask(ctx, "queries:symbol", name, path)
 
     @tool
     async def imports(ctx: RibContext, path: str = ".") -> Any:

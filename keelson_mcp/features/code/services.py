@@ -1,4 +1,4 @@
-"""The workers, editor and indexes that the code tools share. Each is loaded on first use."""
+"""The workers, editor, indexes and language servers of the code tools. Each is loaded on first use."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from keelson_mcp.code.editor import Editor, Workspace
     from keelson_mcp.code.languages.workers import Workers
     from keelson_mcp.features.code.index.indexes import Indexes
+    from keelson_mcp.features.code.language_servers.pool import LanguageServers
     from keelson_mcp.features.code.rib_languages import RibLanguages
 
 
@@ -55,6 +56,14 @@ class CodeServices:
         indexes = Indexes(self.core.home, self.workers, self.rib_languages.by_suffix)
         self.stack.push_async_callback(indexes.close)
         return indexes
+
+    @cached_property
+    def language_servers(self) -> "LanguageServers":
+        from keelson_mcp.features.code.language_servers.pool import LanguageServers
+
+        servers = LanguageServers()
+        self.stack.push_async_callback(servers.close)
+        return servers
 
     async def workspace(self, call: Call) -> "Workspace":
         """The files that a call may use: its caller's workplace, minus those that policy withholds."""

@@ -8,5 +8,5 @@ FILE_AND_SHELL_TOOLS = {
     "Edit": "mcp__code__edit",
     "Bash": "mcp__code__shell",
 }
-UNDO_TOOL = "mcp__code__undo"
-"""It goes with `Edit`, but has no short name."""
+UNDO_TOOL, RENAME_TOOL = "mcp__code__undo", "mcp__code__rename"
+"""They go with `Edit`, but have no short names."""

@@ -13,7 +13,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.features.models.call_guards import STOPPED_AFTER, WARNED_AFTER, Edits, Repeats
 from keelson_mcp.features.models.shortlist import fits, search_hint, shortlist
 from keelson_mcp.features.models.stream_monitor import StreamMonitor
-from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS
+from keelson_mcp.features.models.tool_aliases import FILE_AND_SHELL_TOOLS, RENAME_TOOL
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.tools.definitions import normalize_definition
 from keelson_mcp.tools.large_results import without_output_schema
@@ -87,6 +87,9 @@ class TurnTools:
             else patterns
         )
         denied = _expand_aliases(self._request.denied_tools)
+        editor = (spec for spec in specs if spec.name == FILE_AND_SHELL_TOOLS["Edit"])
+        if any(_matches(pattern, spec) for spec in editor for pattern in denied):
+            denied.append(RENAME_TOOL)
         given = [
             spec
             for spec in specs

@@ -13,7 +13,7 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.code.checks import run_linter, syntax_checks
 from keelson_mcp.projects.detect import find_project
 from tests.support.model import ScriptedModel, Use
-from tests.support.programs import npm_program
+from tests.support.programs import npm_program, typescript
 from tests.support.ribs import write_go_rib
 
 SWALLOW = "def {}():\n    try:\n        go()\n    except Exception:\n        pass\n"
@@ -232,9 +232,10 @@ async def test_ruff_and_mypy_follow_the_projects_config(project):
         assert (await project.refused(checks=[tool])).code == "check_failed"
 
 
-async def test_eslint_and_tsc_follow_the_projects_config(project):
-    project.env["PATH"] = f"{Path(npm_program('eslint')).parent}:{os.environ['PATH']}"
-    npm_program("tsc")
+@pytest.mark.parametrize("package", ["typescript", "typescript-7"])
+async def test_eslint_and_tsc_follow_the_projects_config(project, package, tmp_path_factory):
+    tsc = typescript(package, tmp_path_factory.mktemp("tsc") / "bin")
+    project.env["PATH"] = f"{tsc}:{Path(npm_program('eslint')).parent}:{os.environ['PATH']}"
     rules = '{rules: {"no-undef": "error", "no-empty": "warn"}}, {ignores: ["gen.js"]}'
     options = {"strict": True, "composite": True, "types": [], "lib": ["es5"], "skipLibCheck": True}
     files = {

@@ -214,6 +214,8 @@ async def test_a_rib_gives_a_model_only_what_it_may_call_itself(tmp_path):
         (None, ["Edit"], {"read", "glob", "grep", "shell"}),
         (["mcp__code__shell", "Read"], ["B*"], {"read"}),
         (["Write"], [], {"edit"}),
+        (["mcp__code__re*"], [], {"read", "rename"}),
+        (["mcp__code__re*"], ["Edit"], {"read"}),
     ],
 )
 async def test_a_denied_file_tool_is_given_under_no_other_name(tmp_path, allowed, denied, given):

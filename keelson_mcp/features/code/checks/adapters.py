@@ -5,7 +5,6 @@ import configparser
 import contextlib
 import os
 import re
-import shutil
 import tomllib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -50,19 +49,15 @@ class _LinterRun:
 
     @cached_property
     def _installed(self) -> list[Path]:
-        """The project's folders of programs, nearest first. A copy has none, and uses the checkout's."""
-        root = self.subject.runner.workspace.root
-        above = (root / folder for folder in (self.folder, *self.folder.parents))
-        named = (folder / name for folder in above for name in (".venv/bin", "venv/bin", "node_modules/.bin"))
-        return [path for path in named if os.path.isdir(path)]
+        """A copy has no programs, and uses the checkout's."""
+        return self.subject.runner.installed(self.folder)
 
     @property
     def python(self) -> Path | None:
         return next((bin / "python" for bin in self._installed if os.path.lexists(bin / "python")), None)
 
     def _program(self) -> str:
-        on_path = filter(os.path.isabs, self.subject.runner.caller_env.get("PATH", os.defpath).split(":"))
-        if program := shutil.which(self.name, path=":".join([*map(str, self._installed), *on_path])):
+        if program := self.subject.runner.find(self.name, self._installed):
             return program
         message = f"{self.name} is not in the project's .venv, venv or node_modules, nor on the PATH."
         raise Refusal("tool_missing", message, "Install it, or leave it out of `checks`.")

@@ -1,4 +1,4 @@
-"""Runs a program that may read the project, write only a cache in the keelson home, and reach no network."""
+"""Runs a linter to its end, and collects what it prints."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.core import Core
-from keelson_mcp.guardian import Launch, Sandbox
+from keelson_mcp.features.code.project_programs import ProjectPrograms
 from keelson_mcp.guardian.pipes import read_pipe
 
 SECONDS = 300
@@ -33,11 +31,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class LinterRunner:
-    core: Core
-    workspace: Workspace
-    caller_env: Mapping[str, str]
-
+class LinterRunner(ProjectPrograms):
     @property
     def cache(self) -> Path:
         return self.core.home.root / "caches" / f"checks-{self.workspace.key}"
@@ -56,22 +50,15 @@ class LinterRunner:
         own_read: tuple[Path, ...] = (),
         own_write: tuple[Path, ...] = (),
     ) -> Output:
-        workspace, name = self.workspace, os.path.basename(argv[0])
-        git_dirs = workspace.project.git_dirs if workspace.project else ()
-        granted = (workspace.root, *git_dirs, *workspace.place.read, *workspace.place.write)
-        readable = tuple(p for p in dict.fromkeys(granted) if not p.is_relative_to(self.core.home.root))
-        search = [*map(str, first_on_path), self.caller_env.get("PATH") or os.defpath]
-        launch = Launch(
-            tuple(argv),
+        name = os.path.basename(argv[0])
+        launch = self.launch(
+            argv,
             cwd,
-            {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUTF8": "1", "NO_COLOR": "1", **(env or {})},
             self.home,
-            Sandbox(read=readable, network=False),
-            {**self.caller_env, "PATH": ":".join(search)},
-            self.core.settings.config.unconfined,
-            (*own_read, *([workspace.root] if workspace.root not in readable else [])),
-            own_write,
-            toolchains=True,
+            env=env or {},
+            first_on_path=first_on_path,
+            own_read=own_read,
+            own_write=own_write,
         )
         process = await self.core.guardian.spawn(launch)
         os.close(process.stdin)

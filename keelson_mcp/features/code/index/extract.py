@@ -4,13 +4,11 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from importlib.util import decode_source
 from typing import TYPE_CHECKING, NamedTuple
 
+from keelson_mcp.code.files.text import decode, shown
 from keelson_mcp.code.languages.language import Access, Import, Language, text_of
-from keelson_mcp.code.languages.python import PYTHON
-from keelson_mcp.code.languages.registry import language_of, require_language, suffix_of
+from keelson_mcp.code.languages.registry import require_language, suffix_of
 from keelson_mcp.contract.grammar import TaggedFile
 from keelson_mcp.contract.tree_queries import Span, body_start, matches, name_spans
 from keelson_mcp.features.code.index.definitions import MAX_NAME, Definition, Symbol, nest, places
@@ -63,16 +61,15 @@ class ParseResult(NamedTuple):
 
 
 def read(path: str, data: bytes) -> ParseResult:
-    if isinstance(text := source_of(path, data), ParseResult):
+    if isinstance(text := source_of(data), ParseResult):
         return text
     return ParseResult(digest_of(data), symbols_of(path, text.encode(errors="replace")))
 
 
-def source_of(path: str, data: bytes) -> str | ParseResult:
+def source_of(data: bytes) -> str | ParseResult:
     """The text to parse, or why there is none."""
-    if b"\0" in data:
-        return ParseResult(digest_of(data), skipped="It is binary, or UTF-16.")
-    text = decoded(path, data)
+    if (text := decoded(data)) is None:
+        return ParseResult(digest_of(data), skipped="It is binary.")
     if len(text) > max(_MINIFIED_BYTES, _MINIFIED_LINE * text.count("\n")):
         return ParseResult(digest_of(data), skipped="It is minified.")
     return text
@@ -82,11 +79,10 @@ def digest_of(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def decoded(path: str, data: bytes) -> str:
-    if language_of(path) is PYTHON:
-        with suppress(SyntaxError, ValueError, LookupError):  # A few bad bytes should not hide its symbols.
-            return decode_source(data)
-    return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
+def decoded(data: bytes) -> str | None:
+    """As the editor reads it, with LF for every line end. None for a binary."""
+    found = decode(data)
+    return found and shown(found[0]).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def symbols_of(path: str, data: bytes) -> FileSymbols:
@@ -156,9 +152,9 @@ def _type_name(node: "Node") -> str:
     return next((w for w in reversed(words) if w not in ("prototype", "this", "module", "exports")), "")
 
 
-def read_tagged(path: str, raw: bytes, file: TaggedFile) -> ParseResult:
+def read_tagged(raw: bytes, file: TaggedFile) -> ParseResult:
     """For a rib's language, from what the rib reported."""
-    data = decoded(path, raw).encode()
+    data = (decoded(raw) or "").encode()
     spans = [*file.names, *(span for tag in file.tags for span in (tag.span, tag.name))]
     if not all(0 <= start <= end <= len(data) for start, end in spans) or not all(
         tag.body is None or tag.span[0] <= tag.body <= tag.span[1] for tag in file.tags

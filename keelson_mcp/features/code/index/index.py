@@ -246,7 +246,7 @@ class CodeIndex:
         if data is None or extract.digest_of(data) != digest:
             self.rows("UPDATE files SET stamp = NULL WHERE path = ?", path)
             raise FileChanged(path)
-        return extract.decoded(path, data)
+        return extract.decoded(data) or ""
 
     def skipped(self) -> dict[str, str]:
         """The files that are not indexed, each with the reason."""

@@ -1,12 +1,9 @@
 """The answers about symbols and imports. Every list is bounded, and says how much it left out."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 from itertools import islice
-from posixpath import dirname
 from typing import Any
 
 from keelson_mcp.code.languages.registry import require_language
@@ -17,14 +14,12 @@ from keelson_mcp.features.code.index.index import CodeIndex
 MOST = 50
 MOST_IN_FILE = 1000
 SOURCE_CHARACTERS = 24_000
-BY_NAME = "Callers are matched by name, not by type: some may mean a namesake, and aliases are missed."
 
 _FEW = 5
 _NO_IMPORTS = "Imports are known only for the built-in languages."
 _SYMBOLS = "FROM symbols JOIN files ON id = file"
 _UNDER = "(?1 = '.' OR path = ?1 OR substr(path, 1, length(?1) + 1) = ?1 || '/')"
 _PREAMBLE = ("#", "//", "/*", "* ", "*/", "@")
-_FAMILY = {"javascript": "typescript", "typescript": "javascript"}
 
 
 def listed(key: str, items: Sequence[Any], most: int = MOST, total: int = 0) -> Json:
@@ -72,10 +67,8 @@ def outline(index: CodeIndex, path: str) -> Json:
     return {"path": path} | listed("symbols", found, MOST_IN_FILE) | gaps(index, path)
 
 
-def symbol(index: CodeIndex, name: str, path: str | None) -> Json:
+def source_of(index: CodeIndex, path: str, qualified: str, short: str) -> Json:
     """Definitions of one name in one file, such as overloads, are given together."""
-    under, name = _place(index, path), name.strip().replace("::", ".")
-    path, qualified, short = _only(index, name, under)
     rows = index.rows(
         f"""SELECT kind, first_line, end_line {_SYMBOLS}
         WHERE path = ? AND name = ? AND qualified = ? ORDER BY position""",
@@ -90,11 +83,12 @@ def symbol(index: CodeIndex, name: str, path: str | None) -> Json:
         room -= len(source)
         cut = {"cut_after_line": first + source.count("\n") - (not source)} if source != whole else {}
         definitions.append({"kind": kind, "line": first, "end_line": last, "source": source} | cut)
-    found = {"name": qualified, "path": path} | listed("definitions", definitions, total=len(rows))
-    return found | _callers(index, path, short) | {"basis": BY_NAME} | gaps(index)
+    return listed("definitions", definitions, total=len(rows))
 
 
-def _only(index: CodeIndex, name: str, under: str) -> tuple[str, str, str]:
+def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
+    """The file, qualified name and last name of the one symbol that is meant."""
+    under, name = _place(index, path), name.strip().replace("::", ".")
     rows = index.rows(
         f"""SELECT path, qualified, name, min(line) {_SYMBOLS} WHERE name IN (?2, ?3) AND {_UNDER}
         GROUP BY path, qualified ORDER BY local, path, position""",
@@ -114,32 +108,6 @@ def _only(index: CodeIndex, name: str, under: str) -> tuple[str, str, str]:
         message = f"{len(found)} symbols are called {name!r}:{shown}"
         raise Refusal("ambiguous_symbol", message, "Call again with one's full name and path.")
     return found[0][0], found[0][1], found[0][2]
-
-
-def _callers(index: CodeIndex, path: str, name: str) -> Json:
-    """Those in its own file come first, then those in files that import it, then its neighbours."""
-    [(language,)] = index.rows("SELECT language FROM files WHERE path = ?", path)
-    rows = index.rows(
-        "SELECT path, file, places FROM mentions JOIN files ON id = file"
-        " WHERE name = ? AND language IN (?, ?)",
-        *(name, language, _FAMILY.get(language)),
-    )
-    importers = index.graph.dependents.get(path, ()) if len(rows) > 1 else ()
-    rows.sort(
-        key=lambda row: (row[0] != path, row[0] not in importers, dirname(row[0]) != dirname(path), row[0])
-    )
-    places = [(other, file, line) for other, file, uses in rows for line in dict(json.loads(uses))]
-    lines_of = cache(lambda other: index.text(other).split("\n"))
-    callers = []
-    for other, file, line in places[:MOST]:
-        inside = index.rows(
-            """SELECT qualified FROM symbols WHERE file = ? AND ? BETWEEN first_line AND end_line
-            ORDER BY position DESC LIMIT 1""",
-            *(file, line),
-        )
-        text = lines_of(other)[line - 1].strip()[:160]
-        callers.append({"path": other, "line": line, "in": inside[0][0] if inside else None, "text": text})
-    return listed("callers", callers, total=len(places))
 
 
 def imports(index: CodeIndex, path: str | None) -> Json:

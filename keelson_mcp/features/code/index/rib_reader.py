@@ -31,14 +31,14 @@ class RibReader:
         return asyncio.run_coroutine_threadsafe(self._read(files), self._loop)
 
     async def _read(self, files: list[tuple[str, bytes]]) -> list[ParseResult | Refusal]:
-        sources = await asyncio.to_thread(lambda: [extract.source_of(*file) for file in files])
+        sources = await asyncio.to_thread(lambda: [extract.source_of(data) for _, data in files])
         texts = [source for source in sources if isinstance(source, str)]
         async with self._turn:  # A rib parses one batch at a time, and waiting must not count as its time.
             tagged = await self._tagged(texts) if texts else []
         read = iter(tagged)
         found = [next(read) if isinstance(source, str) else source for source in sources]
         calls = [
-            (*file, each) for file, each in zip(files, found, strict=True) if isinstance(each, TaggedFile)
+            (data, each) for (_, data), each in zip(files, found, strict=True) if isinstance(each, TaggedFile)
         ]
         built = iter(await self._workers.each(extract.read_tagged, calls))
         return [next(built) if isinstance(each, TaggedFile) else each for each in found]

@@ -67,7 +67,6 @@ async def test_a_symbol_comes_with_its_callers(project):
     found = await project.ask("symbol", name="total")
     assert found["definitions"][0]["source"] == "\n".join(CORE.split("\n")[2:7])
     assert found["callers"][1:] == [{"path": "app.py", "line": 4, "in": "main", "text": "total(1, 2)"}]
-    assert "by name" in found["basis"]
     assert "add in app.py:6\nCart.add in core.py:10" in (await project.refusal("symbol", name="add")).message
     assert (await project.ask("symbol", name="Cart.add"))["path"] == "core.py"
     assert (await project.ask("symbol", name="add", path="app.py"))["path"] == "app.py"
@@ -174,7 +173,7 @@ async def test_awkward_files_are_read_or_reported(project, tmp_path):
     assert found["skipped"] == [
         "huge.py: It is larger than the limit of 2 MiB.",
         "min.js: It is minified.",
-        "video.ts: It is binary, or UTF-16.",
+        "video.ts: It is binary.",
         "?.py: Its name is not UTF-8.",
     ]
     assert (await project.ask("symbol", name="odd_stray"))["definitions"][0]["end_line"] == 2

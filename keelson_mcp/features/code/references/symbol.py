@@ -1,0 +1,67 @@
+"""The answer of `mcp__code__symbol`: a definition's source, and one page of its uses."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from keelson_mcp.contract.json import Json
+from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.code.language_servers.server import Place
+from keelson_mcp.features.code.references.lookup import Lookup
+from keelson_mcp.features.code.references.sources import Sources, Subject
+from keelson_mcp.features.code.references.uses import Uses
+
+PAGE = 50
+_FEW_UNRESOLVED = 10
+"""On a page that has surer uses, which hundreds of namesakes would otherwise bury."""
+_LINE_CHARACTERS = 160
+
+
+async def answer(lookup: Lookup, offset: int) -> Json:
+    subject, sources = lookup.subject, lookup.sources
+    try:
+        async with lookup.finder() as finder:
+            uses, server = await finder.find(), finder.session.server
+    except Refusal as refusal:
+        if refusal.code == "file_changing":
+            raise
+        lists: Mapping[str, Iterable[Place]] = {"callers": subject.occurrences.uses}
+        basis = f"Callers are matched by name: some may mean a namesake, and aliases are missed. {refusal}"
+    else:
+        lists = {"callers": uses.direct, "via_overrides": uses.via_overrides, "unresolved": uses.unresolved}
+        basis = _basis(server.title, server.warning, uses)
+    found = {"name": subject.qualified, "path": subject.path} | ({} if offset else subject.source)
+    return found | await _page(sources, subject, lists, offset) | {"basis": basis} | sources.gaps
+
+
+def _basis(title: str, warning: str, uses: Uses) -> str:
+    sentences = [f"Callers are resolved by the language server {title}."]
+    if uses.unresolved:
+        sentences.append("It could not tell whether those in `unresolved` mean this symbol or a namesake.")
+    if uses.overridden_outside:
+        sentences.append(f"It overrides a member in {uses.overridden_outside}, so that library may call it.")
+    if warning:
+        sentences.append(f"The server warns: {warning.strip()[:400]}")
+    return " ".join(sentences)
+
+
+async def _page(
+    sources: Sources, subject: Subject, lists: Mapping[str, Iterable[Place]], offset: int
+) -> Json:
+    """The lists are paged as one. A line is listed once, in the first list that has it."""
+    lines: dict[tuple[str, int], str] = {}
+    for key, places in lists.items():
+        for place in subject.nearest_first(places):
+            lines.setdefault((place.path, place.line), key)
+    rest = list(lines.items())[offset:]
+    surer = sum(key != "unresolved" for _, key in rest)
+    size = min(PAGE, surer + _FEW_UNRESOLVED) if surer or not offset else PAGE
+    await sources.texts({path for (path, _), _ in rest[:size]})
+    page: Json = {"callers": []}
+    for (path, line), key in rest[:size]:
+        file = sources.files[path]
+        text = file.lines[line - 1].strip()[:_LINE_CHARACTERS]
+        page.setdefault(key, []).append(
+            {"path": path, "line": line, "in": file.enclosing(line), "text": text}
+        )
+    more = Counter(f"more_{key}" for _, key in rest[size:])
+    return page | more | ({"next_offset": offset + size} if more else {})

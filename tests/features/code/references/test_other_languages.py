@@ -1,0 +1,100 @@
+import json
+import subprocess
+
+import pytest
+
+from tests.support.programs import gopls, rust_analyzer, typescript
+
+OPTIONS = {"strict": True, "module": "nodenext", "types": [], "lib": ["es2022"], "noEmit": True}
+SCRIPTS = {
+    ".gitignore": "node_modules\n",
+    "package.json": '{"type": "module"}',
+    "tsconfig.json": json.dumps({"compilerOptions": OPTIONS, "include": ["src"]}),
+    "src/shapes.ts": """export interface Shape { area(): number }
+export class Square implements Shape { area() { return 1 } }
+export class Field { area() { return 2 } }
+export const scale = 2
+""",
+    "src/index.ts": "export { scale, Square, Field } from './shapes.js'\n",
+    "src/app.ts": """import { scale, Square, Field } from './index.js'
+export const sizes = { face: '😀', scale }
+export const total = new Square().area() * sizes.scale
+export const other = new Field().area()
+export const untyped = (thing: any) => thing.area()
+""",
+    "test/app.ts": "import { scale } from '../src/index.js'\nexport const twice = scale * 2\n",
+    "test/lost.ts": "import { scale } from 'nowhere'\nexport const thrice = scale * 3\n",
+}
+
+
+@pytest.mark.parametrize("package", ["typescript", "typescript-7"])
+async def test_typescript(project, package, tmp_path):
+    project.write(SCRIPTS)
+    tsc = typescript(package, tmp_path / "bin")
+    project.env["PATH"] = f"{tsc}:{project.env['PATH']}"
+    assert await project.uses("Field.area") == {"callers": "src/app.ts:4", "unresolved": "src/app.ts:5"}
+    assert await project.uses("scale", path="src/shapes.ts") == {
+        "callers": "src/index.ts:1 src/app.ts:1 src/app.ts:2 test/app.ts:1 test/app.ts:2",
+        "unresolved": "test/lost.ts:1 test/lost.ts:2",
+    }
+    assert (await project.refusal("scale", "total", path="src/shapes.ts")).code == "rename_breaks_code"
+    assert "test/lost.ts:2" in await project.rename("scale", "zoom", path="src/shapes.ts")
+    await project.rename("Square.area", "size")
+    found = project.read(*SCRIPTS)
+    for name in "src/index.ts", "test/app.ts":
+        assert found[name] == SCRIPTS[name].replace("scale", "zoom")
+    assert "{ face: '😀', scale: zoom }" in found["src/app.ts"]
+    assert "Shape { size(): number }" in found["src/shapes.ts"] and "Field { area()" in found["src/shapes.ts"]
+    subprocess.run([tsc / "tsc"], cwd=project.root, check=True)
+    assert await project.uses("zoom") == {
+        "callers": "src/index.ts:1 src/app.ts:1 src/app.ts:2 test/app.ts:1 test/app.ts:2"
+    }
+
+
+@pytest.mark.slow
+async def test_go(project):
+    project.env["PATH"] = f"{gopls()}:{project.env['PATH']}"
+    shapes = """package shapes
+type Square struct{}
+func (Square) Area() int { return 1 }
+func (Square) Side() int { return 1 }
+type Field struct{}
+func (Field) Area() int { return 2 }
+"""
+    main = """package main
+import "example.com/m/shapes"
+func main() {
+	_ = shapes.Square{}.Area
+	_ = shapes.Field{}.Area()
+}
+"""
+    project.write({"go.mod": "module example.com/m\ngo 1.19\n", "shapes/a.go": shapes, "main.go": main})
+    assert await project.uses("Square.Area") == {"callers": "main.go:4"}
+    assert (await project.refusal("Square.Area", "Side")).code == "cannot_rename"
+    await project.rename("Square.Area", "Size")
+    assert project.read("main.go") == {"main.go": main.replace("Area", "Size", 1)}
+    assert await project.uses("Square.Size") == {"callers": "main.go:4"}
+
+
+@pytest.mark.slow
+async def test_rust(project):
+    rust_analyzer()
+    shapes = """pub struct Square { pub side: u8 }
+impl Square { pub fn area(&self) -> u8 { self.side } }
+pub struct Field;
+impl Field { pub fn area(&self) -> u8 { 2 } }
+"""
+    main = """mod shapes;
+fn main() {
+    let side = 1;
+    shapes::Square { side }.area();
+    shapes::Field.area();
+}
+"""
+    manifest = '[package]\nname = "m"\nversion = "0.1.0"\nedition = "2021"\n'
+    project.write({"Cargo.toml": manifest, "src/shapes.rs": shapes, "src/main.rs": main})
+    assert await project.uses("Square::area") == {"callers": "src/main.rs:4"}
+    await project.rename("Square::area", "size")
+    await project.rename("Square::side", "edge")
+    assert project.read("src/main.rs") == {"src/main.rs": main.replace("side }.area", "edge: side }.size")}
+    assert sorted(path.name for path in project.root.iterdir()) == ["Cargo.toml", "src"]
