@@ -29,7 +29,7 @@ class Tag(NamedTuple):
 
 
 class TaggedFile(NamedTuple):
-    """It holds offsets into the file's UTF-8 and none of its text, so a rib cannot put words in an answer."""
+    """Offsets into a file's UTF-8. The host takes every name and signature from the file itself."""
 
     tags: list[Tag]
     names: list[Span]

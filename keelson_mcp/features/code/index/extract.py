@@ -3,14 +3,14 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from keelson_mcp.code.files.text import decode, shown
 from keelson_mcp.code.languages.language import Access, Import, Language, text_of
 from keelson_mcp.code.languages.registry import require_language, suffix_of
 from keelson_mcp.contract.grammar import TaggedFile
-from keelson_mcp.contract.tree_queries import Span, body_start, matches, name_spans
+from keelson_mcp.contract.tree_queries import body_start, matches, name_spans
 from keelson_mcp.features.code.index.definitions import MAX_NAME, Definition, Symbol, nest, places
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ _MINIFIED_BYTES, _MINIFIED_LINE = 2000, 500
 _VAGUE = ("variable", "field", "attribute", "type")
 """Kinds that give way when another pattern matches the same name."""
 _GENERATED = re.compile(
-    rb"(?im)^\W*(@generated|(code |this file (is|was) )?(auto\w*[ -]?)?generated (by|from) )"
+    rb"(?m)^\W*(@generated|Generated (by|from) "
+    rb"|(Code |Auto\w*[ -]?|This file (is|was) (auto\w*[ -]?)?)generated\b)"
 )
 _HEADER_BYTES = 1000
 _TAG_KINDS = {
@@ -120,7 +121,7 @@ def symbols_of(path: str, data: bytes) -> FileSymbols:
     }
     passed_on = sorted((exports or set()) - {symbol.qualified for symbol in symbols.values()})
     passed_on += ["*"] * any(imported.star for imported in imports)
-    mentions = _mentions(names.items(), symbols, data)
+    mentions = _mentions(names, symbols, data)
     return FileSymbols(
         list(symbols.values()), mentions, imports, passed_on, tree.root_node.has_error, _is_generated(data)
     )
@@ -171,7 +172,7 @@ def read_tagged(raw: bytes, file: TaggedFile) -> ParseResult:
         at: symbol._replace(access=Access.PRIVATE.value) if _looks_private(symbol) else symbol
         for at, symbol in nest(definitions, data).items()
     }
-    mentions = _mentions(dict(file.names).items(), symbols, data)
+    mentions = _mentions(dict(file.names), symbols, data)
     facts = FileSymbols(list(symbols.values()), mentions, [], [], file.broken, _is_generated(data))
     return ParseResult(digest_of(raw), facts)
 
@@ -182,12 +183,13 @@ def _looks_private(symbol: Symbol) -> bool:
 
 
 def _mentions(
-    names: Iterable[Span], symbols: Mapping[int, Symbol], data: bytes
+    names: Mapping[int, int], symbols: Mapping[int, Symbol], data: bytes
 ) -> dict[str, list[tuple[int, int]]]:
-    spans, found = sorted(span for span in names if span[0] not in symbols), defaultdict(list)
-    for (start, end), place in zip(spans, places(data, (start for start, _ in spans)), strict=True):
-        found[data[start : min(end, start + MAX_NAME)]].append(place)
-    return {name.decode(errors="replace"): uses for name, uses in found.items()}
+    """`names` has the end of each name, by its start."""
+    starts, found = sorted(names.keys() - symbols.keys()), defaultdict(list)
+    for start, place in zip(starts, places(data, starts), strict=True):
+        found[data[start : names[start]]].append(place)
+    return {name[:MAX_NAME].decode(errors="replace"): uses for name, uses in found.items()}
 
 
 def _is_generated(data: bytes) -> bool:

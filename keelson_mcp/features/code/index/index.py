@@ -51,9 +51,9 @@ SCHEMA = """
     CREATE TABLE mentions (
         file INTEGER NOT NULL REFERENCES files ON DELETE CASCADE, name TEXT NOT NULL,
         places TEXT NOT NULL,  -- [[line from 1, column in characters from 0], ...]
-        PRIMARY KEY (file, name)
+        uses INTEGER NOT NULL, PRIMARY KEY (file, name)
     ) WITHOUT ROWID;
-    CREATE INDEX mentions_by_name ON mentions (name);
+    CREATE INDEX mentions_by_name ON mentions (name, file, uses);
 """
 
 SETTLED_NS = 2_100_000_000
@@ -89,8 +89,12 @@ class CodeIndex:
         return self._db.execute(sql, values).fetchall()
 
     def rib_language(self, path: str) -> RibLanguage | None:
-        reader = self._ribs.get(suffix_of(path))
+        reader = self._rib_reader(path)
         return reader.language if reader else None
+
+    def _rib_reader(self, path: str) -> RibReader | None:
+        reader = self._ribs.get(suffix_of(path)) if self._ribs else None
+        return None if reader is None or MANIFEST.fullmatch(basename(path)) else reader
 
     def refresh(self, stopping: threading.Event) -> None:
         """Read every file whose status is not the one stored. No program can set a ctime back."""
@@ -145,7 +149,7 @@ class CodeIndex:
         in_flight: deque[tuple[list[str], Future[_Results]]] = deque()
         by_reader: dict[RibReader | None, dict[str, int]] = defaultdict(dict)
         for path, size in sizes.items():
-            by_reader[self._ribs.get(suffix_of(path))][path] = size
+            by_reader[self._rib_reader(path)][path] = size
         for rib, batch in ((rib, batch) for rib, own in by_reader.items() for batch in _batches(own)):
             sources, settled = dict[str, bytes](), dict[str, extract.ParseResult]()
             for path in batch:
@@ -202,7 +206,8 @@ class CodeIndex:
             fields = ", ".join(f"value ->> {at}" for at in range(len(Symbol._fields)))
             symbols, mentions = json.dumps(found.symbols), json.dumps(found.mentions)
             self.rows(f"INSERT INTO symbols SELECT ?, key, {fields} FROM json_each(?)", file, symbols)
-            self.rows("INSERT INTO mentions SELECT ?, key, value FROM json_each(?)", file, mentions)
+            counted = "key, value, json_array_length(value)"
+            self.rows(f"INSERT INTO mentions SELECT ?, {counted} FROM json_each(?)", file, mentions)
 
     def _unresolve(self, changed: Collection[str], present: Collection[str]) -> None:
         """Forget the imports whose meaning may change as these files come or go. A manifest changes any."""

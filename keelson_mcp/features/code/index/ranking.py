@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from functools import cached_property
 from heapq import heapify, heappop, heappush
+from posixpath import basename
 from typing import Literal, NamedTuple
 
 from keelson_mcp.code.languages.language import Access, Import
@@ -24,11 +25,13 @@ _MEMBER_WEIGHT = 0.35
 _VARIABLE_WEIGHT = 0.4
 _LONG = 1000
 """A long definition says more of what a project does, up to this many lines."""
-_MOST_PER_FILE = 3.0
+_MOST_PER_FILE = 2.5
+_UNUSED = 0.1
+"""Above zero, so that the other weights order what nothing uses."""
 _SYMBOLS = """SELECT file, position, name, qualified, kind, access, end_line - line + 1 FROM symbols
     WHERE file = ? AND NOT local ORDER BY overload, position"""
 # The `+` has SQLite go through a name's mentions, which are usually fewer than the files that can see it.
-_USES = """SELECT name, file, json_array_length(places) FROM mentions
+_USES = """SELECT name, file, uses FROM mentions
     WHERE name IN (SELECT value FROM json_each(?)) AND +file IN (SELECT value FROM json_each(?))"""
 
 _NAMESAKES = "SELECT count(DISTINCT qualified) FROM symbols WHERE name = ?"
@@ -66,17 +69,26 @@ class Ranking:
 
     def __init__(self, index: CodeIndex) -> None:
         self._index = index
-        rows = index.rows("SELECT id, path, generated, exports FROM files WHERE language IS NOT NULL")
-        self.paths: dict[int, str] = {id: path for id, path, _, _ in rows}
+        rows = index.rows(
+            "SELECT id, path, generated, language, exports FROM files WHERE language IS NOT NULL"
+        )
+        self.paths: dict[int, str] = {id: path for id, path, *_ in rows}
         self._ids = {path: id for id, path in self.paths.items()}
         self._exports: dict[int, set[str]] = {id: set(json.loads(names)) for id, *_, names in rows if names}
         self._auxiliary = {
-            id for id, path, made, _ in rows if made or file_roles.is_auxiliary(path, self._ids)
+            id for id, path, made, *_ in rows if made or file_roles.is_auxiliary(path, self._ids)
         }
+        self._by_language: dict[str, set[int]] = defaultdict(set)
+        for id, _, _, language, _ in rows:
+            self._by_language[language].add(id)
         self._modules: dict[str, list[int]] = defaultdict(list)
         for id in sorted(self.paths, key=self._preference):
             self._modules[file_roles.module_of(self.paths[id])].append(id)
         self._members: dict[tuple[str, str], list[_Symbol]] = defaultdict(list)
+        self._entries = {
+            id: p.removesuffix(basename(p)) for id, p in self.paths.items() if file_roles.is_entry(p)
+        }
+        """The folder of each entry file."""
         self._stars: dict[int, set[int]] = {}
         self._audiences = {module: self._audience(files) for module, files in self._modules.items()}
 
@@ -106,29 +118,43 @@ class Ranking:
             id: {self._ids[other] for other in dependents.get(path, ())} for id, path in self.paths.items()
         }
 
-    def _audience(self, files: list[int]) -> set[int] | None:
+    def _audience(self, files: list[int]) -> set[int]:
         """Those that can use a module's names: its files, their importers, and those of a re-exporter.
 
-        None stands for every file, in a language whose imports are not known.
+        In a rib's language imports are not known, so that is every file of the language.
         """
-        if self._index.rib_language(self.paths[files[0]]):
-            return None
-        seen, waiting = set(files), list(files)
+        if language := self._index.rib_language(self.paths[files[0]]):
+            return self._by_language[language.id]
+        seen, followed, waiting = set(files), set(files), list(files)
         while waiting:
-            new = self._importers[waiting.pop()] - seen
-            seen |= new
-            waiting += new & self._passers
+            importers = self._importers[file := waiting.pop()]
+            passers = {
+                other for other in importers & self._passers if self._may_pass_on(other, file)
+            } - followed
+            seen |= importers
+            followed |= passers
+            waiting += passers
         return seen
 
     @cached_property
     def _passers(self) -> set[int]:
-        return {id for id, path in self.paths.items() if id in self._exports or file_roles.is_entry(path)}
+        return self._exports.keys() | self._entries.keys()
+
+    def _may_pass_on(self, importer: int, file: int) -> bool:
+        """An entry file does so for its own folder, even if it lists no exports."""
+        return importer in self._exports or self._is_entry_of(importer, file)
+
+    def _is_entry_of(self, entry: int, file: int) -> bool:
+        return self.paths[file].startswith(self._entries.get(entry, ()))
 
     def _best_possible(self, module: str) -> _Candidate:
-        audience = self._audiences[module] or self.paths
+        audience = self._audiences[module]
+        tests = len(audience & self._auxiliary)
         tier = _Tier.AUXILIARY if self._auxiliary.issuperset(self._modules[module]) else _Tier.PUBLIC
-        most = (1 + _MOST_PER_FILE * len(audience)) * _REEXPORT_WEIGHT * _length_weight(_LONG)
-        return _Candidate(tier, -most, module)
+        most = _use(_MOST_PER_FILE * (len(audience) - tests), _MOST_PER_FILE * tests) * _length_weight(_LONG)
+        return _Candidate(
+            tier, -most * (1 if audience.isdisjoint(self._passers) else _REEXPORT_WEIGHT), module
+        )
 
     def _outermost(self, module: str) -> list[_Symbol]:
         """Overloads, accessors and twins share a name, and the first stands for all. Members are put by."""
@@ -146,7 +172,7 @@ class Ranking:
     def _scored(self, symbols: list[_Symbol], outer: _Candidate) -> Iterator[_Candidate]:
         if not symbols:
             return
-        audience = self._audiences[outer.module] or set(self.paths)
+        audience = self._audiences[outer.module]
         uses: dict[str, dict[int, int]] = defaultdict(dict)
         for name, file, count in self._index.rows(
             _USES, json.dumps([symbol.name for symbol in symbols]), json.dumps([*audience])
@@ -159,7 +185,7 @@ class Ranking:
             offered = not is_member and any(
                 self._offers(file, symbol, uses[symbol.name]) for file in offering
             )
-            score = self._use(symbol, uses[symbol.name]) * _length_weight(symbol.lines)
+            score = self._use_of(symbol, uses[symbol.name]) * _length_weight(symbol.lines)
             if is_member:
                 [(namesakes,)] = self._index.rows(_NAMESAKES, symbol.name)
                 score *= _MEMBER_WEIGHT / math.sqrt(namesakes)
@@ -197,9 +223,9 @@ class Ranking:
         if symbol.name in self._exports.get(file, ()):
             return True
         if file == symbol.file:
-            return file_roles.is_entry(self.paths[file])
+            return file in self._entries
         by_name = file in uses and self.paths[file].endswith(("__init__.py", "__init__.pyi"))
-        return by_name or symbol.file in self._starred(file)
+        return (by_name and self._is_entry_of(file, symbol.file)) or symbol.file in self._starred(file)
 
     def _starred(self, file: int) -> set[int]:
         """The files whose public names a file passes on all at once, directly or not."""
@@ -217,7 +243,7 @@ class Ranking:
         hidden = not is_reachable and symbol.file in self._private
         return _Tier.PRIVATE if hidden or symbol.access == Access.PRIVATE else _Tier.PUBLIC
 
-    def _use(self, symbol: _Symbol, uses: dict[int, int]) -> float:
+    def _use_of(self, symbol: _Symbol, uses: dict[int, int]) -> float:
         """Each file that uses it counts once, and a little more if it does so often."""
         source = tests = 0.0
         for file, count in uses.items():
@@ -226,7 +252,11 @@ class Ranking:
                 tests += weight
             else:
                 source += weight * (_OWN_FILE_WEIGHT if file == symbol.file else 1)
-        return 0.1 + source + _TEST_WEIGHT * math.sqrt(tests)
+        return _use(source, tests)
+
+
+def _use(by_source: float, by_tests: float) -> float:
+    return _UNUSED + by_source + _TEST_WEIGHT * math.sqrt(by_tests)
 
 
 def _length_weight(lines: int) -> float:
