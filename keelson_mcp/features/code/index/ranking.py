@@ -21,7 +21,7 @@ _OWN_FILE_WEIGHT = 0.5
 _REEXPORT_WEIGHT = 3.0
 _INTERNAL_WEIGHT = 0.3
 _MEMBER_WEIGHT = 0.35
-"""A use of `.get` says little about whose `get` it is, and less the more there are."""
+"""A use of `.get` says little about whose `get` it is."""
 _VARIABLE_WEIGHT = 0.4
 _LONG = 1000
 """A long definition says more of what a project does, up to this many lines."""
@@ -35,6 +35,7 @@ _USES = """SELECT name, file, uses FROM mentions
     WHERE name IN (SELECT value FROM json_each(?)) AND +file IN (SELECT value FROM json_each(?))"""
 
 _NAMESAKES = "SELECT count(DISTINCT qualified) FROM symbols WHERE name = ?"
+"""Where no import says which definition a use means, they share it."""
 
 
 class _Tier(IntEnum):
@@ -100,7 +101,8 @@ class Ranking:
             if (best := heappop(waiting)).symbol is None:
                 symbols = self._outermost(best.module)
             else:
-                yield best.symbol.file, best.position
+                if best.symbol.kind != "module":  # Its members name it, and many files may reopen it.
+                    yield best.symbol.file, best.position
                 symbols = self._members.pop((best.module, best.symbol.qualified), [])
             for candidate in self._scored(symbols, best):
                 heappush(waiting, candidate)
@@ -186,14 +188,16 @@ class Ranking:
                 self._offers(file, symbol, uses[symbol.name]) for file in offering
             )
             score = self._use_of(symbol, uses[symbol.name]) * _length_weight(symbol.lines)
-            if is_member:
+            if is_member or self._index.rib_language(self.paths[symbol.file]):
                 [(namesakes,)] = self._index.rows(_NAMESAKES, symbol.name)
-                score *= _MEMBER_WEIGHT / math.sqrt(namesakes)
+                score /= math.sqrt(namesakes)
+            score *= _MEMBER_WEIGHT if is_member else 1
             score *= _REEXPORT_WEIGHT if offered else 1
             score *= _VARIABLE_WEIGHT if symbol.kind == "variable" and not offered else 1
             score *= _INTERNAL_WEIGHT if file_roles.is_internal(self.paths[symbol.file]) else 1
             tier = max(outer.tier, self._tier(symbol, offered or symbol.name != symbol.qualified))
-            yield _Candidate(tier, -score, outer.module, symbol.position, symbol)
+            cost = outer.cost if symbol.kind == "module" else -score
+            yield _Candidate(tier, cost, outer.module, symbol.position, symbol)
 
     @cached_property
     def _private(self) -> set[int]:

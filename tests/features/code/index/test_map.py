@@ -58,7 +58,7 @@ PROJECTS = {
             "pub(crate) fn inner() { inner(inner) }\n#[cfg(test)]\nimpl Main { pub fn fake() { fake() } }",
             "src/shut.rs": "pub struct Offered;\npub fn unoffered() { unoffered(unoffered) }",
         },
-        ["Offered Main run", "mine inner unoffered", "tests helper fake"],
+        ["Offered Main run", "mine inner unoffered", "helper fake"],
     ),
 }
 
