@@ -36,6 +36,11 @@ class RibLanguage:
         """It changes whenever the rib's code may have."""
         return f"{self.rib.id} {self.rib.version} {self.id}"
 
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """As the rib spells them, such as `.R`."""
+        return self.rib.manifest.languages[self.id].suffixes
+
     async def file_errors(self, name: str, data: bytes) -> list[tuple[str, str]]:
         """Each syntax error's message and source line."""
         file = SourceFile(name, self.id, await asyncio.to_thread(_text, data))

@@ -133,7 +133,8 @@ class CodeIndex:
 
     def _listing(self) -> dict[str, os.stat_result]:
         found = {}
-        for path, status in self.workspace.stats((*_SUFFIXES, *self._ribs)).items():
+        declared = (suffix for reader in self._ribs.values() for suffix in reader.language.suffixes)
+        for path, status in self.workspace.stats((*_SUFFIXES, *self._ribs, *declared)).items():
             if not (language_of(path) or self.rib_language(path) or MANIFEST.fullmatch(basename(path))):
                 continue
             if (shown := well_formed(path)) == path:
