@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Edit:
-    """Replace the one occurrence of `old`."""
+    """Takes `old` and `new`, or `delete`, or `move_to`."""
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
     path: str
-    old: str
-    new: str
+    old: str | None = None
+    new: str | None = None
     sha256: str | None = None
+    replace_all: bool = False
+    delete: bool = False
+    move_to: str | None = None

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -58,6 +59,7 @@ class Executor:
         self._registry = registry
         self._ledger = ledger
         self._policies = list(policies)
+        self._restatements: dict[str, Callable[[Json], Json | None]] = {}
         self._approvals = approvals
         self._vault = vault
         self._disks = disks
@@ -74,6 +76,10 @@ class Executor:
 
     def add_policy(self, policy: Policy) -> None:
         self._policies.append(policy)
+
+    def also_check(self, tool: str, restate: Callable[[Json], Json | None]) -> None:
+        """A call of the tool must also pass every policy with the arguments that `restate` gives, if any."""
+        self._restatements[tool] = restate
 
     async def call(self, call: Call, tool: Tool | None = None) -> Json:
         """Return the MCP result, or raise a `Refusal` or the server's own `RpcError`.
@@ -143,10 +149,17 @@ class Executor:
             await self._validate(tool, call)
         asks: list[Ask] = []
         try:
+            restate = self._restatements.get(spec.name)
+            restated = (
+                [replace(call, arguments=other)] if restate and (other := restate(call.arguments)) else []
+            )
             for policy in self._policies:
-                asks += await policy.check(spec, call) or ()
+                for each in (call, *restated):
+                    asks += await policy.check(spec, each) or ()
             if asks:
-                await self._approvals.obtain(spec, call, asks)
+                await self._approvals.obtain(spec, call, list(dict.fromkeys(asks)))
+                for each in restated:  # The rules may have changed during the wait.
+                    await self._approvals.check(spec, replace(each, approved=True))
         except Refusal:
             raise
         except Exception as error:

@@ -7,6 +7,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import tracemalloc
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -15,8 +18,7 @@ from hypothesis import strategies as st
 
 from keelson_mcp import Host, Refusal
 from keelson_mcp.code.editor import Edit, Editor, Workspace, journal
-from keelson_mcp.code.editor.draft import FileDraft
-from keelson_mcp.code.files.text import decode, plain
+from keelson_mcp.code.files.text import decode
 
 
 class EditedFolder:
@@ -33,10 +35,16 @@ class EditedFolder:
         return {str(p.relative_to(self.root)): p.is_dir() or p.read_bytes() for p in self.root.rglob("*")}
 
     async def edit(self, *edits):
-        return await Editor(self.home / "edits").edit(Workspace.at(self.root), [Edit(*e) for e in edits])
+        edits = [edit if isinstance(edit, Edit) else Edit(*edit) for edit in edits]
+        return await Editor(self.home / "edits").edit(Workspace.at(self.root), edits)
 
     async def undo(self, id, root=None):
         return await Editor(self.home / "edits").undo(Workspace.at(root or self.root), id)
+
+
+def git_apply(folder, diff):
+    command, env = ["git", "apply", "--whitespace=nowarn"], {"PATH": os.environ["PATH"]}
+    subprocess.run(command, input=diff.encode(), cwd=folder, env=env, check=True)
 
 
 @pytest.fixture
@@ -84,16 +92,43 @@ async def test_a_file_keeps_its_encoding_and_line_ends(folder, before, old, new,
         (("new/ok/deeper", "", "x"), "bad_arguments", "a file and a folder"),
         (("a.py/under", "", "x"), "bad_file", "Not a directory"),
         ((".git/config", "", "x"), "protected_path", ".git"),
+        (Edit("a.py", "1"), "bad_arguments", "no `new`"),
+        (Edit("a.py", new="1"), "bad_arguments", "no `old`"),
+        (Edit("a.py"), "bad_arguments", "one of"),
+        (Edit("a.py", "1", "", delete=True), "bad_arguments", "one of"),
+        (Edit("a.py", delete=True, move_to="b.py"), "bad_arguments", "one of"),
+        (Edit("empty", "", "x", replace_all=True), "bad_arguments", "replace_all"),
+        (Edit("a.py", "x", "y", replace_all=True), "no_match", "a.py"),
+        (Edit("twice", "a", "x" * (4 << 20), replace_all=True), "too_large", "twice"),
+        (Edit("gone", delete=True), "unknown_file", "gone"),
+        (Edit("a.py", delete=True, sha256="0" * 64), "stale_file", "a.py"),
+        (Edit("folder", delete=True), "bad_file", "a folder"),
+        (Edit("link", delete=True), "bad_file", "symbolic link to a.py"),
+        (Edit("link", move_to="other"), "bad_file", "symbolic link to a.py"),
+        (Edit("a.py", move_to="twice"), "file_exists", "twice"),
+        (Edit("a.py", move_to="./a.py"), "file_exists", "a.py"),
+        (Edit("a.py", move_to="new/ok"), "file_exists", "new/ok"),
+        (Edit("a.py", move_to="folder"), "file_exists", "whole new path"),
+        (Edit("a.py", move_to="elsewhere/"), "bad_arguments", "a folder"),
+        (Edit("a.py", move_to=""), "bad_arguments", "not a valid path"),
+        (Edit("a.py", move_to="../a.py"), "outside_project", "../a.py"),
+        (Edit("a.py", move_to=".git/hooks/pre-commit"), "protected_path", ".git"),
+        (Edit(".mcp.json", move_to="free"), "protected_path", ".mcp.json"),
+        (Edit(".mcp.json", delete=True), "protected_path", ".mcp.json"),
+        (Edit("a.py", move_to="a.json"), "broken_syntax", "a.json"),
     ],
 )
 async def test_one_refused_edit_stops_them_all(folder, edit, code, said):
     python = b"import os\ndef f():\n    return 1\n"
     folder.plant({"a.py": python, "twice": b"aaa\naa", "blob": b"a\0", "legacy": b"\xe9 x"})
+    folder.plant({".mcp.json": b"{}"})
+    (folder.root / "folder").mkdir()
+    (folder.root / "link").symlink_to("a.py")
     before = folder.state
     with pytest.raises(Refusal) as refused:
         await folder.edit(("new/ok", "", "fine"), edit)
     assert (refused.value.code, folder.state) == (code, before)
-    assert said in refused.value.message
+    assert said in f"{refused.value.message} {refused.value.remedy}"
 
 
 async def test_syntax_is_checked_at_the_end_and_only_for_what_is_new(folder):
@@ -114,6 +149,84 @@ async def test_modes_and_links_stay_and_a_hard_link_elsewhere_is_untouched(folde
     assert folder.state == {"run": b"old", "soft": b"old", "hard": b"old"}
     assert file.stat().st_mode & 0o777 == 0o751
     assert file.samefile(folder.root / "hard") and (folder.root / "soft").is_symlink()
+
+
+def delete(path):
+    return Edit(path, delete=True)
+
+
+def move(path, to):
+    return Edit(path, move_to=to)
+
+
+A, B, BLOB = (b"a\n", 0o751), (b"b\n", 0o600), (b"\0\xff", 0o640)
+
+
+@pytest.mark.parametrize(
+    ("edits", "changed"),
+    [
+        ([delete("a"), delete("blob")], {"a": None, "blob": None}),
+        ([move("blob", "x/y/blob"), ("b", "b", "B")], {"blob": None, "x/y/blob": BLOB, "b": (b"B\n", 0o600)}),
+        ([move("a", "A")], {"a": None, "A": A}),
+        ([("a", "a", "1"), move("a", "c"), ("c", "1", "2")], {"a": None, "c": (b"2\n", 0o751)}),
+        ([move("a", "t"), move("b", "a"), move("t", "b")], {"a": B, "b": A}),
+        ([delete("b"), move("a", "b")], {"a": None, "b": A}),
+        ([("a", "a", "b"), delete("b"), move("a", "b")], {"a": None, "b": (b"b\n", 0o751)}),
+        ([delete("a"), ("a", "", "new\n")], {"a": (b"new\n", 0o751)}),
+        ([move("b", "c"), ("b", "", "new\n")], {"b": (b"new\n", 0o600), "c": B}),
+        ([move("a", "c"), delete("c"), ("t", "", "x"), delete("t")], {"a": None}),
+    ],
+)
+async def test_deletes_and_moves_keep_modes_and_are_undone_and_redone(folder, edits, changed):
+    def files():
+        found = (path for path in folder.root.rglob("*") if path.is_file())
+        return {str(p.relative_to(folder.root)): (p.read_bytes(), p.stat().st_mode & 0o777) for p in found}
+
+    for name, (data, mode) in (before := {"a": A, "b": B, "blob": BLOB}).items():
+        folder.plant({name: data})
+        (folder.root / name).chmod(mode)
+    after = {name: file for name, file in (before | changed).items() if file}
+    done = await folder.edit(*edits)
+    assert (files(), done.sha256.keys()) == (after, changed.keys())
+    undone = await folder.undo(done.id)
+    assert files() == before and "x" not in folder.state
+    await folder.undo(undone.id)
+    assert files() == after
+
+
+async def test_the_diff_of_deletes_and_moves_is_one_that_git_applies(folder):
+    folder.plant({"a": b"a\n", "b": b"b\n", "c": b"c\nc\n", "d": b"d", "empty": b"", "blob": b"\0"})
+    every = Edit("c", "c", "C", replace_all=True)
+    done = await folder.edit(
+        move("a", "x/a"), ("b", "b", "B"), delete("empty"), every, move("c", "e"), delete("d")
+    )
+    after = folder.state
+    await folder.undo(done.id)
+    git_apply(folder.root, done.diff)
+    assert folder.state == after
+    assert "Binary files a/blob and /dev/null differ" in (await folder.edit(delete("blob"))).diff
+
+
+async def test_a_move_or_a_delete_is_of_one_name_of_a_file(folder):
+    folder.plant({"a": b"old"})
+    for name in "bc":
+        os.link(folder.root / "a", folder.root / name)
+    await folder.edit(move("a", "d"))
+    assert (folder.root / "d").samefile(folder.root / "b")
+    done = await folder.edit(delete("c"), move("b", "c"))
+    assert folder.state == {"c": b"old", "d": b"old"}
+    await folder.undo(done.id)
+    folder.plant({"e": b"other"})
+    done = await folder.edit(delete("e"), delete("c"), move("d", "e"), ("e", "old", "new"))
+    assert folder.state == {"b": b"new", "e": b"new"} and (folder.root / "e").samefile(folder.root / "b")
+    await folder.undo(done.id)
+    assert folder.state == {"b": b"old", "c": b"old", "d": b"old", "e": b"other"}
+
+
+async def test_a_broken_file_can_be_moved_and_a_hash_follows_its_file(folder):
+    folder.plant({"a.py": b"x = (1\n"})
+    await folder.edit(move("a.py", "b.py"), ("b.py", "1", "2", hashlib.sha256(b"x = (1\n").hexdigest()))
+    assert folder.state == {"b.py": b"x = (2\n"}
 
 
 async def test_undo_is_for_its_own_project_and_unchanged_files(folder, tmp_path, monkeypatch):
@@ -153,6 +266,58 @@ async def test_edits_at_once_take_turns(folder):
     assert folder.state == {"a": b"012345"}
 
 
+async def test_nested_workspaces_take_turns_on_a_file_that_both_have(folder):
+    (inner := folder.root / "inner").mkdir()
+    folder.plant({"inner/a": b"<0><1><2><3><4><5>"})
+    editor, workspaces = Editor(folder.home), [Workspace.at(folder.root), Workspace.at(inner)]
+    edits = (editor.edit(workspaces[n % 2], [Edit(str(inner / "a"), f"<{n}>", str(n))]) for n in range(6))
+    await asyncio.gather(*edits)
+    assert folder.state["inner/a"] == b"012345"
+
+
+async def test_a_half_done_edit_holds_up_only_its_own_files_and_is_not_rolled_back(
+    folder, tmp_path, monkeypatch
+):
+    half_done, go_on, apply = threading.Event(), threading.Event(), journal._apply
+
+    def paused(change, draft):
+        if change.path.endswith("/b"):
+            half_done.set()
+            assert go_on.wait(30)
+        return apply(change, draft)
+
+    monkeypatch.setattr(journal, "_apply", paused)
+    folder.plant({"a": b"1", "b": b"1"})
+    (other := tmp_path / "other").mkdir()
+    editor = Editor(folder.home / "edits")
+    slow = asyncio.create_task(editor.edit(Workspace.at(folder.root), [Edit(n, "1", "2") for n in "ab"]))
+    assert await asyncio.to_thread(half_done.wait, 30)
+    # Another editor shares only the journal, as another process does.
+    rival = asyncio.create_task(folder.edit(("a", "2", "3")))
+    for n, each in enumerate([editor, Editor(folder.home / "edits")] * 3):
+        await each.edit(Workspace.at(other), [Edit(str(n), "", "x")])
+    assert (folder.state["a"], folder.state["b"], rival.done()) == (b"2", b"1", False)
+    go_on.set()
+    await asyncio.gather(slow, rival)
+    assert folder.state == {"a": b"3", "b": b"2"} and not os.listdir(folder.home / "edits/claims")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [("f", "\n700000\n", "\nx\n"), ("g", "", "ab\n" * 1_500_000), ("f", "654321 ", "x"), delete("f")],
+    ids=["edit", "create", "miss", "delete"],
+)
+async def test_a_file_of_short_lines_takes_a_few_times_its_size(folder, edit):
+    folder.plant({"f": (data := b"".join(b"%d\n" % n for n in range(750_000)))})
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refusal, match="line 654322") if edit == ("f", "654321 ", "x") else nullcontext():
+            await folder.edit(edit)
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
 TEXT = st.lists(st.sampled_from(["a", "b", "é", " ", "\n", "\n", "\r\n", "\x0c"]), max_size=25).map("".join)
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -173,27 +338,6 @@ def test_edit_then_undo_restores_every_byte(folder):
     restores()
 
 
-def test_the_diff_is_one_that_git_applies(folder):
-    @SEEDED
-    @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.randoms(use_true_random=False))
-    def applies(parts, random):
-        before = "".join(f"{part}<{n}>" for n, (part, _) in enumerate(parts))
-        draft, expected = FileDraft("f", before), plain(before)
-        for n in random.sample(range(len(parts)), len(parts)):
-            old, new = f"{plain(parts[n][0])[-3:]}<{n}>", plain(parts[n][1])
-            draft.replace(old, new)
-            expected = expected.replace(old, new)
-        assert plain(draft.text) == expected
-        folder.plant({"f": before.encode()})
-        patch, env = draft.diff(created=False).encode(), {"PATH": os.environ["PATH"]}
-        subprocess.run(
-            ["git", "apply", "--whitespace=nowarn"], input=patch, cwd=folder.root, env=env, check=True
-        )
-        assert folder.state == {"f": draft.text.encode()}
-
-    applies()
-
-
 # Each line of input runs in a fork, which SIGKILL ends at its n-th write to the disk.
 DYING = """
 import asyncio, os, sys
@@ -208,6 +352,7 @@ def counted(function):
 
 editor, workspace = Editor(sys.argv[1]), Workspace.at(sys.argv[2])
 edits = [Edit("a", "1", "2"), Edit("x/y/new", "", "n"), Edit("b", "1", "2")]
+edits += [Edit("c", delete=True), Edit("d", move_to="c"), Edit("e", move_to="x/e")]
 for line in sys.stdin:
     n, verb, *ids = line.split()
     if not os.fork():
@@ -220,8 +365,9 @@ for line in sys.stdin:
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
-OLD = {"a": b"1", "b": b"1"}
-NEW = {"a": b"2", "b": b"2", "x": True, "x/y": True, "x/y/new": b"n"}
+OLD = {"a": b"1", "b": b"1", "c": b"c", "d": b"d", "e": b"e"}
+NEW = {"a": b"2", "b": b"2", "c": b"d", "x": True, "x/e": b"e", "x/y": True, "x/y/new": b"n"}
+MODES = {b"c": 0o640, b"d": 0o700, b"e": 0o600}
 
 
 @pytest.fixture
@@ -244,12 +390,17 @@ async def test_a_kill_at_any_step_leaves_all_old_or_all_new(folder, killed, verb
     for step in count():
         shutil.rmtree(folder.root / "x", ignore_errors=True)
         folder.plant(OLD)
+        for name in "cde":
+            (folder.root / name).chmod(MODES[name.encode()])
         edits = ("a", "1", "2"), ("x/y/new", "", "n"), ("b", "1", "2")
+        edits += delete("c"), move("d", "c"), move("e", "x/e")
         died = killed(step, verb, *([(await folder.edit(*edits)).id] if verb == "undo" else []))
         killed(step * 5 % 23, "recover")
         await Editor(folder.home / "edits").recover()
         files = {name: data for name, data in folder.state.items() if data is not True}
         assert folder.state in (OLD, NEW) or (verb, files) == ("undo", OLD), step
+        for name in (name for name, data in files.items() if data in MODES):
+            assert (folder.root / name).stat().st_mode & 0o777 == MODES[files[name]], (step, name)
         seen.append(files == OLD)
         if not died:
             break
@@ -266,4 +417,4 @@ async def test_the_next_host_rolls_back_all_but_what_someone_changed_since(folde
     assert (folder.state["a"], folder.state["b"]) == (b"2", b"1")
     folder.plant({"a": b"mine", "b": b"2"})
     async with Host(folder.home):
-        assert folder.state == {"a": b"mine", "b": b"2"}
+        assert folder.state == OLD | {"a": b"mine", "b": b"2"}

@@ -6,7 +6,7 @@ A transaction is one record, and the record's name is its state:
     open/ID.applying   they are being renamed over their files. One whose draft is gone has been changed.
     done/ID            all have changed.
 
-Whatever is left in `open` is rolled back.
+A transaction claims its paths while it runs. A record in `open` that has no live claim is rolled back.
 """
 
 import contextlib
@@ -17,10 +17,11 @@ import marshal
 import os
 import stat
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from keelson_mcp.code.editor.locks import Claims, try_lock
 from keelson_mcp.code.files.workspace import refusing
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database import project_quota
@@ -34,7 +35,10 @@ logger = logging.getLogger(__name__)
 
 
 class FileChange(NamedTuple):
-    """One file's contents before and after. None means that the file does not exist."""
+    """One file's contents before and after. None means that the file does not exist.
+
+    A record holds the fields by position, so a new one goes last and has a default.
+    """
 
     path: str
     before: bytes | None
@@ -42,9 +46,18 @@ class FileChange(NamedTuple):
     link_to: str | None = None
     """The path of an earlier change, of which this is a hard link."""
     mode: int | None = None
+    """For a file that cannot inherit one."""
+    mode_before: int | None = None
+    moved_from: str | None = None
+    """The path of the change whose old file becomes this one's new file."""
+    moved_to: str | None = None
+    """The path of the change whose new file is this one's old file."""
 
     def reversed(self) -> "FileChange":
-        return self._replace(before=self.after, after=self.before)
+        mode = self.mode if self.mode_before is None else self.mode_before
+        return FileChange(
+            self.path, self.after, self.before, self.link_to, mode, self.mode, self.moved_to, self.moved_from
+        )
 
 
 class Transaction(NamedTuple):
@@ -65,16 +78,19 @@ class Transaction(NamedTuple):
 class EditJournal:
     def __init__(self, folder: Path) -> None:
         self._folder, self._open, self._done = folder, folder / "open", folder / "done"
+        self._claims = Claims(folder, self._recover)
         self._roots: dict[Path, str] = {}
         """Cached by record, since reading one may take megabytes."""
 
     def commit(self, transaction: Transaction, cancelled: threading.Event) -> None:
         """Make every change, or raise and make none."""
         record = self._open / f"{transaction.id}.staging"
-        with self._locked():
-            self._recover()
+        with contextlib.ExitStack() as claim:
             try:
                 with refusing(f"The journal in {self._folder}", "written"):
+                    self._make_folders()
+                    paths = [change.path for change in transaction.changes]
+                    claim.enter_context(self._claims.hold(transaction.id, paths))
                     _save(record, transaction)
                 for path in map(Path, transaction.made):
                     with refusing(str(path), "made"), nofollow.folder(path.parent) as fd:
@@ -86,15 +102,17 @@ class EditJournal:
                 record = _moved(record, record.with_suffix(".applying"))
                 for index, change in everything.items():
                     if not _apply(change, transaction.draft(index)):
-                        message = f"{change.path} was changed by someone else during the edit."
-                        raise Refusal("stale_file", message, "Read it again.")
+                        raise _changed_meanwhile(change.path)
                 if cancelled.is_set():
                     raise Refusal("cancelled", "The edit was cancelled.")
                 _moved(record, self._done / transaction.id)
             finally:
-                self._recover()
+                for left in list(self._open.glob(f"{transaction.id}.*")):
+                    _try_roll_back(left)
             _remove_folders(transaction.emptied)
-            self._prune()
+        with (self._folder / "prune.lock").open("ab") as lock:
+            if try_lock(lock, fcntl.LOCK_EX):
+                self._prune()
 
     def find(self, id: str) -> Transaction | None:
         try:
@@ -103,26 +121,17 @@ class EditJournal:
             return None
 
     def recover(self) -> None:
-        with self._locked():
-            self._recover()
+        self._make_folders()
+        self._claims.recover()
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (self._open, self._done):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        with (self._folder / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _make_folders(self) -> None:
+        for folder in (self._folder, self._open, self._done):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def _recover(self) -> None:
+    def _recover(self, live: Collection[str]) -> None:
         for record in list(self._open.iterdir()):
-            try:
-                _roll_back(record)
-            except (OSError, Refusal) as error:
-                logger.error(
-                    "The edit %s is not rolled back yet, and will be tried again: %s", record.stem, error
-                )
+            if record.stem not in live:
+                _try_roll_back(record)
 
     def _prune(self) -> None:
         records = sorted(
@@ -143,6 +152,17 @@ def _root_of(record: Path) -> str:
         return _load(record).root
     except (OSError, EOFError, ValueError, TypeError):  # A damaged record must not fail a finished edit.
         return ""
+
+
+def _changed_meanwhile(path: str) -> Refusal:
+    return Refusal("stale_file", f"{path} was changed by someone else during the edit.", "Read it again.")
+
+
+def _try_roll_back(record: Path) -> None:
+    try:
+        _roll_back(record)
+    except (OSError, Refusal) as error:
+        logger.error("The edit %s is not rolled back yet, and will be tried again: %s", record.stem, error)
 
 
 def _roll_back(record: Path) -> None:
@@ -186,42 +206,54 @@ def _is_applied(change: FileChange, draft: str) -> bool:
     return False
 
 
-def _stage(transaction: Transaction, changes: dict[int, FileChange], kind: str) -> None:
-    staged: dict[str, tuple[Path, str]] = {}
+def _stage(transaction: Transaction, changes: Mapping[int, FileChange], kind: str) -> None:
+    """Put each new file beside its path, as a draft."""
+    by_path = {change.path: change for change in changes.values()}
+    drafts: dict[tuple[str | None, bytes], Path] = {}
     for index, change in changes.items():
         path, draft = Path(change.path), transaction.draft(index, kind)
         if change.after is None:
             continue
+        source = by_path.get(change.moved_from or "")
         with refusing(change.path, "written"), nofollow.folder(path.parent) as fd:
-            if change.link_to in staged:
-                folder, first = staged[change.link_to]
-                with nofollow.folder(folder) as source:
-                    os.link(first, draft, src_dir_fd=source, dst_dir_fd=fd, follow_symlinks=False)
+            # A file that is moved and not edited stays the same file, with its times and its other links.
+            moved = Path(source.path) if source and source.before == change.after else None
+            if (same := drafts.get((change.link_to, change.after), moved)) and _link(same, fd, draft):
+                if not _has_contents(fd, draft, change.after):
+                    raise _changed_meanwhile(str(same))
             else:
                 umask = transaction.umask if change.mode is None else 0o077
                 with open(nofollow.make_file(fd, draft, umask), "wb") as file:
                     file.write(change.after)
                     file.flush()
-                    _inherit(file.fileno(), fd, path.name, change.mode)
+                    stays = not (change.moved_from or change.moved_to)
+                    _inherit(file.fileno(), source or (change if stays else None), change.mode)
                     os.fsync(file.fileno())
-                staged[change.path] = path.parent, draft
+                drafts[change.path, change.after] = path.with_name(draft)
             os.fsync(fd)
 
 
-def _inherit(draft: int, fd: int, name: str, mode: int | None) -> None:
-    """Give a draft its file's mode and, as far as this user may, its owner and extended attributes."""
-    if (status := _status(fd, name)) and stat.S_ISREG(status.st_mode):
-        mode = stat.S_IMODE(status.st_mode)
-        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-            with contextlib.suppress(OSError):
-                os.fchown(draft, *owner)
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(os.open(name, flags, dir_fd=fd), "rb") as file, contextlib.suppress(OSError):
-            for attribute in os.listxattr(file.fileno()) if hasattr(os, "listxattr") else ():
-                with contextlib.suppress(OSError):
-                    os.setxattr(draft, attribute, os.getxattr(file.fileno(), attribute))
+def _inherit(draft: int, old: FileChange | None, mode: int | None) -> None:
+    """Give a draft an old file's mode and, as far as this user may, its owner and extended attributes."""
+    if old:
+        path = Path(old.path)
+        with nofollow.folder(path.parent) as fd:
+            if (status := _status(fd, path.name)) and stat.S_ISREG(status.st_mode):
+                mode = stat.S_IMODE(status.st_mode)
+                with nofollow.opened(path.name, os.O_RDONLY | os.O_NONBLOCK, fd) as file:
+                    _copy_owner_and_attributes(file, status, draft)
     if mode is not None:
         os.fchmod(draft, mode)
+
+
+def _copy_owner_and_attributes(file: int, status: os.stat_result, draft: int) -> None:
+    for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(draft, *owner)
+    with contextlib.suppress(OSError):
+        for attribute in os.listxattr(file) if hasattr(os, "listxattr") else ():
+            with contextlib.suppress(OSError):
+                os.setxattr(draft, attribute, os.getxattr(file, attribute))
 
 
 def _apply(change: FileChange, draft: str) -> bool:
@@ -232,20 +264,23 @@ def _apply(change: FileChange, draft: str) -> bool:
             return False
         if change.after is None:
             os.unlink(path.name, dir_fd=fd)
-        elif change.before is None and _linked(fd, draft, path.name):
+        elif change.before is None and _link(path.with_name(draft), fd, path.name):
             os.unlink(draft, dir_fd=fd)
         else:
             os.rename(draft, path.name, src_dir_fd=fd, dst_dir_fd=fd)
+            if _status(fd, draft):  # A rename does nothing if both are links to one file.
+                os.unlink(draft, dir_fd=fd)
         os.fsync(fd)
     return True
 
 
-def _linked(fd: int, draft: str, name: str) -> bool:
-    """Unlike a rename, a link never overwrites. False on a file system that has none."""
+def _link(source: Path, fd: int, name: str) -> bool:
+    """Unlike a rename, a link never overwrites. False if the file system cannot make this one."""
     try:
-        os.link(draft, name, src_dir_fd=fd, dst_dir_fd=fd, follow_symlinks=False)
+        with nofollow.folder(source.parent) as folder:
+            os.link(source.name, name, src_dir_fd=folder, dst_dir_fd=fd, follow_symlinks=False)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP):
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV):
             raise
         return False
     return True

@@ -81,9 +81,12 @@ def plain(text: str) -> str:
     return text.replace("\r\n", "\n").replace(line_end(text), "\n")
 
 
-def split(text: str, end: str = "\n") -> list[str]:
-    """The lines, with their ends. Unlike `str.splitlines`, this counts lines as compilers and editors do."""
-    *whole, last = text.split(end)
+def split(text: str, end: str = "\n", most: int = -1) -> list[str]:
+    """The lines, with their ends. Unlike `str.splitlines`, this counts lines as compilers and editors do.
+
+    After `most` lines, the rest is one item.
+    """
+    *whole, last = text.split(end, most)
     return [line + end for line in whole] + [last] * bool(last)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from keelson_mcp.code.edit import Edit
+from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.rib import Rib, RibContext
 from keelson_mcp.features.code.services import CodeServices
 
@@ -74,14 +75,26 @@ def declare(rib: Rib, services: CodeServices) -> None:
 
     @rib.tool(timeout=300)
     async def edit(ctx: RibContext, edits: list[Edit]) -> str:
-        """Edit files, all or none. `old` must match exactly once; an empty one creates the file. Refuses
-        a stale sha256 and newly broken syntax. Gives the diff, and an id for undo."""
-        return _edit_report(await services.editor.edit(await services.workspace(ctx.call), edits), room(ctx))
+        """Edit, delete or move files, in order, all or none. `old` must match once, unless `replace_all`; an
+        empty one creates the file. Refuses a stale sha256 and newly broken syntax. Gives a diff and an id."""
+        workspace, limit = await services.workspace(ctx.call), room(ctx)
+        return _edit_report(await services.editor.edit(workspace, edits, diff_limit=limit), limit)
+
+    services.core.executor.also_check(f"mcp__{rib.id}__edit", _at_destinations)
 
     @rib.tool(timeout=300)
     async def undo(ctx: RibContext, id: str) -> str:
-        """Revert an edit, unless one of its files has changed since."""
+        """Revert an edit by its id, unless one of its files has changed since."""
         return _edit_report(await services.editor.undo(await services.workspace(ctx.call), id), room(ctx))
+
+
+def _at_destinations(arguments: Json) -> Json | None:
+    """The edits with each move's destination as its `path`, so that a policy on that binds both ends."""
+    edits = arguments.get("edits")
+    if not isinstance(edits, list):
+        return None
+    moved = [e | {"path": e["move_to"]} if isinstance(e, dict) and e.get("move_to") else e for e in edits]
+    return None if moved == edits else arguments | {"edits": moved}
 
 
 def _edit_report(edited: "Edited", room: int) -> str:

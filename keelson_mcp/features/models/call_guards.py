@@ -65,15 +65,27 @@ class Edits:
 
     def record(self, arguments: Json) -> None:
         """Record the files of a successful read or edit, which the model now knows."""
-        self._known.update(
-            self._path(part["path"]) for part in [arguments, *_edits(arguments)] if "path" in part
-        )
+        for part in [arguments, *_edits(arguments)]:
+            if part.get("move_to"):
+                source, destination = self._path(part.get("path")), self._path(part["move_to"])
+                (self._known.add if source in self._known else self._known.discard)(destination)
+            elif "path" in part:
+                self._known.add(self._path(part["path"]))
 
     def findings(self, arguments: Json) -> Iterator[GuardFinding]:
+        """A move changes no text, so it is no finding, but the file is as unread under its new name."""
+        moved: dict[str, bool] = {}
+
+        def is_unread(path: str) -> bool:
+            return moved.get(path, path not in self._known and os.path.lexists(path))
+
         for edit in _edits(arguments):
             path, old, new = edit.get("path"), str(edit.get("old", "")), str(edit.get("new", ""))
-            if self._path(path) not in self._known and os.path.lexists(self._path(path)):
-                yield GuardFinding("edit_before_read", f"The model edits {path} without having read it.")
+            if edit.get("move_to"):
+                moved[self._path(edit["move_to"])] = is_unread(self._path(path))
+            elif is_unread(self._path(path)):
+                verb = "deletes" if edit.get("delete") else "edits"
+                yield GuardFinding("edit_before_read", f"The model {verb} {path} without having read it.")
             for code, pattern, what in (
                 ("suppression", _SUPPRESSION, "a suppression"),
                 ("empty_handler", _EMPTY_HANDLER, "an empty error handler"),

@@ -9,6 +9,7 @@ import tomlkit
 
 from keelson_mcp import Host
 from keelson_mcp.contract.json import text_of
+from keelson_mcp.contract.rib import ProposedCall, Rib, RibContext, Verdict
 from tests.features.code.test_file_tools import Hands
 from tests.support.workflow_files import save
 
@@ -65,6 +66,57 @@ async def test_no_tool_prints_a_withheld_file_even_from_an_earlier_index(code, r
     assert (await code.refusal("outline", path="alias.py")).code == "denied"
     near_miss = await code.refusal("edit", edits=[{"path": ".env", "old": "PASS=decay", "new": ""}])
     assert near_miss.code == "denied"
+    for edit in ({"delete": True}, {"move_to": "plain"}):
+        assert (await code.refusal("edit", edits=[{"path": ".env", **edit}])).code == "denied"
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [{"decision": "deny", "arguments": {"edits[*].path": "bad/*"}}],
+        [
+            {"decision": "allow", "tool": "mcp__code__edit", "arguments": {"edits[*].path": "src/*"}},
+            {"decision": "deny", "unless_allowed": True},
+        ],
+    ],
+)
+async def test_a_rule_on_the_path_of_an_edit_binds_both_ends_of_a_move(code, rules):
+    configure(code, *rules)
+    (code.root / "src/link").symlink_to("../bad")
+    for path, to in (
+        ("src/app.py", "bad/a.py"),
+        ("src/app.py", "src/link/a.py"),
+        ("bad/keys.py", "src/a.py"),
+    ):
+        assert (await code.refusal("edit", edits=[{"path": path, "move_to": to}])).code == "denied"
+    assert "rename to src/a.py" in await code("edit", edits=[{"path": "src/app.py", "move_to": "src/a.py"}])
+
+
+async def test_so_does_the_policy_of_a_rib(tmp_path):
+    rib = Rib("guard")
+
+    @rib.policy(tools=["mcp__code__edit"])
+    async def no_keys(ctx: RibContext, call: ProposedCall) -> Verdict:
+        return Verdict("deny" if any(edit["path"] == "keys" for edit in call.arguments["edits"]) else "allow")
+
+    (root := tmp_path / "project").mkdir()
+    (root / "a").touch()
+    async with Host(tmp_path / "home", ribs=[rib]) as host:
+        code = Hands(host, root)
+        assert (await code.refusal("edit", edits=[{"path": "a", "move_to": "keys"}])).code == "denied"
+        assert "rename to b" in await code("edit", edits=[{"path": "a", "move_to": "b"}])
+
+
+async def test_a_deny_of_the_destination_that_comes_during_the_question_holds(code):
+    configure(code, ask := {"decision": "ask", "arguments": {"edits[*].path": "*.py"}})
+    edits, approvals = [{"path": "keys.py", "move_to": "bad/a.py"}], code.host.core.approvals
+    moving = asyncio.create_task(code.refusal("edit", edits=edits))
+    async with asyncio.timeout(30):
+        while not approvals.questions:
+            await asyncio.sleep(0)
+    configure(code, ask, {"decision": "deny", "arguments": {"edits[*].path": "bad/*"}})
+    approvals.resolve(approvals.questions[0].id, "approve", "operator:cli")
+    assert "rule 2" in (await moving).message
 
 
 async def test_a_rule_for_another_caller_or_for_writing_withholds_nothing(code):

@@ -125,7 +125,7 @@ async def test_the_built_ins_list_small(code):
     tools = code.host.core.registry.tools(code.caller)
     listed = [tool.spec.definition | {"name": tool.spec.name} for tool in tools]
     sizes = {each["name"]: len(json.dumps(each, separators=(",", ":"))) + 1 for each in listed}
-    assert sum(sizes[name] for name in OURS) < 2500
+    assert sum(sizes[name] for name in OURS) < 2700
     assert sum(sizes.values()) < 20_000
 
 

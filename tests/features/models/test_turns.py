@@ -152,6 +152,23 @@ def test_only_what_an_edit_adds_is_a_finding(tmp_path, old, new, codes):
     assert [finding.code for finding in found] == codes
 
 
+def test_a_file_is_as_unread_after_a_move(tmp_path):
+    for name in ("read", "unread"):
+        (tmp_path / name).touch()
+    edits = Edits(str(tmp_path))
+    edits.record({"path": "read"})
+
+    def found(*each):
+        return [finding.text for finding in edits.findings({"edits": list(each)})]
+
+    moves = {"path": "read", "move_to": "a"}, {"path": "unread", "move_to": "read"}
+    changes = {"path": "a", "old": "", "new": "x"}, {"path": "read", "delete": True}
+    assert found(*moves, *changes) == ["The model deletes read without having read it."]
+    edits.record({"edits": list(moves)})
+    (tmp_path / "unread").rename(tmp_path / "a")
+    assert found(*changes) == ["The model deletes read without having read it."]
+
+
 async def test_a_secret_is_masked_wherever_the_stream_splits_it(tmp_path):
     async def stream(turn):
         cut = int(turn.request.prompt)
