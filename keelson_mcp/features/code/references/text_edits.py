@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from keelson_mcp.code.editor.transactions import MAX_EDITS
+from keelson_mcp.code.editor.steps import MAX_EDITS
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.server import Place, TextEdit, to_characters, to_column
