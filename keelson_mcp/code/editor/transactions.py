@@ -7,8 +7,9 @@ import os
 import secrets
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from keelson_mcp.code.edit import Edit
@@ -18,7 +19,7 @@ from keelson_mcp.code.editor.plan import Plan
 from keelson_mcp.code.editor.steps import steps_of
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages import has_syntax
-from keelson_mcp.code.languages.syntax import file_errors
+from keelson_mcp.code.languages.syntax import SyntaxChecker, file_errors
 from keelson_mcp.code.languages.workers import Workers
 from keelson_mcp.contract.refusal import Refusal
 
@@ -33,10 +34,18 @@ class Edited:
 
 
 class Editor:
-    """`journal` is a private folder outside the workspace. Without `workers`, each edit starts its own."""
+    """`journal` is a private folder outside the workspace. Without `workers`, each edit starts its own.
 
-    def __init__(self, journal: str | os.PathLike[str], workers: Workers | None = None) -> None:
-        self._workers = workers
+    `other_checker` is given the name of a file that no built-in parser reads, and may have a checker for it.
+    """
+
+    def __init__(
+        self,
+        journal: str | os.PathLike[str],
+        workers: Workers | None = None,
+        other_checker: Callable[[str], SyntaxChecker | None] = lambda name: None,
+    ) -> None:
+        self._workers, self._other_checker = workers, other_checker
         self._journal = EditJournal(Path(journal).absolute())
         self._checkouts, self._files = Turns(), Turns()
 
@@ -77,7 +86,10 @@ class Editor:
         shared = self._workers and contextlib.nullcontext(self._workers)
         async with shared or Workers.without_host() as workers:
             for change in changes:
-                await _check_syntax(workers, workspace.name(Path(change.path)), change)
+                name = workspace.name(Path(change.path))
+                checker = partial(workers.run, file_errors) if has_syntax(name) else self._other_checker(name)
+                if checker:
+                    await _check_syntax(checker, name, change)
 
     async def _commit(self, workspace: Workspace, transaction: Transaction, diff: str = "") -> Edited:
         cancelled = threading.Event()
@@ -120,13 +132,13 @@ def _reversed(workspace: Workspace, done: Transaction) -> Transaction:
     return _transaction(workspace, [change.reversed() for change in done.changes], done.made)
 
 
-async def _check_syntax(workers: Workers, name: str, change: FileChange) -> None:
+async def _check_syntax(checker: SyntaxChecker, name: str, change: FileChange) -> None:
     """A file that was broken already may be edited, as long as it gets no more errors."""
-    if change.link_to or not has_syntax(name):
+    if change.link_to or change.after is None:
         return
-    if not (found := await workers.run(file_errors, name, change.after)):
+    if not (found := await checker(name, change.after)):
         return
-    known = await workers.run(file_errors, name, change.before) if change.before else []
+    known = await checker(name, change.before) if change.before else []
     if len(found) > len(known):
         seen = {evidence for _, evidence in known}
         where, evidence = next((error for error in found if error[1] not in seen), found[0])

@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_PROBLEMS = 100
+SyntaxChecker = Callable[[str, bytes], Awaitable[list[tuple[str, str]]]]
+"""Runs `file_errors`, or its like for another language."""
 
 _Found = Iterator[tuple[Range, str]]
 _STRING = r'("(?:[^"\\\n]|\\.)*+"?)'

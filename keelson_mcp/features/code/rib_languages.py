@@ -1,7 +1,6 @@
 """The languages that ribs declare, for the editor and the index. Their grammars run in the ribs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Any
@@ -10,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from keelson_mcp.code.files.text import Encoding, decode, plain, shown
 from keelson_mcp.code.languages.registry import suffix_of
-from keelson_mcp.code.languages.syntax import has_syntax
+from keelson_mcp.code.languages.syntax import SyntaxChecker, has_syntax
 from keelson_mcp.contract.caller import Caller
 from keelson_mcp.contract.code_checks import Diagnostic, SourceFile
 from keelson_mcp.contract.grammar import TaggedFile
@@ -95,6 +94,6 @@ class RibLanguages:
             if not has_syntax(f"file{suffix}")
         }
 
-    def checker(self, name: str) -> Callable[[str, bytes], Awaitable[list[tuple[str, str]]]] | None:
+    def checker(self, name: str) -> SyntaxChecker | None:
         language = self.by_suffix().get(suffix_of(name))
         return language.file_errors if language else None

@@ -47,7 +47,7 @@ class CodeServices:
     def editor(self) -> "Editor":
         from keelson_mcp.code.editor import Editor
 
-        return Editor(self.journal, self.workers)
+        return Editor(self.journal, self.workers, self.rib_languages.checker)
 
     @cached_property
     def indexes(self) -> "Indexes":

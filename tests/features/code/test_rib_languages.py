@@ -66,7 +66,7 @@ def project(tmp_path, monkeypatch):
     return Project(tmp_path)
 
 
-async def test_the_index_follows_a_rib_as_it_is_added_updated_and_removed(project):
+async def test_the_index_and_the_editor_follow_a_rib_as_it_is_added_updated_and_removed(project):
     async with Host(project.home) as project.host:
         assert await project.names() == {"own"}
         await project.install()
@@ -80,6 +80,12 @@ async def test_the_index_follows_a_rib_as_it_is_added_updated_and_removed(projec
         assert next(iter((await project.ask("map"))["files"])) == "cart.gop"
         assert "only for the built-in" in (await project.refusal("imports", path="app.gop")).message
         assert "2 of gop" in (await project.ask("imports"))["note"]
+
+        broken = await project.refusal("edit", edits=[{"path": "cart.gop", "old": "int {", "new": "int {("}])
+        assert broken.code == "broken_syntax"
+        assert (project.root / "cart.gop").read_text() == CART
+        await project.ask("edit", edits=[{"path": "cart.gop", "old": "return a", "new": "return -a"}])
+        await project.ask("edit", edits=[{"path": "own.py", "old": "...", "new": "pass"}])
 
         await project.install(', tags="(type_spec name: (_) @name) @definition.struct"', updates="gop")
         assert await project.names() == {"own", "Cart"}
@@ -100,6 +106,8 @@ async def test_a_rib_from_before_the_index_hook_is_indexed_and_its_faults_cost_o
         crashed, stray = (await project.ask("symbols", query="x"))["skipped"]
         assert crashed.startswith("crash.gop: The rib gop failed.")
         assert stray == "stray.gop: Its rib reported places that the file does not have."
+        failed = await project.refusal("edit", edits=[{"path": "app.gop", "old": "main", "new": "crash"}])
+        assert (failed.code, "crash" in (project.root / "app.gop").read_text()) == ("parser_failed", False)
 
 
 async def test_many_files_take_few_calls_and_no_ledger_entries(project, monkeypatch):
