@@ -1,6 +1,7 @@
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
+from keelson_mcp.code.editor.blocks import Keys
 from keelson_mcp.code.editor.draft import FileDraft
 from keelson_mcp.features.code.references.text_edits import passages
 
@@ -10,7 +11,7 @@ from keelson_mcp.features.code.references.text_edits import passages
 def test_the_editor_turns_the_passages_into_the_wanted_text(lines):
     before = [line for line, _ in lines]
     after = [line.replace("a", "b") if changes else line for line, changes in lines]
-    draft = FileDraft("f", "\n".join(before))
+    draft = FileDraft("\n".join(before), Keys([]))
     for old, new in passages(before, after):
-        draft.replace(old, new)
+        draft.replace("f", old, new)
     assert draft.text == "\n".join(after)
