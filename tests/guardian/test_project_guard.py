@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from keelson_mcp.guardian import Guardian, Sandbox
+from keelson_mcp.guardian.denials.messages import summary
 from keelson_mcp.guardian.linux import kernel
 from keelson_mcp.guardian.linux.seccomp import Traps
 from keelson_mcp.guardian.profile import Grant
@@ -327,6 +328,15 @@ async def test_the_operator_lifts_the_guard_of_one_file(world):
     named = world.file("project/.vscode/settings.json")
     attempts = [f"echo > {named}", "echo > .vscode/tasks.json"]
     assert await worked(world, attempts, also=[named]) == attempts[:1]
+
+
+@pytest.mark.parametrize("step", ["git config core.hooksPath .husky/_", "rm .husky/_/husky.sh"])
+async def test_a_denied_install_of_husky_says_what_to_do_instead(world, step):
+    world.file("project/.husky/_/husky.sh")
+    launch = world.launch(*step.split(), cwd=world.project, sandbox=Sandbox(write=(world.project,)))
+    await world.finish(process := await world.guardian.spawn(launch))
+    note = summary(process.denials.unclaimed, process.plan, failed=True)
+    assert "can run outside the sandbox" in note and "HUSKY=0" in note
 
 
 async def test_env_files_need_a_grant_of_their_own(world):

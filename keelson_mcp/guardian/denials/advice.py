@@ -17,6 +17,11 @@ from keelson_mcp.settings.variables import literal
 
 PROJECT = "${project}"
 MAX_REPORTED = 6
+_HOOK_INSTALL = (
+    " If this was husky installing git hooks, no grant is needed: skip it with HUSKY=0, and have the user run"
+    " `npx husky` in their own shell."
+)
+"""Husky sets `core.hooksPath`, then rewrites `.husky/_`. Granting one file leads to the next denial."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,11 @@ class GrantAdvice:
             return " Those are credentials."
         if self.kind != "guarded":
             return ""
-        is_env = self.denial.access == "read" or is_env_file(os.path.basename(self.denial.subject))
-        return " It may hold secrets." if is_env else " What is written there can run outside the sandbox."
+        path = self.denial.subject
+        if self.denial.access == "read" or is_env_file(os.path.basename(path)):
+            return " It may hold secrets."
+        hint = _HOOK_INSTALL if path.endswith("/.git/config") or "/.husky/_/" in f"{path}/" else ""
+        return f" What is written there can run outside the sandbox.{hint}"
 
     @property
     def options(self) -> tuple[str, ...]:
