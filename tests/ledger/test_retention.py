@@ -8,7 +8,7 @@ import pytest
 
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.database.connection import open_database
-from keelson_mcp.features.code import shell
+from keelson_mcp.features.code import private_homes
 from keelson_mcp.features.discovery import history
 from keelson_mcp.features.servers.catalog import store
 from keelson_mcp.features.servers.catalog.key import CatalogKey
@@ -186,5 +186,5 @@ def test_a_new_shell_home_displaces_those_long_unused(tmp_path):
         (tmp_path / name).mkdir()
         os.utime(tmp_path / name, (0, 0))
     for name in ("used", "new"):
-        shell._sweep(tmp_path / name)
+        private_homes.sweep(tmp_path / name)
     assert [home.name for home in tmp_path.iterdir()] == ["used"]

@@ -1,11 +1,8 @@
 """Runs a shell command, confined to the caller's workplace. A workflow run brings its own sandbox."""
 
 import asyncio
-import contextlib
 import hashlib
 import os
-import shutil
-import time
 from pathlib import Path
 
 from keelson_mcp.code.files.text import head, tail
@@ -13,13 +10,12 @@ from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.caller import Caller, CommandResult
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.core import Core
+from keelson_mcp.features.code import private_homes
 from keelson_mcp.guardian import Launch, Sandbox
 from keelson_mcp.guardian.pipes import read_pipe
 
 _KEPT_BYTES = 512 * 1024
 """Bytes kept at each end of the output."""
-KEPT_DAYS = 30
-"""How long a private home is kept after its last command."""
 
 
 class _Output(asyncio.Protocol):
@@ -46,7 +42,7 @@ async def run(
     # Only commands with the same grants share a home, and so the caches in it.
     grants = hashlib.sha256(ascii((place.cwd, place.read, place.write, place.network)).encode()).hexdigest()
     home = core.home.root / "shells" / grants[:16]
-    await asyncio.to_thread(_sweep, home)
+    await asyncio.to_thread(private_homes.sweep, home)
     launch = Launch(
         argv,
         place.cwd,
@@ -90,17 +86,6 @@ def _withheld(workspace: Workspace) -> tuple[Path, ...]:
             path for path in paths if workspace.withholds(workspace.name(path)) and not path.is_symlink()
         ]
     return tuple(found)
-
-
-def _sweep(wanted: Path) -> None:
-    """Mark this home as used. If it is new, remove the homes that have expired."""
-    with contextlib.suppress(OSError):
-        if wanted.exists():
-            os.utime(wanted)
-            return
-        for home in wanted.parent.iterdir():
-            if time.time() - home.stat().st_mtime > KEPT_DAYS * 24 * 3600:
-                shutil.rmtree(home, ignore_errors=True)
 
 
 def report(result: CommandResult, seconds: float, room: int) -> str:

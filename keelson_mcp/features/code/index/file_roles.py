@@ -23,6 +23,7 @@ _NAME = re.compile(
 )
 _BUILD_SCRIPTS = ("setup.py", "build.rs")
 _LAYOUT = re.compile(r"(^|(?<=/))(src|source|lib|dist|types|typings|stubs|esm|cjs)/|-stubs(?=/)|(\.d)?\.\w+$")
+_DECLARED = re.compile(r"\.(?:(py)i?|d\.([cm]?)ts|([cm]?)js)$")
 _ENTRY = re.compile(r"__init__\.pyi?|index(\.d)?\.[cm]?[jt]sx?|(mod|lib)\.rs")
 
 
@@ -57,3 +58,9 @@ def is_entry(path: str) -> bool:
 def module_of(path: str) -> str:
     """The same for a file, its type declarations and its compiled copies, and for all of a Go package."""
     return join(dirname(path), "*.go") if path.endswith(".go") else _LAYOUT.sub("", path)
+
+
+def shared_scope(path: str) -> str:
+    """The same for the files in which one name is one symbol: a file and the declarations beside it, or the
+    files of a Go package, which define it once for each platform."""
+    return module_of(path) if path.endswith(".go") else _DECLARED.sub(r".\1\2\3", path)

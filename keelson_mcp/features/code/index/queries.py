@@ -9,6 +9,7 @@ from typing import Any
 from keelson_mcp.code.languages.registry import require_language
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal, nearest
+from keelson_mcp.features.code.index.file_roles import shared_scope
 from keelson_mcp.features.code.index.index import CodeIndex
 
 MOST = 50
@@ -90,12 +91,16 @@ def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
     """The file, qualified name and last name of the one symbol that is meant."""
     under, name = _place(index, path), name.strip().replace("::", ".")
     rows = index.rows(
-        f"""SELECT path, qualified, name, min(line) {_SYMBOLS} WHERE name IN (?2, ?3) AND {_UNDER}
-        GROUP BY path, qualified ORDER BY local, path, position""",
+        f"""SELECT path, qualified, name, min(line), qualified != ?2 AND (local OR kind = 'variable')
+        {_SYMBOLS} WHERE name IN (?2, ?3) AND {_UNDER} GROUP BY path, qualified
+        ORDER BY local, path GLOB '*.d.*', path, position""",
         *(under, name, name.rpartition(".")[2]),
     )
     found = [row for row in rows if f".{row[1]}".endswith(f".{name}")]
     found = [row for row in found if row[:2] == (under, name)] or found
+    if any(row[1] == name for row in found):  # An exact name wins over local definitions and fields.
+        found = [row for row in found if not row[-1]]
+    found = list({(shared_scope(row[0]), row[1]): row for row in reversed(found)}.values())[::-1]
     if not found:
         names = [row[1] for row in rows] or [n for (n,) in index.rows("SELECT DISTINCT name FROM symbols")]
         unread = f" {len(skipped)} files were skipped." if (skipped := index.skipped()) else ""
@@ -104,7 +109,7 @@ def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
         message = f"No symbol is called {name!r}{'' if under == '.' else f' in {under}'}.{unread}"
         raise Refusal("unknown_symbol", message, nearest(name, names) or "Search with mcp__code__symbols.")
     if len(found) > 1:
-        shown = "".join(f"\n{qualified} in {path}:{line}" for path, qualified, _, line in found[:MOST])
+        shown = "".join(f"\n{qualified} in {path}:{line}" for path, qualified, _, line, _ in found[:MOST])
         message = f"{len(found)} symbols are called {name!r}:{shown}"
         raise Refusal("ambiguous_symbol", message, "Call again with one's full name and path.")
     return found[0][0], found[0][1], found[0][2]

@@ -112,7 +112,7 @@ def _rust_analyzer(programs: ProjectPrograms, folder: Path) -> Program:
 
 def cache_of(programs: ProjectPrograms, name: str) -> Path:
     """A server's private home."""
-    return programs.core.home.root / "caches" / f"{name}-{programs.workspace.key}"
+    return programs.core.home.root / "caches" / "language-servers" / f"{name}-{programs.workspace.key}"
 
 
 def _require(found: str | None, name: str, command: str) -> str:

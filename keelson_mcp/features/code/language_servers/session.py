@@ -13,6 +13,7 @@ from typing import Any
 
 from keelson_mcp.code.languages import language_of
 from keelson_mcp.contract.refusal import Refusal
+from keelson_mcp.features.code import private_homes
 from keelson_mcp.features.code.language_servers.connection import Connection
 from keelson_mcp.features.code.language_servers.installed import Program, cache_of
 from keelson_mcp.features.code.language_servers.lsp import LspServer
@@ -45,10 +46,11 @@ class Session:
     async def open(
         cls, programs: ProjectPrograms, program: Program, state: DiskState
     ) -> AsyncIterator["Session"]:
+        await asyncio.to_thread(private_homes.sweep, home := cache_of(programs, program.name))
         launch = programs.launch(
             program.argv,
             program.folder,
-            cache_of(programs, program.name),
+            home,
             env=program.env,
             first_on_path=program.first_on_path,
             read=program.read,

@@ -10,12 +10,12 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.server import Place, TextEdit, to_column
 from keelson_mcp.features.code.references import text_edits
 from keelson_mcp.features.code.references.lookup import Lookup
-from keelson_mcp.features.code.references.sources import Sources, Subject
+from keelson_mcp.features.code.references.sources import SCRIPTS, Sources, Subject
 from keelson_mcp.features.code.references.uses import UseFinder, Uses, ask_each
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.system.plural import count
 
-_SHOWN = 10
+_SHOWN = 20
 _NOTHING_CHANGED = "No file is changed."
 
 
@@ -41,17 +41,17 @@ async def plan(lookup: Lookup, new_name: str) -> Renaming:
             raise _cannot(subject, f"{title} says: {error.message.strip()[:400]}") from None
         by_path = await _by_path(sources, subject, edits)
         await _verify(finder, definitions, by_path, new_name)
-        note = _note(sources, subject, title, edits, uses.unresolved - {edit.start for edit in edits})
+        note = _note(sources, subject, title, edits, uses.unresolved)
     return Renaming(await asyncio.to_thread(text_edits.for_the_editor, sources.files, by_path), note)
 
 
 def _check_names(subject: Subject, new_name: str) -> None:
-    is_script = subject.language in ("javascript", "typescript")
+    is_script = subject.language in SCRIPTS
     if not (new_name.removeprefix("#").replace("$", "_") if is_script else new_name).isidentifier():
         raise Refusal("bad_arguments", f"{new_name!r} is not an identifier.", "Give only the last name.")
     if new_name == subject.name:
         raise Refusal("no_change", f"It is called {new_name} already.")
-    if subject.language == "python" and subject.name.startswith("__") and subject.name.endswith("__"):
+    if subject.is_special:
         raise _cannot(subject, "Python itself looks up such names.")
 
 
@@ -96,7 +96,7 @@ async def _by_path(
     if unread := sorted(by_path.keys() - await sources.texts(by_path)):
         if sources.workspace.withholds(unread[0]):
             raise Refusal("denied", "The rename would change a file that the policy withholds.")
-        raise _cannot(subject, f"it would change {unread[0]}, which is ignored or outside the project.")
+        raise _cannot(subject, f"it would change {unread[0]}, which is not in the index.")
     return by_path
 
 
@@ -143,20 +143,21 @@ def _conflict(finder: UseFinder, what: str, lines: set[tuple[str, int]]) -> Refu
     return Refusal("name_conflict", message, f"{_NOTHING_CHANGED} Choose another name.")
 
 
-def _note(sources: Sources, subject: Subject, title: str, edits: list[TextEdit], left: set[Place]) -> str:
+def _note(
+    sources: Sources, subject: Subject, title: str, edits: list[TextEdit], unresolved: list[Place]
+) -> str:
     places, files = count(len(edits), "place"), count(len({edit.start.path for edit in edits}), "file")
     note = f"Renamed {subject.qualified} at {places} in {files}, by the language server {title}."
     note += " Other strings, comments and documents keep the old name."
-    if unread := {key: value for key, value in sources.gaps.items() if "partly_parsed" not in key}:
-        note += f" Some files were not searched: {unread}."
-    if lines := list(dict.fromkeys((place.path, place.line) for place in subject.nearest_first(left))):
-        note += f"\nIt could not tell what {subject.name} means on these lines, and left them. Check each:"
+    renamed = {edit.start for edit in edits}
+    if lines := list(dict.fromkeys((place.path, place.line) for place in unresolved if place not in renamed)):
+        note += f"\nIt cannot tell what {subject.name} means on these lines, and left them. Check each:"
         note += _listed(_quoted(sources, lines))
     return note
 
 
 def _quoted(sources: Sources, lines: Iterable[tuple[str, int]]) -> list[str]:
-    return [f"{path}:{line}: {sources.files[path].lines[line - 1].strip()[:160]}" for path, line in lines]
+    return [f"{path}:{line}: {sources.files[path].quote(line)}" for path, line in lines]
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -9,17 +9,20 @@ from pathlib import Path
 from posixpath import dirname
 from typing import NamedTuple, TypeVar
 
+from keelson_mcp.code.files.text import head
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.index import queries
+from keelson_mcp.features.code.index.file_roles import shared_scope
 from keelson_mcp.features.code.index.index import CodeIndex
 from keelson_mcp.features.code.index.indexes import Indexes
-from keelson_mcp.features.code.language_servers.server import Place, to_column
+from keelson_mcp.features.code.language_servers.server import Place, to_characters, to_column
 
 T = TypeVar("T")
 
-_SCRIPTS = ("javascript", "typescript")
+_QUOTED_BYTES = 160
+SCRIPTS = ("javascript", "typescript")
 _IN_LANGUAGES = "language IN (SELECT value FROM json_each(?))"
 
 
@@ -37,6 +40,14 @@ class File:
 
     def place(self, line: int, characters: int) -> Place:
         return Place(self.path, line, to_column(self.lines[line - 1], characters))
+
+    def around(self, place: Place) -> tuple[str, str]:
+        """Its line, before and from the place."""
+        line = self.lines[place.line - 1]
+        return line[: (at := to_characters(line, place.column))], line[at:]
+
+    def quote(self, line: int) -> str:
+        return head(self.lines[line - 1].strip(), _QUOTED_BYTES)
 
     def enclosing(self, line: int) -> str | None:
         return next((name for first, last, name in reversed(self.spans) if first <= line <= last), None)
@@ -75,8 +86,13 @@ class Subject:
 
     @cached_property
     def definitions(self) -> list[Definition]:
-        own = self.path, self.qualified
-        return [each for each in self.occurrences.definitions if (each.place.path, each.qualified) == own]
+        named = (each for each in self.occurrences.definitions if each.qualified == self.qualified)
+        return [each for each in named if shared_scope(each.place.path) == shared_scope(self.path)]
+
+    @property
+    def is_special(self) -> bool:
+        """Whether Python itself looks it up, as it does `__init__`."""
+        return self.language == "python" and self.name.startswith("__") and self.name.endswith("__")
 
     def nearest_first(self, places: Iterable[Place]) -> list[Place]:
         """Its own file, then the files that import it, then its neighbours."""
@@ -125,7 +141,7 @@ class Sources:
     def _find(self, index: CodeIndex, name: str, under: str) -> Subject:
         path, qualified, short = queries.find_symbol(index, name, under)
         [(language,)] = index.rows("SELECT language FROM files WHERE path = ?", path)
-        self._languages = json.dumps(_SCRIPTS if language in _SCRIPTS else [language])
+        self._languages = json.dumps(SCRIPTS if language in SCRIPTS else [language])
         self.files, self.digests, self.gaps = {}, self._digests(index), queries.gaps(index)
         dependents = index.graph.dependents
         if language == "python":

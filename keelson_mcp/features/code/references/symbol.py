@@ -7,13 +7,12 @@ from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.server import Place
 from keelson_mcp.features.code.references.lookup import Lookup
-from keelson_mcp.features.code.references.sources import Sources, Subject
+from keelson_mcp.features.code.references.sources import Sources
 from keelson_mcp.features.code.references.uses import Uses
 
 PAGE = 50
 _FEW_UNRESOLVED = 10
 """On a page that has surer uses, which hundreds of namesakes would otherwise bury."""
-_LINE_CHARACTERS = 160
 
 
 async def answer(lookup: Lookup, offset: int) -> Json:
@@ -24,13 +23,19 @@ async def answer(lookup: Lookup, offset: int) -> Json:
     except Refusal as refusal:
         if refusal.code == "file_changing":
             raise
-        lists: Mapping[str, Iterable[Place]] = {"callers": subject.occurrences.uses}
+        lists: Mapping[str, Iterable[Place]] = {"callers": subject.nearest_first(subject.occurrences.uses)}
         basis = f"Callers are matched by name: some may mean a namesake, and aliases are missed. {refusal}"
     else:
-        lists = {"callers": uses.direct, "via_overrides": uses.via_overrides, "unresolved": uses.unresolved}
+        lists = {
+            "callers": subject.nearest_first(uses.direct),
+            "via_overrides": subject.nearest_first(uses.via_overrides),
+            "unresolved": uses.unresolved,
+        }
         basis = _basis(server.title, server.warning, uses)
+    if subject.is_special:
+        basis += " Python also uses this name without spelling it: see the uses of its class."
     found = {"name": subject.qualified, "path": subject.path} | ({} if offset else subject.source)
-    return found | await _page(sources, subject, lists, offset) | {"basis": basis} | sources.gaps
+    return found | await _page(sources, lists, offset) | {"basis": basis} | sources.gaps
 
 
 def _basis(title: str, warning: str, uses: Uses) -> str:
@@ -44,13 +49,11 @@ def _basis(title: str, warning: str, uses: Uses) -> str:
     return " ".join(sentences)
 
 
-async def _page(
-    sources: Sources, subject: Subject, lists: Mapping[str, Iterable[Place]], offset: int
-) -> Json:
+async def _page(sources: Sources, lists: Mapping[str, Iterable[Place]], offset: int) -> Json:
     """The lists are paged as one. A line is listed once, in the first list that has it."""
     lines: dict[tuple[str, int], str] = {}
     for key, places in lists.items():
-        for place in subject.nearest_first(places):
+        for place in places:
             lines.setdefault((place.path, place.line), key)
     rest = list(lines.items())[offset:]
     surer = sum(key != "unresolved" for _, key in rest)
@@ -59,9 +62,8 @@ async def _page(
     page: Json = {"callers": []}
     for (path, line), key in rest[:size]:
         file = sources.files[path]
-        text = file.lines[line - 1].strip()[:_LINE_CHARACTERS]
         page.setdefault(key, []).append(
-            {"path": path, "line": line, "in": file.enclosing(line), "text": text}
+            {"path": path, "line": line, "in": file.enclosing(line), "text": file.quote(line)}
         )
     more = Counter(f"more_{key}" for _, key in rest[size:])
     return page | more | ({"next_offset": offset + size} if more else {})

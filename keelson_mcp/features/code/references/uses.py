@@ -6,12 +6,13 @@ is also asked what each occurrence means. That finds the second kind, and tells 
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TypeVar
 
-from keelson_mcp.features.code.language_servers.server import Place, to_characters, to_column
+from keelson_mcp.features.code.language_servers.server import Place, to_column
 from keelson_mcp.features.code.language_servers.session import Session
 from keelson_mcp.features.code.references.sources import Occurrences, Sources, Subject
 from keelson_mcp.protocol.errors import RpcError
@@ -24,6 +25,8 @@ _INSTALLED = {"node_modules", "site-packages"}
 _ALIAS = re.compile(r"\w+\s+as\s+(\w+)")
 _REST_OF_IMPORT = re.compile(r"""[\w$\s{},]*(?:\bfrom\s*["']|=\s*require\()""")
 _IMPORT_LINES = 100
+_RECEIVER = re.compile(r"\.\??[\w$]*")
+"""It is matched against the reversed text before a name."""
 Meanings = dict[Place, set[Place]]
 """The definitions that each occurrence of a name means. There is none if the server cannot tell."""
 
@@ -32,7 +35,8 @@ Meanings = dict[Place, set[Place]]
 class Uses:
     meanings: Meanings
     direct: set[Place]
-    unresolved: set[Place]
+    unresolved: list[Place] = field(default_factory=list)
+    """The likeliest first."""
     overrides: set[Place] = field(default_factory=set)
     """The Python members that override it, that it overrides, and so on. Other servers count these as it."""
     via_overrides: set[Place] = field(default_factory=set)
@@ -50,16 +54,32 @@ class UseFinder:
         subject = self.subject
         own = {each.place for each in subject.definitions}
         meanings = await self._meanings(subject.occurrences, subject.name)
-        uses = Uses(meanings, await self._uses_of(own, meanings) - own, set())
+        uses = Uses(meanings, await self._uses_of(own, meanings) - own)
+        if subject.language == "javascript":  # CommonJS exports a name as a property, as in `{ name }`.
+            exported = {place for place in uses.direct if place.path == subject.path}
+            uses.direct |= {place for place, meant in meanings.items() if meant & exported}
         if subject.language == "python":
             uses.direct |= await self._through_aliases(uses.direct, own)
-            if subject.qualified != subject.name and subject.definitions[0].kind != "class":
+            is_member = subject.qualified != subject.name and subject.definitions[0].kind != "class"
+            if is_member and not subject.is_special:
                 uses.overrides = await self._overrides(own)
                 uses.via_overrides = await self._uses_of(uses.overrides, meanings) - uses.direct - own
                 uses.overridden_outside = await self._overridden_outside(own | uses.overrides)
-        unresolved = {place for place, meant in meanings.items() if not meant}
-        uses.unresolved = unresolved - uses.direct - uses.via_overrides
+        uses.unresolved = self._unresolved(meanings, uses.direct | uses.via_overrides)
         return uses
+
+    def _unresolved(self, meanings: Meanings, ours: set[Place]) -> list[Place]:
+        """If `ctx.run` means the subject elsewhere, and `cli.run` a namesake, they probably do here too."""
+
+        def receiver(place: Place) -> str:
+            found = _RECEIVER.match(self._text_around(place)[0][:-80:-1])
+            return found[0] if found else ""
+
+        votes: Counter[str] = Counter()
+        for place in (place for place, meant in meanings.items() if meant):
+            votes[receiver(place)] += 1 if place in ours else -1
+        left = self.subject.nearest_first(p for p, meant in meanings.items() if not meant and p not in ours)
+        return sorted(left, key=lambda place: -max(-1, min(votes[receiver(place)], 1)))
 
     def show(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -106,8 +126,7 @@ class UseFinder:
         return ours and path not in self.sources.digests
 
     def _text_around(self, place: Place) -> tuple[str, str]:
-        line = self.sources.files[place.path].lines[place.line - 1]
-        return line[: (at := to_characters(line, place.column))], line[at:]
+        return self.sources.files[place.path].around(place)
 
     def _is_quoted(self, place: Place) -> bool:
         return self._text_around(place)[0].endswith(("'", '"'))

@@ -49,6 +49,20 @@ async def test_typescript(project, package, tmp_path):
     assert await project.uses("zoom") == {
         "callers": "src/index.ts:1 src/app.ts:1 src/app.ts:2 test/app.ts:1 test/app.ts:2"
     }
+    twins = {
+        "js/m.js": "export function go() {}\n",
+        "js/m.d.ts": "export function go(): void\n",
+        "js/n.js": "import { go } from './m.js'\ngo()\n",
+        "js/old.cjs": "function walk() {}\nmodule.exports = { walk }\n",
+        "js/user.cjs": "const { walk } = require('./old.cjs')\nwalk()\nvoid require('./old.cjs').walk\n",
+    }
+    project.write(twins)
+    assert await project.uses("walk") == {"callers": "js/old.cjs:2 js/user.cjs:1 js/user.cjs:2 js/user.cjs:3"}
+    await project.rename("go", "run")
+    await project.rename("walk", "stroll")
+    assert "go" not in "".join(project.read(*twins).values())
+    for script in "js/n.js", "js/user.cjs":
+        subprocess.run(["node", script], cwd=project.root, check=True)
 
 
 @pytest.mark.slow
@@ -74,6 +88,10 @@ func main() {
     await project.rename("Square.Area", "Size")
     assert project.read("main.go") == {"main.go": main.replace("Area", "Size", 1)}
     assert await project.uses("Square.Size") == {"callers": "main.go:4"}
+    twins = {f"p_{os}.go": "package main\nfunc open() {}\nvar _ = open\n" for os in ("linux", "windows")}
+    project.write(twins)
+    await project.rename("open", "start")
+    assert project.read(*twins) == {name: text.replace("open", "start") for name, text in twins.items()}
 
 
 @pytest.mark.slow

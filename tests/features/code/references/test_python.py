@@ -89,6 +89,19 @@ async def test_uses_are_found_in_excluded_files_and_across_the_packages_of_a_mon
     }
 
 
+async def test_the_likeliest_untyped_uses_come_first(project):
+    project.write({"untyped.py": "def f(a, base, other):\n    base.run()\n    a.run()\n    other.run()\n"})
+    assert (await project.uses("Other.run"))["unresolved"] == "untyped.py:4 untyped.py:3 untyped.py:2"
+
+
+async def test_a_stub_is_renamed_with_its_module(project):
+    files = {"m.py": "def go(): ...\n", "m.pyi": "def go() -> None: ...\n", "n.py": "import m\nm.go()\n"}
+    project.write(files | {"o.py": "class A:\n    go = 1\ndef f():\n    def go(): ...\n"})
+    assert await project.uses("go") == {"callers": "n.py:2"}
+    await project.rename("go", "run")
+    assert project.read(*files) == {name: text.replace("go", "run") for name, text in files.items()}
+
+
 async def test_pages_give_every_use_once(project):
     project.write({"many.py": "from lib import Other\n" + "Other().run()\n" * 60})
     project.write({"untyped.py": UNTYPED + "    thing.run()\n" * 69})
