@@ -45,7 +45,7 @@ def seconds(paths, flags):
         os.close(os.open(path, flags))
     return time.perf_counter() - began
 
-with tempfile.TemporaryDirectory(dir="src") as folder:
+with tempfile.TemporaryDirectory(dir=os.getcwd()) as folder:
     paths = [f"{{folder}}/{{n}}" for n in range({FILES})]
     print([seconds(paths, os.O_WRONLY | os.O_CREAT), seconds(paths[:1] * {OPENS}, os.O_RDONLY)], flush=True)
 """
@@ -82,7 +82,7 @@ async def finish(process: Process, kernel: Kernel, talk: Callable[[SimpleNamespa
 async def measure(guardian: Guardian, place: Scratch, kernel: Kernel) -> Figures:
     def launch(*argv: str) -> Launch:
         private, sandbox = Home.at(place.home).server_home("s"), Sandbox(write=(place.project,))
-        return Launch(argv, place.project, {}, private, sandbox, place.env, real_home=True, hides_env=True)
+        return Launch(argv, place.project, {}, private, sandbox, place.env, real_home=True)
 
     figures: Figures = {}
     with mock.patch("keelson_mcp.guardian.guardian.probe", return_value=kernel):
@@ -100,7 +100,6 @@ def main() -> None:
         sys.exit(f"There is no listener to measure here: {kernel.lacks or kernel.no_listener}.")
     with scratch({}) as place, asyncio.Runner() as runner:
         guardian = Guardian(Home.at(place.home))
-        (place.project / "src").mkdir()  # Without a listener, only existing folders can be written.
 
         def round_with(kernel: Kernel) -> Figures:
             return runner.run(measure(guardian, place, kernel))

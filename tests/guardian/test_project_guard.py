@@ -4,14 +4,12 @@ import os
 import shutil
 import stat
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from keelson_mcp.guardian import Guardian, Sandbox
 from keelson_mcp.guardian.denials.messages import summary
 from keelson_mcp.guardian.linux import kernel
-from keelson_mcp.guardian.linux.seccomp import Traps
 from keelson_mcp.guardian.profile import Grant
 from keelson_mcp.guardian.project_guard.nested import NestedRepositories
 from keelson_mcp.guardian.project_guard.setup import CONFIG_FILES, GuardSetup
@@ -392,79 +390,17 @@ async def test_a_later_env_file_is_not_read_by_changing_the_path_of_an_open(worl
     assert outcome.out == "{b''}", outcome.err
 
 
-@pytest.mark.parametrize("name", [".env", "link"])
-async def test_an_open_that_is_under_way_does_not_reach_a_new_env_file(world, monkeypatch, name):
-    link, answer = world.project / "link", Traps.answer
-    link.symlink_to("src/code")
-
-    def appear_then_answer(*args):  # The listener has decided, and the kernel has yet to look up the path.
-        world.file("project/.env", "KEY=decoy")
-        link.unlink()
-        link.symlink_to(".env")
-        return answer(*args)
-
-    script = f'{{ read -r line < {name}; }} || true; echo "read:$line"'
-    sandbox = Sandbox(write=(world.project,))
-    outcome = await after(
-        world, lambda: monkeypatch.setattr(Traps, "answer", appear_then_answer), script, sandbox
-    )
-    assert (world.project / ".env").exists()
-    assert outcome.out == "read:"
-
-
-async def test_a_server_that_may_write_the_project_reads_pipes_and_files_with_no_name(world):
-    script = """set -e; cat <(echo substituted); echo piped | cat /dev/stdin
-    for folder in . "$TMPDIR"; do
-        mkfifo "$folder"/{there,back,empty}
-        { exec 3< "$folder/there"; echo asked > "$folder/back"; cat <&3; } &
-        exec 4> "$folder/there"; cat "$folder/back"; echo answered >&4; exec 4>&-; wait
-        cat "$folder/empty" & : > "$folder/empty"; wait $!
-        echo deleted > "$folder/file"; exec 5< "$folder/file"; rm "$folder/file"; cat /dev/fd/5
-    done
-    /usr/bin/python3 -c 'import os; os.write(fd := os.memfd_create("m"), b"memory")
-print(open(f"/proc/{os.getpid()}/fd/{fd}", "r+").read())'"""
-    outcome = await shell(world, script, hides_env=True)
-    expected = ["substituted", "piped", *["asked", "answered", "deleted"] * 2, "memory"]
-    assert (outcome.code, outcome.out.split(), outcome.denied) == (0, expected, []), outcome.err
-
-
-async def test_a_deleted_file_is_as_closed_as_its_name_was(world):
-    files = world.file("key", "decoy"), world.project / ".env", world.project / "src/code"
-    code = f"""import os
-print("ready", flush=True); input()
-pinned = [os.open(path, os.O_PATH) for path in {[*map(str, files)]}]
-print("pinned", flush=True); input()
-for fd, mode in zip(pinned, ("r", "r", "r+")):
-    try: open(f"/dev/fd/{{fd}}", mode)
-    except PermissionError: print("denied")"""
-    sandbox = Sandbox(write=(world.project,))
-    launch = world.launch("/usr/bin/python3", "-c", code, cwd=world.project, sandbox=sandbox, hides_env=True)
-    process = await world.guardian.spawn(launch)
-    assert await world.line(process) == "ready"
-    world.file("project/.env", "KEY=decoy")
-    os.write(process.stdin, b"\n")
-    assert await world.line(process) == "pinned"
-    for file in files:
-        file.unlink()
-    os.write(process.stdin, b"\n")
-    assert (await world.finish(process)).out.split() == ["denied"] * 3
-
-
-async def test_a_server_that_is_granted_a_device_opens_it_itself(world):
-    outcome = await shell(world, "head -c3 /dev/full | wc -c", read=(Path("/dev/full"),), hides_env=True)
-    assert outcome.out == "3", outcome.err
-
-
 async def test_work_goes_on_in_a_process_that_is_older_than_the_env_file(world):
     script = """mkdir -p .venv/bin; cp /bin/echo .venv/bin; .venv/bin/echo ran
     git commit -qm Empty --allow-empty; ls src; head -c1 /dev/urandom > /dev/null; echo said > /dev/stdout
     /usr/bin/python3 -c 'import tempfile; tempfile.TemporaryFile(); tempfile.mkstemp(dir=".")'
-    exec 3<>"$HOME/kept"; cat .env ../key <(echo piped) || true"""
+    exec 3<>"$HOME/kept"; cat .env ../key <(echo) || true"""
     world.file("key", "decoy")
     sandbox = Sandbox(write=(world.project,))
     outcome = await after(world, lambda: world.file("project/.env", "KEY=decoy"), script, sandbox)
-    assert (outcome.code, outcome.out.split()) == (0, ["ran", "code", "said", "piped"]), outcome.err
+    assert (outcome.code, outcome.out.split()) == (0, ["ran", "code", "said"]), outcome.err
     assert f"reading {world.project}/.env" in outcome.denied
+    assert "opening a pipe" in outcome.denied[-1]
     assert (world.private / "kept").exists()
 
 

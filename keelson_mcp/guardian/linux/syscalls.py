@@ -24,11 +24,6 @@ _NEWER_CALLS = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466, "file
 """libseccomp may not know these yet. They have the same numbers on every architecture."""
 _MAX_LINKS = 40
 _SELF = re.compile(r"/(?:proc/self|proc/(thread-self)|dev/(fd)|dev/std(in|out|err))(?=/|$)")
-_DESCRIPTOR = re.compile(
-    r"/(dev|proc/(self|thread-self|(?P<pid>[0-9]+)))/fd/(?P<fd>[0-9]+)|/dev/std(?P<stream>in|out|err)"
-)
-DELETED = " (deleted)"
-"""What /proc adds to the last name of a deleted file."""
 _STREAMS = {"in": 0, "out": 1, "err": 2}
 
 
@@ -44,14 +39,6 @@ class Open(NamedTuple):
     mode: int
     restricted: bool = False
     """It came with `RESOLVE_` flags, which only the kernel applies."""
-
-
-class Reopen(NamedTuple):
-    """Open one of the child's descriptors that has no name: a pipe, a memfd or a deleted file."""
-
-    link: str
-    """Its entry in /proc."""
-    flags: int
 
 
 class Truncate(NamedTuple):
@@ -121,7 +108,7 @@ class SendSignal(NamedTuple):
     """As for `kill`."""
 
 
-FileRequest = Open | Reopen | Truncate | Make | Remove | Move | Execute
+FileRequest = Open | Truncate | Make | Remove | Move | Execute
 SocketRequest = NewSocket | Listen | UnixAddress | InternetAddress
 Request = FileRequest | ChangeMetadata | SocketRequest | SendSignal
 
@@ -160,20 +147,15 @@ class SyscallReader:
     def text(self, address: int) -> str:
         return self._memory.text(self._thread, address)
 
-    def open(
-        self, folder: int, address: int, flags: int, mode: int, restricted: bool = False
-    ) -> Open | Reopen:
+    def open(self, folder: int, address: int, flags: int, mode: int, restricted: bool = False) -> Open:
         flags, creates = flags & 0x7FFFFFFF, bool(flags & os.O_CREAT)
         follow = not (flags & os.O_NOFOLLOW or (creates and flags & os.O_EXCL))
-        self.named = named = self.text(address)
-        if follow and (link := self._unnamed_descriptor(named)):
-            return Reopen(link, flags)
-        target = self._locate(folder, named, follow, creates)
-        if creates and named.endswith("/"):
+        target = self.at(folder, address, follow=follow, new=creates)
+        if creates and (self.named or "").endswith("/"):
             raise IsADirectoryError(errno.EISDIR, "only a folder's name ends in a slash")
         return Open(target, flags, mode & 0o777, restricted)
 
-    def open_how(self, folder: int, address: int, how: int) -> Open | Reopen:
+    def open_how(self, folder: int, address: int, how: int) -> Open:
         flags, mode, resolve = struct.unpack("QQQ", self._memory.data(self._thread, how, 24))
         return self.open(folder, address, flags, mode, bool(resolve))
 
@@ -239,14 +221,6 @@ class SyscallReader:
             return _find(f"/proc/{process_of(self._thread)}{target.path[len(self._host) :]}", follow, new)
         return target
 
-    def _unnamed_descriptor(self, named: str) -> str | None:
-        if not (found := _DESCRIPTOR.fullmatch(named)):
-            return None
-        if found["pid"] and int(found["pid"]) != process_of(self._thread):
-            return None
-        real = os.readlink(link := f"/proc/{self._thread}/fd/{found['fd'] or _STREAMS[found['stream']]}")
-        return link if real[0] != "/" or real.endswith(DELETED) else None
-
     def _own_entry(self, own: re.Match[str]) -> str:
         entry = f"/proc/{process_of(self._thread)}"
         if own[3]:
@@ -281,12 +255,9 @@ def _real(path: str, flags: int) -> str:
 
 
 def may_open_to_read(trap: Trap) -> bool:
-    """Whether it may open an existing file to read. It uses registers, which the child cannot change."""
+    """Whether the call may open a file for reading. It uses only registers, which the child cannot change."""
     flags = {number_of("open"): trap.args[1], number_of("openat"): trap.args[2]}.get(trap.number)
-    if flags is None:
-        return trap.number == number_of("openat2")
-    is_new = flags & os.O_CREAT and flags & os.O_EXCL
-    return not (flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_DIRECTORY or is_new)
+    return trap.number == number_of("openat2") if flags is None else flags & os.O_ACCMODE != os.O_WRONLY
 
 
 def status_of(thread: int, field: str) -> str:

@@ -26,7 +26,6 @@ from keelson_mcp.guardian.linux.descriptors import (
 from keelson_mcp.guardian.linux.kernel import MOVE_ABI, TRUNCATE_ABI
 from keelson_mcp.guardian.linux.seccomp import Answer, Descriptor, WouldBlock
 from keelson_mcp.guardian.linux.syscalls import (
-    DELETED,
     Execute,
     FileRequest,
     Make,
@@ -34,12 +33,10 @@ from keelson_mcp.guardian.linux.syscalls import (
     Open,
     PathTarget,
     Remove,
-    Reopen,
     Truncate,
     status_of,
 )
 from keelson_mcp.guardian.listener.guarded_writes import GuardedWrites
-from keelson_mcp.guardian.listener.pipe_opens import NoWriterYet, has_had_writer
 from keelson_mcp.guardian.listener.rules import AccessRules, AllowedBy
 from keelson_mcp.guardian.plan import Plan
 from keelson_mcp.guardian.tmpdirs import SHARED_FOLDERS
@@ -67,8 +64,6 @@ class FileCalls:
         match request:
             case Open():
                 return self._open(request, thread)
-            case Reopen():
-                return None
             case Truncate():
                 return self._truncate(request)
             case Make():
@@ -82,11 +77,13 @@ class FileCalls:
                     return None
                 return self._needs_landlock("run", path)
 
-    def emulate_open(self, request: Open | Reopen, thread: int) -> Answer | Denial:
+    def emulate_open(self, request: Open, thread: int) -> Answer | Denial:
         """Perform an open that `answer` would continue, when continuing is not safe. None denies it."""
-        if isinstance(request, Reopen):
-            return self._open_unnamed(request)
         (path, exists), flags, write = request.target, request.flags, _writes(request.flags)
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            return errno.EOPNOTSUPP
+        if exists and flags & os.O_CREAT and flags & os.O_EXCL:
+            return errno.EEXIST
         if os.path.islink(path):
             return errno.ELOOP
         by = self._rules.use(path, write=write) if exists else self._rules.change(request.target)
@@ -167,27 +164,20 @@ class FileCalls:
         """Pin the file and check the rules again, as a name in /tmp or /proc can change owner."""
         with closing(open_real(path, os.O_PATH)) as pinned:
             kind = stat.S_IFMT(os.fstat(pinned).st_mode)
-            if kind not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO):  # Opening a device may wait for ever.
+            # Opening a device, or a pipe to read, may wait for ever.
+            if kind not in (stat.S_IFREG, stat.S_IFDIR) and not (kind == stat.S_IFIFO and write):
                 return self._needs_landlock("write" if write else "read", path)
             is_allowed = self._rules.use(path, write=write)
             if not (is_allowed and os.path.samestat(os.fstat(pinned), os.lstat(path))):
                 return None
-            return _open_pinned(pinned, flags, is_named_pipe=kind == stat.S_IFIFO)
-
-    def _open_unnamed(self, request: Reopen) -> Answer:
-        """Landlock does not govern pipes and memfds, and judges a deleted file by where it was."""
-        with closing(os.open(request.link, os.O_PATH)) as pinned:
-            real, status = os.readlink(f"/proc/self/fd/{pinned}"), os.fstat(pinned)
-            is_pipe, path = stat.S_ISFIFO(status.st_mode), real.removesuffix(DELETED)
-            if not (is_pipe or stat.S_ISREG(status.st_mode)):
-                return errno.ENXIO
-            is_ungoverned = real.startswith(("pipe:", "/memfd:"))
-            if not is_ungoverned:
-                by = self._rules.use(path, write=_writes(request.flags))
-                if by is not AllowedBy.KERNEL or path.startswith("/proc/"):
-                    return None
-            flags = request.flags & ~os.O_CREAT
-            return _open_pinned(pinned, flags, is_named_pipe=is_pipe and not is_ungoverned)
+            try:
+                fd = os.open(f"/proc/self/fd/{pinned}", flags & ~os.O_NOFOLLOW | os.O_NONBLOCK)
+            except OSError as error:
+                has_no_reader = error.errno == errno.ENXIO and not flags & os.O_NONBLOCK
+                raise WouldBlock if has_no_reader else error from None
+        if not flags & os.O_NONBLOCK:
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NONBLOCK)
+        return Descriptor.opened(fd, flags)
 
     def _truncate(self, request: Truncate) -> Answer | Denial:
         path = request.target.path
@@ -256,7 +246,7 @@ class FileCalls:
         if not (to := rules.change(request.target)):
             return self._rules.denial("create", target)
         away = rules.change(request.source)
-        if not away or rules.guard.kind(source) or source.endswith(DELETED):
+        if not away or rules.guard.kind(source) or source.endswith(" (deleted)"):
             # A link that fails is copied instead, as from a package cache.
             is_copied = flags is None and rules.use(source, write=False)
             return errno.EXDEV if is_copied else self._rules.denial("remove", source)
@@ -306,20 +296,6 @@ class FileCalls:
         else:
             return self._needs_landlock("create", target) or errno.EACCES
         return None
-
-
-def _open_pinned(pinned: int, flags: int, *, is_named_pipe: bool) -> Descriptor:
-    """Open it without blocking the listener. Raises `WouldBlock` or `NoWriterYet` if the child must wait."""
-    waits = is_named_pipe and not flags & os.O_NONBLOCK
-    try:
-        fd = os.open(f"/proc/self/fd/{pinned}", flags & ~os.O_NOFOLLOW | os.O_NONBLOCK)
-    except OSError as error:
-        raise WouldBlock if waits and error.errno == errno.ENXIO else error from None
-    if not flags & os.O_NONBLOCK:
-        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NONBLOCK)
-    if waits and flags & os.O_ACCMODE == os.O_RDONLY and not has_had_writer(fd):
-        raise NoWriterYet(Descriptor.opened(fd, flags))
-    return Descriptor.opened(fd, flags)
 
 
 def umask_of(thread: int) -> int:

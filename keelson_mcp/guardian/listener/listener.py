@@ -23,7 +23,6 @@ from keelson_mcp.guardian.linux.syscalls import (
     ChangeMetadata,
     FileRequest,
     Open,
-    Reopen,
     Request,
     SendSignal,
     SyscallReader,
@@ -32,7 +31,6 @@ from keelson_mcp.guardian.linux.syscalls import (
 )
 from keelson_mcp.guardian.listener.file_calls import FileCalls
 from keelson_mcp.guardian.listener.metadata_calls import change
-from keelson_mcp.guardian.listener.pipe_opens import NoWriterYet, PipeOpens
 from keelson_mcp.guardian.listener.rules import AccessRules
 from keelson_mcp.guardian.listener.signal_calls import send
 from keelson_mcp.guardian.listener.socket_calls import SocketCalls
@@ -43,12 +41,9 @@ MAX_HELD = 256
 _RETRY_MS = 10
 _MAX_UNDELIVERED = 16
 _HIDDEN = Denial("other", "all but its fixed grants to a process that made itself undumpable", probe=True)
-_HIDDEN_READ = Denial(
-    "other",
-    "reading files to a process that made itself undumpable, as it could reach the project's .env",
-    probe=True,
+_UNNAMED_PIPE = Denial(
+    "other", "opening a pipe by its path, in a process that is older than the project's .env"
 )
-_UNNAMED = Denial("other", "opening a namespace, or a pipe other than by /dev/fd, to keep it from .env files")
 logger = logging.getLogger(__name__)
 
 
@@ -67,11 +62,9 @@ class Listener:
         self._wake = os.eventfd(0, os.EFD_CLOEXEC)
         self._held = 0
         self._later: list[Trap] = []
-        self._pipes = PipeOpens()
         self._undelivered: dict[object, Answer] = {}
         """Results of calls that a signal interrupted. Linux before 5.19 restarts them; none may run twice."""
-        self._closing = False
-        self._reported_hidden: set[Denial] = set()
+        self._closing = self._reported_hidden = False
         self.ended: asyncio.Future[None] = self._loop.create_future()
         """Done when the thread has ended, after `close` or an error of its own."""
         threading.Thread(target=self._run, name="listener", daemon=True).start()
@@ -110,7 +103,6 @@ class Listener:
         finally:
             os.close(self._traps.fd)
             self._files.guarded.close()
-            self._pipes.close()
             for answer in self._undelivered.values():
                 _discard(answer)
             with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -121,8 +113,8 @@ class Listener:
         poll.register(self._traps.fd, select.POLLIN)
         poll.register(self._wake, select.POLLIN)
         while True:
-            ready = poll.poll(_RETRY_MS if self._has_pending() else None)
-            if self._has_pending():
+            ready = poll.poll(_RETRY_MS if self._later or self._files.guarded.unfinished else None)
+            if self._later or self._files.guarded.unfinished:
                 self._retry_pending()
             for fd, events in ready:
                 if fd == self._wake:
@@ -133,15 +125,9 @@ class Listener:
                 elif trap := self._traps.receive():
                     self._handle(trap, may_hold=self._held < MAX_HELD)
 
-    def _has_pending(self) -> bool:
-        return bool(self._later or self._files.guarded.unfinished or self._pipes.waiting)
-
     def _retry_pending(self) -> None:
         for denial in self._files.guarded.finish():
             self._loop.call_soon_threadsafe(self._log.add, denial)
-        for trap, pipe in self._pipes.finish(self._traps.still_waits):
-            if not self._traps.answer(trap, pipe):
-                _discard(pipe)
         later, self._later = self._later, []
         for trap in filter(self._traps.still_waits, later):
             self._handle(trap, may_hold=False)
@@ -175,26 +161,22 @@ class Listener:
         if self._undelivered and (key := self._key(trap)) in self._undelivered:
             self._deliver(trap, self._undelivered.pop(key))
         elif isinstance(request, HiddenMemory):
-            denial = _HIDDEN_READ if self._could_read_env(trap) else _HIDDEN
-            self._deny(trap, denial, Decision(None if denial in self._reported_hidden else denial))
-            self._reported_hidden.add(denial)
+            self._deny(trap, _HIDDEN, Decision(None if self._reported_hidden else _HIDDEN))
+            self._reported_hidden = True
         elif isinstance(request, NotADirectoryError):
             self._traps.answer(trap, errno.ENOTDIR)
         elif isinstance(request, OSError):
             if request.errno == errno.ENXIO and self._could_read_env(trap):
-                self._deny(trap, _UNNAMED, Decision(_UNNAMED))
+                self._deny(trap, _UNNAMED_PIPE, Decision(_UNNAMED_PIPE))
             else:
                 self._continue(trap, request.errno)
-        elif not self._could_read_env(trap) and self._files.is_allowed_open(request):
+        elif self._files.is_allowed_open(request) and not self._could_read_env(trap):
             self._traps.answer(trap, None)
         elif self._traps.still_waits(trap):
             try:
                 outcome = self._outcome(trap, request)
             except WouldBlock:
                 self._later.append(trap)
-                return
-            except NoWriterYet as waiting:
-                self._pipes.hold(trap, waiting.pipe)
                 return
             if isinstance(outcome, Denial):
                 self._refuse(trap, outcome, may_hold)
@@ -205,7 +187,7 @@ class Listener:
 
     def _outcome(self, trap: Trap, request: Request) -> Answer | Denial:
         try:
-            if isinstance(request, Open | Reopen) and self._could_read_env(trap):
+            if isinstance(request, Open) and self._could_read_env(trap):
                 if trap.number == number_of("openat2"):
                     return errno.ENOSYS  # Callers fall back on `openat`.
                 outcome = self._files.answer(request, trap.thread)

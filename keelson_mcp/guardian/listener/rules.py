@@ -21,7 +21,6 @@ from keelson_mcp.guardian.project_guard.nested import NestedRepositories
 from keelson_mcp.guardian.tmpdirs import TemporaryFolders
 
 _PROCESS = re.compile(r"/proc/(\d+)(?:/task/\d+)?(?:/(.*))?")
-_KERNEL_ONLY = re.compile(r"/(dev(?!/shm)|proc)(/|$)")
 _OWN_SETTINGS = ("comm", "uid_map", "gid_map", "setgroups")
 """A thread's name, and the ids of a user namespace, on which Chromium builds its own sandbox."""
 _JOURNAL = re.compile(r"-(journal|wal|shm)|\.(wal|lock)")
@@ -52,15 +51,10 @@ class AccessRules:
         env_folders = [folder for folder in self.guard.env_folders if _enclosing(folder, reachable)]
         self._nested = NestedRepositories(plan.guard_setup) if plan.guard_setup else None
         self._env = EnvWatch(env_folders, self._is_exposed)
-        # A rule on a whole folder covers a `.env` from the moment that it appears, which may be after an open
-        # was continued. But the listener cannot open devices or other processes' entries for the child.
-        self._covers_future_env = not any(_KERNEL_ONLY.match(grant.path) for grant in self._named) and any(
-            _enclosing(folder, self._readable - {profile.private_home}) for folder in env_folders
-        )
 
     def exposes_env(self) -> bool:
-        """Whether Landlock could let the child read a `.env`. If so, no open for reading may be continued."""
-        return self._covers_future_env or self._env.found()
+        """Whether Landlock would let the child read a `.env`. If so, no open for reading may be continued."""
+        return self._env.found()
 
     def widen(self, grants: Iterable[Grant]) -> None:
         if new := [g for g in grants if g not in self._named and not exposed(g, self._protected)]:
