@@ -1,6 +1,7 @@
 """What one file defines, uses, imports and exports. This runs in a worker."""
 
 import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -42,8 +43,11 @@ _OWNER = re.compile(rb"\b(?!self\b|this\b)(\w+)(?:\.|::?)$")
 
 class FileSymbols(NamedTuple):
     symbols: list[Symbol]
-    mentions: dict[str, list[tuple[int, int]]]
-    """The line and column of every use of each name. The names of `symbols` are not uses."""
+    mentions: str
+    """A JSON object with the line and column of every use of each name. The names of `symbols` are not uses.
+
+    The host stores it as it is, since decoding so many numbers would pause its loop.
+    """
     imports: list[Import]
     exports: list[str]
     """The names from other files that it passes on, and `*` if it does so with a whole module."""
@@ -182,14 +186,13 @@ def _looks_private(symbol: Symbol) -> bool:
     return symbol.name.startswith("_") or not {"private", "protected", "local"}.isdisjoint(modifiers)
 
 
-def _mentions(
-    names: Mapping[int, int], symbols: Mapping[int, Symbol], data: bytes
-) -> dict[str, list[tuple[int, int]]]:
+def _mentions(names: Mapping[int, int], symbols: Mapping[int, Symbol], data: bytes) -> str:
     """`names` has the end of each name, by its start."""
     starts, found = sorted(names.keys() - symbols.keys()), defaultdict(list)
     for start, place in zip(starts, places(data, starts), strict=True):
         found[data[start : names[start]]].append(place)
-    return {name[:MAX_NAME].decode(errors="replace"): uses for name, uses in found.items()}
+    by_name = {name[:MAX_NAME].decode(errors="replace"): uses for name, uses in found.items()}
+    return json.dumps(by_name, separators=(",", ":"), check_circular=False)
 
 
 def _is_generated(data: bytes) -> bool:

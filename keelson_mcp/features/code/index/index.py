@@ -205,7 +205,7 @@ class CodeIndex:
                 )
             # One statement for all the rows leaves the GIL to the host's loop.
             fields = ", ".join(f"value ->> {at}" for at in range(len(Symbol._fields)))
-            symbols, mentions = json.dumps(found.symbols), json.dumps(found.mentions)
+            symbols, mentions = json.dumps(found.symbols), found.mentions
             self.rows(f"INSERT INTO symbols SELECT ?, key, {fields} FROM json_each(?)", file, symbols)
             counted = "key, value, json_array_length(value)"
             self.rows(f"INSERT INTO mentions SELECT ?, {counted} FROM json_each(?)", file, mentions)

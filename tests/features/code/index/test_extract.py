@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from benchmarks.code_symbols import compare
@@ -43,7 +45,7 @@ def test_definitions_and_references(path):
     source, symbols, references = SOURCES[path]
     found = symbols_of(path, source.encode())
     assert ", ".join(f"{s.kind} {s.qualified}" for s in found.symbols) == symbols
-    assert set(found.mentions) == set(references.split())
+    assert set(json.loads(found.mentions)) == set(references.split())
     assert not found.broken
 
 
@@ -64,14 +66,14 @@ def test_definitions_and_references(path):
 def test_every_use_of_a_name_is_found_at_its_place(path, source):
     """Each § stands for a use of `x`. No other x is one."""
     uses, text = [at for at, letter in enumerate(source) if letter == "§"], source.replace("§", "x")
-    expected = [(text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at) - 1) for at in uses]
-    assert symbols_of(path, text.encode()).mentions["x"] == expected
+    expected = [[text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at) - 1] for at in uses]
+    assert json.loads(symbols_of(path, text.encode()).mentions)["x"] == expected
 
 
 def test_a_definition_has_the_place_of_its_name_which_is_no_use():
     found = symbols_of("a.js", "/* 𝄞 */ class\n A { /* é */ #p() { this.#p } }".encode())
     assert [(s.name, s.name_line, s.name_column) for s in found.symbols] == [("A", 2, 1), ("#p", 2, 13)]
-    assert found.mentions == {"#p": [(2, 25)]}
+    assert json.loads(found.mentions) == {"#p": [[2, 25]]}
 
 
 @pytest.mark.parametrize(
