@@ -171,9 +171,13 @@ class Sources:
 
     def _file(self, index: CodeIndex, path: str) -> File:
         if path not in self.files:
+            # What `self.x = …` uses, its method uses, and not the attribute.
             spans = index.rows(
-                """SELECT first_line, end_line, qualified FROM symbols JOIN files ON id = file
-                WHERE path = ? ORDER BY position""",
+                """SELECT first_line, end_line, qualified FROM symbols AS own JOIN files ON id = file
+                WHERE path = ? AND NOT (kind = 'variable' AND name != qualified AND EXISTS (
+                    SELECT 1 FROM symbols WHERE file = own.file AND kind = 'method'
+                    AND position < own.position AND end_line >= own.end_line
+                )) ORDER BY position""",
                 path,
             )
             self.files[path] = File(path, index.text(path), self.digests[path] or b"", spans)

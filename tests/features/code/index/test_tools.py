@@ -73,6 +73,11 @@ async def test_a_symbol_comes_with_its_callers(project):
     assert "Did you mean total?" in str(await project.refusal("symbol", name="totl"))
 
 
+async def test_a_use_that_sets_an_attribute_is_in_its_method(project):
+    project.write("a.js", "function f() {}\nclass K {\n  m() {\n    this.x = f()\n  }\n  y = f()\n}")
+    assert [use["in"] for use in (await project.ask("symbol", name="f"))["callers"]] == ["K.m", "K.y"]
+
+
 async def test_search_outline_and_imports(project):
     assert await project.names("cart ADD") == {"core.py:Cart.add"}
     assert await project.names("%") == await project.names("t_tal") == set()
