@@ -95,6 +95,10 @@ class Feature:
         """The agent and profile of each client that will run `stdio`. The startup cache is kept for them."""
         return ()
 
+    def expects_stateless_client(self, env: Mapping[str, str]) -> bool:
+        """Whether a stateless client may come that cannot wait for servers to be listed in its version."""
+        return False
+
     def env_changed(self) -> None:
         """Called when `keelson-mcp start` has updated `Core.env` in the running host."""
 

@@ -147,8 +147,8 @@ class StartupCache:
             with contextlib.closing(Session(self._shared, caller, lambda _: None, only=only)) as session:
                 if checkout:
                     await session.prefetch(stateless=template.channel.stateless)
-                    if template.is_operator and caller.agent:
-                        # Codex speaks the stateless version, and cannot wait for servers to be listed in it.
+                    expected = (each.expects_stateless_client(caller.env) for each in self._core.features)
+                    if (template.is_operator and caller.agent) or any(expected):
                         await session.prefetch(stateless=True)
                 elif not self._has_every_catalog(caller, only):
                     return

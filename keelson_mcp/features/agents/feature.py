@@ -1,6 +1,7 @@
 """Sets up `import`, `connect` and `disconnect`."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from keelson_mcp.core import Core
 from keelson_mcp.feature import Feature
 from keelson_mcp.features.agents.connect import commands as connect_commands
 from keelson_mcp.features.agents.connect import journal
+from keelson_mcp.features.agents.formats.known_agents import client_folder
 from keelson_mcp.features.agents.importing import commands as import_commands
 from keelson_mcp.features.agents.inner_calls import InnerCallPolicy
 
@@ -24,6 +26,10 @@ class AgentsFeature(Feature):
         except Refusal:  # `doctor` reports it.
             return ()
         return {(each.client, each.profile) for each in connections if not each.http}
+
+    def expects_stateless_client(self, env: Mapping[str, str]) -> bool:
+        """Codex waits a second, and ignores `list_changed`. It may be registered by hand, in any project."""
+        return os.path.isdir(client_folder("codex", env))
 
 
 async def setup(core: Core, admin: Rib, stack: AsyncExitStack) -> AgentsFeature:

@@ -8,6 +8,7 @@ import pytest
 from keelson_mcp.transports.stdio import startup_cache_file
 from keelson_mcp.transports.stdio.selection import Selection
 from tests.support.agents import AGENTS, run_agent, stdio_entry
+from tests.support.keelson import faulty
 from tests.support.model import ScriptedModel, use_once
 from tests.support.observe import recorded, server_status
 from tests.support.programs import everything
@@ -51,3 +52,20 @@ def test_codex_has_the_tools_on_its_first_turn_from_a_cold_host(keelson):
 
     assert f"mcp__keelson.{ECHO}" in model.turns[0].tools, session.output
     assert len(model.results) == 1 and "Echo: ahoy" in model.results[0]
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_codex_registered_by_hand_has_a_server_that_only_a_handshake_client_has_listed(keelson, cold):
+    keelson.user_file(".codex/config.toml", "")
+    slow = faulty("a")
+    slow |= {"command": "sh", "args": ["-c", 'sleep 1.5; exec "$0" "$@"', slow["command"], *slow["args"]]}
+    assert "mcp__a__echo" in keelson.configure({"a": slow}).connect().names()
+    cached = partial(startup_cache_file.load, str(keelson.home), str(keelson.project))
+    eventually(lambda: b"__echo" in cached().get(("handshake", "tools/list"), b""), "no list was cached")
+    if cold:
+        keelson.stop()
+
+    with ScriptedModel(use_once("mcp__a__echo", text="ahoy")) as model:
+        session = run_agent("codex", keelson, model, stdio_entry(keelson))
+
+    assert "mcp__keelson.mcp__a__echo" in model.turns[0].tools, session.output
