@@ -28,7 +28,8 @@ from keelson_mcp.settings.home import Home
 T = TypeVar("T")
 
 _ATTEMPTS = 3
-_SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON; PRAGMA cache_size = -32000"
+_SETTINGS = """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;
+    PRAGMA cache_size = -32000"""
 
 
 class Indexes:
