@@ -50,11 +50,14 @@ class Scratch(Keelson):
         return self.wires[-1]
 
     def memory_mb(self) -> float:
+        return sum(map(proportional_kb, self.pids())) / 1024
+
+    def pids(self) -> set[int]:
         """Of all that its clients started, and of the host if they started one."""
         roots = [wire.process.pid for wire in self.wires]
         if (self.home / "host.lock").exists():
             roots.append(self.pid())
-        return sum(map(_proportional_kb, set(_families(roots)))) / 1024
+        return set(_families(roots))
 
 
 @contextlib.contextmanager
@@ -150,7 +153,7 @@ def _families(pids: Iterable[int]) -> Iterator[int]:
                 yield from _families(map(int, listing.read_text().split()))
 
 
-def _proportional_kb(pid: int) -> int:
+def proportional_kb(pid: int) -> int:
     """A process that has ended holds nothing. One that cannot be read is an error, not a saving."""
     try:
         return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0])
