@@ -17,8 +17,8 @@ _BESIDE_SOURCE = re.compile(
 _SOURCE = frozenset({"src", "source", "lib", "app", "internal", "pkg"})
 _NAME = re.compile(
     r"""(tests?|testing|conftest|noxfile|test[-_].*|test(utils?|helpers?)|.*[-_.]tests?|.*[a-z]Tests?|.*_pb2(_grpc)?
-        |.*\.(spec|test-d|bench|stories|config|pb|gen|generated)|.*_(gen|generated)|zz_generated.*
-    )\.\w+|.*_spec\.(rb|lua)""",
+        |.*\.(spec|test-d|bench|stories|config|pb|gen|generated)|.*_generated|zz_generated.*
+    )\.\w+|.*_spec\.(rb|lua)|.*_gen\.go""",
     re.VERBOSE,
 )
 _BUILD_SCRIPTS = ("setup.py", "build.rs")
@@ -48,6 +48,11 @@ def is_private(path: str) -> bool:
 def is_internal(path: str) -> bool:
     """Whether Go keeps it from other modules. An application has most of its code there."""
     return path.endswith(".go") and "/internal/" in f"/{path}"
+
+
+def is_stub(path: str) -> bool:
+    """Whether it only declares types."""
+    return path.endswith((".pyi", ".d.ts", ".d.mts", ".d.cts"))
 
 
 def is_entry(path: str) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from heapq import heapify, heappop, heappush
 from posixpath import basename
 from typing import Literal, NamedTuple
@@ -30,10 +30,7 @@ _UNUSED = 0.1
 """Above zero, so that the other weights order what nothing uses."""
 _SYMBOLS = """SELECT file, position, name, qualified, kind, access, end_line - line + 1 FROM symbols
     WHERE file = ? AND NOT local ORDER BY overload, position"""
-# The `+` has SQLite go through a name's mentions, which are usually fewer than the files that can see it.
-_USES = """SELECT name, file, uses FROM mentions
-    WHERE name IN (SELECT value FROM json_each(?)) AND +file IN (SELECT value FROM json_each(?))"""
-
+_USES = "SELECT name, file, uses FROM mentions WHERE name IN (SELECT value FROM json_each(?))"
 _NAMESAKES = "SELECT count(DISTINCT qualified) FROM symbols WHERE name = ?"
 """Where no import says which definition a use means, they share it."""
 
@@ -52,6 +49,14 @@ class _Symbol(NamedTuple):
     kind: str
     access: int
     lines: int
+
+
+class _Audience(NamedTuple):
+    """The files that can use a module's names."""
+
+    groups: set[frozenset[int]]
+    """They overlap, and are not joined, since the modules behind one `index.ts` all share its importers."""
+    reexporters: set[int]
 
 
 class _Candidate(NamedTuple):
@@ -79,9 +84,10 @@ class Ranking:
         self._auxiliary = {
             id for id, path, made, *_ in rows if made or file_roles.is_auxiliary(path, self._ids)
         }
-        self._by_language: dict[str, set[int]] = defaultdict(set)
-        for id, _, _, language, _ in rows:
-            self._by_language[language].add(id)
+        self._by_language = {
+            language: frozenset(id for id, _, _, its, _ in rows if its == language)
+            for language in {row[3] for row in rows}
+        }
         self._modules: dict[str, list[int]] = defaultdict(list)
         for id in sorted(self.paths, key=self._preference):
             self._modules[file_roles.module_of(self.paths[id])].append(id)
@@ -91,7 +97,10 @@ class Ranking:
         }
         """The folder of each entry file."""
         self._stars: dict[int, set[int]] = {}
-        self._audiences = {module: self._audience(files) for module, files in self._modules.items()}
+        self._uses: dict[str, dict[int, int]] = {}
+        """For the names that have been looked up, how often each file uses them."""
+        self._count_tests = cache(lambda files: len(files & self._auxiliary))
+        self._reexporters_in = cache(lambda files: files & self._reexporters)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         """Each definition's file and position, once. A member comes after what it belongs to."""
@@ -110,59 +119,60 @@ class Ranking:
     def _preference(self, file: int) -> tuple[bool, int, str]:
         """Of the files of one module: the source, then what was compiled from it, then its declarations."""
         path = self.paths[file]
-        declares = path.endswith((".pyi", ".d.ts", ".d.mts", ".d.cts"))
-        return file in self._auxiliary, 2 if declares else int(path.endswith("js")), path
+        return file in self._auxiliary, 2 if file_roles.is_stub(path) else int(path.endswith("js")), path
 
     @cached_property
-    def _importers(self) -> dict[int, set[int]]:
+    def _importers(self) -> dict[int, frozenset[int]]:
         dependents = self._index.graph.dependents
         return {
-            id: {self._ids[other] for other in dependents.get(path, ())} for id, path in self.paths.items()
+            id: frozenset(map(self._ids.__getitem__, dependents.get(path, ())))
+            for id, path in self.paths.items()
         }
 
-    def _audience(self, files: list[int]) -> set[int]:
-        """Those that can use a module's names: its files, their importers, and those of a re-exporter.
+    @cached_property
+    def _reexporters(self) -> set[int]:
+        """An entry file is one for its own folder, even if it lists no exports."""
+        return self._exports.keys() | self._entries.keys()
+
+    def _audience(self, module: str) -> _Audience:
+        """Its files, their importers, and those of a re-exporter.
 
         In a rib's language imports are not known, so that is every file of the language.
         """
+        files = self._modules[module]
         if language := self._index.rib_language(self.paths[files[0]]):
-            return self._by_language[language.id]
-        seen, followed, waiting = set(files), set(files), list(files)
+            return _Audience({self._by_language[language.id]}, set())
+        sources, waiting = set(files), list(files)
         while waiting:
-            importers = self._importers[file := waiting.pop()]
-            passers = {
-                other for other in importers & self._passers if self._may_pass_on(other, file)
-            } - followed
-            seen |= importers
-            followed |= passers
-            waiting += passers
-        return seen
-
-    @cached_property
-    def _passers(self) -> set[int]:
-        return self._exports.keys() | self._entries.keys()
-
-    def _may_pass_on(self, importer: int, file: int) -> bool:
-        """An entry file does so for its own folder, even if it lists no exports."""
-        return importer in self._exports or self._is_entry_of(importer, file)
+            file = waiting.pop()
+            for other in self._reexporters_in(self._importers[file]) - sources:
+                if other in self._exports or self._is_entry_of(other, file):
+                    sources.add(other)
+                    waiting.append(other)
+        groups = {frozenset(files), *(self._importers[file] for file in sources)}
+        return _Audience(groups, sources & self._reexporters)
 
     def _is_entry_of(self, entry: int, file: int) -> bool:
-        return self.paths[file].startswith(self._entries.get(entry, ()))
+        return entry in self._entries and self.paths[file].startswith(self._entries[entry])
 
     def _best_possible(self, module: str) -> _Candidate:
-        audience = self._audiences[module]
-        tests = len(audience & self._auxiliary)
+        groups, reexporters = self._audience(module)
+        files, tests = sum(map(len, groups)), sum(map(self._count_tests, groups))
         tier = _Tier.AUXILIARY if self._auxiliary.issuperset(self._modules[module]) else _Tier.PUBLIC
-        most = _use(_MOST_PER_FILE * (len(audience) - tests), _MOST_PER_FILE * tests) * _length_weight(_LONG)
-        return _Candidate(
-            tier, -most * (1 if audience.isdisjoint(self._passers) else _REEXPORT_WEIGHT), module
-        )
+        most = _use(_MOST_PER_FILE * (files - tests), _MOST_PER_FILE * tests) * _length_weight(_LONG)
+        return _Candidate(tier, -most * (_REEXPORT_WEIGHT if reexporters else 1), module)
 
     def _outermost(self, module: str) -> list[_Symbol]:
-        """Overloads, accessors and twins share a name, and the first stands for all. Members are put by."""
+        """Of overloads, accessors and twins, the first stands for all. Members are kept in `_members`."""
         found: dict[str, _Symbol] = {}
-        for file in self._modules[module]:
+        files = self._modules[module]
+        # A stub declares what its twin only re-exports, and that is listed where it is defined.
+        reexported = set[str]().union(*(self._exports.get(file, ()) for file in files))
+        for file in files:
+            hidden = reexported if file_roles.is_stub(self.paths[file]) else ()
             for symbol in map(_Symbol._make, self._index.rows(_SYMBOLS, file)):
+                if symbol.qualified.partition(".")[0] in hidden:
+                    continue
                 if found.setdefault(symbol.qualified, symbol).access == Access.TEST != symbol.access:
                     found[symbol.qualified] = symbol
         outermost: list[_Symbol] = []
@@ -174,14 +184,10 @@ class Ranking:
     def _scored(self, symbols: list[_Symbol], outer: _Candidate) -> Iterator[_Candidate]:
         if not symbols:
             return
-        audience = self._audiences[outer.module]
-        uses: dict[str, dict[int, int]] = defaultdict(dict)
-        for name, file, count in self._index.rows(
-            _USES, json.dumps([symbol.name for symbol in symbols]), json.dumps([*audience])
-        ):
-            uses[name][file] = count
+        groups, reexporters = self._audience(outer.module)
+        uses = self._uses_among(groups, {symbol.name for symbol in symbols})
         in_module = outer.symbol is not None and outer.symbol.kind == "module"
-        offering = [file for file in audience & self._passers if self._is_public(file)]
+        offering = list(filter(self._is_public, reexporters))
         for symbol in symbols:
             is_member = symbol.name != symbol.qualified and not in_module
             offered = not is_member and any(
@@ -198,6 +204,13 @@ class Ranking:
             tier = max(outer.tier, self._tier(symbol, offered or symbol.name != symbol.qualified))
             cost = outer.cost if symbol.kind == "module" else -score
             yield _Candidate(tier, cost, outer.module, symbol.position, symbol)
+
+    def _uses_among(self, groups: set[frozenset[int]], names: set[str]) -> dict[str, dict[int, int]]:
+        unread = {name: dict[int, int]() for name in names if name not in self._uses}
+        for name, file, count in self._index.rows(_USES, json.dumps([*unread])):
+            unread[name][file] = count
+        self._uses |= unread
+        return {name: _among(self._uses[name], groups) for name in names}
 
     @cached_property
     def _private(self) -> set[int]:
@@ -257,6 +270,12 @@ class Ranking:
             else:
                 source += weight * (_OWN_FILE_WEIGHT if file == symbol.file else 1)
         return _use(source, tests)
+
+
+def _among(uses: dict[int, int], groups: set[frozenset[int]]) -> dict[int, int]:
+    """Of a name's uses and a group, either may be huge, so this goes through the smaller."""
+    shared = (group.intersection(uses) if len(uses) < len(group) else uses.keys() & group for group in groups)
+    return {file: uses[file] for files in shared for file in files}
 
 
 def _use(by_source: float, by_tests: float) -> float:

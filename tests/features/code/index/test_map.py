@@ -1,3 +1,4 @@
+import tracemalloc
 from itertools import islice
 
 import pytest
@@ -14,7 +15,8 @@ from keelson_mcp.host import Host
 PROJECTS = {
     "python": (
         {
-            "p/__init__.py": "from ._impl import Offered\nfrom ._all import *",
+            "p/__init__.py": "from ._impl import Offered\nfrom ._all import *\n__all__ = ['Offered']",
+            "p/__init__.pyi": "class Offered:\n  def again(no): ...",
             "p/_impl.py": "class Offered: ...\ndef unoffered(): ...\nunoffered(unoffered)",
             "p/_all.py": "__all__ = ['starred']\ndef starred(): ...\ndef unlisted(): ...\nunlisted(unlisted)",
             "p/core.py": "from ._impl import unoffered\nclass Main:\n  @property\n  def size(self): ...\n"
@@ -26,7 +28,11 @@ PROJECTS = {
             "tests/util.py": "def helper(): ...",
             **{f"tests/test_{n}.py": "from util import helper\nhelper()" for n in range(9)},
         },
-        ["Offered starred Main size load", "unoffered unlisted _inner _hidden __all__", "made helper"],
+        [
+            "Offered starred Main size load",
+            "unoffered unlisted _inner _hidden __all__ __all__",
+            "made helper",
+        ],
     ),
     "typescript": (
         {
@@ -63,21 +69,26 @@ PROJECTS = {
 }
 
 
+async def ask(folder, files, query):
+    for name, text in files.items():
+        (path := folder / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    async with Host(folder / "home") as host:
+        workers = Workers(host.core.guardian, host.home)
+        found = await Indexes(host.home, workers).ask(Workspace.at(folder / "project"), query)
+        await workers.close()
+    return found
+
+
 @pytest.mark.parametrize("language", PROJECTS)
 async def test_public_comes_before_private_before_tests_once_each(language, tmp_path):
     files, groups = PROJECTS[language]
-    for name, text in files.items():
-        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
 
     def ranked(index):
         row = "SELECT name, signature FROM symbols WHERE file = ? AND position = ?"
         return [index.rows(row, *place)[0] for place in Ranking(index)]
 
-    async with Host(tmp_path / "home") as host:
-        workers = Workers(host.core.guardian, host.home)
-        found = await Indexes(host.home, workers).ask(Workspace.at(tmp_path / "project"), ranked)
-        await workers.close()
+    found = await ask(tmp_path, files, ranked)
     assert not [signature for _, signature in found if "(no" in signature]
     names = (name for name, _ in found)
     assert [sorted(islice(names, len(group.split()))) for group in groups] == [
@@ -86,11 +97,28 @@ async def test_public_comes_before_private_before_tests_once_each(language, tmp_
     assert not list(names)
 
 
+async def test_modules_behind_one_index_file_do_not_each_hold_its_importers(tmp_path):
+    files = {"ui/index.ts": "".join(f"export * from './c{n}'\n" for n in range(800))}
+    for n in range(800):
+        files[f"ui/c{n}.ts"] = f"export function c{n}() {{}}"
+        files[f"pages/{n}.ts"] = f"import {{c{n}, c7}} from '../ui'"
+
+    def first_and_peak(index):
+        tracemalloc.start()
+        try:
+            file, _ = next(iter(ranking := Ranking(index)))
+            return ranking.paths[file], tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    first, peak = await ask(tmp_path, files, first_and_peak)
+    assert first == "ui/c7.ts" and peak < 10 << 20
+
+
 def test_which_files_are_auxiliary():
-    auxiliary = (
-        "tests/a.py a/__tests__/b.ts a.spec.ts a_test.go test-d/a.ts examples/a.rs docs/conf.py setup.py"
-    )
+    auxiliary = "tests/a.py a/__tests__/b.ts a.spec.ts a_test.go test-d/a.ts examples/a.rs docs/conf.py"
+    auxiliary += " setup.py a_gen.go"
     auxiliary += " vendor/a/b.go a/benches/b.rs a_pb2.py a.pb.go packages/a/dist/b.js src/FooTest.java"
     product = "src/docs/a.ts p/examples/a.py contest.py latest/a.go src/main/com/example/A.java p/setup.py"
-    paths = [*auxiliary.split(), *product.split(), "p/__init__.py"]
+    paths = [*auxiliary.split(), *product.split(), "p/__init__.py", "p/_next_gen.py"]
     assert [path for path in paths if file_roles.is_auxiliary(path, paths)] == auxiliary.split()
