@@ -131,6 +131,13 @@ async def test_one_refused_edit_stops_them_all(folder, edit, code, said):
     assert said in f"{refused.value.message} {refused.value.remedy}"
 
 
+async def test_a_name_that_the_file_system_refuses_at_the_last_step_loses_nothing(folder):
+    folder.plant(files := {"a": b"1", "b": b"2"})
+    with pytest.raises(Refusal, match="too long"):
+        await folder.edit(("b", "2", "3"), move("a", f"new/{'x' * 300}"))
+    assert folder.state == files and not os.listdir(folder.home / "edits/open")
+
+
 async def test_syntax_is_checked_at_the_end_and_only_for_what_is_new(folder):
     folder.plant({"a.py": b"x = 1\n", "b.py": b"x = 1\ny = (\n"})
     await folder.edit(("a.py", "= 1", "= (1"), ("./a.py", "1", "1, 2)"), ("b.py", "1", "2"))
@@ -314,6 +321,18 @@ async def test_a_file_of_short_lines_takes_a_few_times_its_size(folder, edit):
         with pytest.raises(Refusal, match="line 654322") if edit == ("f", "654321 ", "x") else nullcontext():
             await folder.edit(edit)
         assert tracemalloc.get_traced_memory()[1] < 8 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+async def test_a_long_old_that_is_missing_is_not_split_into_lines(folder):
+    folder.plant({"f": b"1\n" * 1000})
+    old = "1,\n" * 2_000_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refusal, match="is not in f"):
+            await folder.edit(("f", old, ""))
+        assert tracemalloc.get_traced_memory()[1] < len(old)
     finally:
         tracemalloc.stop()
 

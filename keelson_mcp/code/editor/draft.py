@@ -57,7 +57,7 @@ class FileDraft:
         if not (literal := bool(passages)):
             passages, old, new = self._holding(old, plain(old), literal=False), plain(old), plain(new)
         if not passages:
-            near = "".join(near_misses(self._views(self._blocks.current), split(old)))
+            near = "".join(near_misses(self._views(self._blocks.current), old))
             message = f"`old` is not in {name}.{near or ' Nothing in it is close.'}"
             raise Refusal("no_match", message, "Copy the text exactly.")
         if every:

@@ -100,7 +100,8 @@ class EditJournal:
                 everything = dict(enumerate(transaction.changes))
                 _stage(transaction, everything, "new")
                 record = _moved(record, record.with_suffix(".applying"))
-                for index, change in everything.items():
+                # Removals come last, so that a moved file always has one of its names.
+                for index, change in sorted(everything.items(), key=lambda each: each[1].after is None):
                     if not _apply(change, transaction.draft(index)):
                         raise _changed_meanwhile(change.path)
                 if cancelled.is_set():
@@ -196,14 +197,20 @@ def _is_applied(change: FileChange, draft: str) -> bool:
     """
     path = Path(change.path)
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), nofollow.folder(path.parent) as fd:
-        waiting, file = _status(fd, draft), _status(fd, path.name)
-        if waiting and not (file and os.path.samestat(waiting, file)):
+        if (waiting := _status(fd, draft)) and not _is_link_to(fd, path.name, waiting):
             return False
         if _has_contents(fd, path.name, change.after):
             return True
         if not _has_contents(fd, path.name, change.before):
             logger.warning("%s has changed since an edit was cut short, so it is left as it is.", path)
     return False
+
+
+def _is_link_to(fd: int, name: str, file: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(name, dir_fd=fd, follow_symlinks=False), file)
+    except OSError:  # The name may be one that the file system does not take, which is why the edit failed.
+        return False
 
 
 def _stage(transaction: Transaction, changes: Mapping[int, FileChange], kind: str) -> None:

@@ -10,10 +10,12 @@ from keelson_mcp.code.files.text import head, split
 
 _NEAR, _NEAR_LINES, _CANDIDATES = 3, 12, 50
 _SEARCHED_BLOCKS = 100
+_COMPARED_CHARS = 64 * 1024
 
 
-def near_misses(blocks: list[str], wanted: list[str]) -> Iterator[str]:
-    """The passages that look most like `wanted`, each from its first difference. Blocks hold whole lines."""
+def near_misses(blocks: list[str], old: str) -> Iterator[str]:
+    """The passages that look most like `old`, each from its first difference. Blocks hold whole lines."""
+    wanted = split(old[:_COMPARED_CHARS])
     offset, longest = max(enumerate(wanted), key=lambda each: len(each[1].strip()))
     squeezed = _squeezed(wanted)
     word = longest.strip()[:60]
