@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 LANGUAGES = ("python", "javascript", "typescript", "go", "rust")
 """The built-in languages, which a check may name without declaring them."""
 MAX_EVIDENCE = 200
+MAX_SYNTAX_ERRORS = 100
+"""The most that are reported for one file."""
 
 
 @dataclass(frozen=True)

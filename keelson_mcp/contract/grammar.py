@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from keelson_mcp.contract.code_checks import Diagnostic, SourceFile
+from keelson_mcp.contract.code_checks import MAX_SYNTAX_ERRORS, Diagnostic, SourceFile
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.contract.tree_queries import Span, body_start, compiled, matches, name_spans
 
@@ -69,7 +70,7 @@ class Grammar:
                 "syntax",
                 f"{node.type!r} is missing." if node.is_missing else f"This is not valid {file.language}.",
             )
-            for node in _broken(self.parse(source).root_node)
+            for node in islice(_broken(self.parse(source).root_node), MAX_SYNTAX_ERRORS)
         ]
 
     def tagged(self, text: str) -> TaggedFile:

@@ -11,12 +11,12 @@ from keelson_mcp.code.files.text import Encoding, decode, plain, shown
 from keelson_mcp.code.languages.language import Range, SyntaxProblem, text_of
 from keelson_mcp.code.languages.python import PYTHON
 from keelson_mcp.code.languages.registry import FilePath, language_of, parse, suffix_of
+from keelson_mcp.contract.code_checks import MAX_SYNTAX_ERRORS
 from keelson_mcp.contract.tree_queries import matches
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-MAX_PROBLEMS = 100
 SyntaxChecker = Callable[[str, bytes], Awaitable[list[tuple[str, str]]]]
 """Runs `file_errors`, or its like for another language."""
 
@@ -59,7 +59,7 @@ def syntax_errors(path: FilePath, data: bytes) -> list[SyntaxProblem]:
     lines = text.split("\n")
     return [
         SyntaxProblem(at, message, lines[min(at.line, len(lines)) - 1].strip()[:200])
-        for (at, message), _ in zip(found, range(MAX_PROBLEMS), strict=False)
+        for (at, message), _ in zip(found, range(MAX_SYNTAX_ERRORS), strict=False)
     ]
 
 

@@ -110,6 +110,24 @@ async def test_a_rib_from_before_the_index_hook_is_indexed_and_its_faults_cost_o
         assert (failed.code, "crash" in (project.root / "app.gop").read_text()) == ("parser_failed", False)
 
 
+async def test_files_that_were_not_tried_are_tried_at_the_next_question(project):
+    async with Host(project.home) as project.host:
+        await project.install()
+        for number in range(2):
+            (project.root / f"{number}.gop").write_text("package crash\n")
+        assert await project.names() == {"own"}
+        assert await project.names() == {"own", "Cart", "Total", "main"}
+
+
+async def test_a_file_with_thousands_of_errors_can_be_edited(project):
+    rib = Rib("gop")
+    rib.language("gop", suffixes=[".gop"], grammar=tree_sitter_go.language)
+    (project.root / "cart.gop").write_text("package a\n" + "func f() { a := = 1 }\n" * 5000)
+    async with Host(project.home, ribs=[rib]) as project.host:
+        await project.ask("edit", edits=[{"path": "cart.gop", "old": "package a", "new": "package b"}])
+    assert (project.root / "cart.gop").read_text().startswith("package b")
+
+
 async def test_many_files_take_few_calls_and_no_ledger_entries(project, monkeypatch):
     for number in range(200):
         (project.root / f"{number}.gop").write_text(f"package a\nfunc F{number}() {{}}\n")

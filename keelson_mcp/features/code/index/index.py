@@ -149,7 +149,7 @@ class CodeIndex:
         """Few batches are queued at a time, so others' parsing waits for one batch and not for them all."""
         in_flight: deque[tuple[list[str], Future[_Results]]] = deque()
         by_reader: dict[RibReader | None, dict[str, int]] = defaultdict(dict)
-        for path, size in sizes.items():
+        for path, size in sorted(sizes.items()):
             by_reader[self._rib_reader(path)][path] = size
         for rib, batch in ((rib, batch) for rib, own in by_reader.items() for batch in _batches(own)):
             sources, settled = dict[str, bytes](), dict[str, extract.ParseResult]()

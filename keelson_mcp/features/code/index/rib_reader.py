@@ -14,7 +14,7 @@ from keelson_mcp.features.code.rib_languages import RibLanguage
 _DIED = ("server_exited", "timeout")
 """The refusals that one file may be the cause of. Trying again is slow, so it waits for a change."""
 _MOST_DEATHS = 2
-"""The rib is at fault, not the files, if it dies on this many in a row."""
+"""One refresh gives up on a rib that dies on this many files in a row."""
 _MAX_REASON = 300
 
 
@@ -58,7 +58,8 @@ class RibReader:
             )
             self._deaths += 1
             if not died or self._deaths >= _MOST_DEATHS:
-                self._given_up = failure
+                # The rest are not at fault, but a rib that hangs would hold up every later question too.
+                self._given_up = failure._replace(retry=refusal.code != "timeout")
             return [failure] * len(texts)
         self._deaths = 0
         return files
