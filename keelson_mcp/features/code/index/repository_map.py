@@ -15,7 +15,8 @@ _SIGNATURE = 100
 
 
 def repository_map(index: CodeIndex, budget: int) -> Json:
-    paths = (ranking := Ranking(index)).paths
+    ranking = Ranking(index)
+    paths = ranking.paths
     [(total,)] = index.rows("SELECT count(*) FROM symbols")
     notes = {"basis": BY_NAME} | gaps(index, most=min(budget // 1000, 5))
 
