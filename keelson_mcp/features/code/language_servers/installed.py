@@ -87,6 +87,7 @@ def _gopls(programs: ProjectPrograms, folder: Path) -> Program:
         (_require(gopls, "gopls", "go install golang.org/x/tools/gopls@latest"),),
         programs.workspace.root,
         _above(programs, folder, "go.sum", "go.work"),
+        {"pullDiagnostics": True},
         env={"GOMODCACHE": str(modules), "GOPROXY": "off"},
         read=_existing([modules]),
     )

@@ -98,7 +98,7 @@ class LspServer:
         ]
 
     async def errors(self, path: str) -> list[Problem]:
-        """None from gopls, which only pushes them. Its rename checks types itself."""
+        """None from a server that only pushes them, as old versions of gopls do."""
         if not self._capabilities.get("diagnosticProvider"):
             return []
         report = await self._request("textDocument/diagnostic", {"textDocument": self._document(path)})

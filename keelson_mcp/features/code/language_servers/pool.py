@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keelson_mcp.code.languages import language_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.connection import failed
 from keelson_mcp.features.code.language_servers.installed import Program
@@ -18,6 +20,9 @@ SECONDS = 120.0
 """To load a project, and again to answer."""
 IDLE_SECONDS = 600.0
 MOST_IDLE = 4
+_NOT_SOURCES = ("node_modules", "site-packages", "__pycache__")
+_MOST_FILES = 200_000
+"""An ignored folder of data may hold millions."""
 
 ReadTexts = Callable[[Collection[str]], Awaitable[Mapping[str, str]]]
 
@@ -57,7 +62,8 @@ class LanguageServers:
         read: ReadTexts,
     ) -> AsyncIterator[Session]:
         """A session that knows the files as `digests` has them. A server's errors become refusals."""
-        state = DiskState(digests, await asyncio.to_thread(_stamps, program))
+        stamps = await asyncio.to_thread(_stamps, programs.workspace.root, program, digests)
+        state = DiskState(digests, stamps)
         place = programs.workspace.place
         key = repr((program.argv, program.folder, program.env, place.read, place.write))
         async with self._slot(key) as slot:
@@ -78,6 +84,9 @@ class LanguageServers:
                 raise failed(f"{program.name} gave no answer in {SECONDS:g} s, and was stopped.") from None
             except RpcError as error:
                 raise failed(f"{program.name} failed: {error.message.strip()[:400]}") from None
+            except (LookupError, TypeError, AttributeError) as error:
+                await slot.stop()
+                raise failed(f"{program.name} gave an answer that cannot be used ({error!r}).") from error
 
     @contextlib.asynccontextmanager
     async def _slot(self, key: str) -> AsyncIterator[_Slot]:
@@ -112,9 +121,22 @@ async def _current(
     return slot.session
 
 
-def _stamps(program: Program) -> dict[Path, int]:
+def _stamps(root: Path, program: Program, digests: Mapping[str, bytes | None]) -> dict[Path, int]:
     stamps = {}
-    for path in program.watched:
+    for path in (*program.watched, *_unindexed(root, digests)):
         with contextlib.suppress(OSError):
             stamps[path] = path.stat().st_ctime_ns
     return stamps
+
+
+def _unindexed(root: Path, digests: Mapping[str, bytes | None]) -> Iterator[Path]:
+    """The source files that a server may read and the index does not, such as generated and ignored ones."""
+    suffixes = tuple({s for each in set(map(language_of, digests)) if each for s in each.suffixes})
+    seen = 0
+    for folder, folders, names in os.walk(root):
+        is_cache = "CACHEDIR.TAG" in names or "pyvenv.cfg" in names
+        folders[:] = (name for name in folders if not (is_cache or name[0] == "." or name in _NOT_SOURCES))
+        prefix = f"{folder}/".removeprefix(f"{root}/")
+        yield from (Path(folder, n) for n in names if n.endswith(suffixes) and not digests.get(prefix + n))
+        if (seen := seen + len(names)) > _MOST_FILES:
+            return

@@ -30,7 +30,7 @@ class DiskState:
     digests: Mapping[str, bytes | None]
     """Of each source file in the server's languages, and of each manifest."""
     stamps: Mapping[Path, int]
-    """When each of `Program.watched` last changed, if it exists."""
+    """When each file that matters to it, and that the index does not follow, last changed."""
 
 
 class Session:

@@ -9,8 +9,8 @@ from keelson_mcp.contract.tool import Call
 from keelson_mcp.features.code.language_servers.installed import program_for
 from keelson_mcp.features.code.language_servers.pool import LanguageServers
 from keelson_mcp.features.code.project_programs import ProjectPrograms
+from keelson_mcp.features.code.references.meanings import Resolver
 from keelson_mcp.features.code.references.sources import Sources, Subject
-from keelson_mcp.features.code.references.uses import UseFinder
 from keelson_mcp.features.code.services import CodeServices
 
 
@@ -29,10 +29,10 @@ class Lookup:
         return cls(await sources.find(name, path), sources, services.language_servers, programs)
 
     @contextlib.asynccontextmanager
-    async def finder(self) -> AsyncIterator[UseFinder]:
+    async def resolver(self) -> AsyncIterator[Resolver]:
         """Raises `Refusal` if there is no language server, or if it fails."""
         subject, sources = self.subject, self.sources
         about = subject.language, subject.path, sources.import_roots
         program = await asyncio.to_thread(program_for, self._programs, *about)
         async with self._servers.use(self._programs, program, sources.digests, sources.texts) as session:
-            yield UseFinder(session, sources, subject)
+            yield Resolver(session, sources, subject)

@@ -1,6 +1,7 @@
 """What one call needs from the index: the symbol that it names, and the files in which a name occurs."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -59,6 +60,13 @@ class Definition(NamedTuple):
     kind: str
 
 
+class Class(NamedTuple):
+    path: str
+    qualified: str
+    line: int
+    signature: str
+
+
 @dataclass(frozen=True)
 class Occurrences:
     """Everywhere that one name occurs."""
@@ -90,6 +98,11 @@ class Subject:
         return [each for each in named if shared_scope(each.place.path) == shared_scope(self.path)]
 
     @property
+    def languages(self) -> tuple[str, ...]:
+        """Those whose files can use it."""
+        return _with_kin(self.language)
+
+    @property
     def is_special(self) -> bool:
         """Whether Python itself looks it up, as it does `__init__`."""
         return self.language == "python" and self.name.startswith("__") and self.name.endswith("__")
@@ -114,6 +127,10 @@ class Sources:
         """Of the manifests, and of the source files in the subject's language."""
         self.import_roots: set[Path] = set()
         """The folders whose Python packages are imported from outside them."""
+        self.classes: list[Class] = []
+        """All of Python's, if the subject may be a member of one."""
+        self.classes_by_base: dict[str, list[Class]] = {}
+        """By each name in their list of bases."""
         self.gaps: Json = {}
         self._languages = "[]"
 
@@ -130,6 +147,9 @@ class Sources:
             await self._ask_again(lambda index: [self._file(index, path) for path in missing])
         return {path: self.files[path].text for path in paths if path in self.files}
 
+    def around(self, place: Place) -> tuple[str, str]:
+        return self.files[place.path].around(place)
+
     async def _ask_again(self, query: Callable[[CodeIndex], T]) -> T:
         def checked(index: CodeIndex) -> T:
             if changed := self._digests(index).items() ^ self.digests.items():
@@ -141,16 +161,26 @@ class Sources:
     def _find(self, index: CodeIndex, name: str, under: str) -> Subject:
         path, qualified, short = queries.find_symbol(index, name, under)
         [(language,)] = index.rows("SELECT language FROM files WHERE path = ?", path)
-        self._languages = json.dumps(SCRIPTS if language in SCRIPTS else [language])
+        self._languages = json.dumps(_with_kin(language))
         self.files, self.digests, self.gaps = {}, self._digests(index), queries.gaps(index)
         dependents = index.graph.dependents
         if language == "python":
             self.import_roots = set(_import_roots(dependents, self.digests))
-        source, occurrences = (
-            queries.source_of(index, path, qualified, short),
-            self._occurrences(index, short),
-        )
+            if qualified != short:
+                self._read_classes(index)
+        source = queries.source_of(index, path, qualified, short)
+        occurrences = self._occurrences(index, short)
         return Subject(path, qualified, short, language, source, occurrences, dependents.get(path, ()))
+
+    def _read_classes(self, index: CodeIndex) -> None:
+        rows = index.rows(
+            """SELECT path, qualified, name_line, signature FROM symbols JOIN files ON id = file
+            WHERE kind = 'class' AND language = 'python'"""
+        )
+        self.classes, self.classes_by_base = list(map(Class._make, rows)), {}
+        for each in self.classes:
+            for name in re.findall(r"\w+", each.signature.partition("(")[2]):
+                self.classes_by_base.setdefault(name, []).append(each)
 
     def _digests(self, index: CodeIndex) -> dict[str, bytes | None]:
         sql = f"SELECT path, digest FROM files WHERE language IS NULL OR {_IN_LANGUAGES}"
@@ -182,6 +212,10 @@ class Sources:
             )
             self.files[path] = File(path, index.text(path), self.digests[path] or b"", spans)
         return self.files[path]
+
+
+def _with_kin(language: str) -> tuple[str, ...]:
+    return SCRIPTS if language in SCRIPTS else (language,)
 
 
 def _import_roots(dependents: Mapping[str, Collection[str]], paths: Collection[str]) -> Iterable[Path]:

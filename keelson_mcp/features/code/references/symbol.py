@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.server import Place
+from keelson_mcp.features.code.references import text_search
 from keelson_mcp.features.code.references.lookup import Lookup
+from keelson_mcp.features.code.references.meanings import Resolver
 from keelson_mcp.features.code.references.sources import Sources
-from keelson_mcp.features.code.references.uses import Uses
+from keelson_mcp.features.code.references.uses import Uses, caveats, find_uses
 
 PAGE = 50
 _FEW_UNRESOLVED = 10
@@ -18,12 +20,15 @@ _FEW_UNRESOLVED = 10
 async def answer(lookup: Lookup, offset: int) -> Json:
     subject, sources = lookup.subject, lookup.sources
     try:
-        async with lookup.finder() as finder:
-            uses, server = await finder.find(), finder.session.server
+        async with lookup.resolver() as resolver:
+            uses = await find_uses(resolver)
     except Refusal as refusal:
         if refusal.code == "file_changing":
             raise
-        lists: Mapping[str, Iterable[Place]] = {"callers": subject.nearest_first(subject.occurrences.uses)}
+        lists: Mapping[str, Iterable[Place]] = {
+            "callers": subject.nearest_first(subject.occurrences.uses),
+            "unresolved": subject.nearest_first(await text_search.find(sources, subject)),
+        }
         basis = f"Callers are matched by name: some may mean a namesake, and aliases are missed. {refusal}"
     else:
         lists = {
@@ -31,22 +36,18 @@ async def answer(lookup: Lookup, offset: int) -> Json:
             "via_overrides": subject.nearest_first(uses.via_overrides),
             "unresolved": uses.unresolved,
         }
-        basis = _basis(server.title, server.warning, uses)
+        basis = _basis(resolver, uses)
     if subject.is_special:
         basis += " Python also uses this name without spelling it: see the uses of its class."
     found = {"name": subject.qualified, "path": subject.path} | ({} if offset else subject.source)
     return found | await _page(sources, lists, offset) | {"basis": basis} | sources.gaps
 
 
-def _basis(title: str, warning: str, uses: Uses) -> str:
-    sentences = [f"Callers are resolved by the language server {title}."]
+def _basis(resolver: Resolver, uses: Uses) -> str:
+    sentences = [f"Callers are resolved by the language server {resolver.session.server.title}."]
     if uses.unresolved:
         sentences.append("It could not tell whether those in `unresolved` mean this symbol or a namesake.")
-    if uses.overridden_outside:
-        sentences.append(f"It overrides a member in {uses.overridden_outside}, so that library may call it.")
-    if warning:
-        sentences.append(f"The server warns: {warning.strip()[:400]}")
-    return " ".join(sentences)
+    return " ".join(sentences + caveats(resolver, uses))
 
 
 async def _page(sources: Sources, lists: Mapping[str, Iterable[Place]], offset: int) -> Json:

@@ -9,6 +9,7 @@ import pytest
 import tomlkit
 
 from keelson_mcp.features.code.language_servers import pool
+from keelson_mcp.features.code.language_servers.session import Session
 from tests.support.waiting import is_running
 from tests.support.workflow_runs import until
 
@@ -17,6 +18,8 @@ SCRIPTS = {
     "a.ts": "export const limit = 1\n",
     "b.ts": "import {limit} from './a'\n[limit].map(x => x.limit)\n",
 }
+EMPTY_REPLY = r"""id=$(head -c 70 | grep -o '[0-9]*,' | tr -d ',\n')
+printf 'Content-Length: 29\r\n\r\n{"id":%10s,"result":{}}' $id;"""
 
 
 def servers(project):
@@ -55,6 +58,30 @@ async def test_one_server_follows_edits_and_is_replaced_when_it_dies_or_files_co
     assert found == [{"callers": "new.py:2"}] * 5 and len(servers(project)) == 1
 
 
+async def test_a_change_to_an_ignored_file_is_followed(project):
+    project.write({".gitignore": "made\n", "user.py": "from made.api import X\nX().go()\n"})
+    project.write({"lib.py": "class A:\n    def go(self): ...\nclass B:\n    def go(self): ...\n"})
+    for name in "AB":
+        project.write({"made/api.py": f"from lib import {name} as X\n"})
+        assert await project.uses(f"{name}.go") == {"callers": "user.py:2"}
+
+
+async def test_a_cancelled_rename_leaves_no_trace_in_the_server(project, monkeypatch):
+    project.write(FILES)
+    propose = Session.propose
+
+    def cancel(self, path, text):
+        propose(self, path, text)
+        renaming.cancel()
+
+    monkeypatch.setattr(Session, "propose", cancel)
+    renaming = asyncio.create_task(project.rename("total", "sum_of"))
+    await asyncio.wait([renaming])
+    assert renaming.cancelled() and project.read(*FILES) == FILES
+    assert await project.uses("total") == {"callers": "tests/user.py:1 tests/user.py:2"}
+    assert len(servers(project)) == 1
+
+
 async def test_an_idle_server_is_stopped(project, monkeypatch):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
     project.write(FILES)
@@ -64,8 +91,10 @@ async def test_an_idle_server_is_stopped(project, monkeypatch):
 
 async def test_without_a_server_uses_are_listed_by_name_and_rename_is_refused(project, tmp_path):
     project.write(SCRIPTS)
+    project.write({"App.vue": "<p>{{ limit }}</p>\n"})
     project.env["PATH"] = str(tmp_path)
     found = await project.symbol("limit")
+    assert [use["path"] for use in found["unresolved"]] == ["App.vue"]
     assert [use["line"] for use in found["callers"]] == [1, 2]
     assert "by name" in found["basis"] and "npm install --save-dev typescript" in found["basis"]
     assert (await project.refusal("limit", "most")).code == "no_language_server"
@@ -83,7 +112,12 @@ async def test_a_projects_own_server_is_confined_and_its_failure_is_told(project
 
 
 @pytest.mark.parametrize(
-    ("script", "said"), [("", "gave no answer"), (r"printf 'Content-Length: 1\r\n\r\n?';", "cannot be read")]
+    ("script", "said"),
+    [
+        ("", "gave no answer"),
+        (r"printf 'Content-Length: 1\r\n\r\n?';", "cannot be read"),
+        (EMPTY_REPLY, "cannot be used"),
+    ],
 )
 async def test_a_server_that_hangs_or_babbles_is_stopped(project, monkeypatch, script, said):
     monkeypatch.setattr(pool, "SECONDS", 60 if script else 1)

@@ -49,20 +49,49 @@ async def test_typescript(project, package, tmp_path):
     assert await project.uses("zoom") == {
         "callers": "src/index.ts:1 src/app.ts:1 src/app.ts:2 test/app.ts:1 test/app.ts:2"
     }
-    twins = {
-        "js/m.js": "export function go() {}\n",
-        "js/m.d.ts": "export function go(): void\n",
-        "js/n.js": "import { go } from './m.js'\ngo()\n",
-        "js/old.cjs": "function walk() {}\nmodule.exports = { walk }\n",
-        "js/user.cjs": "const { walk } = require('./old.cjs')\nwalk()\nvoid require('./old.cjs').walk\n",
+
+
+@pytest.mark.parametrize("package", ["typescript", "typescript-7"])
+async def test_renamed_javascript_still_runs(project, package, tmp_path):
+    project.env["PATH"] = f"{typescript(package, tmp_path / 'bin')}:{project.env['PATH']}"
+    files = {
+        "package.json": '{"type": "module"}',
+        "m.js": "export function go() {}\n",
+        "m.d.ts": "export function go(): void\n",
+        "n.js": "import { go } from './m.js'\ngo()\n",
+        "old.cjs": "function walk() {}\nmodule.exports = { walk }\n",
+        "user.cjs": "const { walk } = require('./old.cjs')\nwalk()\nrequire('./old.cjs').walk()\n",
+        "older.cjs": "exports.hop = function () {}\nclass Leg { constructor() {} }\nexports.Leg = Leg\n",
+        "other.cjs": "const { hop, Leg } = require('./older.cjs')\nhop(new Leg())\n",
     }
-    project.write(twins)
-    assert await project.uses("walk") == {"callers": "js/old.cjs:2 js/user.cjs:1 js/user.cjs:2 js/user.cjs:3"}
-    await project.rename("go", "run")
-    await project.rename("walk", "stroll")
-    assert "go" not in "".join(project.read(*twins).values())
-    for script in "js/n.js", "js/user.cjs":
+    project.write(files)
+    assert await project.uses("walk") == {"callers": "old.cjs:2 user.cjs:1 user.cjs:2 user.cjs:3"}
+    for name in "go", "walk", "hop", "Leg":
+        assert "Check each" not in await project.rename(name, name[::-1])
+        assert name not in "".join(project.read(*files).values())
+    for script in "n.js", "user.cjs", "other.cjs":
         subprocess.run(["node", script], cwd=project.root, check=True)
+
+
+@pytest.mark.parametrize("package", ["typescript", "typescript-7"])
+async def test_what_typescript_itself_would_pass_over(project, package, tmp_path):
+    project.env["PATH"] = f"{typescript(package, tmp_path / 'bin')}:{project.env['PATH']}"
+    project.write(
+        {
+            "tsconfig.json": json.dumps({"compilerOptions": {"jsx": "preserve"}, "include": ["src"]}),
+            "src/a.tsx": """export default function main() {}
+export class Failure extends Error { name = 'Failure' }
+export function Button() { return null }
+export const page = <Button />
+""",
+            "src/App.vue": "<script>\nimport { page } from './a'\n</script>\n",
+            "test/a.ts": "import start from '../src/a'\nstart()\n",
+        }
+    )
+    assert await project.uses("main") == {"callers": "test/a.ts:1 test/a.ts:2"}
+    assert await project.uses("page") == {"unresolved": "src/App.vue:2"}
+    assert "overrides a member" in (await project.refusal("Failure.name", "title")).message
+    assert "src/a.tsx:4" in (await project.refusal("Button", "button")).message
 
 
 @pytest.mark.slow
@@ -84,10 +113,15 @@ func main() {
 """
     project.write({"go.mod": "module example.com/m\ngo 1.19\n", "shapes/a.go": shapes, "main.go": main})
     assert await project.uses("Square.Area") == {"callers": "main.go:4"}
-    assert (await project.refusal("Square.Area", "Side")).code == "cannot_rename"
+    assert (await project.refusal("Square.Area", "Side")).code == "name_conflict"
     await project.rename("Square.Area", "Size")
     assert project.read("main.go") == {"main.go": main.replace("Area", "Size", 1)}
     assert await project.uses("Square.Size") == {"callers": "main.go:4"}
+    sized = "package shapes\ntype Sized interface{ Size() int }\n"
+    project.write({"shapes/b.go": sized, "tagged.go": "//go:build never\n\npackage main\nvar _ = x.Size\n"})
+    project.write({"main.go": project.read("main.go")["main.go"] + "var _ shapes.Sized = shapes.Square{}\n"})
+    assert "tagged.go:4" in await project.rename("Sized.Size", "Extent")
+    assert await project.uses("Square.Extent") == {"callers": "main.go:4"}
     twins = {f"p_{os}.go": "package main\nfunc open() {}\nvar _ = open\n" for os in ("linux", "windows")}
     project.write(twins)
     await project.rename("open", "start")
@@ -115,4 +149,9 @@ fn main() {
     await project.rename("Square::area", "size")
     await project.rename("Square::side", "edge")
     assert project.read("src/main.rs") == {"src/main.rs": main.replace("side }.area", "edge: side }.size")}
+    twins = "#[cfg(unix)]\npub fn open() {}\n#[cfg(windows)]\npub fn open() {}\npub use self::open as get;\n"
+    project.write({"src/shapes.rs": twins, "src/main.rs": "mod shapes;\nfn main() { shapes::get() }\n"})
+    assert await project.uses("open") == {"callers": "src/shapes.rs:5 src/main.rs:2"}
+    await project.rename("open", "start")
+    assert project.read("src/shapes.rs") == {"src/shapes.rs": twins.replace("open", "start")}
     assert sorted(path.name for path in project.root.iterdir()) == ["Cargo.toml", "src"]

@@ -49,7 +49,9 @@ async def test_every_kind_of_use_is_found(project):
     assert await project.uses("LIMIT") == await project.uses("count") == {"callers": "user.py:7"}
     assert await project.uses("size") == {"callers": "lib.py:11 user.py:7"}
     project.write({"alias.py": "from lib import weight as w\n\nw(1)\ndef f(w): return w\n"})
-    assert "alias.py:1 alias.py:3 user.py" in (await project.uses("weight"))["callers"]
+    project.write({"again.py": "from alias import w as v\nv(1)\n"})
+    callers = (await project.uses("weight"))["callers"]
+    assert "alias.py:1 alias.py:3 user.py" in callers and "again.py:1 again.py:2" in callers
 
 
 async def test_namesakes_overrides_and_untyped_uses_are_told_apart(project):
@@ -92,6 +94,34 @@ async def test_uses_are_found_in_excluded_files_and_across_the_packages_of_a_mon
 async def test_the_likeliest_untyped_uses_come_first(project):
     project.write({"untyped.py": "def f(a, base, other):\n    base.run()\n    a.run()\n    other.run()\n"})
     assert (await project.uses("Other.run"))["unresolved"] == "untyped.py:4 untyped.py:3 untyped.py:2"
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "unresolved"),
+    [
+        ({"t.py": 'patch("lib.weight")\nprint("a weight")\n'}, "weight", "t.py:1"),
+        ({"pyproject.toml": '[project.scripts]\nw = "lib:weight"\n'}, "weight", "pyproject.toml:2"),
+        ({"n.ipynb": '{"cells": [{"source": [\n"weight(1)",\n"weights"]}]}'}, "weight", "n.ipynb:2"),
+        ({"t.py": "class A:\n    __own = 1\nA._A__own\n"}, "__own", "t.py:3"),
+        ({"t.py": "@pytest.fixture()\ndef db(): ...\ndef test(db):\n    db.go()\n"}, "db", "t.py:3 t.py:4"),
+        (
+            {
+                ".gitignore": ".venv\n",
+                ".venv/pyvenv.cfg": "home = /usr/bin\nversion = 3.11.2\n",
+                ".venv/bin/python": "",
+                ".venv/lib/python3.11/site-packages/pkg/__init__.py": "def copied(): ...\n",
+                "source/pkg/__init__.py": "def copied(): ...\n",
+                "t.py": "from pkg import copied\n",
+            },
+            "copied",
+            "t.py:1",
+        ),
+    ],
+)
+async def test_a_use_that_the_server_cannot_see_is_unresolved(project, more, name, unresolved):
+    project.write(more)
+    assert (await project.uses(name))["unresolved"] == unresolved
+    assert f"  {unresolved.split()[0]}: " in await project.rename(name, f"{name}2")
 
 
 async def test_a_stub_is_renamed_with_its_module(project):
