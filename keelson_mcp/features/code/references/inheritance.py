@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from keelson_mcp.features.code.language_servers.server import Place
-from keelson_mcp.features.code.references.meanings import Resolver, ask_each
+from keelson_mcp.features.code.references.meanings import Meanings, Resolver, ask_each
 from keelson_mcp.features.code.references.sources import Class, Definition, Occurrences
 
 _HEADER_LINES = 50
@@ -37,17 +37,22 @@ class Family:
 class Inheritance:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver, self._sources, self._subject = resolver, resolver.sources, resolver.subject
+        self._by_path: dict[str, list[Class]] = defaultdict(list)
+        for each in self._sources.classes:
+            self._by_path[each.path].append(each)
 
-    async def family(self) -> Family:
+    async def family(self, meanings: Meanings) -> Family:
         name, definitions = self._subject.name, self._subject.occurrences.definitions
-        owned = self._owned(definitions)
+        owned = self._owned([*definitions, *self._local_attributes(meanings)])
         members = {each.place for each in self._subject.definitions}
         if name.startswith("__") or not any(members & places for places in owned.values()):
             return Family()
-        inherited = await self._inherited(owned, name)
+        chains = [self._with_local_bases(owner) for owner in owned]
+        inherited = await self._inherited(set().union(*chains), name)
         below = await ask_each(self._resolver.session.server.implementations, set().union(*owned.values()))
-        groups = [{place, *map(self._resolver.at_name, others)} for place, others in below.items()]
-        groups += [places | inherited[owner] for owner, places in owned.items()]
+        groups = [{place, *self._indexed(map(self._resolver.at_name, each))} for place, each in below.items()]
+        for chain in chains:
+            groups.append({place for each in chain for place in (*owned.get(each, ()), *inherited[each])})
         while True:
             members = _joined(members, groups)
             owners = {owner for owner, places in owned.items() if places & members}
@@ -56,7 +61,7 @@ class Inheritance:
             inherited |= await self._inherited(mixing, name)
             groups += [inherited[each] for each in mixing]
         classes = owners | {each for each, places in inherited.items() if places & members}
-        ours = {place for place in members if self._sources.digests.get(place.path)}
+        ours = self._indexed(members)
         library = min((place.path for place in members - ours), default=None)
         return Family(ours, classes, library, await self._unknown_base(classes))
 
@@ -70,11 +75,29 @@ class Inheritance:
             each for each in below if below[each] & family.members
         }
 
+    def _indexed(self, places: Iterable[Place]) -> set[Place]:
+        return {place for place in places if self._sources.digests.get(place.path)}
+
     def _owned(self, definitions: Iterable[Definition]) -> dict[Class, set[Place]]:
         by_owner = defaultdict(set)
         for place, qualified, _ in definitions:
             by_owner[place.path, qualified.rpartition(".")[0]].add(place)
         return {each: by_owner[each[:2]] for each in self._sources.classes if each[:2] in by_owner}
+
+    def _local_attributes(self, meanings: Meanings) -> Iterator[Definition]:
+        """Those of the classes inside functions, which the index takes for uses."""
+        for place in (place for place, meant in meanings.items() if place in meant):
+            owner = self._sources.files[place.path].enclosing(place.line)
+            if not self._sources.around(place)[0].strip():
+                yield Definition(place, f"{owner}.{self._subject.name}", "variable")
+
+    def _with_local_bases(self, of: Class) -> set[Class]:
+        """A class and its ancestors in the same function, whose names mean nothing outside it."""
+        if not (scope := of.qualified.rpartition(".")[0]):
+            return {of}
+        bases = {f"{scope}.{base}" for base in self._bases(of)}
+        earlier = (each for each in self._by_path[of.path] if each.line < of.line)
+        return {of}.union(*(self._with_local_bases(each) for each in earlier if each.qualified in bases))
 
     def _with_several_bases(self, owners: Iterable[Class]) -> set[Class]:
         """Such classes, if by the names of their bases they may descend from one of the owners."""
@@ -101,9 +124,9 @@ class Inheritance:
         for each in classes:
             names[each.path] += [name[0] for base in self._bases(each) if (name := _DOTTED.match(base))]
         local = {
-            (each.path, name)
-            for each in self._sources.classes
-            if each.path in names
+            (path, name)
+            for path in names
+            for each in self._by_path[path]
             for name in (each.qualified, each.qualified.rpartition(".")[2])
         }
         unknown = (

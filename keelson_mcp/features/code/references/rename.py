@@ -1,25 +1,29 @@
-"""Works out a rename with a language server, and has the server check the result before any file changes."""
+"""Works out a rename with a language server, as edits for the editor and a note for the caller."""
 
 import asyncio
 import contextlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from keelson_mcp.contract.json import Json
 from keelson_mcp.contract.refusal import Refusal
-from keelson_mcp.features.code.language_servers.server import Place, Problem, TextEdit, to_column
+from keelson_mcp.features.code.language_servers.server import Place, TextEdit, to_column
 from keelson_mcp.features.code.references import text_edits
-from keelson_mcp.features.code.references.inheritance import Inheritance
 from keelson_mcp.features.code.references.lookup import Lookup
-from keelson_mcp.features.code.references.meanings import Resolver, ask_each
-from keelson_mcp.features.code.references.sources import SCRIPTS, Occurrences, Sources, Subject
+from keelson_mcp.features.code.references.meanings import Resolver
+from keelson_mcp.features.code.references.rename_checks import (
+    NOTHING_CHANGED,
+    check_free,
+    listed,
+    quoted,
+    servers_words,
+    verify,
+)
+from keelson_mcp.features.code.references.sources import SCRIPTS, Sources, Subject
 from keelson_mcp.features.code.references.uses import Uses, caveats, find_uses
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.system.plural import count
-
-_SHOWN = 20
-_NOTHING_CHANGED = "No file is changed."
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,14 @@ async def plan(lookup: Lookup, new_name: str) -> Renaming:
             raise _cannot(subject, f"it overrides a member in {uses.family.library_file}.")
         definitions = {each.place for each in subject.definitions} | uses.family.members
         taken = await sources.occurrences(new_name)
-        await _check_free(resolver, uses, definitions, taken, new_name)
+        await check_free(resolver, uses, definitions, taken, new_name)
         try:
             edits = await _edits(resolver, uses, definitions, new_name)
         except RpcError as error:
-            said = f"{resolver.session.server.title} says: {error.message.strip()[:400]}"
-            raise _cannot(subject, said) from None
+            said = servers_words(sources, error.message.strip()[:400])
+            raise _cannot(subject, f"{resolver.session.server.title} says: {said}") from None
         by_path = await _by_path(sources, subject, edits)
-        await _verify(resolver, uses, definitions, by_path, taken, new_name)
+        await verify(resolver, uses, definitions, by_path, taken, new_name)
         note = _note(resolver, uses, edits, new_name)
     return Renaming(await asyncio.to_thread(text_edits.for_the_editor, sources.files, by_path), note)
 
@@ -62,23 +66,7 @@ def _check_names(subject: Subject, new_name: str) -> None:
 
 
 def _cannot(subject: Subject, why: str) -> Refusal:
-    return Refusal("cannot_rename", f"{subject.qualified} cannot be renamed: {why}", _NOTHING_CHANGED)
-
-
-async def _check_free(
-    resolver: Resolver, uses: Uses, definitions: set[Place], taken: Occurrences, new_name: str
-) -> None:
-    subject = resolver.subject
-    wanted = {
-        (place.path, qualified.removesuffix(subject.name) + new_name)
-        for place, qualified, _ in subject.occurrences.definitions
-        if place in definitions
-    }
-    if twins := {each.place[:2] for each in taken.definitions if (each.place.path, each.qualified) in wanted}:
-        raise _conflict(resolver.sources, f"{new_name} is defined already", twins)
-    if classes := await Inheritance(resolver).clashes(uses.family, taken, new_name):
-        what = f"These classes have another {new_name}, and one would override the other"
-        raise _conflict(resolver.sources, what, {(each.path, each.line) for each in classes})
+    return Refusal("cannot_rename", f"{subject.qualified} cannot be renamed: {why}", NOTHING_CHANGED)
 
 
 async def _edits(resolver: Resolver, uses: Uses, definitions: set[Place], new_name: str) -> list[TextEdit]:
@@ -147,66 +135,6 @@ async def _by_path(
     return by_path
 
 
-async def _verify(
-    resolver: Resolver,
-    uses: Uses,
-    definitions: set[Place],
-    edits: Mapping[str, Sequence[TextEdit]],
-    taken: Occurrences,
-    new_name: str,
-) -> None:
-    """Afterwards the same lines must use the symbol, and no file with either name may have a new error."""
-    session, sources = resolver.session, resolver.sources
-    paths = sorted({*edits, *resolver.subject.occurrences.paths, *taken.paths})
-    resolver.show(paths)
-    # A server's references leave out the files that its config excludes, so each name is asked about too.
-    renamed = [edit.start for each in edits.values() for edit in each if edit.text == new_name]
-    lines = {place[:2] for place in (*definitions, *renamed)}
-    names = [*(place for place in renamed if place in uses.meanings), *taken.uses]
-
-    async def lines_using(moved: Callable[[Place], Place]) -> Counter[tuple[str, int]]:
-        meanings = await ask_each(resolver.definitions, list(map(moved, names)))
-        using = {place for place, meant in meanings.items() if any(each[:2] in lines for each in meant)}
-        if taken.paths:
-            using |= await resolver.references(list(map(moved, definitions)))
-        return Counter(place[:2] for place in using)
-
-    async def errors_in(path: str) -> list[Problem]:
-        try:
-            return await session.server.errors(path)
-        except RpcError as error:  # As gopls does for a file that a build tag leaves out.
-            return [Problem(1, "declined", error.message)]
-
-    before, errors = await lines_using(lambda place: place), await ask_each(errors_in, paths)
-    for path, each in edits.items():
-        session.propose(path, "\n".join(text_edits.applied(sources.files[path].lines, each)))
-    after = await lines_using(lambda place: text_edits.moved(place, edits.get(place.path, ())))
-    added = _added(errors, await ask_each(errors_in, paths))
-    changed = {*(before - after), *(after - before)}
-    if changed and (taken.paths or not added):
-        await sources.texts({path for path, _ in changed})
-        raise _conflict(sources, f"The name {new_name} would change what these lines mean", changed)
-    if added:
-        message = f"{session.server.title} finds new errors after the rename:{_listed(added)}"
-        raise Refusal("rename_breaks_code", message, _NOTHING_CHANGED)
-
-
-def _added(before: Mapping[str, list[Problem]], after: Mapping[str, list[Problem]]) -> list[str]:
-    added = []
-    for path, problems in after.items():
-        known = Counter((each.line, each.code) for each in before[path])
-        for line, code, message in problems:
-            known[line, code] -= 1
-            if known[line, code] < 0:
-                added.append(f"{path}:{line}: {message.partition(chr(10))[0][:200]}")
-    return added
-
-
-def _conflict(sources: Sources, what: str, lines: set[tuple[str, int]]) -> Refusal:
-    message = f"{what}:{_listed(_quoted(sources, sorted(lines)))}"
-    return Refusal("name_conflict", message, f"{_NOTHING_CHANGED} Choose another name.")
-
-
 def _note(resolver: Resolver, uses: Uses, edits: list[TextEdit], new_name: str) -> str:
     subject, sources, title = resolver.subject, resolver.sources, resolver.session.server.title
     places, files = count(len(edits), "place"), count(len({edit.start.path for edit in edits}), "file")
@@ -220,17 +148,8 @@ def _note(resolver: Resolver, uses: Uses, edits: list[TextEdit], new_name: str) 
     note, renamed = " ".join(sentences), {edit.start for edit in edits}
     # A use is left too if it may also mean another definition, as on a union.
     plain = {edit.start for edit in edits if edit.text == new_name}
-    shared = (place for place, meant in uses.meanings.items() if meant & plain)
+    shared = (place for place, meant in uses.meanings.items() if meant & plain and meant & renamed <= plain)
     if lines := dict.fromkeys(place[:2] for place in (*shared, *uses.unresolved) if place not in renamed):
         note += f"\nIt cannot tell what {subject.name} means on these lines, and left them. Check each:"
-        note += _listed(_quoted(sources, lines))
+        note += listed(quoted(sources, lines))
     return note
-
-
-def _quoted(sources: Sources, lines: Iterable[tuple[str, int]]) -> list[str]:
-    return [f"{path}:{line}: {sources.files[path].quote(line)}" for path, line in lines]
-
-
-def _listed(items: Sequence[str]) -> str:
-    more = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
-    return "".join(f"\n  {item}" for item in [*items[:_SHOWN], *more])

@@ -43,7 +43,7 @@ async def find_uses(resolver: Resolver) -> Uses:
         direct |= _meaning({place for place in direct if place.path == subject.path}, meanings)
     if subject.language in ("python", "rust"):
         direct |= await _through_aliases(resolver, direct, own)
-    family = await _family(resolver, own)
+    family = await _family(resolver, own, meanings)
     via_overrides = (family.members | _meaning(family.members, meanings)) - direct - own
     ours = own | direct | via_overrides
     unresolved = _unresolved(resolver, meanings, ours)
@@ -64,10 +64,10 @@ def caveats(resolver: Resolver, uses: Uses) -> list[str]:
     return sentences
 
 
-async def _family(resolver: Resolver, own: set[Place]) -> Family:
+async def _family(resolver: Resolver, own: set[Place], meanings: Meanings) -> Family:
     subject = resolver.subject
     if subject.language == "python":
-        return await Inheritance(resolver).family()
+        return await Inheritance(resolver).family(meanings)
     if subject.language in SCRIPTS and subject.qualified != subject.name:
         return Family(library=await resolver.library_with(own))
     return Family()

@@ -37,6 +37,19 @@ async def test_class_attributes_and_the_members_of_mixins_are_renamed_with_what_
     assert project.read("m.py")["m.py"] == CLASSES.replace("level", "depth", 3).replace("hook(", "step(")
 
 
+async def test_the_attributes_of_classes_inside_functions_override_too(project):
+    local = """import m
+def test():
+    class First(m.Kid): ...
+    class Second(First):
+        level = 4
+    level = 5
+"""
+    project.write({"local.py": local})
+    await project.rename("Kid.level", "depth")
+    assert project.read("local.py")["local.py"] == local.replace("level", "depth", 1)
+
+
 async def test_a_rename_may_neither_end_nor_begin_an_override(project):
     for name, new_name, code, said in [
         ("Mixin.keys", "names", "cannot_rename", "builtins.pyi"),

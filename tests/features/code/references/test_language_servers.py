@@ -142,6 +142,18 @@ async def test_the_rules_for_edits_hold_for_a_rename(project, rule):
     assert project.read(*FILES) == FILES
 
 
+async def test_a_servers_messages_do_not_quote_a_withheld_file(project):
+    user = "import keys, typing\nclass D(typing.TypedDict):\n    decoy: int\ndef f(d: D): d[keys.KEY]\n"
+    project.write({"keys.py": 'import typing\nKEY: typing.Final = "decoy"\n', "user.py": user})
+    assert '"decoy"' in (await project.refusal("decoy", "other")).message
+    rule = {"arguments": {"*": "*/keys.py"}, "decision": "deny"}
+    project.host.home.config.write_text(tomlkit.dumps({"policy": {"rules": [rule]}}))
+    project.host.core.settings.reload_or_refuse()
+    refusal = await project.refusal("decoy", "other")
+    assert "user.py:4" in refusal.message and "decoy" not in refusal.message
+    assert "withholds 1 file" in await project.rename("f", "g")
+
+
 async def test_a_rename_may_not_reach_a_guarded_file(project):
     project.write(FILES | {".claude/hook.py": "from lib import total\n"})
     assert (await project.refusal("total", "sum_of")).code == "protected_path"
