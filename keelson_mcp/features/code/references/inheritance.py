@@ -87,8 +87,9 @@ class Inheritance:
     def _local_attributes(self, meanings: Meanings) -> Iterator[Definition]:
         """Those of the classes inside functions, which the index takes for uses."""
         for place in (place for place, meant in meanings.items() if place in meant):
-            owner = self._sources.files[place.path].enclosing(place.line)
-            if not self._sources.around(place)[0].strip():
+            scope = self._sources.files[place.path].enclosing(place.line) or ""
+            if (before := self._sources.around(place)[0].strip()) in ("", "self."):
+                owner = scope.rpartition(".")[0] if before else scope
                 yield Definition(place, f"{owner}.{self._subject.name}", "variable")
 
     def _with_local_bases(self, of: Class) -> set[Class]:

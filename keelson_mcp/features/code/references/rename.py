@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from keelson_mcp.contract.json import Json
@@ -24,6 +25,8 @@ from keelson_mcp.features.code.references.sources import SCRIPTS, Sources, Subje
 from keelson_mcp.features.code.references.uses import Uses, caveats, find_uses
 from keelson_mcp.protocol.errors import RpcError
 from keelson_mcp.system.plural import count
+
+_NAMING = "(TypeVar|TypeVarTuple|ParamSpec|NewType|TypeAliasType|NamedTuple|namedtuple|TypedDict|Enum)"
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ async def _edits(resolver: Resolver, uses: Uses, definitions: set[Place], new_na
             raise RpcError(0, f"there is nothing to rename at {place.path}:{place.line}.")
     for place in (definitions - seen) | await _go_implementations(resolver, definitions):
         replace_at(place)
+    for place in _quoted_in_own_definition(sources, subject):
+        replace_at(place)
     renamed = {place for place, edit in edits.items() if edit.text == new_name}
     namesakes = {*uses.meanings, *(each.place for each in subject.occurrences.definitions)} - renamed
     for place, meant in uses.meanings.items():
@@ -110,6 +115,17 @@ async def _edits(resolver: Resolver, uses: Uses, definitions: set[Place], new_na
                 await rename_at(place)
             replace_at(place)
     return sorted(edits.values())
+
+
+def _quoted_in_own_definition(sources: Sources, subject: Subject) -> Iterator[Place]:
+    """Python's type checkers want the string in `T = TypeVar("T")` to be the name."""
+    pattern = re.compile(rf"""\w+ *= *[\w.]*{_NAMING}\(\s*["'](?={re.escape(subject.name)}["'])""")
+    for place, _, _ in subject.definitions if subject.language == "python" else ():
+        file = sources.files[place.path]
+        before, after = file.around(place)
+        if found := pattern.match("\n".join([after, *file.lines[place.line : place.line + 1]])):
+            lines = (before + found[0]).split("\n")
+            yield file.place(place.line + len(lines) - 1, len(lines[-1]))
 
 
 async def _go_implementations(resolver: Resolver, definitions: set[Place]) -> set[Place]:

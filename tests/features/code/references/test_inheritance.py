@@ -43,11 +43,15 @@ def test():
     class First(m.Kid): ...
     class Second(First):
         level = 4
-    level = 5
+    class Third(m.Base):
+        def __init__(self):
+            self.level = 5
+            print(self.level)
+    level = 6
 """
     project.write({"local.py": local})
     await project.rename("Kid.level", "depth")
-    assert project.read("local.py")["local.py"] == local.replace("level", "depth", 1)
+    assert project.read("local.py")["local.py"] == local.replace("level", "depth", 3)
 
 
 async def test_a_rename_may_neither_end_nor_begin_an_override(project):

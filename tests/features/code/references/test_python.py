@@ -124,6 +124,15 @@ async def test_a_use_that_the_server_cannot_see_is_unresolved(project, more, nam
     assert f"  {unresolved.split()[0]}: " in await project.rename(name, f"{name}2")
 
 
+async def test_a_type_variable_is_renamed_with_its_string(project):
+    text = 'import os, typing\nK = typing.TypeVar("K")\nId = typing.NewType(\n    "Id", int\n)\n'
+    project.write({"m.py": text + 'HOME = os.getenv("HOME")\n'})
+    for name in "K", "Id", "HOME":
+        assert ("Check each" in await project.rename(name, f"{name}2")) == (name == "HOME")
+    wanted = text.replace("K", "K2").replace("Id", "Id2") + 'HOME2 = os.getenv("HOME")\n'
+    assert project.read("m.py") == {"m.py": wanted}
+
+
 async def test_a_stub_is_renamed_with_its_module(project):
     files = {"m.py": "def go(): ...\n", "m.pyi": "def go() -> None: ...\n", "n.py": "import m\nm.go()\n"}
     project.write(files | {"o.py": "class A:\n    go = 1\ndef f():\n    def go(): ...\n"})
