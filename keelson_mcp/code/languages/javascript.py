@@ -53,6 +53,9 @@ _SHARED = f"""
 (variable_declarator name: (identifier) @name value: {_FUNCTION}) @function
 (variable_declarator name: (identifier) @name value: (class)) @class
 ((program [{_VARIABLE} (export_statement {_VARIABLE})]) (#not-match? @variable "= *require[(]"))
+(export_statement (_ (variable_declarator name: [
+  (object_pattern [(shorthand_property_identifier_pattern) @name (pair_pattern value: (identifier) @name)])
+  (array_pattern (identifier) @name)]) @variable))
 (assignment_expression
   left: (member_expression object: (_) @owner property: (_) @name) right: {_FUNCTION}) @function
 (pair key: (property_identifier) @name value: {_FUNCTION}) @method
@@ -92,6 +95,8 @@ _TYPESCRIPT = f"""
 (type_alias_declaration name: (_) @name) @type
 (enum_declaration name: (_) @name) @enum
 (internal_module name: (_) @name) @module
+(ambient_declaration {_VARIABLE})
+(internal_module body: (_ [{_VARIABLE} (export_statement {_VARIABLE})]))
 """
 
 

@@ -55,6 +55,7 @@ def _ty(programs: ProjectPrograms, folder: Path, imported: Iterable[Path]) -> Pr
         (str(ty), "server"),
         root,
         [root / "pyproject.toml", root / "ty.toml", *packages],
+        {"configuration": {"environment": {"python-platform": "all"}}},  # Or it skips other systems' code.
         env={"PYTHONPATH": ":".join(sorted(nested))} | ({"VIRTUAL_ENV": str(bins[0].parent)} if bins else {}),
         first_on_path=bins,
         own_read=[ty],

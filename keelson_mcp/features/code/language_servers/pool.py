@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ MOST_IDLE = 4
 _NOT_SOURCES = ("node_modules", "site-packages", "__pycache__")
 _MOST_FILES = 200_000
 """An ignored folder of data may hold millions."""
+
+logger = logging.getLogger(__name__)
 
 ReadTexts = Callable[[Collection[str]], Awaitable[Mapping[str, str]]]
 
@@ -85,6 +88,7 @@ class LanguageServers:
             except RpcError as error:
                 raise failed(f"{program.name} failed: {error.message.strip()[:400]}") from None
             except (LookupError, TypeError, AttributeError) as error:
+                logger.exception("an answer of %s could not be used", program.name)
                 await slot.stop()
                 raise failed(f"{program.name} gave an answer that cannot be used ({error!r}).") from error
 

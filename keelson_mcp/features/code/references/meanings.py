@@ -5,6 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from posixpath import dirname
 from typing import TypeVar
 
 from keelson_mcp.features.code.language_servers.server import Place, to_column
@@ -37,7 +38,8 @@ class Resolver:
     async def references(self, definitions: Collection[Place]) -> set[Place]:
         """Those in the files that the index has."""
         found = await self._references(definitions)
-        return {place for place in found if self.sources.digests.get(place.path)}
+        indexed = (place for place in found if self.sources.digests.get(place.path))
+        return {place for place in indexed if not self.has_nearer_twin(place.path, self.subject.path)}
 
     async def library_with(self, definitions: Collection[Place]) -> str | None:
         """TypeScript counts among a member's references the member of a library that it overrides."""
@@ -64,7 +66,15 @@ class Resolver:
             found = await self.session.server.definitions(place)
         except RpcError:  # This is how gopls says that it cannot tell.
             return set()
+        found = [each for each in found if not self.has_nearer_twin(place.path, each.path)]
         return {self.at_name(each) for each in found if not self._may_be_a_copy(each.path)}
+
+    def has_nearer_twin(self, user: str, module: str) -> bool:
+        """A Python script imports its neighbour, where ty takes the root's module of that name."""
+        folder, paths = dirname(user), self.sources.digests
+        twin = f"{folder}/{module.removeprefix('src/')}"
+        is_script = user.endswith(".py") and f"{folder}/__init__.py" not in paths
+        return is_script and twin != module and twin in paths
 
     async def evaluate(self, snippets: Mapping[str, Sequence[str]]) -> dict[tuple[str, str], set[Place]]:
         """What the last name of each Python snippet would mean, if it stood at the end of its file."""

@@ -53,6 +53,8 @@ async def plan(lookup: Lookup, new_name: str) -> Renaming:
             said = servers_words(sources, error.message.strip()[:400])
             raise _cannot(subject, f"{resolver.session.server.title} says: {said}") from None
         by_path = await _by_path(sources, subject, edits)
+        if script := next((path for path in by_path if resolver.has_nearer_twin(path, subject.path)), None):
+            raise _cannot(subject, f"{script} may import it, or its neighbour of the same name.")
         await verify(resolver, uses, definitions, by_path, taken, new_name)
         note = _note(resolver, uses, edits, new_name)
     return Renaming(await asyncio.to_thread(text_edits.for_the_editor, sources.files, by_path), note)

@@ -97,6 +97,12 @@ def test_a_definition_has_the_place_of_its_name_which_is_no_use():
             "type T = I & { e: 1 }\nenum E { F, G = 1 }\nrun(() => { let no: { no: 1 } })",
             "K K.a K.a.b K.constructor K.c I I.d T T.e E E.F E.G",
         ),
+        (
+            "a.ts",
+            "declare const a: 1\nexport declare const b: 1\nnamespace N { export const c = 1; let d }\n"
+            "export const { e, no: f } = x, [g] = y",
+            "a b N N.c N.d e f g",
+        ),
         ("a.go", "package a\ntype S struct { A, b int; No; C struct{ D int } }", "S S.A S.b S.C S.C.D"),
         ("a.rs", "struct S { a: u8 } enum E { B, C(u8), D { e: u8 } }", "S S.a E E.B E.C E.D E.D.e"),
     ],

@@ -141,6 +141,21 @@ async def test_a_stub_is_renamed_with_its_module(project):
     assert project.read(*files) == {name: text.replace("go", "run") for name, text in files.items()}
 
 
+async def test_code_for_another_platform_is_resolved(project):
+    project.write({"untyped.py": "import lib, sys\nif sys.platform == 'win32':\n    lib.Other().run()\n"})
+    assert await project.uses("Other.run") == {"callers": "untyped.py:3 user.py:6"}
+
+
+async def test_a_script_may_mean_its_neighbour_or_the_roots_module(project):
+    project.write({"tools/lib.py": "LIMIT = 4\n", "tools/run.py": "import lib\nprint(lib.LIMIT)\n"})
+    assert await project.uses("LIMIT", path="lib.py") == {
+        "callers": "user.py:7",
+        "unresolved": "tools/run.py:2",
+    }
+    assert await project.uses("LIMIT", path="tools/lib.py") == {"unresolved": "tools/run.py:2"}
+    assert (await project.refusal("LIMIT", "MOST", path="lib.py")).code == "cannot_rename"
+
+
 async def test_pages_give_every_use_once(project):
     project.write({"many.py": "from lib import Other\n" + "Other().run()\n" * 60})
     project.write({"untyped.py": UNTYPED + "    thing.run()\n" * 69})
