@@ -50,7 +50,11 @@ class Inheritance:
         chains = [self._with_local_bases(owner) for owner in owned]
         inherited = await self._inherited(set().union(*chains), name)
         below = await ask_each(self._resolver.session.server.implementations, set().union(*owned.values()))
-        groups = [{place, *self._indexed(map(self._resolver.at_name, each))} for place, each in below.items()]
+        # For an attribute whose value is a class, it names that class and its subclasses too.
+        named = {*meanings, *(each.place for each in definitions)}
+        groups = [
+            {place, *named.intersection(map(self._resolver.at_name, each))} for place, each in below.items()
+        ]
         for chain in chains:
             groups.append({place for each in chain for place in (*owned.get(each, ()), *inherited[each])})
         while True:

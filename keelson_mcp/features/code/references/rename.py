@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from keelson_mcp.contract.json import Json
@@ -140,9 +140,7 @@ async def _go_implementations(resolver: Resolver, definitions: set[Place]) -> se
     return found & {each.place for each in resolver.subject.occurrences.definitions if "." in each.qualified}
 
 
-async def _by_path(
-    sources: Sources, subject: Subject, edits: Iterable[TextEdit]
-) -> dict[str, list[TextEdit]]:
+async def _by_path(sources: Sources, subject: Subject, edits: list[TextEdit]) -> dict[str, list[TextEdit]]:
     by_path = defaultdict(list)
     for edit in edits:
         by_path[edit.start.path].append(edit)
@@ -150,6 +148,10 @@ async def _by_path(
         if sources.workspace.withholds(unread[0]):
             raise Refusal("denied", "The rename would change a file that the policy withholds.")
         raise _cannot(subject, f"it would change {unread[0]}, which is not in the index.")
+    for start, end, _ in edits:
+        replaced = sources.around(start)[1][: end.column - start.column]
+        if replaced and subject.name not in replaced:
+            raise _cannot(subject, f"the server would change another name, at {start.path}:{start.line}.")
     return by_path
 
 

@@ -44,6 +44,9 @@ async def find_uses(resolver: Resolver) -> Uses:
     if subject.language in ("python", "rust"):
         direct |= await _through_aliases(resolver, direct, own)
     family = await _family(resolver, own, meanings)
+    # A subclass that assigns `self.name` overrides nothing: it is the same attribute of the same object.
+    assigned = {place for place in family.members if sources.around(place)[0].endswith("self.")}
+    direct |= (assigned | _meaning(assigned, meanings)) - own
     via_overrides = (family.members | _meaning(family.members, meanings)) - direct - own
     ours = own | direct | via_overrides
     unresolved = _unresolved(resolver, meanings, ours)

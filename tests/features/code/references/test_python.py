@@ -156,6 +156,26 @@ async def test_a_script_may_mean_its_neighbour_or_the_roots_module(project):
     assert (await project.refusal("LIMIT", "MOST", path="lib.py")).code == "cannot_rename"
 
 
+async def test_an_attribute_is_not_confused_with_the_class_that_it_holds(project):
+    source = """class Meta(type): ...
+class Kind: ...
+class Group:
+    made_of: type | None = None
+def build():
+    class A(Group):
+        made_of = Kind
+    class B(Group):
+        made_of = type
+class C(Group):
+    def reset(self): self.made_of = None
+"""
+    project.write({"group.py": source})
+    found = await project.uses("Group.made_of")
+    assert found == {"callers": "group.py:11", "via_overrides": "group.py:7 group.py:9"}
+    await project.rename("Group.made_of", "part")
+    assert project.read("group.py") == {"group.py": source.replace("made_of", "part")}
+
+
 async def test_pages_give_every_use_once(project):
     project.write({"many.py": "from lib import Other\n" + "Other().run()\n" * 60})
     project.write({"untyped.py": UNTYPED + "    thing.run()\n" * 69})
