@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
+from posixpath import splitext
 from typing import Any
 
 from keelson_mcp.code.languages.registry import require_language
@@ -97,6 +98,7 @@ def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
         *(under, name, name.rpartition(".")[2]),
     )
     found = [row for row in rows if f".{row[1]}".endswith(f".{name}")]
+    found = found or [row for row in rows if _is_with_modules(name, row[0], row[1])]
     found = [row for row in found if row[:2] == (under, name)] or found
     if any(row[1] == name for row in found):  # An exact name wins over local definitions and fields.
         found = [row for row in found if not row[-1]]
@@ -113,6 +115,12 @@ def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
         message = f"{len(found)} symbols are called {name!r}:{shown}"
         raise Refusal("ambiguous_symbol", message, "Call again with one's full name and path.")
     return found[0][0], found[0][1], found[0][2]
+
+
+def _is_with_modules(name: str, path: str, qualified: str) -> bool:
+    """Whether it is the qualified name after some of the file's modules, as `click.echo` or `crate.a.f` is."""
+    modules, on_path = name.removesuffix(f".{qualified}"), iter(["crate", *splitext(path)[0].split("/")])
+    return modules != name and all(module in on_path for module in modules.split("."))
 
 
 def imports(index: CodeIndex, path: str | None) -> Json:

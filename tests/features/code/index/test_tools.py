@@ -73,6 +73,17 @@ async def test_a_symbol_comes_with_its_callers(project):
     assert "Did you mean total?" in str(await project.refusal("symbol", name="totl"))
 
 
+async def test_a_name_may_start_with_its_package_or_module(project):
+    (project.root / "shop").mkdir()
+    project.write("shop/prices.py", "def total(): ...\n")
+    for name in "shop.total", "prices.total", "shop.prices.total", "crate::prices::total":
+        assert (await project.ask("symbol", name=name))["path"] == "shop/prices.py"
+    assert (await project.ask("symbol", name="core.Cart.add"))["name"] == "Cart.add"
+    assert (await project.ask("symbol", name="app.add"))["path"] == "app.py"
+    for name in "numpy.total", "prices.shop.total", "core.add":
+        assert (await project.refusal("symbol", name=name)).code == "unknown_symbol"
+
+
 async def test_a_use_that_sets_an_attribute_is_in_its_method(project):
     project.write("a.js", "function f() {}\nclass K {\n  m() {\n    this.x = f()\n  }\n  y = f()\n}")
     assert [use["in"] for use in (await project.ask("symbol", name="f"))["callers"]] == ["K.m", "K.y"]
