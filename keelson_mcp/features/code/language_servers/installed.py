@@ -95,7 +95,8 @@ def _gopls(programs: ProjectPrograms, folder: Path) -> Program:
 
 
 def _rust_analyzer(programs: ProjectPrograms, folder: Path) -> Program:
-    command = _require(programs.find("rust-analyzer"), "rust-analyzer", "rustup component add rust-analyzer")
+    install = "rustup component add rust-analyzer rust-src"
+    command = _require(programs.find("rust-analyzer"), "rust-analyzer", install)
     if not (manifests := _existing(_above(programs, folder, "Cargo.toml"))):
         raise Refusal("no_language_server", f"rust-analyzer needs a Cargo.toml in or above {folder}.")
     cargo = Path(programs.caller_env.get("CARGO_HOME") or _home(programs.caller_env) / ".cargo")

@@ -17,6 +17,8 @@ from keelson_mcp.protocol.peer import Peer, RpcRequest, notification
 _ERROR = 1
 _TRY_AGAIN = (-32801, -32802)
 """ContentModified and ServerCancelled: the server's own background work interrupted the request."""
+_LOAD_FAILED = "initial workspace load failed:"
+"""gopls gives the reason only in its log, and answers requests with "no package metadata"."""
 _CAPABILITIES = {
     "textDocument": {"diagnostic": {}, "rename": {}},
     "experimental": {"serverStatusNotification": True},
@@ -145,5 +147,10 @@ class LspServer:
 
     def _on_notification(self, method: str, params: Json) -> None:
         if method == "experimental/serverStatus":
-            self.warning = "" if params["health"] == "ok" else str(params.get("message", ""))
+            self._warn("" if params["health"] == "ok" else str(params.get("message", "")))
             (self._idle.set if params["quiescent"] else self._idle.clear)()
+        elif method == "window/logMessage" and _LOAD_FAILED in params["message"]:
+            self._warn(params["message"].partition(_LOAD_FAILED)[2])
+
+    def _warn(self, message: str) -> None:
+        self.warning = " ".join(message.split())[:400]

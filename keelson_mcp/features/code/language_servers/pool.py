@@ -86,7 +86,11 @@ class LanguageServers:
                 await slot.stop()
                 raise failed(f"{program.name} gave no answer in {SECONDS:g} s, and was stopped.") from None
             except RpcError as error:
-                raise failed(f"{program.name} failed: {error.message.strip()[:400]}") from None
+                message = f"{program.name} failed: {error.message.strip()[:400]}"
+                if slot.session and (warning := slot.session.server.warning):
+                    message += f"\nThe server warns: {warning}"
+                    await slot.stop()  # A new one will see the packages that the caller now installs.
+                raise failed(message) from None
             except (LookupError, TypeError, AttributeError) as error:
                 logger.exception("an answer of %s could not be used", program.name)
                 await slot.stop()

@@ -56,7 +56,7 @@ async def find_uses(resolver: Resolver) -> Uses:
 
 def caveats(resolver: Resolver, uses: Uses) -> list[str]:
     """Sentences on the uses that no list can have."""
-    family, warning = uses.family, " ".join(resolver.session.server.warning.split())[:400]
+    family, warning = uses.family, resolver.session.server.warning
     sentences = []
     if family.library:
         sentences.append(f"It overrides a member in {family.library_file}, so that library may call it.")

@@ -129,6 +129,16 @@ func main() {
 
 
 @pytest.mark.slow
+async def test_gopls_says_why_it_cannot_load_a_module(project):
+    project.env["PATH"] = f"{gopls()}:{project.env['PATH']}"
+    module = "module example.com/m\ngo 1.15\nrequire example.com/lib v1.0.0\n"
+    main = 'package main\nimport _ "example.com/lib"\nfunc run() {}\nfunc main() { run() }\n'
+    project.write({"go.mod": module, "main.go": main})
+    assert "go mod download example.com/lib" in (await project.symbol("run"))["basis"]
+    assert "go mod download example.com/lib" in (await project.refusal("run", "start")).message
+
+
+@pytest.mark.slow
 async def test_rust(project):
     rust_analyzer()
     shapes = """pub struct Square { pub side: u8 }
