@@ -59,6 +59,17 @@ def rust_analyzer():
         pytest.skip("rust-analyzer is not installed")
 
 
+def rust_src():
+    """The variables with which the standard library's source is found: the toolchain's, or else Debian's."""
+    library = "lib/rustlib/src/rust/library"
+    sysroot = subprocess.check_output([program("rustc"), "--print", "sysroot"], text=True).strip()
+    if Path(sysroot, library).exists():
+        return {}
+    if not Path("/usr", library).exists():
+        pytest.skip("rust-src is not installed")
+    return {"RUST_SRC_PATH": f"/usr/{library}"}
+
+
 def everything(**settings):
     """An entry for the protocol's reference server, as a user would write it."""
     return {"command": npm_program("mcp-server-everything"), **settings}

@@ -118,7 +118,7 @@ def find_symbol(index: CodeIndex, name: str, path: str) -> tuple[str, str, str]:
 
 
 def _is_with_modules(name: str, path: str, qualified: str) -> bool:
-    """Whether it is the qualified name after some of the file's modules, as `click.echo` or `crate.a.f` is."""
+    """Whether it is the qualified name after some of the file's modules, as in `click.echo`."""
     modules, on_path = name.removesuffix(f".{qualified}"), iter(["crate", *splitext(path)[0].split("/")])
     return modules != name and all(module in on_path for module in modules.split("."))
 

@@ -12,6 +12,15 @@ from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.project_programs import ProjectPrograms
 from keelson_mcp.guardian.launch import user_homes
 
+_WITH_STANDARD_CRATES = """
+mkdir -p "$RUST_SRC_PATH"
+ln -sf "${1:-$(rustc --print sysroot)/lib/rustlib/src/rust/library}"/*/ "$RUST_SRC_PATH"
+exec "$0"
+"""
+"""Starts rust-analyzer with links to the standard library's crates, but not to the Cargo.toml above them.
+With that file it must download their dependencies, and offline it loses most of `std`.
+This runs inside the sandbox, since a project can choose its own `rustc`."""
+
 
 @dataclass(frozen=True)
 class Program:
@@ -101,15 +110,21 @@ def _rust_analyzer(programs: ProjectPrograms, folder: Path) -> Program:
         raise Refusal("no_language_server", f"rust-analyzer needs a Cargo.toml in or above {folder}.")
     cargo = Path(programs.caller_env.get("CARGO_HOME") or _home(programs.caller_env) / ".cargo")
     top, workspace = manifests[-1].parent, programs.workspace
-    target = cache_of(programs, "rust-analyzer") / "target"
+    cache = cache_of(programs, "rust-analyzer")
+    library = [Path(given)] if (given := programs.caller_env.get("RUST_SRC_PATH")) else []
     return Program(
         "rust-analyzer",
-        (command,),
+        ("/bin/sh", "-c", _WITH_STANDARD_CRATES, command, *map(str, library)),
         top,
         [top / "Cargo.lock", workspace.root / "rust-toolchain.toml"],
         {"checkOnSave": False, "cachePriming": {"enable": False}},
-        {"CARGO_HOME": str(cargo), "CARGO_NET_OFFLINE": "true", "CARGO_TARGET_DIR": str(target)},
-        read=_existing(cargo / part for part in ("registry", "git", "config.toml", "config")),
+        {
+            "CARGO_HOME": str(cargo),
+            "CARGO_NET_OFFLINE": "true",
+            "CARGO_TARGET_DIR": str(cache / "target"),
+            "RUST_SRC_PATH": str(cache / "library"),
+        },
+        read=_existing([*library, *(cargo / part for part in ("registry", "git", "config.toml", "config"))]),
     )
 
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.support.programs import gopls, rust_analyzer, typescript
+from tests.support.programs import gopls, rust_analyzer, rust_src, typescript
 
 OPTIONS = {"strict": True, "module": "nodenext", "types": [], "lib": ["es2022"], "noEmit": True}
 SCRIPTS = {
@@ -165,3 +165,20 @@ fn main() {
     await project.rename("open", "start")
     assert project.read("src/shapes.rs") == {"src/shapes.rs": twins.replace("open", "start")}
     assert sorted(path.name for path in project.root.iterdir()) == ["Cargo.toml", "src"]
+
+
+@pytest.mark.slow
+async def test_rust_knows_the_standard_library_without_its_dependencies(project):
+    rust_analyzer()
+    project.env |= rust_src()
+    main = """struct Entry;
+impl Entry { fn depth(&self) {} }
+impl Iterator for Entry { type Item = u8; fn next(&mut self) -> Option<u8> { None } }
+fn main() { for entry in vec![Entry] { entry.depth() } }
+"""
+    manifest = '[package]\nname = "m"\nversion = "0.1.0"\nedition = "2021"\n'
+    project.write({"Cargo.toml": manifest, "src/main.rs": main})
+    assert await project.uses("Entry::depth") == {"callers": "src/main.rs:4"}
+    project.write({"src/other.rs": ""})  # The server starts anew, and finds its links in place.
+    assert await project.uses("Entry::depth") == {"callers": "src/main.rs:4"}
+    assert (await project.refusal("Entry::next", "step")).code == "cannot_rename"
