@@ -1,6 +1,8 @@
 """Published packages, each laid out as its developer's checkout would be."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -28,6 +30,20 @@ def python_package(name: str, project: Path) -> None:
     shutil.copytree(source, project, dirs_exist_ok=True)
     shutil.copytree(PEERS / "code-venv", project / ".venv", symlinks=True)
     _make_repository(project)
+
+
+def failing_tests(project: Path) -> set[str]:
+    command = [project / ".venv/bin/python", "-B", "-m", "pytest", "-q", "--tb=no", "-pno:cacheprovider"]
+    done = subprocess.run(
+        [*command, "--continue-on-collection-errors"],
+        cwd=project,
+        env={"PATH": os.environ["PATH"], "HOME": str(project.parent), "PYTHONPATH": "src"},
+        capture_output=True,
+        text=True,
+    )
+    if " passed" not in done.stdout:
+        return {"all of them"}
+    return set(re.findall(r"(?m)^(?:FAILED|ERROR) (\S+)", done.stdout))
 
 
 def typescript_package(name: str, compiler: int, project: Path) -> None:

@@ -16,7 +16,9 @@ overrides or implements, and those that override it.
 
 Then the sample's symbols that have a use are renamed in turn, each undone before the next, until 20 renames
 were made. mypy or tsc 5.9 checks the whole project after each. Refusals are counted apart. A type checker
-does not see every break, so renames that leave the old name on a line of the judge's are counted too.
+does not see every break, so renames that leave the old name on a line of the judge's are counted too, and
+a Python package's own tests are run. A rename that is refused for likely uses is repeated with
+`unresolved = "rename"`, without a look at them.
 """
 
 import argparse
@@ -33,7 +35,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.code_judges import Errors, Judge, Line, PythonJudge, Symbol, TypeScriptJudge
-from benchmarks.code_packages import python_package, typescript_package
+from benchmarks.code_packages import failing_tests, python_package, typescript_package
 from benchmarks.contenders import START_SECONDS, Scratch, proportional_kb, scratch
 from benchmarks.rounds import machine, number, table
 from tests.support.wire import Wire, text_of
@@ -70,6 +72,9 @@ class Score:
     renamed: int = 0
     broken: int = 0
     incomplete: int = 0
+    confirmed: int = 0
+    failing: int | None = None
+    """Renames after which the package's own tests fail, if it has any."""
     refused: Counter[str] = field(default_factory=Counter)
 
 
@@ -112,19 +117,34 @@ class Trial:
 
     def renames(self, uses: dict[Symbol, set[Line]], count: int) -> None:
         old_errors, old_sources = self.judge.errors(), self._sources()
+        old_failures = failing_tests(self.project) if (self.project / "tests").is_dir() else None
         for symbol, lines in uses.items():
             if self.score.renamed == count:
                 return
             new_name = f"{symbol.identifier}Renamed"
             try:
-                done = self._call("rename", name=symbol.name, path=symbol.path, new_name=new_name)
+                done = self._rename(name=symbol.name, path=symbol.path, new_name=new_name)
             except Refused as refused:
                 self.score.refused[refused.code] += 1
                 self._show(symbol, f"rename refused: {refused}")
                 continue
             self._judge_rename(symbol, lines, new_name, self.judge.errors() - old_errors)
+            if old_failures is not None:
+                failures = failing_tests(self.project) - old_failures
+                self.score.failing = (self.score.failing or 0) + bool(failures)
+                for test in sorted(failures)[:3]:
+                    self._show(symbol, f"test fails: {test}")
             self._call("undo", id=done.removeprefix("id: ").split()[0])
             assert self._sources() == old_sources, f"Undo did not restore the files of {symbol.name}."
+
+    def _rename(self, **arguments: str) -> str:
+        try:
+            return self._call("rename", **arguments)
+        except Refused as refused:
+            if refused.code != "unresolved_uses":
+                raise
+            self.score.confirmed += 1
+            return self._call("rename", **arguments, unresolved="rename")
 
     def _judge_rename(self, symbol: Symbol, uses: set[Line], new_name: str, new_errors: Errors) -> None:
         lines = sorted(uses | {(symbol.path, line) for line, _ in symbol.places})
@@ -214,6 +234,10 @@ def _figures(score: Score) -> dict[str, str]:
         **{f"`{key}` that the judge has": _share(agreed[key], listed[key]) for key in LISTS[1:]},
         "renames with no new error": f"{score.renamed - score.broken} of {score.renamed}",
         "renames that left no use": f"{score.renamed - score.incomplete} of {score.renamed}",
+        "renames after which its tests pass": "no tests"
+        if score.failing is None
+        else f"{score.renamed - score.failing} of {score.renamed}",
+        "renames that needed `unresolved`": str(score.confirmed),
         "renames refused": _by_code(score.refused),
         "first answer, with indexing, s": number(score.seconds[0], 2),
         "later answer, median, ms": number(statistics.median(score.seconds[1:] or score.seconds) * 1e3, 2),

@@ -2,7 +2,7 @@
 
 import asyncio
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -35,12 +35,18 @@ def declare(rib: Rib, services: CodeServices) -> None:
         return await answer(lookup, offset)
 
     @rib.tool(timeout=SECONDS)
-    async def rename(ctx: RibContext, name: Name, new_name: Name, path: str = ".") -> str:
+    async def rename(
+        ctx: RibContext,
+        name: Name,
+        new_name: Name,
+        path: str = ".",
+        unresolved: Literal["refuse", "rename", "leave"] = "refuse",
+    ) -> str:
         """Rename a definition and all its uses, checked by a language server. Gives an id for undo."""
         lookup = await look_up(ctx, name, path)
         from keelson_mcp.features.code.references.rename import plan
 
-        renaming = await plan(lookup, new_name.strip())
+        renaming = await plan(lookup, new_name.strip(), unresolved)
         # As a call of its own, it meets every rule that was written for edits.
         edit = ctx.call.nested("mcp__code__edit", {"edits": renaming.edits})
         id, _, rest = text_of(await services.core.executor.call(edit)).partition("\n")

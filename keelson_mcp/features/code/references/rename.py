@@ -37,7 +37,8 @@ class Renaming:
     """What it rests on, and what it leaves."""
 
 
-async def plan(lookup: Lookup, new_name: str) -> Renaming:
+async def plan(lookup: Lookup, new_name: str, unresolved: str) -> Renaming:
+    """`unresolved` says what to do about likely uses that the server cannot place."""
     subject, sources = lookup.subject, lookup.sources
     _check_names(subject, new_name)
     async with lookup.resolver() as resolver:
@@ -56,6 +57,12 @@ async def plan(lookup: Lookup, new_name: str) -> Renaming:
         if script := next((path for path in by_path if resolver.has_nearer_twin(path, subject.path)), None):
             raise _cannot(subject, f"{script} may import it, or its neighbour of the same name.")
         await verify(resolver, uses, definitions, by_path, taken, new_name)
+        likely = sorted({*uses.unresolved.likely} - {edit.start for edit in edits})
+        if likely and unresolved == "refuse":
+            raise _unvouched(resolver, likely)
+        if likely and unresolved == "rename":
+            edits = sorted([*edits, *(_replacing(place, subject.name, new_name) for place in likely)])
+            by_path = await _by_path(sources, subject, edits)
         note = _note(resolver, uses, edits, new_name)
     return Renaming(await asyncio.to_thread(text_edits.for_the_editor, sources.files, by_path), note)
 
@@ -74,6 +81,18 @@ def _cannot(subject: Subject, why: str) -> Refusal:
     return Refusal("cannot_rename", f"{subject.qualified} cannot be renamed: {why}", NOTHING_CHANGED)
 
 
+def _unvouched(resolver: Resolver, likely: list[Place]) -> Refusal:
+    lines = quoted(resolver.sources, dict.fromkeys(place[:2] for place in likely))
+    name, title = resolver.subject.qualified, resolver.session.server.title
+    what = f"These lines probably use {name}, but {title} cannot tell"
+    remedy = 'Call again with `unresolved` set to "rename" if they all do, or else to "leave".'
+    return Refusal("unresolved_uses", f"{what}:{listed(lines)}", f"{NOTHING_CHANGED} {remedy}")
+
+
+def _replacing(place: Place, old: str, new: str) -> TextEdit:
+    return TextEdit(place, place._replace(column=place.column + to_column(old, len(old))), new)
+
+
 async def _edits(resolver: Resolver, uses: Uses, definitions: set[Place], new_name: str) -> list[TextEdit]:
     """The server's edits for each definition, and then for each use of one that those leave out.
 
@@ -84,8 +103,7 @@ async def _edits(resolver: Resolver, uses: Uses, definitions: set[Place], new_na
     old, edits = subject.name, dict[Place, TextEdit]()
 
     def replace_at(place: Place) -> None:
-        end = place._replace(column=place.column + to_column(old, len(old)))
-        edits.setdefault(place, TextEdit(place, end, new_name))
+        edits.setdefault(place, _replacing(place, old, new_name))
 
     def is_alias(edit: TextEdit) -> bool:
         if edit.text in (f"{old}: {new_name}", f"{new_name}: {old}") and edit.start in uses.meanings:
@@ -163,13 +181,16 @@ def _note(resolver: Resolver, uses: Uses, edits: list[TextEdit], new_name: str) 
         "Other strings, comments and documents keep the old name.",
         *caveats(resolver, uses),
     ]
+    if by_name := len({edit.start for edit in edits}.intersection(uses.unresolved.likely)):
+        sentences.insert(1, f"Of those, {by_name} matched only by name.")
     if withheld := sources.gaps.get("withheld_by_policy"):
         sentences.append(f"The policy withholds {count(withheld, 'file')}, which may use it too.")
     note, renamed = " ".join(sentences), {edit.start for edit in edits}
     # A use is left too if it may also mean another definition, as on a union.
     plain = {edit.start for edit in edits if edit.text == new_name}
     shared = (place for place, meant in uses.meanings.items() if meant & plain and meant & renamed <= plain)
-    if lines := dict.fromkeys(place[:2] for place in (*shared, *uses.unresolved) if place not in renamed):
+    left = (*shared, *uses.unresolved.likely, *uses.unresolved.others)
+    if lines := dict.fromkeys(place[:2] for place in left if place not in renamed):
         note += f"\nIt cannot tell what {subject.name} means on these lines, and left them. Check each:"
         note += listed(quoted(sources, lines))
     return note

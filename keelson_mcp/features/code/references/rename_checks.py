@@ -12,7 +12,8 @@ from keelson_mcp.features.code.references.sources import Occurrences, Sources
 from keelson_mcp.features.code.references.uses import Uses
 from keelson_mcp.protocol.errors import RpcError
 
-_SHOWN = 20
+_SHOWN = 30
+_MOST_IMPORTERS = 200
 NOTHING_CHANGED = "No file is changed."
 
 
@@ -40,9 +41,11 @@ async def verify(
     taken: Occurrences,
     new_name: str,
 ) -> None:
-    """Afterwards the same lines must use the symbol, and no file with either name may have a new error."""
-    session, sources = resolver.session, resolver.sources
-    paths = sorted({*edits, *resolver.subject.occurrences.paths, *taken.paths})
+    """Afterwards the same lines must use the symbol, and no file that it concerns may have a new error."""
+    session, sources, subject = resolver.session, resolver.sources, resolver.subject
+    # A member can matter where it is not named, as in `Pick<Options, Keys>` or a match with a protocol.
+    importers = sorted(subject.importers)[:_MOST_IMPORTERS] if subject.is_member else []
+    paths = sorted({*edits, *subject.occurrences.paths, *taken.paths, *await sources.texts(importers)})
     resolver.show(paths)
     # A server's references leave out the files that its config excludes, so each name is asked about too.
     renamed = [edit.start for each in edits.values() for edit in each if edit.text == new_name]

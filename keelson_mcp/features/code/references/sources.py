@@ -103,6 +103,10 @@ class Subject:
         return _with_kin(self.language)
 
     @property
+    def is_member(self) -> bool:
+        return self.qualified != self.name
+
+    @property
     def is_special(self) -> bool:
         """Whether Python itself looks it up, as it does `__init__`."""
         return self.language == "python" and self.name.startswith("__") and self.name.endswith("__")

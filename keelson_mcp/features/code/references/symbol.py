@@ -34,7 +34,7 @@ async def answer(lookup: Lookup, offset: int) -> Json:
         lists = {
             "callers": subject.nearest_first(uses.direct),
             "via_overrides": subject.nearest_first(uses.via_overrides),
-            "unresolved": uses.unresolved,
+            "unresolved": [*uses.unresolved.likely, *uses.unresolved.others],
         }
         basis = _basis(resolver, uses)
     if subject.is_special:
@@ -45,7 +45,7 @@ async def answer(lookup: Lookup, offset: int) -> Json:
 
 def _basis(resolver: Resolver, uses: Uses) -> str:
     sentences = [f"Callers are resolved by the language server {resolver.session.server.title}."]
-    if uses.unresolved:
+    if any(uses.unresolved):
         sentences.append("It could not tell whether those in `unresolved` mean this symbol or a namesake.")
     return " ".join(sentences + caveats(resolver, uses))
 

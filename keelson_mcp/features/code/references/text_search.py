@@ -47,7 +47,8 @@ def _search(workspace: Workspace, subject: Subject) -> Iterator[tuple[File, list
             places = [
                 file.place(number, found.start() if is_code else found.end())
                 for number, line in enumerate(file.lines, 1)
-                if subject.name in line and (found := (in_code if is_code else in_string).search(line))
+                if subject.name in line
+                for found in (in_code if is_code else in_string).finditer(line)
             ]
             if places:
                 yield file, places

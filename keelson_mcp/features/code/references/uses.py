@@ -5,21 +5,17 @@ is also asked what each occurrence means. That finds the second kind, and tells 
 """
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 
 from keelson_mcp.features.code.language_servers.server import Place
-from keelson_mcp.features.code.references import text_search
 from keelson_mcp.features.code.references.inheritance import Family, Inheritance
 from keelson_mcp.features.code.references.meanings import Meanings, Resolver
 from keelson_mcp.features.code.references.sources import SCRIPTS
+from keelson_mcp.features.code.references.unresolved import Unresolved, find_unresolved
 
 _ALIAS = re.compile(r"\w+\s+as\s+(?!(?:[iuf]\d+|[iu]size|char)\b)(\w+)")
 """As in `import f as g`, and unlike Rust's cast `N as u8`."""
 _DEFAULT_EXPORT = re.compile(r"\bexport\s+default\b|\bas\s+default\b|\b(module\.exports|export)\s*=")
-_FIXTURE = re.compile(r"^\s*@[\w.]*\bfixture\b", re.MULTILINE)
-_RECEIVER = re.compile(r"\.\??[\w$]*")
-"""It is matched against the reversed text before a name."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +24,7 @@ class Uses:
     direct: set[Place]
     family: Family
     via_overrides: set[Place]
-    unresolved: list[Place]
-    """The likeliest first."""
+    unresolved: Unresolved
 
 
 async def find_uses(resolver: Resolver) -> Uses:
@@ -48,9 +43,7 @@ async def find_uses(resolver: Resolver) -> Uses:
     assigned = {place for place in family.members if sources.around(place)[0].endswith("self.")}
     direct |= (assigned | _meaning(assigned, meanings)) - own
     via_overrides = (family.members | _meaning(family.members, meanings)) - direct - own
-    ours = own | direct | via_overrides
-    unresolved = _unresolved(resolver, meanings, ours)
-    unresolved += subject.nearest_first(await text_search.find(sources, subject) - ours - meanings.keys())
+    unresolved = await find_unresolved(resolver, meanings, own | direct | via_overrides)
     return Uses(meanings, direct, family, via_overrides, unresolved)
 
 
@@ -71,7 +64,7 @@ async def _family(resolver: Resolver, own: set[Place], meanings: Meanings) -> Fa
     subject = resolver.subject
     if subject.language == "python":
         return await Inheritance(resolver).family(meanings)
-    if subject.language in SCRIPTS and subject.qualified != subject.name:
+    if subject.language in SCRIPTS and subject.is_member:
         return Family(library=await resolver.library_with(own))
     return Family()
 
@@ -89,28 +82,3 @@ async def _through_aliases(resolver: Resolver, direct: set[Place], own: set[Plac
         for alias in aliases:
             found |= _meaning(own, await resolver.meanings(await sources.occurrences(alias), alias))
     return found
-
-
-def _unresolved(resolver: Resolver, meanings: Meanings, ours: set[Place]) -> list[Place]:
-    """If `ctx.run` means the subject elsewhere, and `cli.run` a namesake, they probably do here too."""
-
-    def receiver(place: Place) -> str:
-        found = _RECEIVER.match(resolver.sources.around(place)[0][:-80:-1])
-        return found[0] if found else ""
-
-    votes: Counter[str] = Counter()
-    for place in (place for place, meant in meanings.items() if meant):
-        votes[receiver(place)] += 1 if place in ours else -1
-    unknown = {place for place, meant in meanings.items() if not meant}
-    if _is_fixture(resolver):
-        unknown |= {place for place in meanings if not receiver(place)}
-    left = resolver.subject.nearest_first(unknown - ours)
-    return sorted(left, key=lambda place: -max(-1, min(votes[receiver(place)], 1)))
-
-
-def _is_fixture(resolver: Resolver) -> bool:
-    """pytest passes a fixture to the parameters of its name, which a server takes for namesakes."""
-    subject = resolver.subject
-    file, line = resolver.sources.files[subject.path], subject.definitions[0].place.line
-    first = min((first for first, _, name in file.spans if name == subject.qualified), default=line)
-    return subject.language == "python" and bool(_FIXTURE.search("\n".join(file.lines[first - 1 : line])))

@@ -38,7 +38,7 @@ async def test_typescript(project, package, tmp_path):
         "unresolved": "test/lost.ts:1 test/lost.ts:2",
     }
     assert (await project.refusal("scale", "total", path="src/shapes.ts")).code == "rename_breaks_code"
-    assert "test/lost.ts:2" in await project.rename("scale", "zoom", path="src/shapes.ts")
+    assert "test/lost.ts:2" in await project.rename("scale", "zoom", path="src/shapes.ts", unresolved="leave")
     await project.rename("Square.area", "size")
     found = project.read(*SCRIPTS)
     for name in "src/index.ts", "test/app.ts":

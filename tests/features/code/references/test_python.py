@@ -121,7 +121,7 @@ async def test_the_likeliest_untyped_uses_come_first(project):
 async def test_a_use_that_the_server_cannot_see_is_unresolved(project, more, name, unresolved):
     project.write(more)
     assert (await project.uses(name))["unresolved"] == unresolved
-    assert f"  {unresolved.split()[0]}: " in await project.rename(name, f"{name}2")
+    assert f"  {unresolved.split()[0]}: " in await project.rename(name, f"{name}2", unresolved="leave")
 
 
 async def test_a_type_variable_is_renamed_with_its_string(project):
@@ -176,6 +176,24 @@ class C(Group):
     assert project.read("group.py") == {"group.py": source.replace("made_of", "part")}
 
 
+async def test_likely_uses_that_cannot_be_typed_need_a_decision(project):
+    text = """import mock
+def test(thing, options):
+    assert thing.depth == options["depth"] == run(depth=1)
+    mock.patch.object(thing, "depth")
+"""
+    project.write({"untyped.py": text})
+    refusal = await project.refusal("depth", "height")
+    assert refusal.code == "unresolved_uses" and "untyped.py:3" in refusal.message
+    assert project.read("lib.py") == {"lib.py": LIB}
+    answer = await project.rename("depth", "height", unresolved="leave")
+    assert "untyped.py:4" in answer and project.read("untyped.py") == {"untyped.py": text}
+    await project.call("undo", id=answer.split()[1])
+    assert "2 matched only by name" in await project.rename("depth", "height", unresolved="rename")
+    wanted = text.replace("thing.depth", "thing.height").replace('"depth")', '"height")')
+    assert project.read("untyped.py") == {"untyped.py": wanted}
+
+
 async def test_pages_give_every_use_once(project):
     project.write({"many.py": "from lib import Other\n" + "Other().run()\n" * 60})
     project.write({"untyped.py": UNTYPED + "    thing.run()\n" * 69})
@@ -204,14 +222,15 @@ async def test_a_renamed_program_still_runs_and_undo_restores_it(project, name):
 
 async def test_a_rename_that_would_break_or_change_the_program_is_refused(project):
     protocol = "import typing\nclass P(typing.Protocol):\n    def go(self): ...\n"
-    project.write({"p.py": f"{protocol}class Car:\n    def go(self): ...\ncar: P = Car()\n"})
+    project.write({"p.py": f"{protocol}class Car:\n    def go(self): ...\n"})
+    project.write({"q.py": "from p import P, Car\ncar: P = Car()\n"})
     project.write({"shadow.py": "from lib import LIMIT\ndef f(most):\n    return LIMIT + len(most)\n"})
     for name, new_name, code, said in [
         ("weight", "LIMIT", "name_conflict", "lib.py:4"),
         ("LIMIT", "most", "name_conflict", "shadow.py:3"),
         ("LIMIT", "len", "name_conflict", "shadow.py:3"),
         ("Sub.run", "size", "name_conflict", "lib.py:10"),
-        ("Car.go", "drive", "rename_breaks_code", "p.py:6"),
+        ("Car.go", "drive", "rename_breaks_code", "q.py:2"),
         ("weight", "class", "rename_breaks_code", "lib.py:5"),
         ("Buffer.write", "put", "cannot_rename", "overrides"),
         ("__init__", "__start__", "cannot_rename", "__init__"),
