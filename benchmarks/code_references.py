@@ -2,7 +2,7 @@
 
     scripts/bench code_references [--only click] [--disagreements]
 
-The sample is seeded, and drawn from the judge's list of symbols: top-level definitions and their members,
+The symbols come from the judge's list, in a seeded order: top-level definitions and their members,
 without Python's `__special__` names. A symbol that the product refuses has all of its uses missed.
 
 Recall and precision count the lines in `callers`. Those in `via_overrides` and `unresolved` are scored apart.
@@ -14,7 +14,7 @@ override: both sides lose those lines. Calls of overrides count as each judge ha
 uses only the method that its receiver's type has. For TypeScript, it also uses those that the method
 overrides or implements, and those that override it.
 
-Then the sample's symbols that have a use are renamed in turn, each undone before the next, until 20 renames
+Then the symbols that have a use are renamed in turn, each undone before the next, until 20 renames
 were made. mypy or tsc 5.9 checks the whole project after each. Refusals are counted apart. A type checker
 does not see every break, so renames that leave the old name on a line of the judge's are counted too, and
 a Python package's own tests are run. A rename that is refused for likely uses is repeated with
@@ -197,7 +197,9 @@ def measure(package: str, options: argparse.Namespace) -> Score:
         lay_out(place.project)
         judge = judge_of(place.project)
         everything = judge.symbols()
-        sample = random.Random(options.seed).sample(everything, min(options.symbols, len(everything)))
+        sample = random.Random(options.seed).sample(
+            everything, min(options.symbols or len(everything), len(everything))
+        )
         judged = judge.uses(sample)
         trial, in_use = Trial(place.project, place.connect(), judge, options.disagreements), {}
         trial.wire.tools()
@@ -256,7 +258,7 @@ def _by_code(counts: Counter[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", action="append", choices=PACKAGES, help="may be repeated; default: all")
-    parser.add_argument("--symbols", type=int, default=200, help="for each package; default: 200")
+    parser.add_argument("--symbols", type=int, help="a sample of each package; default: all")
     parser.add_argument("--renames", type=int, default=20, help="for each package; default: 20")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--disagreements", action="store_true", help="print each one, and each rename")
