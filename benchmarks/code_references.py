@@ -263,7 +263,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--disagreements", action="store_true", help="print each one, and each rename")
     options = parser.parse_args()
-    if options.symbols < 1 or options.renames < 0:
+    if (options.symbols is not None and options.symbols < 1) or options.renames < 0:
         parser.error("--symbols must be 1 or more, and --renames 0 or more")
     report({package: measure(package, options) for package in options.only or PACKAGES})
 
