@@ -33,11 +33,16 @@ def python_package(name: str, project: Path) -> None:
 
 
 def failing_tests(project: Path) -> set[str]:
-    command = [project / ".venv/bin/python", "-B", "-m", "pytest", "-q", "--tb=no", "-pno:cacheprovider"]
+    command = [project / ".venv/bin/python", "-m", "pytest", "-q", "--tb=no", "-pno:cacheprovider"]
     done = subprocess.run(
         [*command, "--continue-on-collection-errors"],
         cwd=project,
-        env={"PATH": os.environ["PATH"], "HOME": str(project.parent), "PYTHONPATH": "src"},
+        env={
+            "PATH": os.environ["PATH"],
+            "HOME": str(project.parent),
+            "PYTHONPATH": "src",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        },
         capture_output=True,
         text=True,
     )
