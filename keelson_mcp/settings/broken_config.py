@@ -72,8 +72,8 @@ def _removal_rules(top: _Table, in_force: Config) -> Iterator[list[Rule]]:
         kept = _strings([word for table in tables for word in _under(_as_table(table), "may_call")])
         if not {*entry.may_call} <= {*kept}:
             where = {"reason": f"see ribs.{id}.may_call", "caller": [f"rib:{id}"]}
-            # A rib needs no grant for its own tools, nor a workflow for its nodes.
-            yield _deny(where, unless={"tool": [*kept, f"mcp__{id}__*", "mcp__workflow__*/*"]})
+            # A rib needs no grant for its own tools, nor for what is no tool, such as a workflow's node.
+            yield _deny(where, unless={"tool": [*kept, f"mcp__{id}__*", "mcp__*/*"]})
 
 
 def _expose_rules(table: object, in_force: ExposeSettings) -> Iterator[list[Rule]]:

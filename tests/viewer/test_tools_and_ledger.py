@@ -244,6 +244,7 @@ def test_back_keeps_the_scroll_and_a_draft(page):
     link.click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Ledger / old_4960")
     page.go_back()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Ledger")  # The call's page has that link too.
     expect(link).to_be_in_viewport()
     assert page.evaluate("scrollY") == scrolled
 
