@@ -330,6 +330,23 @@ async def test_a_signal_while_a_call_waits_does_not_repeat_or_lose_it(world, abi
     assert (outcome.code, outcome.err, os.listdir(world.project)) == (0, "", ["once"])
 
 
+async def test_threads_that_make_the_same_folders_are_never_denied(world):
+    code = """
+import ctypes, threading
+libc, errors = ctypes.CDLL(None, use_errno=True), set()
+def make(below):
+    for n in range(400):
+        together.wait()
+        if libc.mkdir(f'd{n}{below}'.encode(), 0o777):
+            errors.add(ctypes.get_errno())
+together = threading.Barrier(4)
+threads = [threading.Thread(target=make, args=[below]) for below in ('/a', '/b', '/c', '')]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(errors - {2})  # A parent may not be there yet.
+"""
+    assert (await run(world, code, allow=world.project, cwd=world.project)).out == "set()"
+
+
 async def test_a_storm_of_signals_repeats_nothing(world):
     code = """
 signal.signal(signal.SIGALRM, lambda *_: None); signal.siginterrupt(signal.SIGALRM, False)

@@ -165,6 +165,9 @@ class Listener:
             self._reported_hidden = True
         elif isinstance(request, NotADirectoryError):
             self._traps.answer(trap, errno.ENOTDIR)
+        elif isinstance(request, FileNotFoundError) and trap.number in map(number_of, ("mkdir", "mkdirat")):
+            # Another thread may make the parent before the kernel looks, and Landlock would then deny it.
+            self._traps.answer(trap, errno.ENOENT)
         elif isinstance(request, OSError):
             if request.errno == errno.ENXIO and self._could_read_env(trap):
                 self._deny(trap, _UNNAMED_PIPE, Decision(_UNNAMED_PIPE))
