@@ -43,3 +43,10 @@ def confirm(within, title):
     dialog = press(within, title)
     press(dialog, title)
     expect(dialog).to_have_count(0)
+
+
+def record_faults(tab):
+    """Collect the tab's console errors and uncaught exceptions in `tab.faults`."""
+    tab.faults = []
+    tab.on("console", lambda message: message.type == "error" and tab.faults.append(message.text))
+    tab.on("pageerror", lambda error: tab.faults.append(str(error)))

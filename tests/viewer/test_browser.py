@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.keelson import FIXTURES, Keelson, child, faulty
 from tests.support.programs import program
+from tests.support.tabs import record_faults
 from tests.support.waiting import PATIENCE_S
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -57,9 +58,8 @@ def link(product):
 @pytest.fixture(scope="module")
 def tab(browser, link):
     tab = browser.new_page()
-    tab.faults, origin = [], link.partition("#")[0]
-    tab.on("console", lambda message: message.type == "error" and tab.faults.append(message.text))
-    tab.on("pageerror", lambda error: tab.faults.append(str(error)))
+    record_faults(tab)
+    origin = link.partition("#")[0]
     tab.on("request", lambda request: request.url.startswith(origin) or tab.faults.append(request.url))
     tab.goto(link)
     return tab

@@ -16,6 +16,7 @@ from keelson_mcp.ledger.ledger import Ledger
 from keelson_mcp.settings.home import Home
 from tests.support.keelson import Keelson, faulty
 from tests.support.programs import program
+from tests.support.tabs import record_faults
 from tests.support.waiting import PATIENCE_S
 
 START = datetime(2025, 6, 1, 3, 0, tzinfo=UTC)
@@ -68,9 +69,7 @@ def sign_in(browser, product):
 @pytest.fixture(scope="module")
 def tab(browser, product):
     tab = sign_in(browser, product)
-    tab.faults = []
-    tab.on("console", lambda message: message.type == "error" and tab.faults.append(message.text))
-    tab.on("pageerror", lambda error: tab.faults.append(str(error)))
+    record_faults(tab)
     return tab
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from keelson_mcp.code.files.globs import Ignores
 from keelson_mcp.system import nofollow
 
+INSTALLED = frozenset({"node_modules", "site-packages"})
+"""The names of the folders that hold other people's packages."""
 _RULES_BYTES = 1 << 20
 _Rules = tuple[tuple[int, Ignores], ...]
 """Innermost first, each with the length of its folder's path."""

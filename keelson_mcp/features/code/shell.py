@@ -5,6 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from keelson_mcp.code.files.listing import INSTALLED
 from keelson_mcp.code.files.text import head, tail
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.contract.caller import Caller, CommandResult
@@ -80,7 +81,7 @@ def _withheld(workspace: Workspace) -> tuple[Path, ...]:
     # A run in a worktree may also read the checkout around it.
     top = next(filter(workspace.root.is_relative_to, workspace.place.read), workspace.root)
     for folder, folders, names in os.walk(top):
-        folders[:] = [name for name in folders if name not in (".git", "node_modules", "site-packages")]
+        folders[:] = [name for name in folders if name not in (".git", *INSTALLED)]
         paths = (Path(folder, name) for name in names)
         found += [
             path for path in paths if workspace.withholds(workspace.name(path)) and not path.is_symlink()

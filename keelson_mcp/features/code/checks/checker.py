@@ -5,6 +5,7 @@ import os
 from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
 
+from keelson_mcp.code.files.listing import INSTALLED
 from keelson_mcp.code.files.workspace import Workspace
 from keelson_mcp.code.languages.registry import suffix_of
 from keelson_mcp.contract.json import Json
@@ -13,8 +14,6 @@ from keelson_mcp.features.code.checks.check import Check, Subject
 from keelson_mcp.features.code.checks.new_findings import introduced
 from keelson_mcp.features.code.checks.outcomes import MAX_MESSAGE, CheckOutcome, report
 from keelson_mcp.features.code.checks.revision import Revision
-
-_INSTALLED = {"node_modules", "site-packages"}
 
 
 async def check(
@@ -57,7 +56,7 @@ def _files(workspace: Workspace, paths: Sequence[str]) -> list[str]:
         if not os.path.isdir(real):
             found.add(workspace.name(real))
             continue
-        skipped = _INSTALLED.difference(real.relative_to(workspace.root).parts)
+        skipped = INSTALLED.difference(real.relative_to(workspace.root).parts)
         found.update(file for file in workspace.files(path) if skipped.isdisjoint(file.split("/")))
     return sorted(found)
 

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from keelson_mcp.code.files.listing import INSTALLED
 from keelson_mcp.code.languages import language_of
 from keelson_mcp.contract.refusal import Refusal
 from keelson_mcp.features.code.language_servers.connection import failed
@@ -21,7 +22,7 @@ SECONDS = 120.0
 """To load a project, and again to answer."""
 IDLE_SECONDS = 600.0
 MOST_IDLE = 4
-_NOT_SOURCES = ("node_modules", "site-packages", "__pycache__")
+_NOT_SOURCES = INSTALLED | {"__pycache__"}
 _MOST_FILES = 200_000
 """An ignored folder of data may hold millions."""
 

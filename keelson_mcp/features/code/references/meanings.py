@@ -8,6 +8,7 @@ from pathlib import PurePath
 from posixpath import dirname
 from typing import TypeVar
 
+from keelson_mcp.code.files.listing import INSTALLED
 from keelson_mcp.features.code.language_servers.server import Place, to_column
 from keelson_mcp.features.code.language_servers.session import Session
 from keelson_mcp.features.code.references.sources import Occurrences, Sources, Subject
@@ -17,7 +18,6 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _AT_ONCE = 32
-_INSTALLED = {"node_modules", "site-packages"}
 _REST_OF_IMPORT = re.compile(r"""[\w$\s{},]*(?:\bfrom\s*["']|=\s*require\()""")
 _START_OF_EXPORTS = re.compile(r"\bmodule\.exports\s*=\s*\{[^{}]*\Z")
 _LIST_LINES = 100
@@ -118,7 +118,7 @@ class Resolver:
 
 
 def _is_library(path: str) -> bool:
-    return PurePath(path).is_absolute() or not _INSTALLED.isdisjoint(PurePath(path).parts)
+    return PurePath(path).is_absolute() or not INSTALLED.isdisjoint(PurePath(path).parts)
 
 
 async def ask_each(ask: Callable[[K], Awaitable[T]], keys: Collection[K]) -> dict[K, T]:
